@@ -1,0 +1,35 @@
+cmake_minimum_required(VERSION 3.18...3.31)
+project(mirada LANGUAGES NONE)
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER OR NOT UNIX)
+  message(WARNING "The native kernels need GCC or Clang. Mirada will run on its slower reference operations.")
+  return()
+endif()
+enable_language(CXX)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+file(GLOB SOURCES CONFIGURE_DEPENDS csrc/*.cpp)
+
+# One module per instruction set, so that the linker cannot hand one set's inline functions to another.
+function(add_kernels isa)
+  set(name _kernels_${isa})
+  nanobind_add_module(${name} NOMINSIZE ${SOURCES})
+  target_compile_features(${name} PRIVATE cxx_std_17)
+  target_compile_definitions(${name} PRIVATE MIRADA_ISA=${isa} MIRADA_MODULE_NAME=${name})
+  # Only the fused multiply-adds that the source spells out: results must not depend on inlining.
+  target_compile_options(${name} PRIVATE -Wall -ffp-contract=off -fno-math-errno ${ARGN})
+  # This pass makes GCC keep a second copy of a tile's sums, which then no longer fit the registers.
+  target_compile_options(${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-tree-pre>)
+  target_link_libraries(${name} PRIVATE Threads::Threads)
+  install(TARGETS ${name} LIBRARY DESTINATION mirada/ops/cpu)
+endfunction()
+
+add_kernels(generic)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|amd64|AMD64")
+  add_kernels(avx2 -mavx2 -mfma -mf16c)
+endif()

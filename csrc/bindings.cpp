@@ -1,0 +1,251 @@
+// The Python face of the kernels: checks every array, then runs the call or appends it to a tape.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+
+#include <functional>
+#include <optional>
+
+#include "kernels.h"
+
+namespace nb = nanobind;
+
+namespace MIRADA_ISA {
+namespace {
+
+template <class T, int Dims>
+using Array = nb::ndarray<T, nb::ndim<Dims>, nb::device::cpu>;
+template <class T, int Dims>
+using Dense = nb::ndarray<T, nb::ndim<Dims>, nb::device::cpu, nb::c_contig>;
+using AnyDense = nb::ndarray<nb::device::cpu, nb::c_contig>;
+using Ints = Dense<const int32_t, 1>;
+using Floats = Dense<const float, 1>;
+
+constexpr nb::dlpack::dtype kHalf{uint8_t(nb::dlpack::dtype_code::Float), 16, 1};
+
+template <class A>
+int64_t size(const A& array, int axis) {
+  return array.shape(axis);
+}
+
+template <class A>
+bool has_shape(const A& array, std::initializer_list<int64_t> shape) {
+  return array.ndim() == shape.size() && std::equal(shape.begin(), shape.end(), array.shape_ptr());
+}
+
+template <class A>
+bool steps_by(const A& array, int axis, int64_t stride) {
+  return array.size() == 0 || array.shape(axis) == 1 || array.stride(axis) == stride;
+}
+
+template <class T>
+Rows<T> rows_of(const Array<T, 2>& array) {
+  require(steps_by(array, 1, 1), "a row must be contiguous");
+  return {array.data(), size(array, 0), size(array, 1), array.stride(0)};
+}
+
+Heads heads_of(const Array<float, 3>& array) {
+  require(size(array, 1) > 0 && size(array, 2) > 0, "heads must not be empty");
+  require(steps_by(array, 2, 1) && steps_by(array, 1, size(array, 2)), "the heads of a row must be contiguous");
+  return {array.data(), size(array, 0), size(array, 1), size(array, 2), array.stride(0)};
+}
+
+bool alike(const Heads& a, const Heads& b) { return a.rows == b.rows && a.heads == b.heads && a.dim == b.dim; }
+
+Cache cache_of(const AnyDense& array, int64_t dim) {
+  require(array.ndim() == 5 && size(array, 0) > 0 && has_shape(array, {size(array, 0), size(array, 1), 2, round_up(dim, kPanel), kPanel}),
+          "a cache is [heads, pages, 2, head size rounded up to 16, 16]");
+  require(array.dtype() == kHalf || array.dtype() == nb::dtype<float>(), "a cache is float16 or float32");
+  return {array.data(), size(array, 1), size(array, 0), dim, array.dtype() == kHalf};
+}
+
+// A matrix with the arrays that it points into.
+struct OwnedMatrix {
+  AnyDense words;
+  Dense<float, 2> scales, bias;
+  Matrix view;
+
+  OwnedMatrix(AnyDense words, Dense<float, 2> scales, Dense<float, 2> bias, int64_t outputs, int64_t inputs)
+      : words(words), scales(scales), bias(bias),
+        view{words.data(), scales.data(), bias.data(), size(scales, 0), outputs, inputs, words.dtype() == nb::dtype<int32_t>()} {
+    require(outputs > 0 && inputs > 0 && (view.parts == 1 || view.parts == 2), "Matrix: sizes must be positive, in one or two parts");
+    require(view.integer || words.dtype() == nb::dtype<float>(), "Matrix: words are int32 or float32");
+    require(has_shape(words, {view.parts, view.panels(), view.depth(), kPanel}), "Matrix: words are [parts, panels, depth, 16]");
+    require(has_shape(scales, {view.parts, view.panels() * kPanel}) && has_shape(bias, {view.parts, view.panels() * kPanel}),
+            "Matrix: scales and bias are [parts, panels * 16]");
+  }
+};
+
+// Calls with their arguments bound. It holds addresses only: its owner keeps the arrays alive.
+struct Tape {
+  std::vector<std::function<void(Pool&)>> calls;
+};
+
+class Kernels {
+ public:
+  explicit Kernels(int threads) : pool_((require(threads > 0, "threads must be positive"), threads)) {}
+
+  void start_recording() { tape_.emplace(); }
+  Tape stop_recording() { return std::exchange(tape_, std::nullopt).value(); }
+  void replay(const Tape& tape) {
+    execute([&](Pool& pool) {
+      for (const auto& call : tape.calls) call(pool);
+    });
+  }
+
+  // NumPy has no bfloat16, so int16 stands for its bits.
+  void pack(nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu, nb::c_contig> source, const OwnedMatrix& matrix, int64_t part, int64_t first) {
+    const int64_t count = size(source, 0), width = size(source, 1);
+    require(width == matrix.view.inputs && part >= 0 && part < matrix.view.parts && first >= 0 && first <= matrix.view.outputs - count,
+            "pack: the source does not fit the matrix");
+    auto from = [&](auto element) {
+      using T = const decltype(element);
+      execute([&](Pool& pool) { MIRADA_ISA::pack(pool, Rows<T>{static_cast<T*>(source.data()), count, width, width}, matrix.view, part, first); });
+    };
+    if (source.dtype() == kHalf) return from(Half{});
+    if (source.dtype() == nb::dtype<int16_t>()) return from(BFloat{});
+    require(source.dtype() == nb::dtype<float>(), "pack: the source is float32, float16 or bfloat16");
+    from(float{});
+  }
+
+  void embed(const OwnedMatrix& table, Ints ids, Array<float, 2> out) {
+    require(has_shape(out, {size(ids, 0), table.view.inputs}), "embed: out is [ids, width]");
+    submit(MIRADA_ISA::embed, table.view, ids.data(), rows_of(out));
+  }
+
+  void linear(Array<const float, 2> x, const OwnedMatrix& matrix, Activation activation, bool accumulate, Array<float, 2> out) {
+    require(size(x, 1) == matrix.view.inputs && has_shape(out, {size(x, 0), matrix.view.outputs}),
+            "linear: x is [rows, inputs] and out is [rows, outputs]");
+    submit(MIRADA_ISA::linear, rows_of(x), matrix.view, activation, accumulate, rows_of(out));
+  }
+
+  void norm(Array<float, 3> x, Floats weight, std::optional<Floats> bias, double eps, Array<float, 3> out) {
+    require(alike(heads_of(x), heads_of(out)) && size(weight, 0) == size(x, 2) && (!bias || size(*bias, 0) == size(x, 2)),
+            "norm: x, weight, bias and out must agree in size");
+    submit(MIRADA_ISA::norm, heads_of(x), weight.data(), bias ? bias->data() : nullptr, eps, heads_of(out));
+  }
+
+  void rotary_table(Array<const float, 2> positions, Floats frequencies, Ints axes, Array<float, 2> table) {
+    require(axes.size() == frequencies.size() && has_shape(table, {size(positions, 1), 2 * size(axes, 0)}),
+            "rotary_table: the table is [rows, 2 * frequencies], with an axis for each frequency");
+    submit(MIRADA_ISA::rotary_table, rows_of(positions), frequencies.data(), axes.data(), rows_of(table));
+  }
+
+  void rotate(Array<float, 3> x, Array<const float, 2> table) {
+    require(size(table, 0) == size(x, 0) && size(table, 1) <= size(x, 2) && size(table, 1) % 2 == 0,
+            "rotate: the table needs a row for each row of x, no wider than a head");
+    submit(MIRADA_ISA::rotate, heads_of(x), rows_of(table));
+  }
+
+  void store_kv(Array<float, 3> keys, Array<float, 3> values, Ints slots, AnyDense pages) {
+    const Cache cache = cache_of(pages, size(keys, 2));
+    require(alike(heads_of(keys), heads_of(values)) && size(slots, 0) == size(keys, 0) && cache.heads == size(keys, 1),
+            "store_kv: keys, values, slots and cache must agree in size");
+    submit(MIRADA_ISA::store_kv, heads_of(keys), heads_of(values), slots.data(), cache);
+  }
+
+  void paged_attention(Array<float, 3> queries, AnyDense pages, Ints starts, Ints lengths, Array<const int32_t, 2> blocks,
+                       int64_t block_size, double scale, Array<float, 3> out) {
+    const Cache cache = cache_of(pages, size(queries, 2));
+    require(alike(heads_of(queries), heads_of(out)) && size(queries, 1) % cache.heads == 0,
+            "paged_attention: queries, cache and out must agree in size");
+    require(size(starts, 0) == size(blocks, 0) + 1 && size(lengths, 0) == size(blocks, 0),
+            "paged_attention: starts, lengths and blocks must describe the same sequences");
+    require(block_size > 0 && block_size % kPanel == 0, "paged_attention: block_size must be a multiple of 16");
+    submit(MIRADA_ISA::paged_attention, heads_of(queries), cache, Sequences{starts.data(), lengths.data(), rows_of(blocks), block_size},
+           scale, heads_of(out));
+  }
+
+  void attention(Array<float, 3> queries, Array<float, 3> keys, Array<float, 3> values, Ints starts, double scale, Array<float, 3> out) {
+    const Heads q = heads_of(queries), k = heads_of(keys);
+    require(alike(q, heads_of(out)) && alike(k, heads_of(values)) && q.rows == k.rows && q.dim == k.dim && q.heads % k.heads == 0 && starts.size() > 0,
+            "attention: queries, keys, values and out must agree in size");
+    submit(MIRADA_ISA::attention, q, k, heads_of(values), starts.data(), size(starts, 0) - 1, scale, heads_of(out));
+  }
+
+  void sample(Array<const float, 2> logits, Array<const double, 2> settings, Dense<int64_t, 1> tokens) {
+    require(size(logits, 1) > 0 && has_shape(settings, {size(logits, 0), 5}) && size(tokens, 0) == size(logits, 0),
+            "sample: settings are [rows, 5] and tokens are [rows]");
+    submit(MIRADA_ISA::sample, rows_of(logits), rows_of(settings), tokens.data());
+  }
+
+ private:
+  template <class Call>
+  void execute(const Call& call) {
+    nb::gil_scoped_release released;
+    std::lock_guard lock(mutex_);
+    call(pool_);
+  }
+
+  template <class Kernel, class... Arguments>
+  void submit(Kernel kernel, Arguments... arguments) {
+    auto call = [=](Pool& pool) { kernel(pool, arguments...); };
+    if (tape_)
+      tape_->calls.emplace_back(call);
+    else
+      execute(call);
+  }
+
+  Pool pool_;
+  std::mutex mutex_;
+  std::optional<Tape> tape_;
+};
+
+// Fastest first. Only the generic build may be imported before this is known.
+nb::list instruction_sets() {
+  nb::list names;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) names.append("avx2");  // F16C is older than both
+#endif
+  names.append("generic");
+  return names;
+}
+
+// No argument is converted: a kernel would write into the copy, and a tape would outlive it.
+template <class Result, class... Arguments, size_t... Index>
+void define(nb::class_<Kernels>& type, const char* name, Result (Kernels::*method)(Arguments...), std::index_sequence<Index...>) {
+  type.def(name, method, (void(Index), nb::arg().noconvert())...);
+}
+
+template <class Result, class... Arguments>
+void define(nb::class_<Kernels>& type, const char* name, Result (Kernels::*method)(Arguments...)) {
+  define(type, name, method, std::index_sequence_for<Arguments...>{});
+}
+
+void define_module(nb::module_& module) {
+  nb::set_leak_warnings(false);  // an engine that is alive at exit is no leak
+  module.def("instruction_sets", instruction_sets);
+  nb::enum_<Activation>(module, "Activation")
+      .value("none", Activation::none)
+      .value("silu", Activation::silu)
+      .value("gelu", Activation::gelu)
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("quick_gelu", Activation::quick_gelu);
+  nb::class_<OwnedMatrix>(module, "Matrix")
+      .def(nb::init<AnyDense, Dense<float, 2>, Dense<float, 2>, int64_t, int64_t>(), nb::arg().noconvert(), nb::arg().noconvert(),
+           nb::arg().noconvert(), nb::arg(), nb::arg())
+      .def_prop_ro("outputs", [](const OwnedMatrix& matrix) { return matrix.view.outputs; })
+      .def_prop_ro("inputs", [](const OwnedMatrix& matrix) { return matrix.view.inputs; });
+  nb::class_<Tape>(module, "Tape");
+  nb::class_<Kernels> kernels(module, "Kernels");
+  kernels.def(nb::init<int>())
+      .def("start_recording", &Kernels::start_recording)
+      .def("stop_recording", &Kernels::stop_recording)
+      .def("replay", &Kernels::replay);
+  define(kernels, "pack", &Kernels::pack);
+  define(kernels, "embed", &Kernels::embed);
+  define(kernels, "linear", &Kernels::linear);
+  define(kernels, "norm", &Kernels::norm);
+  define(kernels, "rotary_table", &Kernels::rotary_table);
+  define(kernels, "rotate", &Kernels::rotate);
+  define(kernels, "store_kv", &Kernels::store_kv);
+  define(kernels, "paged_attention", &Kernels::paged_attention);
+  define(kernels, "attention", &Kernels::attention);
+  define(kernels, "sample", &Kernels::sample);
+}
+
+}  // namespace
+}  // namespace MIRADA_ISA
+
+#define MIRADA_MODULE(name) NB_MODULE(name, module)
+MIRADA_MODULE(MIRADA_MODULE_NAME) { MIRADA_ISA::define_module(module); }

@@ -1,0 +1,48 @@
+// The exponential and the activation functions, on vectors.
+#pragma once
+
+#include "kernels.h"
+
+namespace MIRADA_ISA {
+
+constexpr float kLog2E = 1.44269504f;
+
+// 2^x for x <= 127, within 2e-7. At -127 and below it is exactly 0, which is how masked scores drop out.
+MIRADA_INLINE Vec exp2(Vec x) {
+  x = max(x, splat(-127.f));
+  const IntVec whole = round_to_int(x);
+  const Vec part = x - to_float(whole);
+  Vec sum = splat(1.32647e-3f);
+  for (float term : {9.671513e-3f, 5.5507336e-2f, 0.24022242f, 0.69314698f, 1.f}) sum = multiply_add(sum, part, splat(term));
+  return sum * Vec((whole + 127) << 23);
+}
+
+MIRADA_INLINE Vec times_sigmoid(Vec x, Vec argument) {
+  return x / (1.f + exp2(min(argument * -kLog2E, splat(126.f))));
+}
+
+// x * Phi(x), with erfc from Abramowitz and Stegun, 7.1.26.
+MIRADA_INLINE Vec gelu(Vec x) {
+  const Vec t = 1.f / multiply_add(abs(x), splat(0.3275911f * 0.70710678f), splat(1.f));
+  Vec sum = splat(1.061405429f);
+  for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) sum = multiply_add(sum, t, splat(term));
+  const Vec tail = 0.5f * sum * t * exp2(x * x * (-0.5f * kLog2E));
+  return max(Vec{}, x) - abs(x) * tail;
+}
+
+MIRADA_INLINE Vec activate(Activation kind, Vec x) {
+  switch (kind) {
+    case Activation::silu:
+      return times_sigmoid(x, x);
+    case Activation::gelu:
+      return gelu(x);
+    case Activation::gelu_tanh:
+      return times_sigmoid(x, x * multiply_add(x * x, splat(0.044715f * 1.59576912f), splat(1.59576912f)));
+    case Activation::quick_gelu:
+      return times_sigmoid(x, x * 1.702f);
+    default:
+      return x;
+  }
+}
+
+}  // namespace MIRADA_ISA

@@ -1,0 +1,46 @@
+// The register tile behind every product: weights, scores and attended values.
+#pragma once
+
+#include <type_traits>
+
+#include "simd.h"
+
+namespace MIRADA_ISA {
+
+// Sums for Rows x 16 outputs. Each is one chain of multiply-adds in order of depth, whatever Rows is,
+// so a row's result does not depend on the rows beside it.
+template <int Rows, class Sum>
+struct Tile {
+  Sum sums[Rows][kPanelVecs] = {};
+
+  // One step of depth: `left` has a value for each row, `stride` apart; `right` has 16 columns.
+  template <class Left, class Right>
+  MIRADA_INLINE void add(const Left* left, int64_t stride, const Right* right) {
+    Sum columns[kPanelVecs];
+#pragma GCC unroll 16
+    for (int v = 0; v < kPanelVecs; ++v) columns[v] = load(right + v * kLanes);
+#pragma GCC unroll 16
+    for (int r = 0; r < Rows; ++r) {
+      const Sum value = Sum(splat(read<float>(left + r * stride)));  // a float broadcast needs no vector unit
+#pragma GCC unroll 16
+      for (int v = 0; v < kPanelVecs; ++v) sums[r][v] = multiply_add(value, columns[v], sums[r][v]);
+    }
+  }
+
+  MIRADA_INLINE void save(float* to, int64_t stride) const {
+#pragma GCC unroll 16
+    for (int r = 0; r < Rows; ++r)
+#pragma GCC unroll 16
+      for (int v = 0; v < kPanelVecs; ++v) store(to + r * stride + v * kLanes, to_float(sums[r][v]));
+  }
+};
+
+// Calls body with the height, 1 to kTileRows, as a compile-time constant.
+template <int Rows = kTileRows, class Body>
+MIRADA_INLINE void with_height(int64_t height, Body&& body) {
+  if constexpr (Rows > 1)
+    if (height < Rows) return with_height<Rows - 1>(height, body);
+  body(std::integral_constant<int, Rows>{});
+}
+
+}  // namespace MIRADA_ISA

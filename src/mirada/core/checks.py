@@ -1,0 +1,73 @@
+"""Checks of values that users give, with messages that say what would do instead."""
+
+import difflib
+import math
+import numbers
+import reprlib
+from collections.abc import Collection, Iterable
+from typing import Any, TypeGuard
+
+from mirada.core.errors import MiradaError, RequestError, SettingError
+
+
+def is_int(value: object) -> TypeGuard[int]:
+    return type(value) is int or (isinstance(value, numbers.Integral) and not isinstance(value, bool))
+
+
+def show(value: object) -> str:
+    """A user's value as it may stand in a message: short, quoted, on one line."""
+    short = reprlib.Repr()
+    short.maxstring = short.maxother = 200
+    return short.repr(value)
+
+
+class Checks:
+    """Checks that raise one kind of error."""
+
+    def __init__(self, error: type[MiradaError]) -> None:
+        self._error = error
+
+    def that(self, holds: object, name: str, wanted: str, value: object) -> None:
+        if not holds:
+            raise self._refusal(f"{name} must be {wanted}, not {show(value)}", name)
+
+    def integer(self, name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> None:
+        self.that(is_int(value) and least <= value <= most, name, "an integer" + _span(least, most), value)
+
+    def number(self, name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> None:
+        self.that(_is_finite(value) and least <= value <= most, name, "a number" + _span(least, most), value)
+
+    def positive(self, name: str, value: Any, most: float = math.inf) -> None:
+        limit = f" and at most {most}" if most < math.inf else ""
+        self.that(_is_finite(value) and 0 < value <= most, name, "a number above 0" + limit, value)
+
+    def flag(self, name: str, value: object) -> None:
+        self.that(isinstance(value, bool), name, "true or false", value)
+
+    def choice(self, name: str, value: object, choices: Collection[str]) -> None:
+        self.that(isinstance(value, str) and value in choices, name, "one of " + ", ".join(choices), value)
+
+    def names(self, kind: str, given: Iterable[object], known: Collection[str]) -> None:
+        for name in given:
+            if name not in known:
+                nearest = difflib.get_close_matches(str(name)[:100], known, n=1)
+                hint = f"did you mean {nearest[0]!r}?" if nearest else f"known: {', '.join(known) or 'none'}"
+                raise self._refusal(f"unknown {kind} {show(name)}; {hint}", str(name)[:100])
+
+    def _refusal(self, message: str, name: str) -> MiradaError:
+        return RequestError(message, name) if self._error is RequestError else self._error(message)
+
+
+def _is_finite(value: Any) -> bool:
+    real: bool = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return real and bool(abs(value) <= 1e300)
+
+
+def _span(least: float, most: float) -> str:
+    if most < math.inf:
+        return f" from {least} to {most}"
+    return f" of at least {least}" if least > -math.inf else ""
+
+
+check_request = Checks(RequestError)
+check_setting = Checks(SettingError)

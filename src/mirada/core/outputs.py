@@ -1,0 +1,49 @@
+"""What a request gives back."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+FinishReason = Literal["stop", "length", "abort"]
+
+
+@dataclass(slots=True)
+class Logprob:
+    logprob: float
+    rank: int
+    """1 for the likeliest token."""
+    decoded_token: str = ""
+
+
+Logprobs = dict[int, Logprob]
+"""At one position: the chosen token first, then the likeliest ones."""
+
+
+@dataclass
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None = None
+    """Given when logprobs were asked for."""
+    logprobs: list[Logprobs] | None = None
+    finish_reason: FinishReason | None = None
+    stop_reason: int | str | None = None
+    """The stop string or stop token that ended the answer; None for the model's own end token."""
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass
+class RequestOutput:
+    """All of a request's answers so far."""
+
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[Logprobs | None] | None
+    outputs: list[CompletionOutput]
+    finished: bool
+    num_cached_tokens: int = 0
+    media: list[dict[str, Any]] = field(default_factory=list)
+    """For each media item: its type, tokens, sizes, units and warnings."""

@@ -1,0 +1,57 @@
+"""A prompt that is ready to run."""
+
+import bisect
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import numpy.typing as npt
+
+from mirada.core.media import MediaPlan, Placement
+
+Floats = npt.NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Positions:
+    """Rotary positions, as the family lays them out. They may be fractional."""
+
+    prompt: Floats
+    """[axes, prompt tokens]"""
+    offset: float = 0
+    """A token after the prompt stands at its index plus this, on every axis."""
+
+    @classmethod
+    def consecutive(cls, length: int) -> Self:
+        return cls(np.arange(length, dtype=np.float32)[None])
+
+    def between(self, start: int, end: int) -> Floats:
+        """[axes, end - start], in the prompt or past it."""
+        axes, length = self.prompt.shape
+        if end <= length:
+            return self.prompt[:, start:end]
+        positions = np.empty((axes, end - start), np.float32)
+        positions[:] = np.arange(start + self.offset, end + self.offset - 0.5)
+        if start < length:
+            positions[:, : length - start] = self.prompt[:, start:]
+        return positions
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: list[int]
+    positions: Positions
+    placements: tuple[Placement, ...] = ()
+    """In order of start, without overlap."""
+    media: tuple[MediaPlan, ...] = ()
+    text: str | None = None
+    cache_salt: str | None = None
+
+    def placed_between(self, start: int, end: int) -> tuple[Placement, ...]:
+        """The placements with a token in [start, end)."""
+        first = bisect.bisect_right(self.placements, start, key=lambda placement: placement.end)
+        return self.placements[first : bisect.bisect_left(self.placements, end, key=lambda placement: placement.start)]
+
+    @property
+    def media_bytes(self) -> int:
+        return sum(unit.data.nbytes for unit in {placement.unit for placement in self.placements})

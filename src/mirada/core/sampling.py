@@ -1,0 +1,120 @@
+"""How a request chooses its tokens and when it stops."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, Self
+
+from mirada.core.checks import check_request as check
+from mirada.core.checks import is_int
+
+MAX_N = 128
+MAX_LOGPROBS = 20
+MAX_PHRASES = 128  # stop strings, and bad words
+MAX_PHRASE_LENGTH = 1024
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    n: int = 1
+    """How many answers to give."""
+    temperature: float = 1.0
+    """0 takes the likeliest token; higher values flatten the distribution."""
+    top_p: float = 1.0
+    """Keep the likeliest tokens that together reach this probability."""
+    top_k: int = 0
+    """Keep this many of the likeliest tokens; 0 or -1 keeps all."""
+    min_p: float = 0.0
+    """Drop tokens less likely than this share of the likeliest."""
+    seed: int | None = None
+    """Makes sampling repeatable, whatever else is in the batch."""
+    presence_penalty: float = 0.0
+    """Subtracted from the logit of each token that is already in the answer."""
+    frequency_penalty: float = 0.0
+    """Subtracted from a token's logit for each time it is in the answer."""
+    repetition_penalty: float = 1.0
+    """Above 1, makes tokens of the prompt and the answer less likely."""
+    max_tokens: int | None = 16
+    """Most tokens in an answer; None goes on to the end of the context."""
+    min_tokens: int = 0
+    """The answer does not stop before it has this many tokens."""
+    stop: str | list[str] | None = None
+    """Strings that end the answer."""
+    stop_token_ids: list[int] | None = None
+    """Tokens that end the answer, besides the model's own."""
+    ignore_eos: bool = False
+    """Go on past the model's end token."""
+    logprobs: int | None = None
+    """Report the chosen token's logprob and this many of the likeliest, before penalties and temperature."""
+    prompt_logprobs: int | None = None
+    """The same for each token of the prompt."""
+    skip_special_tokens: bool = True
+    """Leave special tokens out of the text."""
+    include_stop_str_in_output: bool = False
+    """Keep the stop string, or the stop token, in the text."""
+    logit_bias: dict[int, float] | None = None
+    """Added to the logits of these tokens."""
+    allowed_token_ids: list[int] | None = None
+    """Choose among these tokens only."""
+    bad_words: list[str] | None = None
+    """Words that the answer must not spell out."""
+
+    def __post_init__(self) -> None:
+        check.integer("n", self.n, 1, MAX_N)
+        check.number("temperature", self.temperature, 0, 1e6)
+        check.positive("top_p", self.top_p, 1)
+        check.integer("top_k", self.top_k, -1, 2**31)
+        check.number("min_p", self.min_p, 0, 1)
+        check.number("presence_penalty", self.presence_penalty, -2, 2)
+        check.number("frequency_penalty", self.frequency_penalty, -2, 2)
+        check.number("repetition_penalty", self.repetition_penalty, 1e-6, 1e6)
+        if self.seed is not None:
+            check.integer("seed", self.seed, -(2**63), 2**64 - 1)
+        if self.max_tokens is not None:
+            check.integer("max_tokens", self.max_tokens, 1)
+        check.integer("min_tokens", self.min_tokens, 0, self.max_tokens or 2**31)
+        for name in ("logprobs", "prompt_logprobs"):
+            if getattr(self, name) is not None:
+                check.integer(name, getattr(self, name), 0, MAX_LOGPROBS)
+        for name in ("ignore_eos", "skip_special_tokens", "include_stop_str_in_output"):
+            check.flag(name, getattr(self, name))
+        self.stop = _phrases("stop", self.stop)
+        self.bad_words = _phrases("bad_words", self.bad_words)
+        self.stop_token_ids = _ids("stop_token_ids", self.stop_token_ids or [])
+        if self.allowed_token_ids is not None:
+            self.allowed_token_ids = _ids("allowed_token_ids", self.allowed_token_ids)
+            check.that(self.allowed_token_ids, "allowed_token_ids", "at least one token", self.allowed_token_ids)
+        if self.logit_bias is not None:
+            self.logit_bias = _biases(self.logit_bias)
+
+    def clone(self, **changes: Any) -> Self:
+        """A checked copy that shares nothing with this one."""
+        return dataclasses.replace(self, **changes)
+
+
+def _phrases(name: str, given: Any) -> list[str]:
+    phrases = [] if given is None else [given] if isinstance(given, str) else given
+    check.that(
+        isinstance(phrases, list | tuple)
+        and len(phrases) <= MAX_PHRASES
+        and all(isinstance(phrase, str) and 0 < len(phrase) <= MAX_PHRASE_LENGTH for phrase in phrases),
+        name,
+        f"at most {MAX_PHRASES} strings of 1 to {MAX_PHRASE_LENGTH} characters",
+        given,
+    )
+    return list(phrases)
+
+
+def _ids(name: str, ids: Any) -> list[int]:
+    valid = isinstance(ids, list | tuple | set | range) and all(is_int(token) and token >= 0 for token in ids)
+    check.that(valid, name, "a list of token ids", ids)
+    return [int(token) for token in ids]
+
+
+def _biases(given: Any) -> dict[int, float]:
+    check.that(isinstance(given, dict), "logit_bias", "a dict from token id to bias", given)
+    # JSON can only spell a key as a string.
+    keys = [int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 19 else key for key in given]
+    for bias in given.values():
+        check.number("logit_bias", bias)
+    clamped = [min(100.0, max(-100.0, float(bias))) for bias in given.values()]
+    return dict(zip(_ids("logit_bias", keys), clamped, strict=True))

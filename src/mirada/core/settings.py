@@ -1,0 +1,85 @@
+"""The engine's settings, declared once: keyword arguments and flags both come from this class."""
+
+import dataclasses
+import re
+from dataclasses import dataclass
+from typing import Any, Self
+
+from mirada.core.checks import check_setting as check
+
+DTYPES = ("auto", "float32", "float", "bfloat16", "float16", "half")
+LOAD_FORMATS = ("auto", "safetensors", "dummy")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    revision: str | None = None
+    """Branch, tag or commit of the model on the hub."""
+    tokenizer: str | None = None
+    """Hub name or folder to take the tokenizer from, instead of the model's."""
+    dtype: str = "auto"
+    """auto (the fastest arithmetic that stays close to float32), float32, bfloat16 or float16."""
+    quantization: str | None = None
+    """How the checkpoint is quantised. It is read from the checkpoint when not given."""
+    load_format: str = "auto"
+    """auto, safetensors, or dummy for random weights."""
+    max_model_len: int | None = None
+    """Most tokens in a prompt plus its answer. By default, the model's context."""
+    chat_template: str | None = None
+    """A Jinja template, or a file with one, to use instead of the checkpoint's."""
+    hf_overrides: dict[str, Any] | None = None
+    """Values laid over the checkpoint's config.json."""
+    seed: int = 0
+    """Seeds dummy weights, and sampling for requests that have no seed."""
+    trust_remote_code: bool = False
+    """Accepted for compatibility. A checkpoint's code is never run."""
+    device: str = "auto"
+    """auto, cpu, cuda or cuda:N."""
+    threads: int | None = None
+    """Threads for the CPU kernels. By default, one for each core that the process may use."""
+    max_num_seqs: int = 64
+    """Most sequences that run at once."""
+    max_num_batched_tokens: int | None = None
+    """Most tokens in one step; longer prompts are computed in chunks. By default 256 on a CPU, else 4096."""
+    block_size: int = 16
+    """Tokens in a block of the KV cache, a multiple of 16."""
+    gpu_memory_utilization: float = 0.9
+    """Share of a GPU's memory for the weights and the KV cache."""
+    kv_cache_memory_bytes: int | None = None
+    """Size of the KV cache. Memory is touched only as it is used."""
+    enable_prefix_caching: bool = True
+    """Reuse the KV of prompts that begin alike."""
+    enforce_eager: bool = False
+    """Run every step op by op instead of replaying recorded ones."""
+    mm_processor_kwargs: dict[str, Any] | None = None
+    """Options for the model's media processor, such as do_image_splitting."""
+
+    def __post_init__(self) -> None:
+        check.choice("dtype", self.dtype, DTYPES)
+        check.choice("load_format", self.load_format, LOAD_FORMATS)
+        device = re.fullmatch(r"auto|cpu|cuda(:\d{1,3})?", str(self.device))
+        check.that(device, "device", "auto, cpu, cuda or cuda:N", self.device)
+        check.integer("seed", self.seed)
+        check.integer("max_num_seqs", self.max_num_seqs, 1, 4096)
+        check.integer("block_size", self.block_size, 16, 1024)
+        check.that(self.block_size % 16 == 0, "block_size", "a multiple of 16", self.block_size)
+        check.positive("gpu_memory_utilization", self.gpu_memory_utilization, 1)
+        for name in ("trust_remote_code", "enable_prefix_caching", "enforce_eager"):
+            check.flag(name, getattr(self, name))
+        for name, value in self._given("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes"):
+            check.integer(name, value, 1)
+        for name, value in self._given("threads"):
+            check.integer(name, value, 1, 1024)
+        for name, value in self._given("revision", "tokenizer", "quantization", "chat_template"):
+            check.that(isinstance(value, str), name, "a string", value)
+        for name, value in self._given("hf_overrides", "mm_processor_kwargs"):
+            check.that(isinstance(value, dict), name, "a dict", value)
+
+    @classmethod
+    def from_keywords(cls, keywords: dict[str, Any]) -> Self:
+        """None stands for a setting's default."""
+        check.names("setting", keywords, [field.name for field in dataclasses.fields(cls)])
+        return cls(**{name: value for name, value in keywords.items() if value is not None})
+
+    def _given(self, *names: str) -> list[tuple[str, Any]]:
+        return [(name, getattr(self, name)) for name in names if getattr(self, name) is not None]

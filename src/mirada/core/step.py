@@ -1,0 +1,74 @@
+"""What the scheduler asks of the runner, and what comes back. Neither holds a tensor."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from mirada.core.media import Placement, Unit
+from mirada.core.outputs import Logprobs
+from mirada.core.prompt import Floats
+from mirada.core.sampling import SamplingParams
+
+
+@dataclass(slots=True)
+class Draw:
+    """How to choose the token after a chunk."""
+
+    params: SamplingParams
+    uniform: float
+    """The sequence's next random number, in [0, 1)."""
+    banned: list[int]
+    seen: set[int]
+    """The tokens of the prompt and the answer, if there is a repetition penalty."""
+    generated: Counter[int]
+
+
+@dataclass(slots=True)
+class Chunk:
+    """A run of one sequence's tokens. A prefill, a part of one, and a decode step differ only in length."""
+
+    sequence: int
+    start: int
+    token_ids: list[int]
+    positions: Floats
+    """[axes, tokens]"""
+    blocks: list[int]
+    placements: tuple[Placement, ...]
+    draw: Draw | None
+    scored: range
+    """Indices of the prompt tokens whose logprobs are wanted. Token i is scored from the row of token i - 1."""
+    scored_ids: list[int]
+    alternatives: int
+    """How many of the likeliest tokens to report beside each scored one."""
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.token_ids)
+
+
+@dataclass(slots=True)
+class Step:
+    chunks: list[Chunk] = field(default_factory=list)
+    encode: list[Unit] = field(default_factory=list)
+    """Units to encode together. That may take many steps, and is dropped when a step names other units."""
+    evict: list[bytes] = field(default_factory=list)
+    """Keys of encoder output to free before anything else."""
+
+    def __bool__(self) -> bool:
+        return bool(self.chunks or self.encode or self.evict)
+
+
+@dataclass(slots=True)
+class ChunkResult:
+    token_ids: list[int] = field(default_factory=list)
+    """The tokens that follow the chunk: none in the middle of a prompt."""
+    logprobs: list[Logprobs] = field(default_factory=list)
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class StepResult:
+    chunks: list[ChunkResult]
+    encoded: dict[bytes, int] = field(default_factory=dict)
+    """The size in bytes of each unit's output that was finished."""
+    failed: dict[bytes, str] = field(default_factory=dict)
+    """Why a unit could not be encoded."""

@@ -1,0 +1,131 @@
+"""The operations that models are written in. Each back end implements all of them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NewType
+
+import torch
+from torch import Tensor
+
+from mirada.core.cache import CacheKind
+from mirada.ops.activation import Activation
+
+Matrix = NewType("Matrix", object)
+"""A packed weight. Only the back end that made it can read it."""
+Cache = NewType("Cache", object)
+"""One layer's keys and values, in the layout of the back end that made it."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Where the rows of a step belong. A sequence may have no rows."""
+
+    positions: Tensor
+    """[axes, rows] float32"""
+    slots: Tensor
+    """[rows] int32: block * block_size + place in the block."""
+    starts: Tensor
+    """[sequences + 1] int32: each sequence's first row."""
+    lengths: Tensor
+    """[sequences] int32: a sequence's tokens, its rows of this step included."""
+    blocks: Tensor
+    """[sequences, most blocks] int32"""
+    block_size: int
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A linear map as a checkpoint stores it."""
+
+    weight: Tensor
+    """[outputs, inputs]"""
+    bias: Tensor | None = None
+
+
+class Ops(ABC):
+    """Activations have `dtype` and live on `device`. Indices are int32."""
+
+    device: torch.device
+    dtype: torch.dtype
+    description: str
+
+    # ---- Loading
+
+    @abstractmethod
+    def pack(self, projections: Sequence[Projection], gate: Projection | None = None) -> Matrix:
+        """One matrix whose outputs are those of `projections`, side by side, optionally with a gate of that size."""
+
+    def constant(self, values: Tensor) -> Tensor:
+        """Values as the operations take them: norm weights, tables to add, inputs."""
+        return values.to(self.device, self.dtype).contiguous()
+
+    @abstractmethod
+    def new_cache(self, kind: CacheKind, slots: int) -> Cache:
+        """Room for `slots` tokens, a multiple of 16. In main memory, a page is touched only when written."""
+
+    @abstractmethod
+    def cache_bytes_per_token(self, kind: CacheKind) -> int: ...
+
+    def claim_thread(self) -> None:  # noqa: B027
+        """Called once, on the thread that will run the steps."""
+
+    # ---- Computing
+
+    @abstractmethod
+    def embed(self, table: Matrix, ids: Tensor) -> Tensor:
+        """[rows] -> [rows, inputs]: the weights of these outputs."""
+
+    @abstractmethod
+    def linear(
+        self, x: Tensor, matrix: Matrix, activation: Activation | None = None, add_to: Tensor | None = None
+    ) -> Tensor:
+        """[rows, inputs] -> [rows, outputs]: activation(x W + b), or activation(gate(x)) * (x W + b).
+
+        With `add_to`, the result is added to that tensor in place, and it is returned.
+        """
+
+    @abstractmethod
+    def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+        """Over the last axis of [rows, width] or [rows, heads, dim]: a layer norm with a bias, else an RMS norm."""
+
+    @abstractmethod
+    def rotary_table(self, positions: Tensor, frequencies: Tensor, axes: Tensor) -> Tensor:
+        """[axes, rows], [n], [n] -> [rows, 2n] float32: cosines, then sines, of positions[axes[i]] * frequencies[i]."""
+
+    @abstractmethod
+    def rotate(self, x: Tensor, table: Tensor) -> None:
+        """Turns channels i and n + i of each head of [rows, heads, dim], in place."""
+
+    @abstractmethod
+    def store_kv(self, keys: Tensor, values: Tensor, cache: Cache, batch: Batch) -> None:
+        """Writes [rows, kv heads, dim] to the batch's slots."""
+
+    @abstractmethod
+    def paged_attention(self, queries: Tensor, cache: Cache, batch: Batch, scale: float) -> Tensor:
+        """[rows, heads, dim] -> the same: causal attention over the stored keys and values."""
+
+    @abstractmethod
+    def attention(self, queries: Tensor, keys: Tensor, values: Tensor, starts: Tensor, scale: float) -> Tensor:
+        """[rows, heads, dim] -> the same: each row attends to its whole segment, starts[s] to starts[s + 1]."""
+
+    @abstractmethod
+    def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
+        """[rows, vocabulary] float32 -> [rows] int64.
+
+        A row of `settings` (float64) is temperature, top_k, top_p, min_p and a uniform number in [0, 1).
+        top_p applies to what min_p and top_k leave, and tokens that tie with a kept one are kept. The number
+        picks a token from the cumulative distribution in order of id.
+        """
+
+    # ---- Replaying
+
+    most_captured_rows = 0
+    """Steps of up to this many rows are worth capturing."""
+
+    def capture(self, step: Callable[[], Any]) -> Callable[[], Any]:
+        """A faster way to call `step`, which must compute with these operations alone, from buffers that stay.
+
+        Its result is valid until the next call of anything captured.
+        """
+        return step

@@ -1,0 +1,116 @@
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mirada.core.cache import CacheKind
+from mirada.ops.activation import Activation
+from mirada.ops.interface import Batch, Cache, Matrix, Ops, Projection
+
+ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
+    None: lambda x: x,
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+}
+
+
+@dataclass(frozen=True)
+class _Matrix:
+    main: Projection
+    gate: Projection | None
+
+
+class ReferenceOps(Ops):
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+        self.description = f"PyTorch reference operations on {device}, {str(dtype).removeprefix('torch.')}"
+
+    def pack(self, projections: Sequence[Projection], gate: Projection | None = None) -> Matrix:
+        return Matrix(_Matrix(self._join(projections), gate and self._join([gate])))
+
+    def _join(self, parts: Sequence[Projection]) -> Projection:
+        weight = torch.cat([self.constant(part.weight) for part in parts])
+        if all(part.bias is None for part in parts):
+            return Projection(weight)
+        biases = [torch.zeros(len(part.weight)) if part.bias is None else part.bias for part in parts]
+        return Projection(weight, torch.cat([self.constant(bias) for bias in biases]))
+
+    def new_cache(self, kind: CacheKind, slots: int) -> Cache:
+        return Cache(torch.empty(2, slots, kind.heads, kind.head_dim, dtype=self.dtype, device=self.device))
+
+    def cache_bytes_per_token(self, kind: CacheKind) -> int:
+        return 2 * kind.heads * kind.head_dim * self.dtype.itemsize
+
+    def embed(self, table: Matrix, ids: Tensor) -> Tensor:
+        return F.embedding(ids, cast(_Matrix, table).main.weight)
+
+    def linear(
+        self, x: Tensor, matrix: Matrix, activation: Activation | None = None, add_to: Tensor | None = None
+    ) -> Tensor:
+        main, gate = cast(_Matrix, matrix).main, cast(_Matrix, matrix).gate
+        y, activate = F.linear(x, main.weight, main.bias), ACTIVATIONS[activation]
+        y = activate(F.linear(x, gate.weight, gate.bias)) * y if gate else activate(y)
+        return y if add_to is None else add_to.add_(y)
+
+    def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+        if bias is not None:
+            return F.layer_norm(x, weight.shape, weight, bias, eps)
+        wide = x.float()
+        return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype) * weight
+
+    def rotary_table(self, positions: Tensor, frequencies: Tensor, axes: Tensor) -> Tensor:
+        angles = positions[axes].T * frequencies
+        return torch.cat([angles.cos(), angles.sin()], dim=1)
+
+    def rotate(self, x: Tensor, table: Tensor) -> None:
+        cos, sin = table[:, None].chunk(2, dim=2)
+        turned = x[..., : table.shape[1]]
+        a, b = turned.chunk(2, dim=2)
+        turned.copy_(torch.cat([a * cos - b * sin, b * cos + a * sin], dim=2))
+
+    def store_kv(self, keys: Tensor, values: Tensor, cache: Cache, batch: Batch) -> None:
+        cast(Tensor, cache)[:, batch.slots] = torch.stack([keys, values])
+
+    def paged_attention(self, queries: Tensor, cache: Cache, batch: Batch, scale: float) -> Tensor:
+        out = torch.empty_like(queries, memory_format=torch.contiguous_format)
+        spans = itertools.pairwise(batch.starts.tolist())
+        for (first, last), length, blocks in zip(spans, batch.lengths.tolist(), batch.blocks, strict=True):
+            if first < last:
+                tokens = torch.arange(length, device=self.device)
+                slots = blocks[tokens // batch.block_size] * batch.block_size + tokens % batch.block_size
+                keys, values = cast(Tensor, cache)[:, slots]
+                visible = tokens <= tokens[first - last :, None]
+                out[first:last] = _attend(queries[first:last], keys, values, visible, scale)
+        return out
+
+    def attention(self, queries: Tensor, keys: Tensor, values: Tensor, starts: Tensor, scale: float) -> Tensor:
+        spans = itertools.pairwise(starts.tolist())
+        return torch.cat([_attend(queries[a:b], keys[a:b], values[a:b], None, scale) for a, b in spans])
+
+    def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
+        best = logits.argmax(dim=1)
+        temperature, top_k, top_p, min_p, uniform = settings.to(self.device).T[..., None]
+        if not temperature.any():
+            return best
+        weights = ((logits - logits.amax(dim=1, keepdim=True)) / temperature.clamp(min=1e-30)).exp()
+        ranked = weights.sort(dim=1, descending=True).values
+        last = torch.where(top_k > 0, top_k, torch.inf).clamp(max=logits.shape[1]).long() - 1
+        least = torch.maximum(ranked.gather(1, last), min_p)
+        mass = (ranked * (ranked >= least)).cumsum(dim=1)
+        least = torch.maximum(least, ranked.gather(1, (mass < top_p * mass[:, -1:]).sum(dim=1, keepdim=True)))
+        mass = (weights * (weights >= least)).cumsum(dim=1)
+        drawn = (mass <= uniform * mass[:, -1:]).sum(dim=1).clamp(max=logits.shape[1] - 1)
+        return torch.where(temperature[:, 0] > 0, drawn, best)
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None, scale: float) -> Tensor:
+    group = queries.shape[1] // keys.shape[1]
+    keys, values = keys.repeat_interleave(group, dim=1), values.repeat_interleave(group, dim=1)
+    q, k, v = (x.transpose(0, 1)[None] for x in (queries, keys, values))
+    return F.scaled_dot_product_attention(q, k, v, visible, scale=scale)[0].transpose(0, 1)
