@@ -1,0 +1,33 @@
+"""Brings a model's files from the hub, or from its local cache when the hub cannot be reached."""
+
+import contextlib
+import sys
+from pathlib import Path
+
+from mirada.core.checks import show
+from mirada.core.errors import CheckpointError
+
+
+def download(name: str, revision: str | None, patterns: list[str], progress: bool = False) -> Path:
+    """The snapshot folder, with the files at its top level that match `patterns`."""
+    import huggingface_hub as hub  # slow to import, and not needed for a local folder
+    from huggingface_hub import errors
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    missing = f"model {show(name)} is not a folder here"
+    if progress:
+        print(f"Downloading the weights of {name}", file=sys.stderr)
+    try:
+        with contextlib.nullcontext() if progress else disable_progress_bars():
+            return Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+    except errors.HFValidationError:
+        raise CheckpointError(f"{missing}, nor a hub name such as HuggingFaceTB/SmolVLM-256M-Instruct") from None
+    except errors.GatedRepoError:
+        raise CheckpointError(f"model {show(name)} is gated: ask for access on the hub and set HF_TOKEN") from None
+    except errors.RevisionNotFoundError:
+        raise CheckpointError(f"model {show(name)} has no revision {show(revision)}") from None
+    except errors.RepositoryNotFoundError:
+        raise CheckpointError(f"{missing}, and the hub does not know it (a private one needs HF_TOKEN)") from None
+    except Exception as error:  # the hub client lets its HTTP library's errors through
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise CheckpointError(f"{missing} or whole in the cache, and the download failed: {cause}") from error

@@ -1,0 +1,48 @@
+"""Reads a Llama config. Most other families' decoders are read as changes to this."""
+
+from mirada.checkpoint.config import Config
+from mirada.families.llama.rope import read_rotary
+from mirada.layers.config import ACTIVATIONS, DecoderConfig, MlpConfig
+
+DEFAULTS = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "hidden_act": "silu",
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10000.0,
+    "tie_word_embeddings": False,
+    "attention_bias": False,
+    "mlp_bias": False,
+}
+
+
+def read_decoder(config: Config) -> DecoderConfig:
+    config = config.over(DEFAULTS)
+    width, heads = config.count("hidden_size"), config.count("num_attention_heads")
+    kv_heads, head_dim = config.count("num_key_value_heads", heads), config.count("head_dim", width // heads)
+    config.require(heads % kv_heads == 0, "num_key_value_heads", f"a divisor of the {heads} attention heads")
+    config.require(head_dim % 2 == 0, "head_dim", "even")
+    rotary, context = read_rotary(config, head_dim)
+    return DecoderConfig(
+        vocabulary=config.count("vocab_size"),
+        context=context,
+        layers=config.count("num_hidden_layers"),
+        width=width,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        qkv_bias=config.flag("attention_bias"),
+        output_bias=config.flag("attention_bias"),
+        mlp=MlpConfig(
+            hidden=config.count("intermediate_size"),
+            activation=config.choice("hidden_act", ACTIVATIONS),
+            bias=config.flag("mlp_bias"),
+        ),
+        eps=config.number("rms_norm_eps"),
+        rotary=rotary,
+        tied=config.flag("tie_word_embeddings"),
+    )

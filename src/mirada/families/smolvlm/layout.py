@@ -1,0 +1,128 @@
+"""An image becomes a grid of tiles and one more tile that shows it whole."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from PIL.Image import Resampling
+
+from mirada.checkpoint.files import Checkpoint
+from mirada.core.checks import check_request as check
+from mirada.core.media import ImageProbe, MediaPlan, Size, Unit
+from mirada.families.base import Layout
+from mirada.families.pixels import read_resampling
+from mirada.families.smolvlm.config import read_decoder, read_vision
+from mirada.media.image import Picture
+
+IMAGE, FENCE, WHOLE = "<image>", "<fake_token_around_image>", "<global-img>"
+LONGEST_EDGE = 4096  # the reference's own limit
+
+
+@dataclass(frozen=True)
+class Options:
+    longest_edge: int | None
+    """None leaves the picture at its own size before it is fitted to tiles."""
+    split: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class TilePlan(MediaPlan):
+    scaled: Size
+    """The reference resizes twice, first to this size, and the pixels show it."""
+    rows: int
+    columns: int
+    """Both 0 where the whole view is the only tile."""
+
+
+class SmolVlmLayout(Layout):
+    placeholders: ClassVar[Mapping[str, str]] = {"image": IMAGE}
+    media_tokens = (IMAGE,)
+    markers = (FENCE, WHOLE)
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        processor = checkpoint.processor("image_processor", "preprocessor_config.json")
+        self.decoder = read_decoder(checkpoint.config)
+        self.vision = read_vision(checkpoint.config, processor)
+        self.tile = checkpoint.config.section("vision_config").count("image_size", 224)
+        self.side = self.tile // self.vision.patch.size
+        merge = self.vision.patch.merge
+        checkpoint.config.require(self.side % merge == 0 < self.side, "scale_factor", f"a divisor of {self.side}")
+        tiles = processor.section("max_image_size")
+        tiles.require(tiles.count("longest_edge", self.tile) == self.tile, "longest_edge", f"the tower's {self.tile}")
+        self._tile_tokens = (self.side // merge) ** 2
+        self._filter = read_resampling(processor, Resampling.LANCZOS)
+        self._defaults = {
+            "do_resize": processor.flag("do_resize", True),
+            "do_image_splitting": processor.flag("do_image_splitting", True),
+            "size": {"longest_edge": processor.section("size").count("longest_edge", 4 * self.tile)},
+        }
+
+    def options(self, given: Mapping[str, Any]) -> Options:
+        check.names("processor option", given, self._defaults)
+        values: dict[str, Any] = {**self._defaults, **given}
+        size = values["size"]
+        check.that(isinstance(size, dict) and set(size) == {"longest_edge"}, "size", "{'longest_edge': N}", size)
+        check.integer("size.longest_edge", size["longest_edge"], 1, 2**31)
+        for name in ("do_resize", "do_image_splitting"):
+            check.flag(name, values[name])
+        return Options(size["longest_edge"] if values["do_resize"] else None, values["do_image_splitting"])
+
+    def plan_image(self, probe: ImageProbe, options: Options) -> TilePlan:
+        scaled = _scale(probe.size, options.longest_edge) if options.longest_edge else probe.size
+        columns, rows = _grid(scaled, self.tile) if options.split else (1, 1)
+        size = Size(columns * self.tile, rows * self.tile)
+        if rows * columns == 1:
+            rows = columns = 0
+        units = rows * columns + 1
+        return TilePlan(
+            type="image",
+            tokens=units * self._tile_tokens,
+            source_size=probe.size,
+            size=size,
+            units=units,
+            warnings=probe.warnings,
+            scaled=scaled,
+            rows=rows,
+            columns=columns,
+        )
+
+    def expand(self, plan: TilePlan) -> str:
+        tile = IMAGE * self._tile_tokens
+        lines = [
+            "".join(f"{FENCE}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(plan.columns)) + "\n"
+            for row in range(plan.rows)
+        ]
+        return "".join(lines) + "\n" * bool(lines) + FENCE + WHOLE + tile + FENCE
+
+    def image_units(self, picture: Picture, plan: TilePlan) -> list[Unit]:
+        picture, tile = picture.resize(plan.scaled, self._filter).resize(plan.size, self._filter), self.tile
+        views = [
+            picture.crop((column * tile, row * tile, (column + 1) * tile, (row + 1) * tile))
+            for row in range(plan.rows)
+            for column in range(plan.columns)
+        ]
+        views.append(picture.resize((tile, tile), self._filter))
+        return [Unit(np.asarray(view)[None], self._tile_tokens) for view in views]
+
+
+def _shorter(size: Size, longer: int) -> int:
+    """The shorter side for a given longer one, with the reference's float rounding."""
+    aspect = size.width / size.height
+    return int(longer / aspect if size.width >= size.height else longer * aspect)
+
+
+def _oriented(like: Size, longer: int, shorter: int) -> Size:
+    return Size(longer, max(shorter, 1)) if like.width >= like.height else Size(max(shorter, 1), longer)
+
+
+def _scale(size: Size, longest_edge: int) -> Size:
+    shorter = _shorter(size, longest_edge)
+    size = _oriented(size, longest_edge, shorter + shorter % 2)
+    return size if max(size) <= LONGEST_EDGE else _oriented(size, LONGEST_EDGE, _shorter(size, LONGEST_EDGE))
+
+
+def _grid(size: Size, tile: int) -> Size:
+    longer = math.ceil(max(size) / tile)
+    return _oriented(size, longer, math.ceil(_shorter(size, longer * tile) / tile))

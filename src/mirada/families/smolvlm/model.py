@@ -1,0 +1,42 @@
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from mirada.core.media import Unit
+from mirada.families.smolvlm.layout import SmolVlmLayout
+from mirada.layers.basic import Linear, Norm
+from mirada.layers.decoder import Decoder
+from mirada.layers.loader import Loader
+from mirada.layers.model import Encoded, Encoding, Model
+from mirada.layers.vision import VisionTower, in_merge_order, patches_of, starts_of
+
+
+class SmolVlm(Model):
+    def __init__(self, loader: Loader, layout: SmolVlmLayout) -> None:
+        self.decoder = Decoder(loader, layout.decoder, "model.text_model")
+        self._ops, self._patch = loader.ops, layout.vision.patch
+        vision, width, size = loader.at("model.vision_model"), layout.vision.width, self._patch.size
+        self._embed = Linear.load(vision, "embeddings.patch_embedding", width, 3, size, size, bias=True)
+        table = vision.tensor("embeddings.position_embedding.weight", layout.side**2, width)
+        self._positions = loader.ops.constant(table[in_merge_order(_position_ids(layout.side), self._patch.merge)])
+        self._tower = VisionTower(vision.at("encoder.layers"), layout.vision)
+        self._norm = Norm(vision.at("post_layernorm"), width, layout.vision.eps, centred=True)
+        self._merged = width * self._patch.merge**2
+        connector = loader.at("model.connector.modality_projection")
+        self._project = Linear.load(connector, "proj", layout.decoder.width, self._merged, bias=False)
+
+    def encode(self, units: Sequence[Unit]) -> Encoding:
+        patches = torch.cat([patches_of(self._ops, unit.data, self._patch) for unit in units])
+        x = self._embed(patches, add_to=self._positions.repeat(len(units), 1))
+        for state in self._tower.states(x, starts_of(self._ops, [len(self._positions)] * len(units))):
+            x = state
+            yield
+        return Encoded(self._project(self._norm(x).view(-1, self._merged)))
+
+
+def _position_ids(side: int) -> Tensor:
+    """[side, side]. The reference buckets fractions in float32, which for some sizes is not simply counting."""
+    fractions = torch.arange(side, dtype=torch.float32) * torch.tensor(side).reciprocal()
+    buckets = torch.bucketize(fractions, torch.arange(1 / side, 1.0, 1 / side), right=True)
+    return buckets[:, None] * side + buckets

@@ -1,0 +1,64 @@
+"""The small layers that towers and decoders are made of."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from mirada.layers.config import MlpConfig, RotaryConfig
+from mirada.layers.loader import Loader
+from mirada.ops.activation import Activation
+from mirada.ops.interface import Ops, Projection
+
+
+class Linear:
+    def __init__(
+        self,
+        ops: Ops,
+        projections: Sequence[Projection],
+        activation: Activation | None = None,
+        gate: Projection | None = None,
+    ) -> None:
+        self._ops, self._activation = ops, activation
+        self.matrix = ops.pack(projections, gate)
+
+    @classmethod
+    def load(cls, loader: Loader, name: str, outputs: int, *inputs: int, bias: bool) -> "Linear":
+        return cls(loader.ops, [loader.projection(name, outputs, *inputs, bias=bias)])
+
+    def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+        return self._ops.linear(x, self.matrix, self._activation, add_to)
+
+
+class Norm:
+    """A layer norm if `centred`, else an RMS norm."""
+
+    def __init__(self, loader: Loader, width: int, eps: float, centred: bool = False) -> None:
+        self._ops, self._eps = loader.ops, eps
+        self._weight = loader.constant("weight", width)
+        self._bias = loader.constant("bias", width) if centred else None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._ops.norm(x, self._weight, self._bias, self._eps)
+
+
+class Mlp:
+    def __init__(self, loader: Loader, config: MlpConfig, inputs: int, outputs: int | None = None) -> None:
+        gate = loader.projection(config.gate, config.hidden, inputs, bias=config.bias) if config.gate else None
+        up = loader.projection(config.up, config.hidden, inputs, bias=config.bias)
+        self._up = Linear(loader.ops, [up], config.activation, gate)
+        self._down = Linear.load(loader, config.down, outputs or inputs, config.hidden, bias=config.bias)
+
+    def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+        return self._down(self._up(x), add_to)
+
+
+class Rotary:
+    def __init__(self, ops: Ops, config: RotaryConfig) -> None:
+        self._ops = ops
+        self._frequencies = torch.tensor(config.frequencies, dtype=torch.float32, device=ops.device)
+        self._axes = torch.tensor(config.axes, dtype=torch.int32, device=ops.device)
+
+    def table(self, positions: Tensor) -> Tensor:
+        """[axes, rows] -> what `Ops.rotate` takes. It is made once and serves every layer."""
+        return self._ops.rotary_table(positions, self._frequencies, self._axes)

@@ -1,0 +1,84 @@
+"""The text decoder of every family. Its forward pass is recorded, so it uses ops and views and nothing else."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from mirada.core.cache import CacheKind, FullCache
+from mirada.layers.basic import Linear, Mlp, Norm, Rotary
+from mirada.layers.config import DecoderConfig
+from mirada.layers.loader import Loader
+from mirada.ops.interface import Batch, Cache
+
+
+class Attention:
+    def __init__(self, loader: Loader, config: DecoderConfig) -> None:
+        self._ops = loader.ops
+        self._heads = (config.heads, config.kv_heads, config.kv_heads)
+        self._scale = config.head_dim**-0.5 * config.rotary.gain**2
+        self.cache_kind = FullCache(config.kv_heads, config.head_dim)
+        projections = [
+            loader.projection(name, heads * config.head_dim, config.width, bias=config.qkv_bias)
+            for name, heads in zip(("q_proj", "k_proj", "v_proj"), self._heads, strict=True)
+        ]
+        self._qkv = Linear(loader.ops, projections)
+        self._out = Linear.load(loader, "o_proj", config.width, config.heads * config.head_dim, bias=config.output_bias)
+
+    def __call__(self, x: Tensor, rotary: Tensor, cache: Cache, batch: Batch, add_to: Tensor) -> Tensor:
+        queries, keys, values = self._qkv(x).view(x.shape[0], sum(self._heads), -1).split(self._heads, dim=1)
+        self._ops.rotate(queries, rotary)
+        self._ops.rotate(keys, rotary)
+        self._ops.store_kv(keys, values, cache, batch)
+        return self._out(self._ops.paged_attention(queries, cache, batch, self._scale).flatten(1), add_to)
+
+
+class DecoderLayer:
+    def __init__(self, loader: Loader, config: DecoderConfig) -> None:
+        self._attention_norm = Norm(loader.at("input_layernorm"), config.width, config.eps)
+        self.attention = Attention(loader.at("self_attn"), config)
+        self._mlp_norm = Norm(loader.at("post_attention_layernorm"), config.width, config.eps)
+        self._mlp = Mlp(loader.at("mlp"), config.mlp, config.width)
+
+    def __call__(self, x: Tensor, rotary: Tensor, cache: Cache, batch: Batch) -> Tensor:
+        x = self.attention(self._attention_norm(x), rotary, cache, batch, add_to=x)
+        return self._mlp(self._mlp_norm(x), add_to=x)
+
+
+class Decoder:
+    def __init__(self, loader: Loader, config: DecoderConfig, *body: str) -> None:
+        """`body` is the name, in each of its spellings, that the layers are under. The head is beside it."""
+        self.config, self._ops = config, loader.ops
+        inner = loader.at(*body)
+        self._embedding, self._head = _load_vocabulary(inner, loader, config)
+        self._rotary = Rotary(loader.ops, config.rotary)
+        self._layers = [DecoderLayer(inner.at(f"layers.{index}"), config) for index in range(config.layers)]
+        self._norm = Norm(inner.at("norm"), config.width, config.eps)
+
+    @property
+    def cache_kinds(self) -> list[CacheKind]:
+        return [layer.attention.cache_kind for layer in self._layers]
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return self._ops.embed(self._embedding.matrix, token_ids)
+
+    def __call__(self, x: Tensor, caches: Sequence[Cache], batch: Batch) -> Tensor:
+        """[rows, width] -> the same. It may overwrite x."""
+        rotary = self._rotary.table(batch.positions)
+        for layer, cache in zip(self._layers, caches, strict=True):
+            x = layer(x, rotary, cache, batch)
+        return x
+
+    def logits(self, x: Tensor) -> Tensor:
+        """[rows, width] -> [rows, vocabulary], for just the rows that need them."""
+        return self._head(self._norm(x))
+
+
+def _load_vocabulary(inner: Loader, outer: Loader, config: DecoderConfig) -> tuple[Linear, Linear]:
+    table = inner.projection("embed_tokens", config.vocabulary, config.width, bias=False)
+    head = table
+    if not config.tied or outer.has("lm_head.weight"):  # as in the reference, a stored head wins over the config
+        head = outer.projection("lm_head", config.vocabulary, config.width, bias=False)
+    embedding = Linear(inner.ops, [table])
+    shared = head is table or (config.tied and torch.equal(head.weight, table.weight))
+    return embedding, embedding if shared else Linear(inner.ops, [head])

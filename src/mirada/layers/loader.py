@@ -1,0 +1,37 @@
+"""How a layer gets its tensors: it asks for each by name and shape."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Self
+
+from torch import Tensor
+
+from mirada.checkpoint.weights import Weights
+from mirada.ops.interface import Ops, Projection
+
+
+@dataclass(frozen=True)
+class Loader:
+    ops: Ops
+    weights: Weights
+    prefix: str = ""
+
+    def at(self, *spellings: str) -> Self:
+        """A loader for the tensors under a name. Of several spellings, the first that the checkpoint uses."""
+        prefixes = [f"{self.prefix}{spelling}." for spelling in spellings]
+        used = (prefix for prefix in prefixes if any(name.startswith(prefix) for name in self.weights.names))
+        return dataclasses.replace(self, prefix=next(used, prefixes[0]) if len(prefixes) > 1 else prefixes[0])
+
+    def has(self, name: str) -> bool:
+        return self.prefix + name in self.weights.names
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        return self.weights.read(self.prefix + name, shape)
+
+    def constant(self, name: str, *shape: int) -> Tensor:
+        return self.ops.constant(self.tensor(name, *shape))
+
+    def projection(self, name: str, outputs: int, *inputs: int, bias: bool) -> Projection:
+        """A convolution over whole patches is a projection too, of its flattened `inputs`."""
+        weight = self.tensor(f"{name}.weight", outputs, *inputs).flatten(1)
+        return Projection(weight, self.tensor(f"{name}.bias", outputs) if bias else None)

@@ -1,0 +1,39 @@
+"""What the runner needs of a family's model."""
+
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from mirada.core.media import Unit
+from mirada.layers.decoder import Decoder
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """The named parts of the encoder's output, each with a row for every token."""
+
+    embeddings: Tensor
+    """[tokens, width]"""
+
+    def rows(self, start: int, end: int) -> "Encoded":
+        """A copy, so that one unit's output can be freed without the others'."""
+        return Encoded(self.embeddings[start:end].clone())
+
+    @property
+    def nbytes(self) -> int:
+        return self.embeddings.nbytes
+
+
+Encoding = Generator[None, None, Encoded]
+"""Yields between layers, so that other requests get a turn and this one can be dropped."""
+
+
+class Model:
+    """A family's subclass is made from a `Loader` and the config that its layout has read."""
+
+    decoder: Decoder
+
+    def encode(self, units: Sequence[Unit]) -> Encoding:
+        """The units' tokens, in order. A unit's output must not depend on the units beside it."""
+        raise NotImplementedError(f"{type(self).__name__} has no encoder")

@@ -1,0 +1,85 @@
+"""Puts media into a prompt's tokens: each placeholder is expanded, and each media token gets a row of a unit."""
+
+import itertools
+import re
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from mirada.core.errors import RequestError
+from mirada.core.media import Placement, Unit
+
+
+@dataclass(frozen=True)
+class Slot:
+    """An item as the prompt sees it."""
+
+    modality: str
+    expansion: str
+
+
+def expand_text(text: str, placeholders: Mapping[str, str], slots: Sequence[Slot]) -> tuple[str, list[int]]:
+    """The expanded text, and the slots' indices in the order of the text. Each modality keeps its own order."""
+    for modality, placeholder in placeholders.items():
+        _check_count(text.count(placeholder), modality, placeholder, slots)
+    queues = {text: _queue(modality, slots) for modality, text in placeholders.items()}
+    order: list[int] = []
+
+    def expand(match: re.Match[str]) -> str:
+        order.append(queues[match[0]].popleft())
+        return slots[order[-1]].expansion
+
+    return re.sub("|".join(map(re.escape, queues)), expand, text) if slots else text, order
+
+
+def expand_ids(
+    ids: list[int],
+    placeholders: Mapping[str, tuple[str, list[int]]],
+    slots: Sequence[Slot],
+    expansions: Sequence[list[int]],
+) -> tuple[list[int], list[int]]:
+    """The same for token ids, given each placeholder's text and ids. An item that is already expanded is kept."""
+    queues = {modality: _queue(modality, slots) for modality in placeholders}
+    found = dict.fromkeys(placeholders, 0)
+    starters = {form[0] for form in [*expansions, *(form for _, form in placeholders.values())]}
+    expanded: list[int] = []
+    order: list[int] = []
+    at = 0
+    while at < len(ids):
+        forms = [(m, expansions[queue[0]]) for m, queue in queues.items() if queue] if ids[at] in starters else []
+        forms += [(m, form) for m, (_, form) in placeholders.items() if form[0] == ids[at]]
+        modality, form = next(((m, f) for m, f in forms if ids[at : at + len(f)] == f), (None, ids[at : at + 1]))
+        at += len(form)
+        if modality is not None:
+            found[modality] += 1
+            if queues[modality]:
+                order.append(queues[modality].popleft())
+                form = expansions[order[-1]]
+        expanded += form
+    for modality, (placeholder, _) in placeholders.items():
+        _check_count(found[modality], modality, placeholder, slots)
+    return expanded, order
+
+
+def place(units: Sequence[Unit], indices: np.ndarray) -> list[Placement]:
+    """`indices` are those of an item's media tokens. They need not be consecutive, even within a unit."""
+    placements, first = [], 0
+    for unit in units:
+        own = indices[first : first + unit.tokens]
+        cuts = [0, *(np.flatnonzero(np.diff(own) != 1) + 1).tolist(), unit.tokens]
+        placements += [Placement(int(own[a]), b - a, unit, a) for a, b in itertools.pairwise(cuts)]
+        first += unit.tokens
+    return placements
+
+
+def _queue(modality: str, slots: Sequence[Slot]) -> deque[int]:
+    return deque(index for index, slot in enumerate(slots) if slot.modality == modality)
+
+
+def _check_count(found: int, modality: str, placeholder: str, slots: Sequence[Slot]) -> None:
+    if found != (given := len(_queue(modality, slots))):
+        raise RequestError(
+            f"the prompt has {found} {modality} placeholder(s), {placeholder}, but {given} {modality}(s) came with it"
+        )

@@ -1,0 +1,106 @@
+"""Renders chat messages with a checkpoint's Jinja template, in a sandbox."""
+
+import datetime
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+import jinja2.sandbox
+
+from mirada.checkpoint.files import Checkpoint
+from mirada.core.errors import RequestError
+
+Message = Mapping[str, Any]
+
+_MARK = "7309468125"
+
+
+def template_source(checkpoint: Checkpoint) -> str | None:
+    """In the reference's order of preference."""
+    source = (
+        checkpoint.text("chat_template.jinja")
+        or checkpoint.json("chat_template.json").get("chat_template")
+        or checkpoint.json("tokenizer_config.json").get("chat_template")
+    )
+    if isinstance(source, list):
+        source = next((e.get("template") for e in source if isinstance(e, dict) and e.get("name") == "default"), None)
+    return source if isinstance(source, str) else None
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        try:
+            self._template = _environment().from_string(source, globals=dict(special_tokens))
+        except jinja2.TemplateError as error:
+            raise RequestError(f"the chat template is not valid: {error}", "chat_template") from None
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        if continue_final_message:
+            if add_generation_prompt:
+                raise RequestError("continue_final_message needs add_generation_prompt=False", "continue_final_message")
+            messages = [*messages[:-1], _marked(messages[-1])]
+        context = {"tools": None, **(variables or {}), "messages": messages}
+        try:
+            text = self._template.render(context, add_generation_prompt=add_generation_prompt)
+        except Exception as error:  # a template is a program, and may raise anything
+            raise RequestError(f"the chat template refuses these messages: {error}", "messages") from None
+        if continue_final_message and _MARK not in text:
+            raise RequestError("the chat template leaves out the final message", "continue_final_message")
+        return text[: text.rindex(_MARK)] if continue_final_message else text
+
+    @functools.cached_property
+    def takes_strings(self) -> bool:
+        return self._shows(_MARK)
+
+    @functools.cached_property
+    def takes_parts(self) -> bool:
+        return self._shows([{"type": "text", "text": _MARK}])
+
+    def _shows(self, content: object) -> bool:
+        """Given the form that it does not expect, a template fails, drops the text, or prints the list."""
+        try:
+            text = self.render([{"role": "user", "content": content}])
+        except RequestError:
+            return False
+        return _MARK in text and f"'{_MARK}'" not in text and f'"{_MARK}"' not in text
+
+
+def _marked(message: Message) -> Message:
+    content = message.get("content") or ""
+    end = _MARK if isinstance(content, str) else [{"type": "text", "text": _MARK}]
+    return {**message, "content": content + end}  # type: ignore[operator]
+
+
+class _Generation(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's text for training, and means nothing here."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    def refuse(message: str) -> NoReturn:
+        raise jinja2.TemplateError(message)
+
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
+    )
+    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)  # Jinja's own escapes HTML
+    environment.globals["raise_exception"] = refuse
+    environment.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
+    return environment

@@ -1,0 +1,93 @@
+"""A checkpoint's tokenizer, with the few methods that users of the reference's reach for."""
+
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+import tokenizers
+from tokenizers import normalizers, pre_tokenizers
+
+from mirada.checkpoint.config import Config
+from mirada.checkpoint.files import Checkpoint
+from mirada.core.errors import CheckpointError, RequestError
+from mirada.prompt.template import ChatTemplate, Message
+
+JOINER = str(secrets.randbelow(9 * 10**29) + 10**29)
+"""Put inside a special token's spelling, it makes that spelling ordinary text.
+
+The tokenizer looks for special tokens first and deletes the joiner after. It is made of digits so that no
+template filter can change it, and is random so that no user can type it.
+"""
+
+
+class Tokenizer:
+    """Safe to use from many threads: nothing changes after it is made."""
+
+    def __init__(self, checkpoint: Checkpoint, chat_template: str | None) -> None:
+        config = checkpoint.json("tokenizer_config.json")
+        self._backend = _load(checkpoint, config)
+        roles = {**checkpoint.json("special_tokens_map.json").values, **config.values}
+        spellings = {role: token.get("content") if isinstance(token, dict) else token for role, token in roles.items()}
+        self.special_tokens = {r: s for r, s in spellings.items() if r.endswith("_token") and isinstance(s, str)}
+        self.eos_token = self.special_tokens.get("eos_token")
+        self.eos_token_id = self._backend.token_to_id(self.eos_token) if self.eos_token else None
+        added = self._backend.get_added_tokens_decoder()
+        self.all_special_ids = sorted(token_id for token_id, token in added.items() if token.special)
+        self.chat_template = chat_template
+        self._template = None if chat_template is None else ChatTemplate(chat_template, self.special_tokens)
+
+    def __len__(self) -> int:
+        return int(self._backend.get_vocab_size())
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            # The batch call releases the GIL.
+            return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+        except (TypeError, UnicodeError):
+            raise RequestError("the text is not valid Unicode: it has a lone surrogate") from None
+
+    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        return str(self._backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens))
+
+    def convert_tokens_to_ids(self, tokens: str | Sequence[str]) -> Any:
+        """None for a token that is not in the vocabulary."""
+        find = self._backend.token_to_id
+        return find(tokens) if isinstance(tokens, str) else [find(token) for token in tokens]
+
+    def template(self, source: str | None = None) -> ChatTemplate:
+        """The model's chat template, or the one given."""
+        if source is not None:
+            return ChatTemplate(source, self.special_tokens)
+        if self._template is None:
+            raise RequestError("this model has no chat template; give one with the chat_template setting", "messages")
+        return self._template
+
+    def apply_chat_template(
+        self,
+        conversation: Sequence[Message],
+        *,
+        tokenize: bool = True,
+        add_generation_prompt: bool = False,
+        continue_final_message: bool = False,
+        **variables: Any,
+    ) -> str | list[int]:
+        text = self.template().render(conversation, add_generation_prompt, continue_final_message, variables)
+        return self.encode(text, add_special_tokens=False) if tokenize else text
+
+
+def _load(checkpoint: Checkpoint, config: Config) -> tokenizers.Tokenizer:
+    text = checkpoint.text("tokenizer.json")
+    if text is None:
+        raise CheckpointError(f"{checkpoint.name} has no tokenizer.json")
+    try:
+        backend = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # the library raises plain Exception
+        raise CheckpointError(f"tokenizer.json of {checkpoint.name} is damaged: {error}") from None
+    backend.no_truncation()
+    backend.no_padding()
+    if config.get("tokenizer_class") in ("GPT2Tokenizer", "GPT2TokenizerFast"):
+        # The reference takes only the vocabulary from the file, and splits text as its class does.
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=config.flag("add_prefix_space", False))
+    own = [] if backend.normalizer is None else [backend.normalizer]
+    backend.normalizer = normalizers.Sequence([normalizers.Replace(JOINER, ""), *own])
+    return backend
