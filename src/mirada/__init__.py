@@ -1,0 +1,30 @@
+"""An inference and serving engine for models that see and hear."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mirada.core.errors import MiradaError
+    from mirada.core.outputs import CompletionOutput, Logprob, RequestOutput
+    from mirada.core.sampling import SamplingParams
+    from mirada.engine.async_llm import AsyncLLM
+    from mirada.engine.llm import LLM
+
+__all__ = ["LLM", "AsyncLLM", "CompletionOutput", "Logprob", "MiradaError", "RequestOutput", "SamplingParams"]
+
+_HOMES = {
+    "LLM": "engine.llm",
+    "AsyncLLM": "engine.async_llm",
+    "SamplingParams": "core.sampling",
+    "MiradaError": "core.errors",
+    **dict.fromkeys(("CompletionOutput", "Logprob", "RequestOutput"), "core.outputs"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use, since the engine brings in torch."""
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("mirada")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'mirada' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"mirada.{_HOMES[name]}"), name)

@@ -1,0 +1,125 @@
+"""The asyncio interface: answers stream, and can be aborted."""
+
+import asyncio
+import contextlib
+import os
+import uuid
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from typing import Any
+
+from mirada.core.checks import show
+from mirada.core.errors import MiradaError, RequestError
+from mirada.core.outputs import RequestOutput
+from mirada.core.sampling import SamplingParams
+from mirada.engine.engine import Engine
+from mirada.engine.request import Request
+from mirada.prompt.builder import Chat
+
+Stream = AsyncGenerator[RequestOutput, None]
+"""Each output holds the whole answer so far, so a slow reader skips some and loses nothing.
+Closing the stream, or cancelling its reader, aborts the request."""
+
+
+class _Mailbox:
+    """The latest word from the step loop."""
+
+    def __init__(self) -> None:
+        self._loop, self._changed = asyncio.get_running_loop(), asyncio.Event()
+        self._latest: RequestOutput | MiradaError | None = None
+        self.request: Request | None = None
+        self.aborted = False
+
+    def put(self, outcome: RequestOutput | MiradaError) -> None:
+        with contextlib.suppress(RuntimeError):  # the reader's event loop has closed
+            self._loop.call_soon_threadsafe(self._deliver, outcome)
+
+    def _deliver(self, outcome: RequestOutput | MiradaError) -> None:
+        self._latest = outcome
+        self._changed.set()
+
+    async def take(self) -> RequestOutput:
+        await self._changed.wait()
+        self._changed.clear()
+        if not isinstance(self._latest, RequestOutput):
+            raise self._latest or AssertionError
+        return self._latest
+
+
+class AsyncLLM(Engine):
+    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        super().__init__(model, **settings)
+        self._open: dict[str, _Mailbox] = {}
+
+    def generate(
+        self,
+        prompt: str | Mapping[str, Any],
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        priority: int = 0,
+    ) -> Stream:
+        return self._stream(prompt, sampling_params, request_id, priority)
+
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        priority: int = 0,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
+    ) -> Stream:
+        chat = Chat(
+            messages=messages,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            chat_template_kwargs=chat_template_kwargs,
+            mm_processor_kwargs=mm_processor_kwargs,
+            cache_salt=cache_salt,
+        )
+        return self._stream(chat, sampling_params, request_id, priority)
+
+    async def abort(self, request_id: str) -> None:
+        """The request's stream ends with the finish reason "abort". An unknown id is ignored."""
+        if mailbox := self._open.get(request_id):
+            mailbox.aborted = True
+            if mailbox.request:
+                self._loop.abort(mailbox.request)
+
+    async def check_health(self) -> None:
+        """Raises `EngineStoppedError` if the engine can answer no more."""
+        self._loop.check_health()
+
+    async def reset_prefix_cache(self) -> bool:
+        return await asyncio.to_thread(self._reset_prefix_cache)
+
+    async def reset_mm_cache(self) -> None:
+        await asyncio.to_thread(self._reset_mm_cache)
+
+    async def _stream(self, given: Any, params: SamplingParams | None, request_id: str | None, priority: int) -> Stream:
+        self._loop.check_health()
+        checked, name = self._checked(params, priority), request_id or uuid.uuid4().hex
+        if name in self._open:
+            raise RequestError(f"request_id {show(name)} is already in use", "request_id")
+        mailbox = self._open[name] = _Mailbox()
+
+        def prepare() -> Request:
+            return self._request(self._prompts.build(given), checked, mailbox.put, priority, name, streamed=True)
+
+        try:
+            request = mailbox.request = await asyncio.to_thread(prepare)
+            self._loop.submit([request])
+            if mailbox.aborted:
+                self._loop.abort(request)
+            while not (output := await mailbox.take()).finished:
+                yield output
+        finally:
+            del self._open[name]
+            if mailbox.request:
+                self._loop.abort(mailbox.request)
+                mailbox.request = None  # the two refer to each other, and the request holds pixels
+        yield output

@@ -1,0 +1,81 @@
+"""One answer as its user sees it: the text so far, and why it stopped."""
+
+from mirada.core.outputs import CompletionOutput, FinishReason, Logprobs
+from mirada.core.step import ChunkResult
+from mirada.prompt.detokenizer import Detokenizer
+from mirada.prompt.tokenizer import Tokenizer
+from mirada.scheduler.sequence import Sequence
+
+
+class Completion:
+    def __init__(self, index: int, sequence: Sequence, tokenizer: Tokenizer, most_tokens: int) -> None:
+        self.sequence, self._params = sequence, sequence.params
+        self._index, self._tokenizer, self._most_tokens = index, tokenizer, most_tokens
+        self._detokenizer = Detokenizer(tokenizer, sequence.prompt.token_ids, self._params.skip_special_tokens)
+        self._stops = list(self._params.stop or ())
+        self._overlap = max(map(len, self._stops), default=1) - 1  # what may yet turn out to begin a stop string
+        self._text = ""
+        self._token_ids: list[int] = []
+        self._logprobs: list[Logprobs] = []
+        self._cumulative = 0.0
+        self._stop_reason: int | str | None = None
+        self.prompt_logprobs: list[Logprobs | None] = [None]
+        self.finish_reason: FinishReason | None = None
+
+    def add(self, result: ChunkResult) -> None:
+        self.prompt_logprobs += map(self._spelled, result.prompt_logprobs)
+        for index, token in enumerate(result.token_ids):
+            self._token_ids.append(token)
+            if result.logprobs:
+                self._logprobs.append(self._spelled(result.logprobs[index]))
+                self._cumulative += result.logprobs[index][token].logprob
+            self._take(token)
+            if self.finish_reason:
+                return
+
+    def finish(self, reason: FinishReason) -> None:
+        self.finish_reason = reason
+        self._append(self._detokenizer.finish())
+
+    def output(self) -> CompletionOutput:
+        """The text of a later output always begins with this one's."""
+        held = 0 if self.finish_reason or self._params.include_stop_str_in_output else self._overlap
+        reported = self._params.logprobs is not None
+        return CompletionOutput(
+            index=self._index,
+            text=self._text[: max(0, len(self._text) - held)],
+            token_ids=list(self._token_ids),
+            cumulative_logprob=self._cumulative if reported else None,
+            logprobs=list(self._logprobs) if reported else None,
+            finish_reason=self.finish_reason,
+            stop_reason=self._stop_reason,
+        )
+
+    def _take(self, token: int) -> None:
+        ends = token in self.sequence.end_tokens
+        if not ends or self._params.include_stop_str_in_output:
+            self._append(self._detokenizer.add(token))
+        if self.finish_reason:
+            return
+        if ends:
+            self._stop_reason = token if token in (self._params.stop_token_ids or ()) else None
+            self.finish("stop")
+        elif len(self._token_ids) >= self._most_tokens:
+            self.finish("length")
+
+    def _append(self, text: str) -> None:
+        """Stops at the stop string that is completed first."""
+        known = len(self._text)
+        self._text += text
+        if not text or len(self._token_ids) <= self._params.min_tokens:
+            return
+        starts = ((self._text.find(stop, max(0, known - len(stop) + 1)), stop) for stop in self._stops)
+        if found := [(start + len(stop), start, stop) for start, stop in starts if start >= 0]:
+            end, start, self._stop_reason = min(found)
+            self._text = self._text[: end if self._params.include_stop_str_in_output else start]
+            self.finish_reason = "stop"
+
+    def _spelled(self, logprobs: Logprobs) -> Logprobs:
+        for token, entry in logprobs.items():
+            entry.decoded_token = self._tokenizer.decode([token])
+        return logprobs

@@ -1,0 +1,148 @@
+"""The thread that schedules and runs steps. Other threads reach its state only through commands."""
+
+import contextlib
+import logging
+import queue
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import TypeVar
+
+from mirada.core.errors import EngineStoppedError, MiradaError, RequestError
+from mirada.core.step import Step
+from mirada.engine.completion import Completion
+from mirada.engine.request import Request
+from mirada.runner.runner import Runner
+from mirada.scheduler.scheduler import Scheduler
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class StepLoop:
+    def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
+        self.scheduler = scheduler
+        self.counts: Counter[str] = Counter()
+        self._runner = runner
+        self._commands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._lock = threading.RLock()  # a finaliser may call stop() at any point
+        self._stop_reason: str | None = None
+        self._waiters: set[Callable[[MiradaError], None]] = set()  # all who must hear if the loop ends
+        self._scheduled: dict[int, tuple[Request, Completion]] = {}
+        self._thread = threading.Thread(target=self._run, name="mirada-steps", daemon=True)
+        self._thread.start()
+
+    # ---- From any thread
+
+    def check_health(self) -> None:
+        if self._stop_reason or not self._thread.is_alive():
+            raise EngineStoppedError(
+                self._stop_reason or "the engine does not survive a fork; make one in this process"
+            )
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        """Requests that are submitted together are scheduled together."""
+        self._send(lambda: self._add(requests), *(request.listener for request in requests))
+
+    def abort(self, request: Request) -> None:
+        """Does nothing if the request has already ended."""
+        self._commands.put(lambda: self._end(request, None))
+
+    def call(self, function: Callable[[], T]) -> T:
+        """Runs `function` between two steps, and waits for its result."""
+        future: Future[T] = Future()
+
+        def command() -> None:
+            future.set_result(function())
+            self._forget(future.set_exception)
+
+        self._send(command, future.set_exception)
+        return future.result()
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stop_reason = self._stop_reason or "the engine is closed"
+        self._commands.put(lambda: None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _send(self, command: Callable[[], object], *waiters: Callable[[MiradaError], None]) -> None:
+        with self._lock:
+            self.check_health()
+            self._waiters.update(waiters)
+        self._commands.put(command)
+
+    def _forget(self, waiter: Callable[[MiradaError], None]) -> bool:
+        with self._lock:
+            known = waiter in self._waiters
+            self._waiters.discard(waiter)
+        return known
+
+    # ---- On the loop's thread
+
+    def _run(self) -> None:
+        try:
+            self._runner.ops.claim_thread()
+            while not self._stop_reason:
+                step = self.scheduler.schedule()
+                self._execute(step)
+                self._obey(wait=not step)
+        except BaseException as error:
+            logger.debug("The step loop died", exc_info=True)
+            with self._lock:
+                self._stop_reason = f"the engine stopped on {type(error).__name__}: {error}".partition("\n")[0]
+        with self._lock:
+            waiters, self._waiters = self._waiters, set()
+        del self._runner  # the weights and the KV cache go with it
+        for waiter in waiters:
+            with contextlib.suppress(Exception):
+                waiter(EngineStoppedError(self._stop_reason))
+
+    def _obey(self, wait: bool) -> None:
+        while (wait or not self._commands.empty()) and not self._stop_reason:
+            self._commands.get()()
+            wait = False
+
+    def _execute(self, step: Step) -> None:
+        result = self._runner.run(step)  # an empty step too: it drops an encoding that nobody wants any more
+        failures = self.scheduler.update(step, result)
+        changed: dict[Request, None] = {}
+        for chunk, outcome in zip(step.chunks, result.chunks, strict=True):
+            request, completion = self._scheduled[chunk.sequence]
+            first = bool(outcome.token_ids) and chunk.end == len(request.prompt.token_ids)
+            if first and completion is request.completions[0]:
+                self.counts.update(prompt_tokens=chunk.end, prefix_cache_hits=completion.sequence.cached_tokens)
+            self.counts["generation_tokens"] += len(outcome.token_ids)
+            completion.add(outcome)
+            if completion.finish_reason:
+                self._unschedule(completion)
+            if outcome.token_ids:
+                changed[request] = None
+        for request in changed:
+            if request.finished:
+                self._end(request, None)
+            elif request.streamed:
+                request.listener(request.output())
+        for request, reason in [(self._scheduled[s.id][0], why) for s, why in failures if s.id in self._scheduled]:
+            self._end(request, RequestError(f"the media could not be encoded: {reason}"))
+
+    def _add(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            for completion in request.completions:
+                self._scheduled[completion.sequence.id] = request, completion
+                self.scheduler.add(completion.sequence)
+
+    def _end(self, request: Request, error: MiradaError | None) -> None:
+        for completion in request.completions:
+            if completion.sequence.id in self._scheduled:
+                self._unschedule(completion)
+                completion.finish("abort")
+        outcome = error or request.output()
+        if self._forget(request.listener):
+            request.listener(outcome)
+
+    def _unschedule(self, completion: Completion) -> None:
+        del self._scheduled[completion.sequence.id]
+        self.scheduler.remove(completion.sequence)

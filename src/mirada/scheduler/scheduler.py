@@ -1,0 +1,163 @@
+"""Decides what each step computes.
+
+A sequence gets blocks for all its tokens when it is admitted, so a prompt never stalls half-way. Only
+decoding asks for more, and when there are none the last sequence in rank gives its blocks up and waits.
+"""
+
+import bisect
+import math
+from dataclasses import dataclass
+from operator import attrgetter
+
+from mirada.core.media import Unit
+from mirada.core.step import Chunk, Step, StepResult
+from mirada.scheduler.blocks import BlockPool
+from mirada.scheduler.encoder import EncoderAccounts
+from mirada.scheduler.sequence import Sequence
+
+_RANK = attrgetter("rank")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budgets:
+    blocks: int
+    block_size: int
+    sequences: int
+    step_tokens: int
+    encoder_step_tokens: int
+    encoder_cache_bytes: int
+    prefix_caching: bool
+
+
+class Scheduler:
+    def __init__(self, budgets: Budgets) -> None:
+        self.budgets = budgets
+        self.pool = BlockPool(budgets.blocks)
+        self.encoder = EncoderAccounts(budgets.encoder_step_tokens, budgets.encoder_cache_bytes)
+        self.waiting: list[Sequence] = []  # both in order of rank
+        self.running: list[Sequence] = []
+        self.preemptions = 0
+        self._by_id: dict[int, Sequence] = {}
+
+    def add(self, sequence: Sequence) -> None:
+        """The caller sees to it that the sequence, alone, never outgrows the cache."""
+        self._by_id[sequence.id] = sequence
+        bisect.insort(self.waiting, sequence, key=_RANK)
+
+    def remove(self, sequence: Sequence) -> None:
+        """Between steps: the sequence has finished, failed or been aborted."""
+        del self._by_id[sequence.id]
+        queue = self.running if sequence.blocks else self.waiting
+        del queue[bisect.bisect_left(queue, sequence.rank, key=_RANK)]
+        self._release(sequence)
+
+    def schedule(self) -> Step:
+        self._grow()
+        self._admit()
+        step, room = Step(), self.budgets.step_tokens
+        wanted: dict[bytes, Unit] = {}
+        # Decoding goes first, so that a long prompt does not pause the streams that came after it.
+        for sequence in sorted(self.running, key=lambda sequence: sequence.pending > 1):
+            self._skip_cached(sequence)
+            units = self._units_ahead(sequence)
+            wanted.update((unit.key, unit) for unit in units)
+            if room and self.encoder.has(units):
+                step.chunks.append(self._take(sequence, min(sequence.pending, room)))
+                room -= len(step.chunks[-1].token_ids)
+        step.encode, step.evict = self.encoder.plan(wanted)
+        return step
+
+    def update(self, step: Step, result: StepResult) -> list[tuple[Sequence, str]]:
+        """Takes in a step's result. Returns the sequences whose media could not be encoded, with the reasons."""
+        self.encoder.update(result)
+        for chunk, outcome in zip(step.chunks, result.chunks, strict=True):
+            self._by_id[chunk.sequence].advance(outcome)
+        failures = []
+        for sequence in self.running if result.failed else ():
+            reasons = [result.failed[unit.key] for unit in self._units_ahead(sequence) if unit.key in result.failed]
+            failures += [(sequence, reason) for reason in reasons[:1]]
+        return failures
+
+    def _grow(self) -> None:
+        for sequence in list(self.running):
+            while sequence.blocks and len(sequence.blocks) < self._blocks_for(sequence):
+                if self.pool.available:
+                    sequence.blocks.append(self.pool.allocate())
+                else:
+                    self._preempt_last()
+
+    def _admit(self) -> None:
+        """Strictly in order of rank, so that small requests cannot starve a large one."""
+        while self.waiting:
+            sequence = self.waiting[0]
+            if self._fits(sequence):
+                del self.waiting[0]
+                self._skip_cached(sequence)
+                missing = self._blocks_for(sequence) - len(sequence.blocks)
+                sequence.blocks += [self.pool.allocate() for _ in range(missing)]
+                bisect.insort(self.running, sequence, key=_RANK)
+            elif self.running and self.running[-1].priority > sequence.priority:
+                self._preempt_last()
+            else:
+                return
+
+    def _fits(self, sequence: Sequence) -> bool:
+        if len(self.running) >= self.budgets.sequences:
+            return False
+        shared = sum(map(self.pool.is_owned, self._cached_blocks(sequence)))
+        return self._blocks_for(sequence) - shared <= self.pool.available
+
+    def _preempt_last(self) -> None:
+        sequence = self.running.pop()
+        self._release(sequence)
+        sequence.was_preempted |= sequence.computed > sequence.cached_tokens
+        sequence.computed = 0
+        if not sequence.was_preempted:
+            sequence.cached_tokens = 0
+        bisect.insort(self.waiting, sequence, key=_RANK)
+        self.preemptions += 1
+
+    def _cached_blocks(self, sequence: Sequence) -> list[int]:
+        """The cached blocks that continue the sequence from the block that it has reached."""
+        size = self.budgets.block_size
+        found: list[int] = []
+        for index in range(sequence.computed // size, sequence.skippable // size if self.budgets.prefix_caching else 0):
+            if (block := self.pool.find(sequence.block_key(index, size))) is None:
+                break
+            found.append(block)
+        return found
+
+    def _skip_cached(self, sequence: Sequence) -> None:
+        """Looked for before every chunk, so that requests that arrive together share their prefix too."""
+        if not (found := self._cached_blocks(sequence)):
+            return
+        first = sequence.computed // self.budgets.block_size
+        last = first + len(found)
+        for block in found:
+            self.pool.share(block)
+        for block in sequence.blocks[first:last]:
+            self.pool.release(block)
+        sequence.blocks[first:last] = found
+        if not sequence.was_preempted:
+            sequence.cached_tokens += last * self.budgets.block_size - sequence.computed
+        sequence.computed = last * self.budgets.block_size
+
+    def _units_ahead(self, sequence: Sequence) -> list[Unit]:
+        placements = sequence.prompt.placed_between(sequence.computed, sequence.computed + self.budgets.step_tokens)
+        return [placement.unit for placement in placements]
+
+    def _take(self, sequence: Sequence, count: int) -> Chunk:
+        chunk, size = sequence.chunk(count), self.budgets.block_size
+        sequence.computed = chunk.end
+        # A layer stores the KV of all rows before any row attends, so this very step can already share the blocks.
+        for index in range(chunk.start // size, chunk.end // size if self.budgets.prefix_caching else 0):
+            self.pool.publish(sequence.blocks[index], sequence.block_key(index, size))
+        return chunk
+
+    def _blocks_for(self, sequence: Sequence) -> int:
+        return math.ceil(len(sequence.tokens) / self.budgets.block_size)
+
+    def _release(self, sequence: Sequence) -> None:
+        for block in reversed(sequence.blocks):  # the tail is then evicted before the prefix that it needs
+            self.pool.release(block)
+        sequence.blocks = []
