@@ -1,0 +1,29 @@
+"""Tiny, seeded, random-weight checkpoints, written by transformers and so in its layout.
+
+Every parameter is redrawn, norm gains and biases included: with the library's own initialisation (gain 1, bias 0)
+an engine that drops one of them would still match. Sizes are unequal, so that a swapped tensor cannot load.
+"""
+
+from pathlib import Path
+
+from tests.tiny import llama, smolvlm
+from tests.tiny.shared import Recipe, edit_json, edit_weights, randomise
+
+__all__ = ["RECIPES", "Recipe", "build", "edit_json", "edit_weights"]
+
+RECIPES: dict[str, Recipe] = {**llama.RECIPES, **smolvlm.RECIPES}
+
+
+def build(name, folder, *, seed=0, dtype=None, shard_size="1GB", old_config=False, **options) -> Path:
+    """Writes a model with its tokenizer and processor. `options` go to the recipe, and most on to the config.
+
+    `old_config` gives the spelling of transformers 4, which most published checkpoints still have.
+    """
+    recipe, folder = RECIPES[name], Path(folder)
+    model, processor = recipe.make(**options)
+    randomise(model, seed)
+    (model.to(dtype) if dtype else model).save_pretrained(folder, max_shard_size=shard_size)
+    processor.save_pretrained(folder)
+    if old_config:
+        recipe.to_old_config(folder)
+    return folder

@@ -1,0 +1,62 @@
+"""By default a tile is 24 pixels a side and 9 tokens, and a picture is scaled to two tiles along its longer side."""
+
+import transformers
+
+from tests.tiny.shared import CHATML_TOKENS, Recipe, byte_tokenizer, template, text_config
+
+PATCH = 4
+
+
+def smolvlm(side=6, scale_factor=2, tie_word_embeddings=False, text=None, image_processor=None):
+    """`side` is a tile's, in patches. `text` and `image_processor` are changes to those configs."""
+    labels = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
+    marks = ["<global-img>", *labels, "<fake_token_around_image>", "<image>", "<end_of_utterance>"]
+    tokenizer = byte_tokenizer(
+        CHATML_TOKENS + marks, bos_token="<|im_start|>", eos_token="<end_of_utterance>", pad_token="<|im_end|>"
+    )
+    tile = side * PATCH
+    config = transformers.Idefics3Config(
+        text_config=text_config(tokenizer, model_type="llama", **(text or {})),
+        vision_config={
+            "hidden_size": 36,
+            "intermediate_size": 40,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 3,
+            "image_size": tile,
+            "patch_size": PATCH,
+            "layer_norm_eps": 1e-2,  # large enough to matter
+        },
+        scale_factor=scale_factor,
+        tie_word_embeddings=tie_word_embeddings,
+        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+        pad_token_id=tokenizer.pad_token_id,
+    )
+    pixels = {
+        "size": {"longest_edge": 2 * tile},
+        "max_image_size": {"longest_edge": tile},
+        "image_mean": [0.4, 0.5, 0.6],
+        "image_std": [0.3, 0.25, 0.2],
+    }
+    chat = template(
+        "(m.role | capitalize) + ': '", "'<end_of_utterance>\\n'", "'Assistant:'", "<|im_start|>", image="<image>"
+    )
+    processor = transformers.Idefics3Processor(
+        transformers.Idefics3ImageProcessorPil(**pixels | (image_processor or {})),
+        tokenizer,
+        image_seq_len=(side // scale_factor) ** 2,
+        chat_template=chat,
+    )
+    return transformers.Idefics3ForConditionalGeneration(config), processor
+
+
+VARIANTS = {
+    "old-config": {"old_config": True},
+    "tied": {"tie_word_embeddings": True},
+    "tied-in-text-config": {"text": {"tie_word_embeddings": True}},
+    # The sides of the larger published towers, where the reference's bucketing of positions is not plain counting.
+    "side-26": {"side": 26},
+    "side-27": {"side": 27, "scale_factor": 3},
+    "unnormalised": {"image_processor": {"do_normalize": False, "rescale_factor": 0.01, "resample": 2}},
+}
+
+RECIPES = {"smolvlm": Recipe("Idefics3ForConditionalGeneration", smolvlm, ("image",), VARIANTS)}
