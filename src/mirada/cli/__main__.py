@@ -1,0 +1,3 @@
+from mirada.cli.main import main
+
+main()

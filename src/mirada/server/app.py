@@ -1,0 +1,48 @@
+"""The routes."""
+
+import time
+from typing import TYPE_CHECKING
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+
+from mirada.core.errors import MiradaError
+from mirada.server.body import read_object
+from mirada.server.chat_reply import ChatReply
+from mirada.server.chat_request import read_chat_request
+from mirada.server.errors import error_response
+from mirada.server.transport import EventStream, WhileConnected, json_response
+
+if TYPE_CHECKING:
+    from mirada.engine.async_llm import AsyncLLM
+
+
+def create_app(engine: "AsyncLLM", model: str) -> FastAPI:
+    """`model` is the name that clients ask for."""
+    app = FastAPI(title="Mirada", openapi_url=None)
+    for kind in (MiradaError, HTTPException, Exception):
+        app.add_exception_handler(kind, error_response)
+    card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "mirada"}
+    defaults = engine.get_default_sampling_params()
+
+    @app.get("/health")
+    async def health() -> Response:
+        await engine.check_health()
+        return Response()
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": [card]})
+
+    @app.post("/v1/chat/completions")
+    async def chat_completions(http: Request) -> Response:
+        request = read_chat_request(await read_object(http), model, defaults)
+        reply = ChatReply(request, model)
+
+        async def respond() -> Response:
+            outputs = engine.chat(request.messages, request.params, reply.id, **request.options)
+            return EventStream(reply.events(outputs)) if request.stream else json_response(await reply.whole(outputs))
+
+        return WhileConnected(respond)
+
+    return app

@@ -1,0 +1,68 @@
+"""Sends JSON and server-sent events, for as long as the client is there to read them."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
+from typing import Any
+
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+Events = AsyncGenerator[bytes, None]
+
+DONE = b"data: [DONE]\n\n"
+
+_encode = json.JSONEncoder(separators=(",", ":")).encode  # ASCII, so a lone surrogate in a message is harmless
+
+
+def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(_encode(value), status, headers, "application/json")
+
+
+def event(value: Any) -> bytes:
+    return f"data: {_encode(value)}\n\n".encode()
+
+
+class EventStream(Response):
+    """Sends no header before the first event, so that an error until then still gets its status."""
+
+    def __init__(self, events: Events) -> None:
+        super().__init__()
+        self._events = events
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with contextlib.aclosing(self._events) as events:
+            first = await anext(events)
+            headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            await send({"type": "http.response.body", "body": first, "more_body": True})
+            async for piece in events:
+                await send({"type": "http.response.body", "body": piece, "more_body": True})
+        await send({"type": "http.response.body", "body": b""})
+
+
+class WhileConnected(Response):
+    """Makes a response and sends it, and cancels both when the client leaves. The body must have been read."""
+
+    def __init__(self, make: Callable[[], Coroutine[Any, Any, Response]]) -> None:
+        super().__init__()
+        self._make = make
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def answer() -> None:
+            await (await self._make())(scope, receive, send)
+
+        async def watch() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        answering, watching = asyncio.create_task(answer()), asyncio.create_task(watch())
+        try:
+            await asyncio.wait((answering, watching), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            watching.cancel()
+            answering.cancel()
+        await asyncio.wait((answering,))
+        if not answering.cancelled():
+            answering.result()
