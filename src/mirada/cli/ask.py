@@ -1,11 +1,12 @@
 """`mirada ask`"""
 
+import random
 import sys
 import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from mirada.cli.flags import DEFAULT_MODEL, given, with_flags
+from mirada.cli.flags import DEFAULT_MODEL, check_settings, given, with_flags
 from mirada.cli.terminal import harmless, note
 from mirada.core.checks import show
 from mirada.core.errors import RequestError
@@ -45,7 +46,7 @@ def ask(question: str, /, *files: str, model: str = DEFAULT_MODEL, system: str |
     settings, sampling = given(Settings, flags), given(SamplingParams, flags)
     sampling.setdefault("max_tokens", max(DEFAULT_MAX_TOKENS, sampling.get("min_tokens", 0)))
     # All that can be refused without the model is refused before the wait for it.
-    Settings.from_keywords(settings)
+    check_settings(flags)
     SamplingParams(**sampling)
     content = [*map(_content_part, files), {"type": "text", "text": question}]
     messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
@@ -74,7 +75,9 @@ def _content_part(file: str) -> dict[str, Any]:
 
 def _with_defaults(engine: "AsyncLLM", sampling: dict[str, Any]) -> SamplingParams:
     samples = engine._defaults.samples or not _ASKS_FOR_SAMPLING.isdisjoint(sampling)
-    return engine.get_default_sampling_params().clone(**(sampling if samples else {**sampling, "temperature": 0}))
+    params = engine.get_default_sampling_params().clone(**(sampling if samples else {**sampling, "temperature": 0}))
+    # The engine's own seed is fixed, and would give every run the same answer.
+    return params.clone(seed=random.getrandbits(63)) if params.seed is None else params
 
 
 async def _answer(outputs: "Stream", params: SamplingParams, files: Sequence[str]) -> None:

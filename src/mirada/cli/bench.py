@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from cyclopts import Parameter
 
-from mirada.cli.flags import DEFAULT_MODEL, as_arguments, given, with_flags
+from mirada.cli.flags import DEFAULT_MODEL, as_arguments, check_settings, given, with_flags
 from mirada.core.checks import check_setting
 from mirada.core.errors import SettingError
 from mirada.core.settings import Settings
@@ -53,7 +53,7 @@ def bench(
     check_setting.integer("repeats", repeats, 1)
     chosen = [name for name in get_args(Workload) if not workloads or name in workloads]
     settings = given(Settings, flags)
-    Settings.from_keywords(settings)
+    check_settings(flags)
     model = model or (None if base_url else DEFAULT_MODEL)
     if model is None and (settings or chosen == ["ready"]):
         raise SettingError("engine settings and the workload ready need --model: they do not apply to --base-url")

@@ -2,18 +2,19 @@
 
 import ast
 import dataclasses
-import functools
 import inspect
 import itertools
 import json
 import types
 import typing
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import Annotated, Any, TypeVar
 
-from cyclopts import Group, Parameter, Token
+from cyclopts import Group, Parameter
 
+from mirada.core import compatibility
 from mirada.core.errors import SettingError
+from mirada.core.settings import Settings
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -32,6 +33,8 @@ def with_flags(
             if field.name not in without:
                 default = f" [default: {field.default}]" if show_defaults and field.default is not None else ""
                 parameters.append(_flag(field, group, texts[field.name] + default))
+        if source is Settings:
+            parameters += map(_unread_flag, compatibility.NAMES)
         command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return command
@@ -40,7 +43,16 @@ def with_flags(
 
 
 def given(source: type[Any], flags: Mapping[str, Any]) -> dict[str, Any]:
-    return {field.name: flags[field.name] for field in dataclasses.fields(source) if flags.get(field.name) is not None}
+    return {
+        field.name: _from_json(field.name, value) if typing.get_origin(_kind(field)) is dict else value
+        for field in dataclasses.fields(source)
+        if (value := flags.get(field.name)) is not None
+    }
+
+
+def check_settings(flags: Mapping[str, Any]) -> None:
+    """As the engine will, but without the wait for it."""
+    Settings.from_keywords(given(Settings, flags) | {name: flags.get(name) for name in compatibility.NAMES})
 
 
 def as_arguments(values: Mapping[str, Any]) -> list[str]:
@@ -49,26 +61,40 @@ def as_arguments(values: Mapping[str, Any]) -> list[str]:
     return [f"{_spelling(name)}={value}" for name, value in spelled.items()]
 
 
-def _flag(field: dataclasses.Field[Any], group: Group, text: str) -> inspect.Parameter:
+def _kind(field: dataclasses.Field[Any]) -> Any:
     union = typing.get_args(field.type) if isinstance(field.type, types.UnionType) else (field.type,)
-    kind: Any = [option for option in union if option is not types.NoneType][-1]  # of `str | list[str]`, the list
-    converter = None
+    return [option for option in union if option is not types.NoneType][-1]  # of `str | list[str]`, the list
+
+
+def _flag(field: dataclasses.Field[Any], group: Group, text: str) -> inspect.Parameter:
+    kind = _kind(field)
     if typing.get_origin(kind) is dict:
-        kind, text, converter = str, f"{text} As JSON.", functools.partial(_from_json, field.name)
+        kind, text = str, f"{text} As JSON."
     elif typing.get_origin(kind) is list:
         text += " Repeat the flag for more."
-    flag = Parameter(name=_spelling(field.name), help=text, group=group, converter=converter, negative_iterable=())
+    flag = Parameter(name=_spelling(field.name), help=text, group=group, negative_iterable=())
+    return _parameter(field.name, kind, flag)
+
+
+def _unread_flag(name: str) -> inspect.Parameter:
+    """One of vLLM's. It is left out of the help, and is there to be answered as its keyword is."""
+    neutral = compatibility.NOT_BUILT.get(name)
+    kind = bool if name.startswith("enable_") else int | float if isinstance(neutral, int) else str
+    return _parameter(name, kind, Parameter(name=_spelling(name), show=False))
+
+
+def _parameter(name: str, kind: Any, flag: Parameter) -> inspect.Parameter:
     annotation = Annotated[kind | None, flag]
-    return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
 def _spelling(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _from_json(name: str, _: object, tokens: Sequence[Token]) -> Any:
+def _from_json(name: str, text: str) -> Any:
     try:
-        return json.loads(tokens[0].value)
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise SettingError(f"{_spelling(name)} is not valid JSON: {error}") from None
 

@@ -3,7 +3,7 @@
 import importlib.util
 from typing import Any
 
-from mirada.cli.flags import given, with_flags
+from mirada.cli.flags import check_settings, given, with_flags
 from mirada.core.errors import MiradaError
 from mirada.core.settings import Settings
 
@@ -26,7 +26,7 @@ def serve(
         The name that clients ask for. By default, MODEL as it was typed.
     """
     settings, name = given(Settings, flags), served_model_name or model
-    Settings.from_keywords(settings)
+    check_settings(flags)
     if missing := [package for package in ("fastapi", "uvicorn") if not importlib.util.find_spec(package)]:
         raise MiradaError(f"the server needs {' and '.join(missing)}: run pip install '.[server]' in Mirada's folder")
     from mirada.server.app import create_app

@@ -37,7 +37,7 @@ def create_app(engine: "AsyncLLM", model: str) -> FastAPI:
     @app.post("/v1/chat/completions")
     async def chat_completions(http: Request) -> Response:
         request = read_chat_request(await read_object(http), model, defaults)
-        reply = ChatReply(request, model)
+        reply = ChatReply(request, model, engine.get_tokenizer())
 
         async def respond() -> Response:
             outputs = engine.chat(request.messages, request.params, reply.id, **request.options)

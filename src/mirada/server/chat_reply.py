@@ -14,6 +14,7 @@ from mirada.server.transport import DONE, Events, event
 
 if TYPE_CHECKING:
     from mirada.engine.async_llm import Stream
+    from mirada.prompt.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 
@@ -31,9 +32,9 @@ class _Sent:
 
 
 class ChatReply:
-    def __init__(self, request: ChatRequest, model: str) -> None:
+    def __init__(self, request: ChatRequest, model: str, tokenizer: "Tokenizer") -> None:
         self.id = f"chatcmpl-{uuid.uuid4().hex}"
-        self._request = request
+        self._request, self._tokenizer = request, tokenizer
         kind = "chat.completion.chunk" if request.stream else "chat.completion"
         self._head = {"id": self.id, "object": kind, "created": int(time.time()), "model": model}
 
@@ -89,14 +90,12 @@ class ChatReply:
         return {"index": answer.index, **content, "logprobs": logprobs, "finish_reason": answer.finish_reason, **ending}
 
     def _position(self, token: int, entries: Logprobs) -> Json:
-        likeliest = sorted(entries.values(), key=lambda entry: entry.rank)[: self._request.params.logprobs]
-        return {**_token(entries[token]), "top_logprobs": list(map(_token, likeliest))}
+        likeliest = sorted(entries.items(), key=lambda item: item[1].rank)[: self._request.params.logprobs]
+        return {**self._token(token, entries[token]), "top_logprobs": [self._token(*item) for item in likeliest]}
 
-
-def _token(entry: Logprob) -> Json:
-    text = entry.decoded_token
-    spelling = None if "\ufffd" in text else list(text.encode())  # a part of a character has lost its bytes
-    return {"token": text, "logprob": max(LEAST_LOGPROB, entry.logprob), "bytes": spelling}
+    def _token(self, token: int, entry: Logprob) -> Json:
+        spelling = list(self._tokenizer.token_bytes(token))
+        return {"token": entry.decoded_token, "logprob": max(LEAST_LOGPROB, entry.logprob), "bytes": spelling}
 
 
 def _usage(output: RequestOutput) -> Json:
