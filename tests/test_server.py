@@ -1,0 +1,346 @@
+"""A real server on loopback, through the official SDK and through plain HTTP."""
+
+import base64
+import contextlib
+import io
+import json
+import shutil
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import httpx
+import openai
+import pytest
+
+from mirada import LLM, AsyncLLM, SamplingParams
+from mirada.cli.picture import draw_picture
+from mirada.media import image
+from mirada.runner.encoder import EncoderRunner
+from mirada.runner.runner import Runner
+from mirada.server import body
+from mirada.server.app import create_app
+from mirada.server.listener import HttpServer, listen, url_of
+
+HELLO = [{"role": "user", "content": "Hello"}]
+GREEDY = {"model": "tiny", "temperature": 0, "max_tokens": 12}
+
+
+@dataclass
+class Served:
+    engine: AsyncLLM
+    url: str
+    sdk: openai.OpenAI
+
+    def chat(self, messages=HELLO, **fields):
+        return self.sdk.chat.completions.create(messages=messages, **GREEDY | fields)
+
+    def post(self, **fields):
+        return self.post_bytes(json.dumps({"messages": HELLO, **GREEDY, **fields}))
+
+    def post_bytes(self, content):
+        return httpx.post(f"{self.url}/v1/chat/completions", content=content, timeout=60)
+
+    def metric(self, name):
+        return next(metric.value for metric in self.engine.get_metrics() if metric.name == f"mirada:{name}")
+
+
+@contextlib.contextmanager
+def serving(folder, **settings):
+    with AsyncLLM(folder, threads=1, **settings) as engine, listen("127.0.0.1", 0) as listener:
+        server, url = HttpServer(create_app(engine, "tiny")), url_of(listener)
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            with openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0) as sdk:
+                yield Served(engine, url, sdk)
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+@pytest.fixture(scope="module")
+def served(tiny_smolvlm):
+    with serving(tiny_smolvlm) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def offline(tiny_smolvlm):
+    with LLM(tiny_smolvlm, threads=1) as llm:
+        yield llm
+
+
+def data_url(seed=0):
+    file = io.BytesIO()
+    draw_picture(seed).resize((60, 40)).save(file, "PNG")
+    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+
+
+def about(part):
+    return [{"role": "user", "content": [part, {"type": "text", "text": "What is it?"}]}]
+
+
+def photo(seed=0):
+    return about({"type": "image_url", "image_url": {"url": data_url(seed)}})
+
+
+def refusal(response, status=400):
+    assert response.status_code == status
+    error = response.json()["error"]
+    assert set(error) == {"message", "type", "param", "code"}
+    return error
+
+
+def wait_until(condition):
+    """The test's own timeout ends a wait that never would."""
+    while not condition():
+        time.sleep(0.01)
+
+
+def test_models_and_health(served):
+    assert [model.id for model in served.sdk.models.list()] == ["tiny"]
+    assert httpx.get(f"{served.url}/health").status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("fields", "options"),
+    [
+        ({}, {}),
+        ({"temperature": 0.8, "seed": 3, "top_k": 20, "min_p": 0.01, "repetition_penalty": 1.3, "n": 2}, {}),
+        ({"logit_bias": {"40": 100}, "stop": "II", "include_stop_str_in_output": True}, {}),
+        ({"allowed_token_ids": [40, 41, 42], "stop_token_ids": [41], "min_tokens": 3}, {}),
+        ({}, {"mm_processor_kwargs": {"do_image_splitting": False}}),
+        ({}, {"add_generation_prompt": False, "continue_final_message": True}),
+    ],
+)
+def test_the_server_answers_as_the_offline_engine(served, offline, fields, options):
+    params = SamplingParams(**{"temperature": 0, "max_tokens": 12} | fields)
+    [expected] = offline.chat(photo(), params, **options)
+    reply = served.chat(photo(), extra_body=fields | options)
+    assert [(c.index, c.message.content, c.finish_reason, c.stop_reason) for c in reply.choices] == [
+        (o.index, o.text, o.finish_reason, o.stop_reason) for o in expected.outputs
+    ]
+    assert reply.usage.prompt_tokens == len(expected.prompt_token_ids)
+    assert reply.usage.completion_tokens == sum(len(output.token_ids) for output in expected.outputs)
+    assert reply.media == expected.media
+    assert reply.media[0]["source_size"] == [60, 40]
+
+
+def test_a_stream_joins_to_the_plain_reply(served):
+    fields = {"n": 3, "temperature": 1, "seed": 5, "max_tokens": 40, "stop": ["e", "ab"], "logprobs": True}
+    whole = served.chat(photo(), **fields, top_logprobs=2)
+    *chunks, last = served.chat(photo(), **fields, top_logprobs=2, stream=True, stream_options={"include_usage": True})
+    for choice in whole.choices:
+        own = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
+        assert "".join(piece.delta.content for piece in own) == choice.message.content
+        assert [piece.delta.role for piece in own] == ["assistant"] + [None] * (len(own) - 1)
+        assert [piece.finish_reason for piece in own] == [None] * (len(own) - 1) + [choice.finish_reason]
+        streamed = [entry for piece in own for entry in piece.logprobs.content]
+        assert [entry.bytes for entry in streamed] == [entry.bytes for entry in choice.logprobs.content]
+    assert (last.choices, last.usage.total_tokens, last.media) == ([], whole.usage.total_tokens, whole.media)
+
+
+def test_a_stream_without_usage_ends_with_media_and_done(served):
+    response = served.post(messages=photo(), stream=True)
+    *events, done, rest = response.text.split("\n\n")
+    assert response.headers["content-type"].startswith("text/event-stream")
+    assert (done, rest) == ("data: [DONE]", "")
+    last = json.loads(events[-1].removeprefix("data: "))
+    assert last["choices"][0]["finish_reason"] and len(last["media"]) == 1 and "usage" not in last
+
+
+def test_logprobs(served, offline):
+    only_bytes = {"allowed_token_ids": list(range(256)), "prompt_logprobs": 0}
+    [expected] = offline.chat(HELLO, SamplingParams(temperature=0, max_tokens=12, logprobs=3, **only_bytes))
+    reply = served.chat(logprobs=True, top_logprobs=3, extra_body=only_bytes)
+    [choice], [answer] = reply.choices, expected.outputs
+    assert sum(entry.logprob for entry in choice.logprobs.content) == pytest.approx(answer.cumulative_logprob, abs=1e-3)
+    spelled = bytes(byte for entry in choice.logprobs.content for byte in entry.bytes)
+    assert spelled.decode(errors="replace") == choice.message.content
+    for entry, known in zip(choice.logprobs.content, answer.logprobs, strict=True):
+        best = sorted((value.logprob for value in known.values()), reverse=True)[:3]
+        assert [top.logprob for top in entry.top_logprobs] == pytest.approx(best, abs=1e-4)
+    assert reply.prompt_logprobs[0] is None
+    assert [int(*entries) for entries in reply.prompt_logprobs[1:]] == expected.prompt_token_ids[1:]
+    assert served.chat(logprobs=True).choices[0].logprobs.content[0].top_logprobs == []
+
+
+def test_cached_tokens_are_counted_and_kept_apart_by_salt(served):
+    replies = [served.chat(photo(), extra_body={"cache_salt": salt}) for salt in "aab"]
+    first, again, salted = (reply.usage.prompt_tokens_details.cached_tokens for reply in replies)
+    assert first == salted == 0 < again
+
+
+def test_requests_at_once_get_their_own_answers(served):
+    def ask(seed):
+        return served.chat(photo(seed), temperature=1, seed=seed).choices[0].message.content
+
+    with ThreadPoolExecutor(6) as pool:
+        together = list(pool.map(ask, range(6)))
+    assert together == list(map(ask, range(6)))
+    assert len(set(together)) > 1
+
+
+def test_absent_fields_take_the_checkpoints_defaults_and_fill_the_context(tiny_llama, tmp_path):
+    folder = shutil.copytree(tiny_llama, tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"top_k": 1, "max_new_tokens": 5}')
+    template = "{{ greeting }}{{ messages[0].content }}"
+    with serving(folder, max_model_len=64, chat_template=template) as served:
+        reply = served.post(temperature=None, max_tokens=None, ignore_eos=True).json()
+        assert reply["usage"]["total_tokens"] == 64
+        assert reply["choices"] == served.post(max_tokens=None, ignore_eos=True).json()["choices"]
+        assert served.post(max_completion_tokens=3, ignore_eos=True).json()["usage"]["completion_tokens"] == 3
+        assert served.post(chat_template_kwargs={"greeting": "Hi "}).json()["usage"]["prompt_tokens"] == len("Hi Hello")
+
+
+def test_nulls_and_fields_that_ask_for_nothing_are_accepted(served):
+    nulls = dict.fromkeys(("model", "n", "stop", "stream", "stream_options", "logprobs", "priority", "unheard_of"))
+    idle = {"tools": [], "tool_choice": "none", "response_format": {"type": "text"}, "user": "me", "store": False}
+    assert served.post(**nulls, **idle).json()["choices"] == served.post().json()["choices"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"chat_template": "{{ 1 }}"}, "chat_template"),
+        ({"temprature": 1}, "temprature"),
+        ({"temperature": -1}, "temperature"),
+        ({"max_completion_tokens": 0}, "max_completion_tokens"),
+        ({"logprobs": 3}, "logprobs"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"logit_bias": {"99999": 1}}, "logit_bias"),
+        ({"priority": "high"}, "priority"),
+        ({"messages": None}, "messages"),
+        ({"messages": [{"role": "king", "content": "Hi"}]}, "messages[0].role"),
+        ({"messages": [{"role": "user", "content": "x" * 3000}]}, "prompt"),
+        ({"messages": about({"type": "image_url", "image_url": "data:,no picture"})}, "messages[0].content[0]"),
+        ({"messages": about({"type": "image_url", "image_url": data_url()[:402]})}, "messages[0].content[0]"),
+    ],
+)
+def test_a_bad_field_is_a_400_that_names_it(served, fields, param, stream):
+    error = refusal(served.post(**fields, stream=stream))
+    assert (error["param"], error["type"]) == (param, "invalid_request_error")
+    assert param in error["message"]
+
+
+def test_no_value_of_any_field_gives_a_500(served):
+    names = [*SamplingParams.__dataclass_fields__, "model", "messages", "stream", "stream_options", "top_logprobs"]
+    names += ["max_completion_tokens", "priority", "cache_salt", "mm_processor_kwargs", "chat_template_kwargs"]
+    names += ["add_generation_prompt", "continue_final_message", "response_format"]
+    values = [True, -1, 10**400, 1.5, "", "\ud800", [], [[]], ["\ud800"], [None], {"\ud800": {}}, {"messages": 1}]
+    bodies = [{name: value} for name in names for value in values]
+    for value in values:
+        parts = [value, {"type": value}, {"type": "text", "text": value}, {"type": "image_url", "image_url": value}]
+        parts.append({"type": "image_url", "image_url": {"url": data_url(), "detail": value, "size": value}})
+        bodies += [{"messages": about(part)} for part in parts]
+        bodies += [{"messages": [HELLO[0] | {key: value}]} for key in ("role", "content", "name")]
+    with httpx.Client(base_url=served.url, timeout=60) as client:
+        for fields in bodies:
+            content = json.dumps({"messages": HELLO, "max_tokens": 2, **fields})
+            assert client.post("/v1/chat/completions", content=content).status_code in (200, 400, 404), fields
+
+
+SPELLINGS = [
+    lambda source: {"type": "image_url", "image_url": {"url": source}},
+    lambda source: {"type": "image_url", "image_url": source},
+    lambda source: {"type": "image_url", "url": source},
+    lambda source: {"type": "image_url", "url": data_url(), "image_url": {"url": source}},
+    lambda source: {"type": "image_url", "url": source, "image_url": {"url": None, "detail": "auto"}},
+    lambda source: {"type": "image", "image": source},
+    lambda source: {"type": "image", "url": source},
+    lambda source: {"type": "image_pil", "image_pil": source},
+]
+
+
+@pytest.mark.parametrize("spell", SPELLINGS)
+def test_only_data_urls_reach_the_engine(served, spell, tmp_path, monkeypatch):
+    assert served.post(messages=about(spell(data_url()))).status_code == 200
+    read = []
+    monkeypatch.setattr(image, "read_source", read.append)
+    path = tmp_path / "own.png"
+    for source in (str(path), path.as_uri(), f"{served.url}/health", " data:,x"):
+        error = refusal(served.post(messages=[*HELLO, *about(spell(source))]))
+        assert "data URLs" in error["message"] and error["param"] == "messages[1].content[0]"
+    assert not read
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b"", "not valid JSON"),
+        (b'{"a": "\xff"}', "not valid JSON"),
+        (b'{"temperature": NaN}', "NaN"),
+        (b"[]", "JSON object"),
+        (b'{"metadata": ' + b"[" * 32 + b"]" * 32 + b"}", "limit of 32"),
+        (b"[" * 100_000, "limit of 32"),
+    ],
+    ids=["empty", "encoding", "nan", "list", "deep", "very deep"],
+)
+def test_a_bad_body(served, content, words):
+    assert words in refusal(served.post_bytes(content))["message"]
+
+
+def test_a_body_past_the_limits_is_a_413(served, monkeypatch):
+    assert "commas" in refusal(served.post(metadata=[0] * body.MAX_SEPARATORS), 413)["message"]
+    monkeypatch.setattr(body, "MAX_BODY_BYTES", 1000)
+    for content in (b" " * 1001, iter([b" " * 600] * 2)):  # with a stated length, and without
+        assert "1000 bytes" in refusal(served.post_bytes(content), 413)["message"]
+
+
+def test_another_model_route_or_method(served):
+    with pytest.raises(openai.NotFoundError, match="tiny") as caught:
+        served.chat(model="large")
+    assert caught.value.code == "model_not_found"
+    assert "/v1/nothing" in refusal(httpx.get(f"{served.url}/v1/nothing"), 404)["message"]
+    assert "GET" in refusal(httpx.get(f"{served.url}/v1/chat/completions"), 405)["message"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stage", ["encoding", "decoding"])
+def test_a_client_that_leaves_aborts_its_request(served, monkeypatch, caplog, stage, stream):
+    reached, run, before = threading.Event(), Runner.run, served.metric("generation_tokens")
+
+    def endless(self, units):
+        while True:
+            reached.set()
+            yield
+
+    def slowly(self, step):
+        if served.metric("generation_tokens") > before + 2:
+            reached.set()
+            time.sleep(0.02)
+        return run(self, step)
+
+    monkeypatch.setattr(*((EncoderRunner, "_encode", endless) if stage == "encoding" else (Runner, "run", slowly)))
+    fields = {"max_tokens": 1500, "ignore_eos": True, "stream": stream, "cache_salt": f"{stage} {stream}"}
+    content = json.dumps({"messages": photo(), **fields})
+    with socket.create_connection(("127.0.0.1", httpx.URL(served.url).port)) as client:
+        head = f"POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(content)}\r\n\r\n"
+        client.sendall((head + content).encode())
+        reached.wait()
+    wait_until(lambda: served.metric("num_requests_running") + served.metric("num_requests_waiting") == 0)
+    wait_until(lambda: served.metric("kv_cache_usage_perc") == 0)
+    assert served.metric("generation_tokens") - before < 1500
+    assert not caplog.records
+
+
+def test_a_dead_step_loop_fails_streams_requests_and_health(tiny_llama, monkeypatch):
+    def fail(self, step):
+        raise RuntimeError("no more steps")
+
+    run = Runner.run
+    monkeypatch.setattr(Runner, "run", lambda self, step: time.sleep(0.02) or run(self, step))
+    with serving(tiny_llama) as served:
+        stream = served.chat(stream=True, max_tokens=1500, extra_body={"ignore_eos": True})
+        monkeypatch.setattr(Runner, "run", fail)
+        with pytest.raises(openai.APIError, match="no more steps"):
+            list(stream)
+        for response in (httpx.get(f"{served.url}/health"), served.post(), served.post(stream=True)):
+            assert "no more steps" in refusal(response, 503)["message"]
