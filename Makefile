@@ -1,0 +1,44 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+# The folder is listed too, so that deleting a file rebuilds the kernels.
+SOURCES := pyproject.toml CMakeLists.txt csrc $(wildcard csrc/*)
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint $(VENV)/pins.txt --editable
+
+.PHONY: demo test long lint
+.NOTPARALLEL:
+
+demo: $(VENV)/installed
+	@mkdir -p build
+	$(BIN)/python examples/draw_picture.py build/demo.png
+	$(BIN)/mirada ask "Describe this picture in one sentence." build/demo.png
+
+test: $(VENV)/installed-for-tests
+	$(BIN)/python -m pytest
+
+long: $(VENV)/installed-for-tests
+	$(BIN)/python -m pytest -m long
+
+lint: $(VENV)/installed-for-tests
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(VENV)/installed: $(SOURCES) $(VENV)/pins.txt
+	$(INSTALL) '.[all]'
+	@touch $@
+
+$(VENV)/installed-for-tests: $(SOURCES) $(VENV)/pins.txt
+	$(INSTALL) '.[test]'
+	@touch $@ $(VENV)/installed
+
+# The demo takes the torch that the tests pin, so that it is downloaded once.
+$(VENV)/pins.txt: pyproject.toml | $(BIN)/pip
+	@grep -oE '[A-Za-z0-9_-]+==[0-9.]+' pyproject.toml > $@
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+	  echo "Mirada needs Python 3.11 or newer, and '$(PYTHON)' is older or missing. Name one: make PYTHON=python3.12" >&2; \
+	  exit 1; }
+	$(PYTHON) -m venv $(VENV)
