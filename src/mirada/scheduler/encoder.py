@@ -15,7 +15,7 @@ class EncoderAccounts:
         self._capacity = capacity
         self._sizes: OrderedDict[bytes, int] = OrderedDict()  # least recently wanted first
         self._in_flight: list[Unit] = []
-        self._flush = False
+        self._forgotten: list[bytes] = []
         self.bytes = 0
         self.units_encoded = 0
 
@@ -29,11 +29,10 @@ class EncoderAccounts:
         for key in wanted:
             if key in self._sizes:
                 self._sizes.move_to_end(key)
-        evicted = []
-        while self.bytes > (0 if self._flush else self._capacity) and (oldest := next(iter(self._sizes))) not in wanted:
+        evicted, self._forgotten = self._forgotten, []
+        while self.bytes > self._capacity and (oldest := next(iter(self._sizes))) not in wanted:
             self.bytes -= self._sizes.pop(oldest)
             evicted.append(oldest)
-        self._flush = False
         return self._in_flight, evicted
 
     def update(self, result: StepResult) -> None:
@@ -44,7 +43,10 @@ class EncoderAccounts:
         self.units_encoded += len(result.encoded)
 
     def forget_all(self) -> None:
-        self._flush = True
+        """At once, so that no later request finds anything. What is still needed is encoded again."""
+        self._forgotten += self._sizes
+        self._sizes.clear()
+        self.bytes = 0
 
     def _next_batch(self, missing: Iterable[Unit]) -> list[Unit]:
         """A unit that is over the budget by itself goes alone."""

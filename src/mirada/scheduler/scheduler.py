@@ -55,15 +55,15 @@ class Scheduler:
         self._grow()
         self._admit()
         step, room = Step(), self.budgets.step_tokens
-        wanted: dict[bytes, Unit] = {}
+        ahead: dict[Sequence, list[Unit]] = {}
         # Decoding goes first, so that a long prompt does not pause the streams that came after it.
         for sequence in sorted(self.running, key=lambda sequence: sequence.pending > 1):
             self._skip_cached(sequence)
-            units = self._units_ahead(sequence)
-            wanted.update((unit.key, unit) for unit in units)
-            if room and self.encoder.has(units):
+            ahead[sequence] = self._units_ahead(sequence)
+            if room and self.encoder.has(ahead[sequence]):
                 step.chunks.append(self._take(sequence, min(sequence.pending, room)))
                 room -= len(step.chunks[-1].token_ids)
+        wanted = {unit.key: unit for sequence in self.running for unit in ahead[sequence]}  # the encoder goes by rank
         step.encode, step.evict = self.encoder.plan(wanted)
         return step
 
@@ -102,7 +102,8 @@ class Scheduler:
                 return
 
     def _fits(self, sequence: Sequence) -> bool:
-        if len(self.running) >= self.budgets.sequences:
+        # With more sequences than a step has tokens, those that decode could leave none for a prompt, for ever.
+        if len(self.running) >= min(self.budgets.sequences, self.budgets.step_tokens):
             return False
         shared = sum(map(self.pool.is_owned, self._cached_blocks(sequence)))
         return self._blocks_for(sequence) - shared <= self.pool.available

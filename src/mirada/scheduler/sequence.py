@@ -20,6 +20,7 @@ class Sequence:
     priority: int = 0
     """Lower goes first."""
     end_tokens: frozenset[int] = frozenset()
+    """Banned until the answer has `min_tokens`."""
     bad_words: tuple[list[int], ...] = ()
 
     tokens: list[int] = field(init=False)

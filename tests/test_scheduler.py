@@ -1,0 +1,279 @@
+"""Drives the scheduler with a runner that holds, in place of keys and values, what they were computed from."""
+
+import itertools
+import math
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from mirada.core.media import Placement, Unit
+from mirada.core.prompt import Positions, Prompt
+from mirada.core.sampling import SamplingParams
+from mirada.core.step import ChunkResult, StepResult
+from mirada.scheduler.scheduler import Budgets, Scheduler
+from mirada.scheduler.sequence import Sequence
+
+MEDIA, BROKEN = 9, 255  # the media token, and the pixel that cannot be encoded
+
+
+def unit(pixel, tokens):
+    return Unit(np.full((1, 1, 1, 3), pixel, np.uint8), tokens)
+
+
+def identity(unit):
+    return int(unit.data.flat[0]), unit.tokens
+
+
+def prompt_of(pieces, salt=None, stride=1):
+    """A piece is a list of tokens or a unit. A unit of over four tokens is interrupted by text."""
+    ids, placements = [], []
+    for piece in pieces:
+        if isinstance(piece, list):
+            ids += piece
+            continue
+        for offset in range(0, piece.tokens, 4):
+            ids += [0] * (offset > 0)
+            placements.append(Placement(len(ids), min(4, piece.tokens - offset), piece, offset))
+            ids += [MEDIA] * placements[-1].length
+    positions = Positions(np.arange(len(ids), dtype=np.float32)[None] * stride, (stride - 1) * len(ids))
+    return Prompt(ids, positions, tuple(placements), cache_salt=salt)
+
+
+def media_rows(placements):
+    return {p.start + row: (identity(p.unit), p.offset + row) for p in placements for row in range(p.length)}
+
+
+class Job:
+    """A request, with what each of its KV slots must hold: a digest of all that comes before and at it."""
+
+    def __init__(self, number, prompt, answer_length, priority=0, scored=False):
+        params = SamplingParams(prompt_logprobs=0 if scored else None)
+        self.sequence = Sequence(number, prompt, params, random.Random(number), priority)
+        self.prompt_length = len(prompt.token_ids)
+        self.tokens, self.states, self.scored, self.draws = list(prompt.token_ids), [], [], []
+        self.broken = any(identity(p.unit)[0] == BROKEN for p in prompt.placements)
+        self.outcome = None
+        rows, state = media_rows(prompt.placements), prompt.cache_salt
+        for at in range(self.prompt_length + answer_length - 1):
+            position = prompt.positions.prompt[0, at] if at < self.prompt_length else at + prompt.positions.offset
+            state = hash((state, self.tokens[at], float(position), rows.get(at)))
+            self.states.append(state)
+            if at + 1 == len(self.tokens):
+                self.tokens.append(state % 3)
+
+
+class World:
+    def __init__(self, budgets, rng):
+        self.budgets, self.rng, self.scheduler = budgets, rng, Scheduler(budgets)
+        self.jobs, self.numbers, self.seen = {}, itertools.count(), Counter()
+        self.kv, self.encoded, self.encoding, self.steps_left = {}, {}, [], 0
+
+    def add(self, prompt, answer_length, **options):
+        job = Job(next(self.numbers), prompt, answer_length, **options)
+        self.jobs[job.sequence.id] = job
+        self.scheduler.add(job.sequence)
+        return job
+
+    def end(self, job, outcome):
+        job.outcome = outcome
+        self.seen[outcome] += 1
+        self.scheduler.remove(self.jobs.pop(job.sequence.id).sequence)
+
+    def step(self):
+        step = self.scheduler.schedule()
+        assert step.chunks or step.encode or not self.jobs, "idle while requests wait"
+        self.check_accounts(step)
+        result = StepResult([])
+        self.encode(step, result)
+        self.decode(step, result)
+        for sequence, _ in self.scheduler.update(step, result):
+            assert self.jobs[sequence.id].broken
+            self.end(self.jobs[sequence.id], "failed")
+        for job in [job for job in self.jobs.values() if len(job.sequence.tokens) == len(job.tokens)]:
+            assert job.sequence.tokens == job.tokens
+            assert not job.broken
+            wanted = job.sequence.params.prompt_logprobs is not None
+            assert job.scored == list(range(1, job.prompt_length)) * wanted
+            numbers = random.Random(job.sequence.id)
+            assert job.draws == [numbers.random() for _ in job.tokens[job.prompt_length :]]
+            assert job.sequence.cached_tokens < job.prompt_length
+            self.seen["prefix hit"] += job.sequence.cached_tokens > 0
+            self.end(job, "finished")
+
+    def check_accounts(self, step):
+        budgets, scheduler = self.budgets, self.scheduler
+        assert sum(len(chunk.token_ids) for chunk in step.chunks) <= budgets.step_tokens
+        assert len(step.encode) == 1 or sum(u.tokens for u in step.encode) <= budgets.encoder_step_tokens
+        assert len(scheduler.running) <= budgets.sequences
+        assert sorted(s.id for s in scheduler.running + scheduler.waiting) == sorted(self.jobs)
+        assert not any(sequence.blocks for sequence in scheduler.waiting)
+        owners = Counter(block for sequence in scheduler.running for block in sequence.blocks)
+        assert set(owners) <= set(range(budgets.blocks))
+        assert scheduler.pool.available == budgets.blocks - len(owners)
+        for sequence in scheduler.running:
+            unfinished = sequence.blocks[sequence.computed // budgets.block_size :]
+            assert all(owners[block] == 1 for block in unfinished), "a block that is still to be written is shared"
+
+    def encode(self, step, result):
+        for key in step.evict:
+            del self.encoded[key]
+            self.seen["evicted"] += 1
+        assert self.scheduler.encoder.bytes == sum(self.encoded.values())
+        if self.scheduler.encoder.bytes > self.budgets.encoder_cache_bytes:
+            assert set(self.encoded) <= {p.unit.key for s in self.scheduler.running for p in s.prompt.placements}
+        if step.encode != self.encoding:
+            self.encoding, self.steps_left = step.encode, self.rng.choice([1, 1, 2, 5])
+        self.steps_left -= 1
+        if self.steps_left == 0:
+            for each in self.encoding:
+                assert each.key not in self.encoded, "encoded twice"
+                if identity(each)[0] == BROKEN:
+                    result.failed[each.key] = "broken"
+                else:
+                    self.encoded[each.key] = result.encoded[each.key] = each.tokens
+            self.encoding = []
+
+    def decode(self, step, result):
+        """As in a layer, all rows are stored before any attends."""
+        size = self.budgets.block_size
+        for chunk in step.chunks:
+            job, rows = self.jobs[chunk.sequence], media_rows(chunk.placements)
+            assert all(p.unit.key in self.encoded and p.unit.key not in result.encoded for p in chunk.placements)
+            state = job.states[chunk.start - 1] if chunk.start else job.sequence.prompt.cache_salt
+            for at, token, position in zip(itertools.count(chunk.start), chunk.token_ids, chunk.positions[0]):
+                state = hash((state, token, float(position), rows.get(at)))
+                self.kv[chunk.blocks[at // size], at % size] = state
+        for chunk in step.chunks:
+            job = self.jobs[chunk.sequence]
+            read = [self.kv.get((chunk.blocks[at // size], at % size)) for at in range(chunk.end)]
+            assert read == job.states[: chunk.end], "attends to a wrong, stale or unwritten slot"
+            assert all(chunk.start <= at - 1 < chunk.end for at in chunk.scored)
+            assert chunk.scored_ids == [job.tokens[at] for at in chunk.scored]
+            job.scored += chunk.scored
+            job.draws += [chunk.draw.uniform] if chunk.draw else []
+            result.chunks.append(ChunkResult([read[-1] % 3] if chunk.draw else [], [], [{} for _ in chunk.scored]))
+
+
+def budgets_of(**changes):
+    usual = {"blocks": 64, "block_size": 4, "sequences": 8, "step_tokens": 8, "encoder_step_tokens": 4}
+    return Budgets(**usual | {"encoder_cache_bytes": 100, "prefix_caching": True} | changes)
+
+
+def random_world(rng):
+    budgets = Budgets(
+        blocks=rng.choice([6, 9, 14, 40]),
+        block_size=rng.choice([2, 4]),
+        sequences=rng.choice([1, 3, 8]),
+        step_tokens=rng.choice([1, 2, 5, 16, 64]),
+        encoder_step_tokens=rng.choice([1, 4, 12]),
+        encoder_cache_bytes=rng.choice([0, 6, 100]),
+        prefix_caching=rng.random() < 0.8,
+    )
+    return World(budgets, rng)
+
+
+def add_random(world, priority):
+    """Few tokens and units, so that prompts often begin alike, or differ only in media, positions or salt."""
+    rng, room = world.rng, world.budgets.blocks * world.budgets.block_size
+    texts = [[1], [1, 2, 1, 2], [2] * 7, [rng.randrange(3) for _ in range(3)]]
+    units = [unit(1, 4), unit(2, 4), unit(3, 1), unit(4, 7), unit(rng.choice([BROKEN, 5, 6, 7]), 2)]
+    while True:
+        pieces = rng.choices(texts + units, k=rng.randint(1, 5))
+        prompt = prompt_of(pieces, rng.choice([None, None, None, "salt"]), rng.choice([1, 1, 1, 2]))
+        if len(prompt.token_ids) <= room:
+            answer = min(rng.randint(1, 14), room + 1 - len(prompt.token_ids))
+            return world.add(prompt, answer, priority=priority, scored=rng.random() < 0.2)
+
+
+def run_until(world, done, before_step=lambda: None, limit=5000):
+    for _ in range(limit):
+        if done():
+            return
+        before_step()
+        world.step()
+    pytest.fail(f"a request starves, with {world.budgets}")
+
+
+def test_random_traffic():
+    seen = Counter()
+    for seed in range(200):
+        rng = random.Random(seed)
+        world = random_world(rng)
+        for _ in range(60):
+            for _ in range(rng.choice([0, 0, 0, 0, 0, 1, 3])):
+                add_random(world, priority=rng.choice([0, 0, 0, -1, 1]))
+            if world.jobs and rng.random() < 0.05:
+                world.end(rng.choice(list(world.jobs.values())), "aborted")
+            if rng.random() < 0.04:
+                rng.choice([world.scheduler.pool, world.scheduler.encoder]).forget_all()
+            world.step()
+        run_until(world, lambda world=world: not world.jobs)
+        world.step()
+        pool = world.scheduler.pool
+        assert sorted(pool.allocate() for _ in range(pool.available)) == list(range(pool.total)), seed
+        assert not world.encoding
+        seen += world.seen + Counter(preempted=world.scheduler.preemptions)
+    # The traffic reaches every path.
+    assert all(seen[event] > 100 for event in ("finished", "failed", "aborted", "preempted", "prefix hit", "evicted"))
+
+
+@pytest.mark.parametrize("later", ["anything", "one token", "one new unit"])
+def test_later_arrivals_starve_nobody(later):
+    for seed in range(60):
+        world = random_world(random.Random(seed))
+
+        def arrive(world=world):
+            while len(world.scheduler.waiting) < 4:
+                if later == "anything":
+                    add_random(world, priority=0)
+                else:  # these count as decoding from the start
+                    world.add(prompt_of([[1] if later == "one token" else unit(world.rng.randrange(10, 250), 1)]), 2)
+
+        early = [add_random(world, priority=0) for _ in range(3)]
+        run_until(world, lambda early=early: all(job.outcome for job in early), arrive, limit=1000)
+
+
+def test_decoding_goes_on_beside_an_earlier_long_prompt():
+    world = World(budgets_of(), random.Random(0))
+    long = world.add(prompt_of([unit(1, 4), [2] * 100]), 1)
+    stream = world.add(prompt_of([[1, 1]]), 5)
+    run_until(world, lambda: stream.outcome, limit=6)
+    assert not long.outcome
+
+
+def test_requests_that_arrive_together_compute_their_prefix_and_media_once():
+    world = World(budgets_of(), random.Random(0))
+    jobs = [world.add(prompt_of([unit(1, 4), [2] * 16, [tail]]), 2) for tail in range(3)]
+    run_until(world, lambda: not world.jobs)
+    assert [job.sequence.cached_tokens for job in jobs] == [0, 20, 20]
+    assert world.scheduler.encoder.units_encoded == 1
+
+
+def test_an_urgent_request_takes_the_place_of_the_last_in_rank():
+    world = World(budgets_of(sequences=2), random.Random(0))
+    first, second = (world.add(prompt_of([[token]]), 20) for token in (1, 2))
+    world.step()
+    urgent = world.add(prompt_of([[0]]), 3, priority=-1)
+    world.step()
+    assert world.scheduler.running == [urgent.sequence, first.sequence]
+    assert world.scheduler.waiting == [second.sequence]
+
+
+def test_a_reset_forgets_media_even_for_the_very_next_request():
+    world = World(budgets_of(prefix_caching=False), random.Random(0))
+    for reset, encoded in [(False, 1), (False, 1), (True, 2)]:
+        if reset:
+            world.scheduler.encoder.forget_all()
+        world.add(prompt_of([unit(1, 4)]), 1)
+        run_until(world, lambda: not world.jobs)
+        assert world.scheduler.encoder.units_encoded == encoded
+
+
+def test_blocks_that_were_touched_are_used_before_new_ones():
+    world = World(budgets_of(prefix_caching=False), random.Random(0))
+    for token in range(5):
+        world.add(prompt_of([[token] * 9]), 2)
+        run_until(world, lambda: not world.jobs)
+    assert {block for block, _ in world.kv} == set(range(math.ceil(10 / 4)))
