@@ -26,7 +26,7 @@ class SamplingParams:
     min_p: float = 0.0
     """Drop tokens less likely than this share of the likeliest."""
     seed: int | None = None
-    """Makes sampling repeatable, whatever else is in the batch."""
+    """Makes sampling repeatable, whatever else is in the batch. -1 is no seed."""
     presence_penalty: float = 0.0
     """Subtracted from the logit of each token that is already in the answer."""
     frequency_penalty: float = 0.0
@@ -69,6 +69,7 @@ class SamplingParams:
         check.number("repetition_penalty", self.repetition_penalty, 1e-6, 1e6)
         if self.seed is not None:
             check.integer("seed", self.seed, -(2**63), 2**64 - 1)
+            self.seed = None if self.seed == -1 else self.seed
         if self.max_tokens is not None:
             check.integer("max_tokens", self.max_tokens, 1)
         check.integer("min_tokens", self.min_tokens, 0, self.max_tokens or 2**31)

@@ -1,14 +1,17 @@
 """The engine's settings, declared once: keyword arguments and flags both come from this class."""
 
 import dataclasses
+import os
 import re
 from dataclasses import dataclass
 from typing import Any, Self
 
+from mirada.core import compatibility
 from mirada.core.checks import check_setting as check
 
 DTYPES = ("auto", "float32", "float", "bfloat16", "float16", "half")
 LOAD_FORMATS = ("auto", "safetensors", "dummy")
+MODALITIES = ("image", "video", "audio")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +54,8 @@ class Settings:
     """Reuse the KV of prompts that begin alike."""
     enforce_eager: bool = False
     """Run every step op by op instead of replaying recorded ones."""
+    limit_mm_per_prompt: dict[str, Any] | None = None
+    """Most items of each kind in a prompt, such as {"image": 4}. By default, as many as fit."""
     mm_processor_kwargs: dict[str, Any] | None = None
     """Options for the model's media processor, such as do_image_splitting."""
 
@@ -72,14 +77,27 @@ class Settings:
             check.integer(name, value, 1, 1024)
         for name, value in self._given("revision", "tokenizer", "quantization", "chat_template"):
             check.that(isinstance(value, str), name, "a string", value)
-        for name, value in self._given("hf_overrides", "mm_processor_kwargs"):
+        for name, value in self._given("hf_overrides", "limit_mm_per_prompt", "mm_processor_kwargs"):
             check.that(isinstance(value, dict), name, "a dict", value)
+        check.names("limit_mm_per_prompt key", self.limit_mm_per_prompt or (), MODALITIES)
+        for modality, limit in (self.limit_mm_per_prompt or {}).items():
+            check.integer(f"limit_mm_per_prompt.{modality}", limit, 0)
 
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> Self:
         """None stands for a setting's default."""
-        check.names("setting", keywords, [field.name for field in dataclasses.fields(cls)])
-        return cls(**{name: value for name, value in keywords.items() if value is not None})
+        own = [field.name for field in dataclasses.fields(cls)]
+        check.names("setting", keywords, [*own, *compatibility.NAMES])
+        given = {name: _plain(name, value) for name, value in keywords.items() if value is not None}
+        compatibility.check_unread(given)
+        return cls(**{name: value for name, value in given.items() if name in own})
 
     def _given(self, *names: str) -> list[tuple[str, Any]]:
         return [(name, getattr(self, name)) for name in names if getattr(self, name) is not None]
+
+
+def _plain(name: str, value: Any) -> Any:
+    """A path, or one of torch's dtypes, stands for its name."""
+    if name == "dtype" and type(value).__module__ == "torch":
+        return str(value).removeprefix("torch.")
+    return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -11,7 +11,7 @@ class Completion:
     def __init__(self, index: int, sequence: Sequence, tokenizer: Tokenizer, most_tokens: int) -> None:
         self.sequence, self._params = sequence, sequence.params
         self._index, self._tokenizer, self._most_tokens = index, tokenizer, most_tokens
-        self._detokenizer = Detokenizer(tokenizer, sequence.prompt.token_ids, self._params.skip_special_tokens)
+        self._detokenizer = Detokenizer(tokenizer, self._params.skip_special_tokens)
         self._stops = list(self._params.stop or ())
         self._overlap = max(map(len, self._stops), default=1) - 1  # what may yet turn out to begin a stop string
         self._text = ""
@@ -52,13 +52,14 @@ class Completion:
         )
 
     def _take(self, token: int) -> None:
-        ends = token in self.sequence.end_tokens
+        asked = token in (self._params.stop_token_ids or ())
+        ends = asked or (token in self.sequence.end_tokens and not self._params.ignore_eos)
         if not ends or self._params.include_stop_str_in_output:
             self._append(self._detokenizer.add(token))
         if self.finish_reason:
             return
         if ends:
-            self._stop_reason = token if token in (self._params.stop_token_ids or ()) else None
+            self._stop_reason = token if asked else None
             self.finish("stop")
         elif len(self._token_ids) >= self._most_tokens:
             self.finish("length")
@@ -77,5 +78,5 @@ class Completion:
 
     def _spelled(self, logprobs: Logprobs) -> Logprobs:
         for token, entry in logprobs.items():
-            entry.decoded_token = self._tokenizer.decode([token])
+            entry.decoded_token = self._tokenizer.token_bytes(token).decode(errors="replace")
         return logprobs

@@ -71,8 +71,9 @@ class Engine:
 
         self._budgets = size_budgets(config, ops, network, context)
         self._room = Room(context, self._budgets.blocks * self._budgets.block_size)
-        self._prompts = PromptBuilder(layout, self._tokenizer, self._room, config.mm_processor_kwargs)
-        self._seeds = random.Random(config.seed)
+        options, limits = config.mm_processor_kwargs, config.limit_mm_per_prompt
+        self._prompts = PromptBuilder(layout, self._tokenizer, self._room, options, limits)
+        self._seeds = random.Random(int(config.seed))
         self._sequence_ids, self._request_ids = itertools.count(), itertools.count()
         runner = Runner(ops, network, self._budgets, context, config.enforce_eager)
         self._loop = StepLoop(Scheduler(self._budgets), runner)
@@ -131,8 +132,8 @@ class Engine:
     ) -> Request:
         # The last token of an answer is never computed, so it needs no room in the KV cache.
         room = min(self._room.context, self._room.kv_cache + 1) - len(prompt.token_ids)
-        ends = frozenset(params.stop_token_ids or ()).union(() if params.ignore_eos else self._defaults.end_tokens)
-        spellings = [space + word.lstrip() for word in params.bad_words or () for space in ("", " ")]
+        ends = self._defaults.end_tokens.union(params.stop_token_ids or ())
+        spellings = [spelling for word in params.bad_words or () for spelling in _spellings(word)]
         words = (self._tokenizer.encode(spelling, add_special_tokens=False) for spelling in spellings)
         bad_words = tuple(word for word in words if word and word[-1] < self._vocabulary)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
@@ -150,6 +151,11 @@ class Engine:
 
     def _reset_mm_cache(self) -> None:
         self._loop.call(self._loop.scheduler.encoder.forget_all)
+
+
+def _spellings(word: str) -> set[str]:
+    """A word has other tokens after a space than at the start of a line."""
+    return {word, bare, " " + bare} if (bare := word.lstrip()) else {word}
 
 
 def _check_quantization(config: Settings, checkpoint: Checkpoint) -> None:

@@ -111,7 +111,8 @@ def to_rgb(image: Picture) -> Picture:
     """Transparency is laid over white, and deep greys are scaled, not clipped."""
     if image.mode.startswith("I") or image.mode == "F":
         values = np.asarray(image)
-        deep = image.mode == "I" and values.min() >= 0 and 255 < values.max() <= 65535
+        # Mode I has 32 bits and no stated range, except from a PPM file, where it is always 16 bits.
+        deep = image.mode == "I" and (image.format == "PPM" or (values.min() >= 0 and 255 < values.max() <= 65535))
         image = Image.fromarray(_to_bytes(values.astype(np.uint16) if deep else values))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

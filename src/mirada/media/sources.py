@@ -81,5 +81,5 @@ def _download(url: str) -> bytes:
                 if time.monotonic() > deadline:
                     raise RequestError(f"cannot fetch {show(url)}: it takes longer than {FETCH_SECONDS:g} s")
     except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
-        raise RequestError(f"cannot fetch {show(url)}: {error or type(error).__name__}") from None
+        raise RequestError(f"cannot fetch {show(url)}: {str(error) or type(error).__name__}") from None
     return bytes(data)

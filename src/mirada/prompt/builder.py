@@ -59,8 +59,15 @@ class _Item:
 class PromptBuilder:
     """Safe to use from many threads."""
 
-    def __init__(self, layout: Layout, tokenizer: Tokenizer, room: Room, options: Mapping[str, Any] | None) -> None:
-        self._layout, self._tokenizer, self._room = layout, tokenizer, room
+    def __init__(
+        self,
+        layout: Layout,
+        tokenizer: Tokenizer,
+        room: Room,
+        options: Mapping[str, Any] | None,
+        limits: Mapping[str, int] | None = None,
+    ) -> None:
+        self._layout, self._tokenizer, self._room, self._limits = layout, tokenizer, room, limits or {}
         self._options = _present("mm_processor_kwargs", options)
         self._reader = MessageReader(layout)
         self._media_ids = tokenizer.convert_tokens_to_ids(layout.media_tokens)
@@ -73,6 +80,7 @@ class PromptBuilder:
             return self._from_chat(request)
         check.that(isinstance(request, str | Mapping), "a prompt", "a string or a dict", request)
         fields = {"prompt": request} if isinstance(request, str) else _present("prompt", request)
+        check.not_built("the prompt key", fields, ["multi_modal_uuids", "media_io_kwargs"])
         check.names("prompt key", fields, PROMPT_KEYS)
         items = self._open(self._listed_media(fields.get("multi_modal_data")), fields.get("mm_processor_kwargs"))
         text = fields.get("prompt")
@@ -104,6 +112,9 @@ class PromptBuilder:
         return media
 
     def _open(self, media: Sequence[MediaInput], options: Any) -> list[_Item]:
+        for modality, limit in self._limits.items():
+            if (count := sum(item.modality == modality for item in media)) > limit:
+                raise RequestError(f"the prompt has {count} {modality}(s), but limit_mm_per_prompt allows {limit}")
         options = self._options | _present("mm_processor_kwargs", options)
         items, tokens = [], 0
         for item in media:

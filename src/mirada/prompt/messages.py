@@ -54,7 +54,8 @@ class MessageReader:
             raise RequestError(f"a message or template variable is nested more than {MAX_DEPTH} deep")
         if isinstance(value, str):
             text = self._reserved.sub(lambda match: match[0][0] + JOINER + match[0][1:], value)
-            return text + JOINER * text.rstrip().endswith(self._openings)
+            bare = text.rstrip()  # a template may trim what follows
+            return bare + JOINER * bare.endswith(self._openings) + text[len(bare) :]
         if isinstance(value, Mapping):
             return {self.as_plain_text(key): self.as_plain_text(item, depth + 1) for key, item in value.items()}
         return [self.as_plain_text(item, depth + 1) for item in value] if isinstance(value, list | tuple) else value
@@ -90,6 +91,7 @@ class MessageReader:
             fields |= {key: value for key, value in data.items() if value is not None}
             data = None
         data = fields.pop("url", None) if data is None else data
+        check.not_built(f"{name}: the field", fields, ["uuid"])
         if data is None:
             raise RequestError(f"{name} is of type {show(kind)} but has no {kind}", name)
         media.append(MediaInput(modality, data, name, fields))

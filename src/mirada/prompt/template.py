@@ -55,9 +55,7 @@ class ChatTemplate:
             text = self._template.render(context, add_generation_prompt=add_generation_prompt)
         except Exception as error:  # a template is a program, and may raise anything
             raise RequestError(f"the chat template refuses these messages: {error}", "messages") from None
-        if continue_final_message and _MARK not in text:
-            raise RequestError("the chat template leaves out the final message", "continue_final_message")
-        return text[: text.rindex(_MARK)] if continue_final_message else text
+        return _cut_at_mark(text) if continue_final_message else text
 
     @functools.cached_property
     def takes_strings(self) -> bool:
@@ -77,9 +75,19 @@ class ChatTemplate:
 
 
 def _marked(message: Message) -> Message:
+    """The mark joins the last text, since a template may put something between parts. Its space shows trimming."""
     content = message.get("content") or ""
-    end = _MARK if isinstance(content, str) else [{"type": "text", "text": _MARK}]
-    return {**message, "content": content + end}  # type: ignore[operator]
+    if isinstance(content, str):
+        return {**message, "content": f"{content}{_MARK} "}
+    *parts, last = content if "text" in content[-1] else [*content, {"type": "text", "text": ""}]
+    return {**message, "content": [*parts, {**last, "text": f"{last['text']}{_MARK} "}]}
+
+
+def _cut_at_mark(text: str) -> str:
+    before, mark, after = text.rpartition(_MARK)
+    if not mark:
+        raise RequestError("the chat template leaves out the final message", "continue_final_message")
+    return before if after.startswith(" ") else before.rstrip()
 
 
 class _Generation(jinja2.ext.Extension):

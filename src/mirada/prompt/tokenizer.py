@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer, with the few methods that users of the reference's reach for."""
 
+import re
 import secrets
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from tokenizers import normalizers, pre_tokenizers
 
 from mirada.checkpoint.config import Config
 from mirada.checkpoint.files import Checkpoint
+from mirada.core.checks import check_request
 from mirada.core.errors import CheckpointError, RequestError
 from mirada.prompt.template import ChatTemplate, Message
 
@@ -19,6 +21,12 @@ The tokenizer looks for special tokens first and deletes the joiner after. It is
 template filter can change it, and is random so that no user can type it.
 """
 
+# A byte-level vocabulary spells a printable byte as itself, and the others with the characters from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
+_BYTE_OF |= {chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+_BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
+
 
 class Tokenizer:
     """Safe to use from many threads: nothing changes after it is made."""
@@ -26,6 +34,8 @@ class Tokenizer:
     def __init__(self, checkpoint: Checkpoint, chat_template: str | None) -> None:
         config = checkpoint.json("tokenizer_config.json")
         self._backend = _load(checkpoint, config)
+        self._join = " ".join if self._backend.decoder is None else self._backend.decoder.decode
+        self._byte_level, self._byte_fallback = self._join(["a\u0120"]) == "a ", self._join(["<0x61>"]) == "a"
         roles = {**checkpoint.json("special_tokens_map.json").values, **config.values}
         spellings = {role: token.get("content") if isinstance(token, dict) else token for role, token in roles.items()}
         self.special_tokens = {r: s for r, s in spellings.items() if r.endswith("_token") and isinstance(s, str)}
@@ -49,6 +59,17 @@ class Tokenizer:
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         return str(self._backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens))
 
+    def token_bytes(self, token_id: int) -> bytes:
+        """What a token adds in the middle of a text. It may be a part of a character."""
+        spelling = self._backend.id_to_token(token_id)
+        if spelling is None:  # a model's vocabulary may be padded
+            return b""
+        if self._byte_level and all(character in _BYTE_OF for character in spelling):
+            return bytes(_BYTE_OF[character] for character in spelling)
+        if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(spelling)):
+            return bytes.fromhex(byte[1])
+        return str(self._join(["a", spelling]))[1:].encode()  # a decoder may strip the first token's space
+
     def convert_tokens_to_ids(self, tokens: str | Sequence[str]) -> Any:
         """None for a token that is not in the vocabulary."""
         find = self._backend.token_to_id
@@ -57,6 +78,7 @@ class Tokenizer:
     def template(self, source: str | None = None) -> ChatTemplate:
         """The model's chat template, or the one given."""
         if source is not None:
+            check_request.that(isinstance(source, str), "chat_template", "a string", source)
             return ChatTemplate(source, self.special_tokens)
         if self._template is None:
             raise RequestError("this model has no chat template; give one with the chat_template setting", "messages")

@@ -1,5 +1,6 @@
 """Turns settings that were left open into budgets, for this model on this device."""
 
+import logging
 import math
 
 import torch
@@ -11,6 +12,8 @@ from mirada.layers.model import Model
 from mirada.ops.interface import Ops
 from mirada.scheduler.scheduler import Budgets
 
+logger = logging.getLogger(__name__)
+
 ENCODER_CACHE_BYTES = 256 << 20
 CPU_KV_BYTES = 4 << 30
 # On a CPU, larger steps are no faster per token, and every running stream waits for them.
@@ -21,6 +24,8 @@ GPU_WORKING_BYTES = 2 << 30
 
 def size_budgets(settings: Settings, ops: Ops, model: Model, context: int) -> Budgets:
     on_cpu = ops.device.type == "cpu"
+    if on_cpu and settings.gpu_memory_utilization != Settings.gpu_memory_utilization:
+        logger.warning("gpu_memory_utilization has no effect on a CPU; kv_cache_memory_bytes sizes the KV cache.")
     block_bytes = settings.block_size * sum(map(ops.cache_bytes_per_token, model.decoder.cache_kinds))
     longest = math.ceil(context / settings.block_size) * block_bytes
     if settings.kv_cache_memory_bytes:
