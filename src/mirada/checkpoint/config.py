@@ -40,6 +40,10 @@ class Config:
         check.number(self.path + key, value := self.get(key, default))
         return float(value)
 
+    def positive(self, key: str, default: float | None = None) -> float:
+        check.positive(self.path + key, value := self.get(key, default))
+        return float(value)
+
     def flag(self, key: str, default: bool | None = None) -> bool:
         check.flag(self.path + key, value := self.get(key, default))
         return bool(value)
@@ -59,8 +63,9 @@ class Config:
         """A number for each of red, green and blue; one number stands for all three."""
         value = self.get(key, default)
         items = value if isinstance(value, list) else [value] * 3
-        valid = len(items) == 3 and all(isinstance(item, int | float) for item in items)
-        check.that(valid, self.path + key, "three numbers", value)
+        check.that(len(items) == 3, self.path + key, "three numbers", value)
+        for item in items:
+            check.number(self.path + key, item)
         return tuple(items)
 
     def require(self, holds: bool, key: str, wanted: str) -> None:

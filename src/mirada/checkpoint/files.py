@@ -10,8 +10,9 @@ from mirada.checkpoint.config import Config
 from mirada.core.checks import show
 from mirada.core.errors import CheckpointError
 
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt"]
 _INDEX = "model.safetensors.index.json"
+# No more than is read: offline, a cache that lacks any match is refused, and other tools fill it with no more.
+_SMALL_FILES = ["*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.*", _INDEX]
 
 
 class Checkpoint:

@@ -1,8 +1,8 @@
 """Brings a model's files from the hub, or from its local cache when the hub cannot be reached."""
 
-import contextlib
 import sys
 from pathlib import Path
+from typing import Any
 
 from mirada.core.checks import show
 from mirada.core.errors import CheckpointError
@@ -12,14 +12,23 @@ def download(name: str, revision: str | None, patterns: list[str], progress: boo
     """The snapshot folder, with the files at its top level that match `patterns`."""
     import huggingface_hub as hub  # slow to import, and not needed for a local folder
     from huggingface_hub import errors
-    from huggingface_hub.utils.tqdm import disable_progress_bars
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Bar(tqdm):
+        """The client's own switch is for the whole process."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | ({} if progress else {"disable": True}))  # type: ignore[no-untyped-call]
 
     missing = f"model {show(name)} is not a folder here"
     if progress:
         print(f"Downloading the weights of {name}", file=sys.stderr)
     try:
-        with contextlib.nullcontext() if progress else disable_progress_bars():
-            return Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+        return Path(
+            hub.snapshot_download(
+                name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*", tqdm_class=Bar
+            )
+        )
     except errors.HFValidationError:
         raise CheckpointError(f"{missing}, nor a hub name such as HuggingFaceTB/SmolVLM-256M-Instruct") from None
     except errors.GatedRepoError:

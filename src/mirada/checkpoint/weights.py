@@ -35,7 +35,9 @@ class StoredWeights(Weights):
                 # Mapped pages would count as this process's memory, beside the packed copy.
                 file = safetensors.safe_open(path, "pt", backend="pread")
             except (safetensors.SafetensorError, OSError) as error:
-                raise CheckpointError(f"{path.name} is damaged: {_first_cut_tensor(path) or error}") from None
+                raise CheckpointError(f"{path.name} is damaged: {_damage(path) or error}") from None
+            if repeated := self._file_of.keys() & file.keys():
+                raise CheckpointError(f"tensor {min(repeated)} is stored twice: in {path.name} and in another shard")
             self._file_of.update(dict.fromkeys(file.keys(), file))
         self.names = self._file_of.keys()
         # Old checkpoints store the rotary frequencies, which the reference recomputes too.
@@ -81,10 +83,12 @@ class RandomWeights(Weights):
         return noise.bfloat16().repeat(math.ceil(count / self._PERIOD))[:count].view(shape)
 
 
-def _first_cut_tensor(path: Path) -> str | None:
-    """safetensors says only that a file is incomplete."""
+def _damage(path: Path) -> str | None:
+    """safetensors says only that a file is incomplete, or that its header is too large."""
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError), path.open("rb") as file:
-        header_size = min(int.from_bytes(file.read(8), "little"), 100 << 20)
+        if (start := file.read(8)) == b"version ":
+            return "it is a Git LFS pointer, so run git lfs pull"
+        header_size = min(int.from_bytes(start, "little"), 100 << 20)
         header, size = json.loads(file.read(header_size)), path.stat().st_size - 8 - header_size
         ends = [(entry["data_offsets"][1], name) for name, entry in header.items() if name != "__metadata__"]
         return f"it is cut off at tensor {min(end for end in ends if end[0] > size)[1]}"

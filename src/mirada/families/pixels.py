@@ -8,8 +8,7 @@ from mirada.layers.config import PatchConfig
 
 def read_patch(processor: Config, size: int, merge: int, mean: list[float], std: list[float]) -> PatchConfig:
     """`mean` and `std` are the family's defaults."""
-    scale = processor.number("rescale_factor", 1 / 255) if processor.flag("do_rescale", True) else 1.0
-    processor.require(scale > 0, "rescale_factor", "above 0")
+    scale = processor.positive("rescale_factor", 1 / 255) if processor.flag("do_rescale", True) else 1.0
     normalise = processor.flag("do_normalize", True)
     means = processor.per_channel("image_mean", mean) if normalise else (0.0,) * 3
     stds = processor.per_channel("image_std", std) if normalise else (1.0,) * 3

@@ -42,7 +42,7 @@ def read_decoder(config: Config) -> DecoderConfig:
             activation=config.choice("hidden_act", ACTIVATIONS),
             bias=config.flag("mlp_bias"),
         ),
-        eps=config.number("rms_norm_eps"),
+        eps=config.positive("rms_norm_eps"),
         rotary=rotary,
         tied=config.flag("tie_word_embeddings"),
     )

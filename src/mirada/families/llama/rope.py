@@ -49,7 +49,7 @@ def _yarn(rope: Config, theta: float, head_dim: int, factor: float, trained: int
         return head_dim * math.log(trained / (times * 2 * math.pi)) / (2 * math.log(theta))
 
     rope.require("mscale" not in rope, "mscale", "absent, as that variant of YaRN is not supported")
-    first, last = pair_that_turns(rope.number("beta_fast", 32)), pair_that_turns(rope.number("beta_slow", 1))
+    first, last = pair_that_turns(rope.positive("beta_fast", 32)), pair_that_turns(rope.positive("beta_slow", 1))
     if rope.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, head_dim - 1)

@@ -32,7 +32,7 @@ def read_vision(config: Config, processor: Config) -> VisionConfig:
             down="fc2",
             gate=None,
         ),
-        eps=vision.number("layer_norm_eps", 1e-6),
+        eps=vision.positive("layer_norm_eps", 1e-6),
         norms=("layer_norm1", "layer_norm2"),
         qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
         output="self_attn.out_proj",

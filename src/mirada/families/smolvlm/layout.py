@@ -45,10 +45,12 @@ class SmolVlmLayout(Layout):
         processor = checkpoint.processor("image_processor", "preprocessor_config.json")
         self.decoder = read_decoder(checkpoint.config)
         self.vision = read_vision(checkpoint.config, processor)
-        self.tile = checkpoint.config.section("vision_config").count("image_size", 224)
+        tower = checkpoint.config.section("vision_config")
+        self.tile = tower.count("image_size", 224)
+        tower.require(self.tile >= self.vision.patch.size, "image_size", "at least patch_size")
         self.side = self.tile // self.vision.patch.size
         merge = self.vision.patch.merge
-        checkpoint.config.require(self.side % merge == 0 < self.side, "scale_factor", f"a divisor of {self.side}")
+        checkpoint.config.require(self.side % merge == 0, "scale_factor", f"a divisor of {self.side}")
         tiles = processor.section("max_image_size")
         tiles.require(tiles.count("longest_edge", self.tile) == self.tile, "longest_edge", f"the tower's {self.tile}")
         self._tile_tokens = (self.side // merge) ** 2

@@ -1,0 +1,151 @@
+"""Downloading and the cache, against a small hub on loopback.
+
+The hub client reads its settings on import, so each load is a process of its own.
+"""
+
+import hashlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+NAME, COMMIT = "someone/model", "c0ffee00" * 5
+SHARDS = {"a": "model-1.safetensors", "b": "model-2.safetensors"}
+NEEDED = {
+    "config.json": '{"hidden_size": 7}',
+    "model.safetensors.index.json": json.dumps({"weight_map": SHARDS}),
+    **{file: f"weights of {tensor}" for tensor, file in SHARDS.items()},
+}
+FILES = NEEDED | dict.fromkeys(["trainer_state.json", "onnx/config.json", "consolidated.safetensors"], "{}")
+
+LOAD = """
+import sys
+from mirada.checkpoint.files import Checkpoint
+from mirada.core.errors import CheckpointError
+name, revision, parts = sys.argv[1:]
+try:
+    checkpoint = Checkpoint(name, revision or None)
+    print(checkpoint.config.count("hidden_size"))
+    for path in checkpoint.weight_files() if parts == "all" else ():
+        print(path.read_text())
+except CheckpointError as error:
+    sys.exit(str(error))
+"""
+LOADED = "7\nweights of a\nweights of b\n"
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = self.path.partition("?")[0]
+        if path in (f"/api/models/{NAME}", f"/api/models/{NAME}/revision/main"):
+            self.reply(json.dumps({"id": NAME, "sha": COMMIT}))
+        elif path == f"/api/models/{NAME}/tree/{COMMIT}":
+            listing = [{"type": "file", "path": f, "size": len(text), "oid": digest(text)} for f, text in FILES.items()]
+            self.reply(json.dumps(listing))
+        elif (file := path.removeprefix(f"/{NAME}/resolve/{COMMIT}/")) in FILES:
+            self.server.fetched.add(file)
+            self.reply(FILES[file], ETag=digest(FILES[file]), **{"X-Repo-Commit": COMMIT})
+        elif "/gated" in path:
+            self.reply("{}", 403, **{"X-Error-Code": "GatedRepo"})
+        else:
+            self.reply("{}", 404, **{"X-Error-Code": "RevisionNotFound" if NAME in path else "RepoNotFound"})
+
+    do_HEAD = do_GET
+
+    def reply(self, text, status=200, **headers):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(text), **headers}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(text.encode())
+
+    def log_message(self, *_):
+        pass
+
+
+def digest(text):
+    return hashlib.sha1(text.encode()).hexdigest()
+
+
+@pytest.fixture
+def hub():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.fetched = set()
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture(params=["offline", "unreachable"])
+def no_hub(request):
+    """The environment of a process that cannot use the hub."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))  # never listening, and nobody else can take the port
+        endpoint = {"HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}"}
+        yield {"HF_HUB_OFFLINE": "1"} if request.param == "offline" else endpoint
+
+
+@pytest.fixture
+def load(hub, tmp_path):
+    def load(name=NAME, revision="", parts="all", **changes):
+        kept = {
+            k: v for k, v in os.environ.items() if not k.startswith(("HF_", "HUGGING")) and "proxy" not in k.lower()
+        }
+        own = {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}"}
+        command = [sys.executable, "-c", LOAD, name, revision, parts]
+        return subprocess.run(command, env=kept | own | changes, capture_output=True, text=True)
+
+    return load
+
+
+def assert_refused(result, *words):
+    assert result.returncode == 1
+    assert all(word in result.stderr.splitlines()[-1] for word in words), result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_a_download_takes_only_what_is_needed_and_reports_to_stderr(hub, load):
+    configs = load(parts="configs")
+    assert (configs.stdout, configs.stderr) == ("7\n", "")
+    assert hub.fetched == set(NEEDED) - set(SHARDS.values())
+    first = load()
+    assert first.stdout == LOADED
+    assert f"Downloading the weights of {NAME}" in first.stderr and "100%" in first.stderr
+    assert hub.fetched == set(NEEDED)
+    hub.fetched.clear()
+    again = load(HF_HUB_DISABLE_PROGRESS_BARS="0")
+    assert (again.stdout, again.stderr, hub.fetched) == (LOADED, "", set())
+
+
+def test_without_the_hub_the_cache_serves_what_it_has(load, no_hub):
+    assert_refused(load(**no_hub), NAME, "cache")
+    load()
+    for revision in ("", COMMIT):
+        result = load(revision=revision, **no_hub)
+        assert (result.stdout, result.stderr) == (LOADED, "")
+
+
+def test_offline_with_the_configs_but_not_the_weights(load):
+    load(parts="configs")
+    assert_refused(load(HF_HUB_OFFLINE="1"), NAME, "cache")
+
+
+@pytest.mark.parametrize(
+    ("name", "revision", "message"),
+    [
+        ("someone/else", "", "the hub does not know it"),
+        ("someone/gated", "", "is gated"),
+        (NAME, "v9", "has no revision 'v9'"),
+        ("not a/hub/name", "", "nor a hub name"),
+    ],
+)
+def test_a_model_that_cannot_be_had(load, name, revision, message):
+    result = load(name, revision)
+    assert_refused(result, name, message)
+    assert result.stderr.count("\n") == 1
