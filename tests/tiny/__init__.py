@@ -14,10 +14,11 @@ __all__ = ["RECIPES", "Recipe", "build", "edit_json", "edit_weights"]
 RECIPES: dict[str, Recipe] = {**llama.RECIPES, **smolvlm.RECIPES}
 
 
-def build(name, folder, *, seed=0, dtype=None, shard_size="1GB", old_config=False, **options) -> Path:
+def build(name, folder, *, seed=0, dtype=None, shard_size="1GB", old_config=False, edit=None, **options) -> Path:
     """Writes a model with its tokenizer and processor. `options` go to the recipe, and most on to the config.
 
-    `old_config` gives the spelling of transformers 4, which most published checkpoints still have.
+    `old_config` gives the spelling of transformers 4, which most published checkpoints still have. `edit`
+    changes the dict of stored tensors in place.
     """
     recipe, folder = RECIPES[name], Path(folder)
     model, processor = recipe.make(**options)
@@ -26,4 +27,6 @@ def build(name, folder, *, seed=0, dtype=None, shard_size="1GB", old_config=Fals
     processor.save_pretrained(folder)
     if old_config:
         recipe.to_old_config(folder)
+    if edit:
+        edit_weights(folder, edit)
     return folder

@@ -10,6 +10,12 @@ def llama(**changes):
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**text_config(tokenizer, **changes))), tokenizer
 
 
+def _tied(head):
+    """Tied by the config, yet with a stored head."""
+    return {"tie_word_embeddings": True, "edit": lambda weights: weights.update({"lm_head.weight": head(weights)})}
+
+
+_TABLE = "model.embed_tokens.weight"
 # Trained contexts this short put frequencies below, inside and above the band that is blended.
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
 _ROPES = {
@@ -27,6 +33,9 @@ _ROPES = {
 VARIANTS = {
     "old-config": {"old_config": True},
     "tied": {"tie_word_embeddings": True},
+    "tied-with-a-copy": _tied(lambda weights: weights[_TABLE].clone()),
+    "tied-with-another-head": _tied(lambda weights: weights[_TABLE].flip(0)),
+    "tied-stored-as-the-head": _tied(lambda weights: weights.pop(_TABLE)),
     "attention-bias": {"attention_bias": True},
     "mlp-bias": {"mlp_bias": True},
     "head-dim": {"head_dim": 22, "num_attention_heads": 8, "num_key_value_heads": 1},

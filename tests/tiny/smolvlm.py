@@ -7,14 +7,17 @@ from tests.tiny.shared import CHATML_TOKENS, Recipe, byte_tokenizer, template, t
 PATCH = 4
 
 
-def smolvlm(side=6, scale_factor=2, tie_word_embeddings=False, text=None, image_processor=None):
-    """`side` is a tile's, in patches. `text` and `image_processor` are changes to those configs."""
+def smolvlm(side=6, margin=0, scale_factor=2, tie_word_embeddings=False, text=None, image_processor=None):
+    """`side` is a tile's, in patches, and `margin` its pixels beyond them.
+
+    `text` and `image_processor` are changes to those configs.
+    """
     labels = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
     marks = ["<global-img>", *labels, "<fake_token_around_image>", "<image>", "<end_of_utterance>"]
     tokenizer = byte_tokenizer(
         CHATML_TOKENS + marks, bos_token="<|im_start|>", eos_token="<end_of_utterance>", pad_token="<|im_end|>"
     )
-    tile = side * PATCH
+    tile = side * PATCH + margin
     config = transformers.Idefics3Config(
         text_config=text_config(tokenizer, model_type="llama", **(text or {})),
         vision_config={
@@ -53,9 +56,8 @@ VARIANTS = {
     "old-config": {"old_config": True},
     "tied": {"tie_word_embeddings": True},
     "tied-in-text-config": {"text": {"tie_word_embeddings": True}},
-    # The sides of the larger published towers, where the reference's bucketing of positions is not plain counting.
-    "side-26": {"side": 26},
-    "side-27": {"side": 27, "scale_factor": 3},
+    "side-25": {"side": 25, "scale_factor": 5},  # where the reference's patch positions are not plain counting
+    "side-27": {"side": 27, "margin": 3, "scale_factor": 3},  # as in the larger published towers
     "unnormalised": {"image_processor": {"do_normalize": False, "rescale_factor": 0.01, "resample": 2}},
 }
 

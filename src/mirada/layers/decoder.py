@@ -75,10 +75,11 @@ class Decoder:
 
 
 def _load_vocabulary(inner: Loader, outer: Loader, config: DecoderConfig) -> tuple[Linear, Linear]:
-    table = inner.projection("embed_tokens", config.vocabulary, config.width, bias=False)
-    head = table
-    if not config.tied or outer.has("lm_head.weight"):  # as in the reference, a stored head wins over the config
-        head = outer.projection("lm_head", config.vocabulary, config.width, bias=False)
+    """The embedding and the head. As in the reference, tied ones may be stored as either, or as both and differ."""
+    places = [(inner, "embed_tokens"), (outer, "lm_head")]
+    if config.tied:
+        places = [(loader, name) for loader, name in places if loader.has(f"{name}.weight")] or places[:1]
+    table, *head = (loader.projection(name, config.vocabulary, config.width, bias=False) for loader, name in places)
     embedding = Linear(inner.ops, [table])
-    shared = head is table or (config.tied and torch.equal(head.weight, table.weight))
-    return embedding, embedding if shared else Linear(inner.ops, [head])
+    shared = not head or (config.tied and torch.equal(head[0].weight, table.weight))
+    return embedding, embedding if shared else Linear(inner.ops, head)

@@ -1,0 +1,88 @@
+"""The published SmolVLM and SmolLM2, with their real weights, against transformers."""
+
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+from PIL import Image, ImageDraw
+
+from benchmarks.precision import Reference, ask, compare
+from mirada import LLM, SamplingParams
+from mirada.prompt.builder import Chat
+
+SMOLLM, SMOLVLM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
+PHOTO = Path(__file__).parents[2] / "shared" / "media" / "coffee.png"
+KL_BOUND = 0.0005
+# Whitespace before a digit is where the reference's tokenizer departs from tokenizer.json.
+TEXTS = ["Add  12 and\n\n345, then   6.78\t9", " 1\n2 \n 3 ", "I'll pay 1,000€ — naïve? 你好 🙂\r\n", "x<|im_end|>1"]
+
+
+@pytest.fixture(scope="module")
+def published(request):
+    name = request.param
+    try:
+        folder = huggingface_hub.snapshot_download(
+            name, allow_patterns=["*config.json", "*token*.json", "chat_template.*", "*.safetensors"]
+        )
+    except OSError as error:
+        pytest.skip(f"{name} is not in the cache and cannot be downloaded: {error}")
+    with LLM(name, dtype="float32", device="cpu") as exact, LLM(name, device="cpu") as default:
+        yield Reference(folder), exact, default
+
+
+def shapes():
+    picture = Image.new("RGB", (480, 360), "skyblue")
+    pen = ImageDraw.Draw(picture)
+    pen.rectangle((0, 270, 480, 360), "green")
+    pen.rectangle((90, 170, 230, 290), "red")
+    pen.polygon([(75, 170), (160, 95), (245, 170)], "brown")
+    pen.ellipse((350, 30, 430, 110), "yellow")
+    return picture
+
+
+def check_logprobs(published, messages, **options):
+    reference, exact, default = published
+    params = SamplingParams(temperature=0, max_tokens=32)
+    result = compare(exact, reference, messages, params.clone(max_tokens=8, prompt_logprobs=0), **options)
+    assert result.largest_error < 1e-3
+    result = compare(default, reference, messages, params, **options)
+    assert len(result.kl) >= 16, "too short an answer for a mean"
+    assert result.kl.mean() <= KL_BOUND
+
+
+def check_prompt_ids(published):
+    reference, llm, _ = published
+    for text in TEXTS:
+        messages = [{"role": role, "content": text} for role in ("user", "assistant", "user")]
+        [output] = llm.chat(messages, SamplingParams(max_tokens=1))
+        assert output.prompt_token_ids == reference.inputs(messages)["input_ids"][0].tolist(), text
+
+
+@pytest.mark.parametrize("published", [SMOLLM], indirect=True)
+class TestSmolLm:
+    def test_prompt_ids(self, published):
+        check_prompt_ids(published)
+
+    def test_logprobs(self, published):
+        check_logprobs(published, [{"role": "user", "content": "Explain in 3 sentences why the sky is blue."}])
+
+
+@pytest.mark.parametrize("published", [SMOLVLM], indirect=True)
+class TestSmolVlm:
+    def test_prompt_ids(self, published):
+        check_prompt_ids(published)
+
+    def test_prompt_ids_of_a_tiled_picture(self, published):
+        reference, llm, _ = published
+        messages = ask("Count to\n\n3:", shapes(), "1 or 2?")
+        prompt = llm._prompts.build(Chat(messages=messages))  # answering would encode all 13 tiles
+        assert prompt.token_ids == reference.inputs(messages)["input_ids"][0].tolist()
+
+    def test_logprobs_on_one_tile(self, published):
+        check_logprobs(published, ask(shapes(), "Describe this picture in detail."), do_image_splitting=False)
+
+    @pytest.mark.long
+    def test_logprobs_on_a_photo(self, published):
+        if not PHOTO.exists():
+            pytest.skip(f"there is no photo at {PHOTO}")
+        check_logprobs(published, ask(Image.open(PHOTO).convert("RGB"), "Describe this picture in detail."))
