@@ -57,8 +57,10 @@ class AsyncLLM(Engine):
         request_id: str | None = None,
         *,
         priority: int = 0,
+        stream: bool = True,
     ) -> Stream:
-        return self._stream(prompt, sampling_params, request_id, priority)
+        """With `stream=False`, only the finished output is given."""
+        return self._stream(prompt, sampling_params, request_id, priority, stream)
 
     def chat(
         self,
@@ -67,6 +69,7 @@ class AsyncLLM(Engine):
         request_id: str | None = None,
         *,
         priority: int = 0,
+        stream: bool = True,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -81,7 +84,7 @@ class AsyncLLM(Engine):
             mm_processor_kwargs=mm_processor_kwargs,
             cache_salt=cache_salt,
         )
-        return self._stream(chat, sampling_params, request_id, priority)
+        return self._stream(chat, sampling_params, request_id, priority, stream)
 
     async def abort(self, request_id: str) -> None:
         """The request's stream ends with the finish reason "abort". An unknown id is ignored."""
@@ -100,7 +103,9 @@ class AsyncLLM(Engine):
     async def reset_mm_cache(self) -> None:
         await asyncio.to_thread(self._reset_mm_cache)
 
-    async def _stream(self, given: Any, params: SamplingParams | None, request_id: str | None, priority: int) -> Stream:
+    async def _stream(
+        self, given: Any, params: SamplingParams | None, request_id: str | None, priority: int, streamed: bool
+    ) -> Stream:
         self._loop.check_health()
         checked, name = self._checked(params, priority), request_id or uuid.uuid4().hex
         if name in self._open:
@@ -108,7 +113,7 @@ class AsyncLLM(Engine):
         mailbox = self._open[name] = _Mailbox()
 
         def prepare() -> Request:
-            return self._request(self._prompts.build(given), checked, mailbox.put, priority, name, streamed=True)
+            return self._request(self._prompts.build(given), checked, mailbox.put, priority, name, streamed)
 
         try:
             request = mailbox.request = await asyncio.to_thread(prepare)

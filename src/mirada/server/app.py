@@ -40,7 +40,7 @@ def create_app(engine: "AsyncLLM", model: str) -> FastAPI:
         reply = ChatReply(request, model, engine.get_tokenizer())
 
         async def respond() -> Response:
-            outputs = engine.chat(request.messages, request.params, reply.id, **request.options)
+            outputs = engine.chat(request.messages, request.params, reply.id, stream=request.stream, **request.options)
             return EventStream(reply.events(outputs)) if request.stream else json_response(await reply.whole(outputs))
 
         return WhileConnected(respond)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mirada.core.cache import CacheKind
 from mirada.ops.activation import Activation
-from mirada.ops.cpu.memory import Arena, untouched
+from mirada.ops.cpu.memory import Arena, aligned, untouched
 from mirada.ops.cpu.recording import Buffers, OnlyViews
 from mirada.ops.interface import Batch, Cache, Matrix, Ops, Projection
 
@@ -157,7 +157,9 @@ class CpuOps(Ops):
         return _Replay(self._kernels, tape, result, alive)
 
     def _empty(self, shape: Sequence[int]) -> Tensor:
-        return torch.empty(shape, dtype=self.dtype) if self._recorded is None else self._buffers.take(shape)
+        if self._recorded is not None:
+            return self._buffers.take(shape)
+        return torch.from_numpy(aligned(math.prod(shape)).reshape(shape))
 
     def _run(self, kernel: Callable[..., None], *arguments: object) -> None:
         if self._recorded is not None:

@@ -1,4 +1,4 @@
-"""Zeroed memory for weights and caches, straight from the operating system."""
+"""Memory for weights, caches and activations."""
 
 import contextlib
 import math
@@ -23,6 +23,16 @@ def _map(size: int, advice: str) -> mmap.mmap:
 def untouched(shape: tuple[int, ...], dtype: npt.DTypeLike) -> npt.NDArray[Any]:
     """An array that takes memory only where it is written, in small pages."""
     return np.frombuffer(_map(math.prod(shape) * np.dtype(dtype).itemsize, "MADV_NOHUGEPAGE"), dtype).reshape(shape)
+
+
+def aligned(count: int) -> npt.NDArray[np.float32]:
+    """Floats that start on a cache line.
+
+    torch asks the C library to align them. glibc then cannot fit a request into a freed block of the same
+    size, and the heap grows by hundreds of megabytes over a few photos.
+    """
+    array = np.empty(count + _LINE // 4, np.float32)
+    return array[-array.ctypes.data % _LINE // 4 :][:count]
 
 
 class Arena:

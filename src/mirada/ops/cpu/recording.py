@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from mirada.ops.cpu.memory import aligned
+
 # Calls that describe a tensor, and calls that usually give another view of the same memory.
 _QUERIES = {"__get__", "__len__", "size", "dim", "numel", "stride", "numpy", "untyped_storage"}
 _VIEWS = {"__getitem__", "view", "reshape", "flatten", "unflatten", "split", "chunk", "narrow", "unsqueeze"}
@@ -31,7 +33,7 @@ class Buffers:
     def take(self, shape: Sequence[int]) -> Tensor:
         count = math.prod(shape)
         size = 1 << count.bit_length()
-        buffer = self._free[size].pop() if self._free[size] else np.empty(size, np.float32)
+        buffer = self._free[size].pop() if self._free[size] else aligned(size)
         self._by_address[buffer.ctypes.data] = buffer
         lease = buffer[:count].reshape(shape)  # lives as long as the tensor or any view of it
         weakref.finalize(lease, self._free[size].append, buffer).atexit = False
