@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/vector.h>
 
 #include <functional>
 #include <optional>
@@ -76,6 +77,23 @@ struct OwnedMatrix {
   }
 };
 
+struct OwnedExperts {
+  std::vector<OwnedMatrix> owners;
+  std::vector<Matrix> up, down;
+
+  OwnedExperts(const std::vector<OwnedMatrix>& ups, const std::vector<OwnedMatrix>& downs) : owners(ups) {
+    require(!ups.empty() && ups.size() == downs.size(), "Experts: each expert needs both matrices");
+    const Matrix& first = ups[0].view;
+    for (size_t i = 0; i < ups.size(); ++i) {
+      owners.push_back(downs[i]);
+      const Matrix &a = up.emplace_back(ups[i].view), &b = down.emplace_back(downs[i].view);
+      require(a.inputs == first.inputs && a.outputs == first.outputs && a.integer == first.integer && b.inputs == a.outputs &&
+                  b.outputs == a.inputs && b.integer == a.integer,
+              "Experts: all must have the same sizes and arithmetic");
+    }
+  }
+};
+
 // Calls with their arguments bound. It holds addresses only: its owner keeps the arrays alive.
 struct Tape {
   std::vector<std::function<void(Pool&)>> calls;
@@ -117,6 +135,22 @@ class Kernels {
     require(size(x, 1) == matrix.view.inputs && has_shape(out, {size(x, 0), matrix.view.outputs}),
             "linear: x is [rows, inputs] and out is [rows, outputs]");
     submit(MIRADA_ISA::linear, rows_of(x), matrix.view, activation, accumulate, rows_of(out));
+  }
+
+  void route(Array<const float, 2> logits, bool renormalise, Array<int32_t, 2> chosen, Array<float, 2> weights) {
+    const int64_t rows = size(logits, 0), count = size(chosen, 1);
+    require(count > 0 && count <= size(logits, 1) && size(chosen, 0) == rows && has_shape(weights, {rows, count}),
+            "route: chosen and weights are [rows, 1 to the number of experts]");
+    submit(MIRADA_ISA::route, rows_of(logits), renormalise, rows_of(chosen), rows_of(weights));
+  }
+
+  void experts(Array<const float, 2> x, const OwnedExperts& all, Activation activation, Array<const int32_t, 2> chosen,
+               Array<const float, 2> weights, Array<float, 2> out) {
+    const int64_t rows = size(x, 0), width = all.up[0].inputs;
+    require(size(x, 1) == width && has_shape(out, {rows, width}) && size(chosen, 0) == rows && has_shape(weights, {rows, size(chosen, 1)}),
+            "experts: x and out are [rows, width], and chosen and weights are [rows, experts per row]");
+    submit(MIRADA_ISA::experts, rows_of(x), Experts{all.up.data(), all.down.data(), int64_t(all.up.size())}, activation, rows_of(chosen),
+           rows_of(weights), rows_of(out));
   }
 
   void norm(Array<float, 3> x, Floats weight, std::optional<Floats> bias, double eps, Array<float, 3> out) {
@@ -226,6 +260,7 @@ void define_module(nb::module_& module) {
            nb::arg().noconvert(), nb::arg(), nb::arg())
       .def_prop_ro("outputs", [](const OwnedMatrix& matrix) { return matrix.view.outputs; })
       .def_prop_ro("inputs", [](const OwnedMatrix& matrix) { return matrix.view.inputs; });
+  nb::class_<OwnedExperts>(module, "Experts").def(nb::init<const std::vector<OwnedMatrix>&, const std::vector<OwnedMatrix>&>());
   nb::class_<Tape>(module, "Tape");
   nb::class_<Kernels> kernels(module, "Kernels");
   kernels.def(nb::init<int>())
@@ -235,6 +270,8 @@ void define_module(nb::module_& module) {
   define(kernels, "pack", &Kernels::pack);
   define(kernels, "embed", &Kernels::embed);
   define(kernels, "linear", &Kernels::linear);
+  define(kernels, "route", &Kernels::route);
+  define(kernels, "experts", &Kernels::experts);
   define(kernels, "norm", &Kernels::norm);
   define(kernels, "rotary_table", &Kernels::rotary_table);
   define(kernels, "rotate", &Kernels::rotate);

@@ -54,6 +54,20 @@ void embed(Pool& pool, const Matrix& table, const int32_t* ids, Rows<float> out)
 // out = activation(x W + bias), times the second part's product if there is one; added to out if `accumulate`.
 void linear(Pool& pool, Rows<const float> x, const Matrix& matrix, Activation activation, bool accumulate, Rows<float> out);
 
+// ---- experts.cpp
+
+// Each expert is a gated matrix and the matrix after it; all experts have the same sizes.
+struct Experts {
+  const Matrix *up, *down;
+  int64_t count;
+};
+
+// The largest logits of each row, the first among equals, with their softmax over the row or, if `renormalise`, over themselves.
+void route(Pool& pool, Rows<const float> logits, bool renormalise, Rows<int32_t> chosen, Rows<float> weights);
+// Adds to each row of `out` the weighted outputs of its chosen experts.
+void experts(Pool& pool, Rows<const float> x, Experts experts, Activation activation, Rows<const int32_t> chosen, Rows<const float> weights,
+             Rows<float> out);
+
 // ---- norm.cpp
 
 // Normalises each head. With a bias it is a layer norm; without, the mean is left in.

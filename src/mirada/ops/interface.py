@@ -1,9 +1,9 @@
 """The operations that models are written in. Each back end implements all of them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NewType
+from typing import Any, NamedTuple, NewType
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ from mirada.ops.activation import Activation
 
 Matrix = NewType("Matrix", object)
 """A packed weight. Only the back end that made it can read it."""
+Experts = NewType("Experts", object)
+"""The packed weights of a layer's experts."""
 Cache = NewType("Cache", object)
 """One layer's keys and values, in the layout of the back end that made it."""
 
@@ -43,6 +45,19 @@ class Projection:
     bias: Tensor | None = None
 
 
+class Expert(NamedTuple):
+    gate: Projection
+    up: Projection
+    down: Projection
+
+
+class Routing(NamedTuple):
+    chosen: Tensor
+    """[rows, experts per row] int32"""
+    weights: Tensor
+    """[rows, experts per row] float32"""
+
+
 class Ops(ABC):
     """Activations have `dtype` and live on `device`. Indices are int32."""
 
@@ -55,6 +70,10 @@ class Ops(ABC):
     @abstractmethod
     def pack(self, projections: Sequence[Projection], gate: Projection | None = None) -> Matrix:
         """One matrix whose outputs are those of `projections`, side by side, optionally with a gate of that size."""
+
+    @abstractmethod
+    def pack_experts(self, experts: Iterable[Expert]) -> Experts:
+        """Takes them one at a time, so that a layer is never in memory twice."""
 
     def constant(self, values: Tensor) -> Tensor:
         """Values as the operations take them: norm weights, tables to add, inputs."""
@@ -84,6 +103,14 @@ class Ops(ABC):
 
         With `add_to`, the result is added to that tensor in place, and it is returned.
         """
+
+    @abstractmethod
+    def route(self, logits: Tensor, count: int, renormalise: bool) -> Routing:
+        """The `count` largest of each row of [rows, experts], with their softmax over the row or over themselves."""
+
+    @abstractmethod
+    def experts(self, x: Tensor, experts: Experts, activation: Activation, routing: Routing, add_to: Tensor) -> Tensor:
+        """Adds to each row of `add_to`, in place, the weighted outputs of its experts for that row of x."""
 
     @abstractmethod
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:

@@ -1,7 +1,7 @@
 import importlib
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, cast
@@ -15,7 +15,7 @@ from mirada.core.cache import CacheKind
 from mirada.ops.activation import Activation
 from mirada.ops.cpu.memory import Arena, aligned, untouched
 from mirada.ops.cpu.recording import Buffers, OnlyViews
-from mirada.ops.interface import Batch, Cache, Matrix, Ops, Projection
+from mirada.ops.interface import Batch, Cache, Expert, Experts, Matrix, Ops, Projection, Routing
 
 PANEL = 16
 
@@ -84,6 +84,10 @@ class CpuOps(Ops):
                 first += len(projection.weight)
         return Matrix(matrix)
 
+    def pack_experts(self, experts: Iterable[Expert]) -> Experts:
+        pairs = [(self.pack([expert.up], expert.gate), self.pack([expert.down])) for expert in experts]
+        return Experts(self._module.Experts(*zip(*pairs, strict=True)))
+
     def new_cache(self, kind: CacheKind, slots: int) -> Cache:
         shape = (kind.heads, slots // PANEL, 2, _panels(kind.head_dim) * PANEL, PANEL)
         return Cache(untouched(shape, self._cache_dtype))
@@ -112,6 +116,16 @@ class CpuOps(Ops):
         out = self._empty((x.shape[0], cast(Any, matrix).outputs)) if add_to is None else add_to
         self._run(self._kernels.linear, x, matrix, self._activations[activation], add_to is not None, out)
         return out
+
+    def route(self, logits: Tensor, count: int, renormalise: bool) -> Routing:
+        shape = (logits.shape[0], count)
+        routing = Routing(self._empty(shape).view(torch.int32), self._empty(shape))
+        self._run(self._kernels.route, logits, renormalise, *routing)
+        return routing
+
+    def experts(self, x: Tensor, experts: Experts, activation: Activation, routing: Routing, add_to: Tensor) -> Tensor:
+        self._run(self._kernels.experts, x, experts, self._activations[activation], *routing, add_to)
+        return add_to
 
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
         out = self._empty(x.shape)

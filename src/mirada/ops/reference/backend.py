@@ -1,5 +1,5 @@
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import cast
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mirada.core.cache import CacheKind
 from mirada.ops.activation import Activation
-from mirada.ops.interface import Batch, Cache, Matrix, Ops, Projection
+from mirada.ops.interface import Batch, Cache, Expert, Experts, Matrix, Ops, Projection, Routing
 
 ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
@@ -34,6 +34,9 @@ class ReferenceOps(Ops):
     def pack(self, projections: Sequence[Projection], gate: Projection | None = None) -> Matrix:
         return Matrix(_Matrix(self._join(projections), gate and self._join([gate])))
 
+    def pack_experts(self, experts: Iterable[Expert]) -> Experts:
+        return Experts([(self.pack([expert.up], expert.gate), self.pack([expert.down])) for expert in experts])
+
     def _join(self, parts: Sequence[Projection]) -> Projection:
         weight = torch.cat([self.constant(part.weight) for part in parts])
         if all(part.bias is None for part in parts):
@@ -57,6 +60,19 @@ class ReferenceOps(Ops):
         y, activate = F.linear(x, main.weight, main.bias), ACTIVATIONS[activation]
         y = activate(F.linear(x, gate.weight, gate.bias)) * y if gate else activate(y)
         return y if add_to is None else add_to.add_(y)
+
+    def route(self, logits: Tensor, count: int, renormalise: bool) -> Routing:
+        weights, chosen = logits.float().softmax(dim=1).topk(count)
+        return Routing(chosen.int(), weights / weights.sum(dim=1, keepdim=True) if renormalise else weights)
+
+    def experts(self, x: Tensor, experts: Experts, activation: Activation, routing: Routing, add_to: Tensor) -> Tensor:
+        total = torch.zeros_like(x, dtype=torch.float32)
+        for expert in routing.chosen.unique().tolist():
+            up, down = cast(list[tuple[Matrix, Matrix]], experts)[expert]
+            rows, places = torch.where(routing.chosen == expert)
+            y = self.linear(self.linear(x[rows], up, activation), down)
+            total.index_add_(0, rows, y * routing.weights[rows, places, None])
+        return add_to.add_(total)
 
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
         if bias is not None:
