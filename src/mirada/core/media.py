@@ -24,6 +24,19 @@ class ImageProbe:
     warnings: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True, eq=False)
+class VideoProbe:
+    size: Size
+    """After turning the frames upright."""
+    times: npt.NDArray[np.float64]
+    """When each frame appears, in seconds, rising. A file's first frame is at 0."""
+    duration: float
+    """Of the whole clip, from time 0. For frames at a constant rate, their number over that rate."""
+    sampled: bool | None = False
+    """Whether the frames have already been picked from the clip; None if their metadata does not say."""
+    warnings: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True, kw_only=True)
 class MediaPlan:
     """All that is decided about an item before its pixels are touched. A family may add fields."""
@@ -35,6 +48,10 @@ class MediaPlan:
     size: Size
     units: int
     warnings: tuple[str, ...] = ()
+    timestamps: tuple[float, ...] | None = None
+    """When each frame that the model sees appears in the clip, in seconds."""
+    temporal_factor: float | None = None
+    """Where the family scales time: how far the time position moves from one unit to the next."""
 
     def report(self) -> dict[str, Any]:
         """The public fields that apply to this item, as JSON values."""

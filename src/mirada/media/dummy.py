@@ -1,0 +1,22 @@
+"""Made-up media, for measuring and checking a model without a user's files. It enters as any user's item would."""
+
+from typing import Any
+
+import numpy as np
+
+from mirada.core.media import Pixels, Size
+
+
+def dummy_image(size: Size, seed: int = 0) -> Pixels:
+    """[height, width, 3]: smooth waves of colour, different for each seed and in each corner."""
+    rows, columns = np.mgrid[: size.height, : size.width].astype(np.float32)[..., None] / max(size)
+    across, down, phase = np.random.default_rng(seed).uniform(2, 20, (3, 3)).astype(np.float32)
+    pixels: Pixels = (127.5 + 127 * np.sin(across * columns + down * rows**2 + phase)).astype(np.uint8)
+    return pixels
+
+
+def dummy_video(size: Size, count: int, fps: float) -> tuple[Pixels, dict[str, Any]]:
+    """Frames with their metadata, since no video is accepted without."""
+    frames = np.stack([dummy_image(size, seed) for seed in range(count)])
+    metadata = {"fps": fps, "duration": count / fps, "total_num_frames": count, "frames_indices": list(range(count))}
+    return frames, metadata | {"do_sample_frames": False}

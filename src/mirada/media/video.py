@@ -1,0 +1,31 @@
+"""Opens a video: a file, or frames that come with their metadata."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from mirada.core.errors import RequestError
+from mirada.media.image import Picture
+from mirada.media.sources import is_source
+from mirada.media.video_given import HOW_TO_PASS, GivenFrames
+from mirada.media.video_item import ProbeChanged, VideoItem
+
+__all__ = ["ProbeChanged", "VideoItem", "open_video"]
+
+
+def open_video(item: Any) -> VideoItem:
+    """From a path, URL, bytes or (frames, metadata)."""
+    if isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[1], Mapping):
+        return GivenFrames(*item)
+    if _is_bare_frames(item):
+        raise RequestError(f"video frames need metadata, since there is no default frame rate; {HOW_TO_PASS}")
+    if not is_source(item):
+        raise RequestError(f"a video is a path, URL, bytes or (frames, metadata), not {type(item).__name__}")
+    from mirada.media.video_file import VideoFile  # imports av, which is slow
+
+    return VideoFile(item)
+
+
+def _is_bare_frames(item: Any) -> bool:
+    if isinstance(item, str):
+        return item[:16].lower() in ("data:video/jpeg;", "data:video/jpeg,")
+    return isinstance(item, tuple | list | Picture) or hasattr(item, "__array__")

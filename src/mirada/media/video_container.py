@@ -1,0 +1,120 @@
+"""Opens a video file with FFmpeg, which may read that file and nothing else."""
+
+import contextlib
+import io
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+import av
+from av.container import InputContainer
+from av.stream import Discard, Disposition
+
+from mirada.core.checks import show
+from mirada.core.errors import RequestError
+from mirada.core.media import Size
+from mirada.media.sources import Source, read_source
+from mirada.media.video_item import MAX_FRAME_PIXELS, check_size
+
+# FFmpeg knows more, but some of those are playlists that name other files and URLs.
+CONTAINERS = ("mp4", "mov", "matroska", "webm", "avi", "mpegts", "mpeg", "flv", "asf", "ogg", "mxf", "dv", "ivf")
+FORMATS = (*CONTAINERS, "yuv4mpegpipe", "gif", "apng", "h264", "hevc", "mpegvideo", "m4v")
+DECODER_OPTIONS = {"max_pixels": str(MAX_FRAME_PIXELS)}
+# PyAV raises IndexError at the end of a file in which a new stream appeared.
+READ_ERRORS = (av.FFmpegError, IndexError)
+
+_STILL_BRANDS = ("heic", "heix", "mif1", "avif")  # these open as MP4, with a stream for each tile
+
+Content = Path | bytes
+
+
+class Track(NamedTuple):
+    container: InputContainer
+    stream: av.VideoStream
+
+    def is_format(self, *names: str) -> bool:
+        return not set(names).isdisjoint(self.container.format.name.split(","))
+
+    def packets(self) -> "Iterator[av.Packet[av.VideoStream]]":
+        """From the current position to the end, or to where the file can no longer be read."""
+        with contextlib.suppress(*READ_ERRORS):
+            for packet in self.container.demux(self.stream):
+                if packet.size:
+                    yield packet
+
+    def seek(self, stamp: int) -> bool:
+        """Goes to about that time, if the format can."""
+        try:
+            self.container.seek(stamp, stream=self.stream)
+        except av.FFmpegError:
+            return False
+        return True
+
+
+def content_of(source: Source) -> Content:
+    """A regular file stays where it is, so that its size does not matter."""
+    name = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+    if name is not None and not re.match(r"data:|https?://", name, re.IGNORECASE):
+        with contextlib.suppress(OSError, ValueError, RuntimeError):  # read_source says what is wrong
+            path = Path(url2pathname(urlsplit(name).path) if name.lower().startswith("file://") else name).expanduser()
+            if path.is_file() and path.stat().st_size:
+                return path.absolute()
+    return read_source(source)
+
+
+@contextlib.contextmanager
+def open_track(content: Content) -> Iterator[Track]:
+    with _open_file(content) as file, _open_container(file) as container:
+        stream = _main_stream(container)
+        for other in container.streams:
+            if other.index != stream.index:
+                other.discard = Discard.all
+        stream.codec_context.options = dict(DECODER_OPTIONS)
+        yield Track(container, stream)
+
+
+class _Reader:
+    """Has no name, so the content alone decides the format; and fails quietly, as PyAV prints what it catches."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.read, self.tell = file.read, file.tell
+
+    def seek(self, offset: int, whence: int) -> int:
+        try:
+            return self._file.seek(offset, whence)
+        except (OSError, ValueError, OverflowError):
+            return -1
+
+
+def _open_file(content: Content) -> BinaryIO:
+    try:
+        return io.BytesIO(content) if isinstance(content, bytes) else content.open("rb", buffering=0)
+    except OSError as error:
+        raise RequestError(f"cannot read {show(str(content))}: {error.strerror}") from None
+
+
+def _open_container(file: BinaryIO) -> InputContainer:
+    allowed = {"format_whitelist": ",".join(FORMATS), "protocol_whitelist": "none"}
+    try:
+        return av.open(_Reader(file), "r", container_options=allowed, metadata_errors="replace")
+    except av.FFmpegError:
+        raise RequestError(f"not a video in a known format ({', '.join(FORMATS)}), or its header is lost") from None
+
+
+def _main_stream(container: InputContainer) -> av.VideoStream:
+    if container.metadata.get("major_brand") in _STILL_BRANDS:
+        raise RequestError("the file is an image, not a video")
+    streams = [stream for stream in container.streams.video if not stream.disposition & Disposition.attached_pic]
+    if not streams:
+        raise RequestError("the file has no video" + ", only sound" * bool(container.streams.audio))
+    streams = [stream for stream in streams if stream.codec_context is not None]
+    if not streams:
+        raise RequestError("the video's codec is not supported")
+    stream = max(streams, key=lambda s: (bool(s.disposition & Disposition.default), s.width * s.height))
+    check_size(Size(stream.width, stream.height))
+    return stream

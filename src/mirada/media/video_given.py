@@ -1,0 +1,147 @@
+"""Frames that the user has decoded, timed by their metadata."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mirada.core.checks import check_request as check
+from mirada.core.checks import is_int
+from mirada.core.errors import RequestError
+from mirada.core.media import Size, VideoProbe
+from mirada.media.image import ImageItem, Picture
+from mirada.media.video_item import VideoItem, check_count, check_duration, check_size
+
+KEYS = ("fps", "duration", "total_num_frames", "frames_indices", "do_sample_frames", "video_backend", "width", "height")
+HOW_TO_PASS = (
+    'pass (frames, {"fps": 30.0}), or for frames picked from a clip '
+    '(frames, {"fps": 30.0, "frames_indices": [0, 15, 30], "total_num_frames": 45})'
+)
+_MAX_INDEX = 2**53  # exact as a float
+
+
+class GivenFrames(VideoItem):
+    def __init__(self, frames: Any, metadata: Mapping[str, Any]) -> None:
+        check.names("video metadata key", metadata, KEYS)
+        given = {key: metadata[key] for key in metadata if metadata[key] is not None}
+        _check_values(given)
+        self._frames = _split(frames)
+        fps, indices = float(given["fps"]), _indices(given, len(self._frames))
+        duration = _duration(given, indices)
+        check_duration(duration)
+        sampled = not given["do_sample_frames"] if "do_sample_frames" in given else None
+        self.probe = VideoProbe(_common_size(self._frames), np.array(indices, np.float64) / fps, duration, sampled)
+
+    def frames(self, times: Sequence[float]) -> Iterator[Picture]:
+        for place in self._places(times):
+            frame = self._frames[place]
+            if _is_float(frame) and 0 <= frame.min() <= frame.max() <= 1 and self._floats_pass_one:
+                frame = np.rint(frame).astype(np.uint8)  # a dark frame, which alone would be read as 0 to 1
+            yield ImageItem(frame).decode()
+
+    @functools.cached_property
+    def _floats_pass_one(self) -> bool:
+        return any(_is_float(frame) and frame.max() > 1 for frame in self._frames)
+
+
+def _is_float(frame: Any) -> bool:
+    return isinstance(frame, np.ndarray) and frame.dtype.kind == "f"
+
+
+def _check_values(given: Mapping[str, Any]) -> None:
+    if "fps" not in given:
+        raise RequestError(f"the video metadata needs fps, since there is no default frame rate; {HOW_TO_PASS}", "fps")
+    check.positive("fps", given["fps"])
+    if "duration" in given:
+        check.positive("duration", given["duration"])
+    if "total_num_frames" in given:
+        check.integer("total_num_frames", given["total_num_frames"], 1, _MAX_INDEX)
+    if "do_sample_frames" in given:
+        check.flag("do_sample_frames", given["do_sample_frames"])
+
+
+def _indices(given: Mapping[str, Any], count: int) -> list[int]:
+    if "frames_indices" not in given:
+        _check_whole_clip(given, count)
+        return list(range(count))
+    name, indices = "frames_indices", given["frames_indices"]
+    indices = indices.tolist() if hasattr(indices, "tolist") else indices
+    check.that(isinstance(indices, list | tuple | range), name, "a list of integers", indices)
+    if len(indices) != count:
+        raise RequestError(f"{name} has {len(indices)} entries for {count} frames", name)
+    check.that(all(map(is_int, indices)), name, "a list of integers", indices)
+    check.that(all(a <= b for a, b in itertools.pairwise(indices)), name, "in rising order", indices)
+    total = given.get("total_num_frames", _MAX_INDEX)
+    check.that(indices[0] >= 0, name, "at least 0", indices[0])
+    check.that(indices[-1] < total, name, f"below total_num_frames ({total})", indices[-1])
+    return [int(index) for index in indices]
+
+
+def _check_whole_clip(given: Mapping[str, Any], count: int) -> None:
+    if "total_num_frames" in given:
+        name, whole = "total_num_frames", given["total_num_frames"] == count
+    else:  # durations are often rounded, or are those of the sound
+        seconds = count / given["fps"]
+        name, whole = "duration", given.get("duration", seconds) <= seconds + max(1, 1 / given["fps"])
+    if not whole:
+        raise RequestError(
+            f"{name} is {given[name]} but there are {count} frames at {given['fps']} fps; "
+            "give frames_indices to say which frames they are",
+            "frames_indices",
+        )
+
+
+def _duration(given: Mapping[str, Any], indices: list[int]) -> float:
+    fps = float(given["fps"])
+    if "total_num_frames" in given:
+        return int(given["total_num_frames"]) / fps
+    if "duration" in given:
+        last = indices[-1] / fps
+        check.that(
+            given["duration"] >= last, "duration", f"at least the last frame's time ({last:g})", given["duration"]
+        )
+        return float(given["duration"])
+    gaps = len(set(indices)) - 1
+    return (indices[-1] + ((indices[-1] - indices[0]) / gaps if gaps else 1)) / fps
+
+
+def _split(frames: Any) -> list[Any]:
+    """Pictures, or arrays that share the user's memory."""
+    if not isinstance(frames, list | tuple):
+        frames = _array(frames)
+        if frames.ndim != 4:
+            raise RequestError(
+                "video frames are [frames, height, width, channels] or [frames, channels, height, width], "
+                f"not {list(frames.shape)}"
+            )
+    if not len(frames):
+        raise RequestError("the video has no frames")
+    check_count(len(frames))
+    return [frame if isinstance(frame, Picture) else _array(frame) for frame in frames]
+
+
+def _array(value: Any) -> np.ndarray:
+    if isinstance(value, Picture) or not hasattr(value, "__array__"):
+        raise RequestError(f"video frames are an array, or a list of PIL images or arrays, not {type(value).__name__}")
+    try:
+        return np.asarray(value)
+    except (TypeError, RuntimeError) as error:
+        raise RequestError(f"the array of frames cannot be read: {error}") from None
+
+
+def _common_size(frames: list[Any]) -> Size:
+    sizes: dict[object, Size] = {}  # measuring an array converts it, so that is done once for each kind
+    for number, frame in enumerate(frames):
+        kind = number if isinstance(frame, Picture) else (frame.shape, frame.dtype)
+        if kind not in sizes:
+            size = sizes[kind] = ImageItem(frame).probe.size
+            check_size(size)
+            first = next(iter(sizes.values()))
+            if size != first:
+                raise RequestError(
+                    f"video frames must have one size, but frame 0 is {first.width}x{first.height} "
+                    f"and frame {number} is {size.width}x{size.height}"
+                )
+    return size

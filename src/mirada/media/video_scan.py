@@ -1,0 +1,128 @@
+"""Finds a file's frames from its packets, without decoding them."""
+
+import itertools
+from array import array
+from dataclasses import dataclass
+
+import av
+import numpy as np
+import numpy.typing as npt
+from av.stream import Discard
+
+from mirada.media.video_container import READ_ERRORS, Track
+from mirada.media.video_item import check_count
+
+Stamps = npt.NDArray[np.int64]
+
+_SAMPLE = 200  # packets read at each end of a file whose index says the rest
+_JUMP_SECONDS = 10  # in a broadcast stream, a longer step is a new clock and not a pause
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    stamps: Stamps
+    """When each frame is shown, rising, in ticks of the stream's clock."""
+    keys: Stamps
+    """Where decoding can start, likewise."""
+    hold: int = 0
+    """For how long the last frame is shown, or 0 if that is not known."""
+    counted: bool = False
+    """Decoded frames do not carry these stamps, and are known only by their number from the start."""
+    cut_off: bool = False
+
+
+def scan_index(track: Track) -> Scan | None:
+    """For a long, whole MP4 at a constant rate, whose frames need not all be read to be known."""
+    entries = track.stream.index_entries
+    count = len(entries)
+    if not track.is_format("mp4") or count < 5 * _SAMPLE:
+        return None
+    check_count(count)
+    if entries[count - 1].pos + entries[count - 1].size > (track.container.size or 0):
+        return None
+    # The index has times of decoding. Those of showing are checked at both ends, where edits are.
+    step = entries[2].timestamp - entries[1].timestamp
+    keys, hidden = [], 0
+    for entry, expected in zip(entries, itertools.count(entries[0].timestamp, step), strict=False):
+        if entry.timestamp != expected:
+            return None
+        if entry.flags:
+            hidden += entry.is_discard
+            keys += [expected] * entry.is_keyframe
+    head = _shown(track, entries[0].timestamp, _SAMPLE + hidden)
+    tail = _shown(track, entries[max(0, count - hidden - _SAMPLE)].timestamp, None)
+    if step <= 0 or not head or not tail:
+        return None
+    (first, _), (last, hold) = min(head), max(tail)
+    if last - first != (count - hidden - 1) * step or any((stamp - first) % step for stamp, _ in head + tail):
+        return None
+    delay = first - next(entry.timestamp for entry in entries if not entry.is_discard)
+    return Scan(np.arange(first, last + 1, step, dtype=np.int64), np.array(keys, np.int64) + delay, hold)
+
+
+def _shown(track: Track, start: int, most: int | None) -> list[tuple[int, int]]:
+    """The stamps and lengths of frames from there on."""
+    packets = itertools.islice(track.packets(), most) if track.seek(start) else ()
+    return [(p.pts, p.duration or 0) for p in packets if p.pts is not None and not p.is_discard]
+
+
+def scan_packets(track: Track) -> Scan:
+    stamps, keys = array("q"), array("q")
+    jump = int(_JUMP_SECONDS / (track.stream.time_base or 1)) if track.is_format("mpegts", "mpeg") else None
+    counted = by_order = _has_no_stamps(track)
+    latest, hold, shift, read, cut_off = -(2**63), 0, 0, 0, False
+    before: int | None = None
+    for read, packet in enumerate(track.packets(), 1):
+        check_count(read)
+        order = packet.dts
+        stamp = order if by_order else packet.pts
+        if stamp is None:
+            if not by_order:
+                continue
+            stamp = latest + max(hold, 1) if stamps else 0
+        elif jump and order is not None and before is not None and not 0 <= order - before <= jump + hold:
+            shift, counted = latest + max(hold, 1) - stamp, True  # recordings joined end to end
+        stamp, before, cut_off = stamp + shift, order, packet.is_corrupt
+        if packet.is_keyframe:
+            keys.append(stamp)
+        if not packet.is_discard:
+            stamps.append(stamp)
+            if stamp > latest:
+                latest, hold = stamp, packet.duration or 0
+    if cut_off and len(stamps) > 1:
+        stamps.pop()
+    cut_off = cut_off or (len(keys) > 0 and _promises_more(track, read, keys[-1], latest + hold))
+    return Scan(np.unique(np.asarray(stamps)), np.unique(np.asarray(keys)), hold, counted, cut_off)
+
+
+def _has_no_stamps(track: Track) -> bool:
+    """FFmpeg makes stamps up for these, and gets them wrong where it cannot tell how frames are reordered."""
+    codec = track.stream.codec_context
+    if track.is_format("avi", "asf"):
+        return codec.has_b_frames and codec.name in ("h264", "hevc")
+    return is_raw(track)
+
+
+def is_raw(track: Track) -> bool:
+    return track.is_format("h264", "hevc", "mpegvideo")
+
+
+def _promises_more(track: Track, read: int, last_key: int, end: int) -> bool:
+    container, stream = track
+    if track.is_format("mp4"):
+        return read < len(stream.index_entries) and read < sum(entry.size > 0 for entry in stream.index_entries)
+    if track.is_format("avi"):  # its clock ticks once for each frame
+        return end + 2 < stream.frames
+    if not track.is_format("matroska", "flv", "asf") or container.duration is None or stream.time_base is None:
+        return False
+    nearly = container.duration / av.time_base - 0.5
+    if end * stream.time_base >= nearly:
+        return False
+    # The stated length may be that of the sound.
+    for other in container.streams:
+        other.discard = Discard.default
+    track.seek(last_key)
+    try:
+        return not any(p.pts and (p.pts + (p.duration or 0)) * p.time_base >= nearly for p in container.demux())
+    except READ_ERRORS:
+        return True
