@@ -13,7 +13,6 @@ NOT_BUILT: dict[str, object] = {
     **dict.fromkeys(("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"), 1),
     **dict.fromkeys(("enable_expert_parallel", "enable_eplb", "enable_dbo", "enable_mm_embeds"), False),
     "speculative_config": {},
-    "media_io_kwargs": {},
     "video_pruning_rate": 0,
     "allowed_local_media_path": "",
     "allowed_media_domains": [],

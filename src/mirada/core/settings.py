@@ -23,7 +23,7 @@ class Settings:
     dtype: str = "auto"
     """auto (the fastest arithmetic that stays close to float32), float32, bfloat16 or float16."""
     quantization: str | None = None
-    """How the checkpoint is quantised. It is read from the checkpoint when not given."""
+    """fp8, for a checkpoint that is stored so. It is read from the checkpoint when not given."""
     load_format: str = "auto"
     """auto, safetensors, or dummy for random weights."""
     max_model_len: int | None = None
@@ -57,7 +57,9 @@ class Settings:
     limit_mm_per_prompt: dict[str, Any] | None = None
     """Most items of each kind in a prompt, such as {"image": 4}. By default, as many as fit."""
     mm_processor_kwargs: dict[str, Any] | None = None
-    """Options for the model's media processor, such as do_image_splitting."""
+    """Options for the model's media processor, such as max_pixels, do_image_splitting or fps."""
+    media_io_kwargs: dict[str, Any] | None = None
+    """Which frames of a video are read, such as {"video": {"num_frames": 8}}."""
 
     def __post_init__(self) -> None:
         check.choice("dtype", self.dtype, DTYPES)
@@ -77,7 +79,7 @@ class Settings:
             check.integer(name, value, 1, 1024)
         for name, value in self._given("revision", "tokenizer", "quantization", "chat_template"):
             check.that(isinstance(value, str), name, "a string", value)
-        for name, value in self._given("hf_overrides", "limit_mm_per_prompt", "mm_processor_kwargs"):
+        for name, value in self._given("hf_overrides", "limit_mm_per_prompt", "mm_processor_kwargs", "media_io_kwargs"):
             check.that(isinstance(value, dict), name, "a dict", value)
         check.names("limit_mm_per_prompt key", self.limit_mm_per_prompt or (), MODALITIES)
         for modality, limit in (self.limit_mm_per_prompt or {}).items():

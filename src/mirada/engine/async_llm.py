@@ -74,6 +74,7 @@ class AsyncLLM(Engine):
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
+        media_io_kwargs: Mapping[str, Any] | None = None,
         cache_salt: str | None = None,
     ) -> Stream:
         chat = Chat(
@@ -82,6 +83,7 @@ class AsyncLLM(Engine):
             continue_final_message=continue_final_message,
             chat_template_kwargs=chat_template_kwargs,
             mm_processor_kwargs=mm_processor_kwargs,
+            media_io_kwargs=media_io_kwargs,
             cache_salt=cache_salt,
         )
         return self._stream(chat, sampling_params, request_id, priority, stream)

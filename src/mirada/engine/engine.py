@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from mirada.checkpoint.files import Checkpoint
+from mirada.checkpoint.quantization import fp8_block
 from mirada.checkpoint.weights import RandomWeights, StoredWeights
-from mirada.core.checks import check_request, check_setting, show
-from mirada.core.errors import CheckpointError, RequestError, SettingError
+from mirada.core.checks import check_request, check_setting
+from mirada.core.errors import RequestError, SettingError
 from mirada.core.prompt import Prompt
 from mirada.core.sampling import SamplingParams
 from mirada.core.settings import Settings
@@ -26,6 +27,7 @@ from mirada.families.registry import family_of
 from mirada.layers.loader import Loader
 from mirada.ops.select import select_ops
 from mirada.prompt.builder import PromptBuilder, Room
+from mirada.prompt.items import with_options
 from mirada.prompt.template import template_source
 from mirada.prompt.tokenizer import Tokenizer
 from mirada.runner.runner import Runner
@@ -53,26 +55,24 @@ class Engine:
         checkpoint = Checkpoint(os.fspath(model), config.revision, config.hf_overrides)
         family = family_of(checkpoint)
         layout = family.load_layout(checkpoint)
-        _check_quantization(config, checkpoint)
+        block = fp8_block(checkpoint, config.quantization)
         context = config.max_model_len or layout.decoder.context
         if context > layout.decoder.context:
             raise SettingError(f"max_model_len is {context}, but the model's context is {layout.decoder.context}")
         with _as_setting_error():
-            self._tokenizer = _load_tokenizer(config, checkpoint)
-            if config.mm_processor_kwargs and layout.placeholders:
-                layout.options(config.mm_processor_kwargs)
+            self._tokenizer = _load_tokenizer(config, checkpoint, layout.shown_tokens)
+            options = with_options(layout, layout.default_options, config.mm_processor_kwargs, config.media_io_kwargs)
         self._vocabulary = layout.decoder.vocabulary
         self._defaults = read_defaults(checkpoint, self._tokenizer.eos_token_id, self._vocabulary)
 
         dummy = config.load_format == "dummy"
-        weights = RandomWeights(config.seed) if dummy else StoredWeights(checkpoint.weight_files())
+        weights = RandomWeights(config.seed) if dummy else StoredWeights.open(checkpoint.weight_files(), block)
         network = family.model_class()(Loader(ops, weights), layout)
         weights.check_all_read()
 
         self._budgets = size_budgets(config, ops, network, context)
         self._room = Room(context, self._budgets.blocks * self._budgets.block_size)
-        options, limits = config.mm_processor_kwargs, config.limit_mm_per_prompt
-        self._prompts = PromptBuilder(layout, self._tokenizer, self._room, options, limits)
+        self._prompts = PromptBuilder(layout, self._tokenizer, self._room, options, config.limit_mm_per_prompt)
         self._seeds = random.Random(int(config.seed))
         self._sequence_ids, self._request_ids = itertools.count(), itertools.count()
         runner = Runner(ops, network, self._budgets, context, config.enforce_eager)
@@ -158,14 +158,7 @@ def _spellings(word: str) -> set[str]:
     return {word, bare, " " + bare} if (bare := word.lstrip()) else {word}
 
 
-def _check_quantization(config: Settings, checkpoint: Checkpoint) -> None:
-    if config.quantization:
-        raise SettingError(f"quantization {show(config.quantization)} is not supported")
-    if method := checkpoint.config.section("quantization_config").get("quant_method"):
-        raise CheckpointError(f"{checkpoint.name} is quantised with {show(method)}, which is not supported")
-
-
-def _load_tokenizer(config: Settings, checkpoint: Checkpoint) -> Tokenizer:
+def _load_tokenizer(config: Settings, checkpoint: Checkpoint, shown: tuple[str, ...]) -> Tokenizer:
     source = Checkpoint(config.tokenizer) if config.tokenizer else checkpoint
     template = config.chat_template
     if template is None:
@@ -175,7 +168,7 @@ def _load_tokenizer(config: Settings, checkpoint: Checkpoint) -> Tokenizer:
             template = Path(template).expanduser().read_text(encoding="utf-8-sig")
         except (OSError, ValueError) as error:
             raise SettingError(f"chat_template is neither a Jinja template nor a readable file: {error}") from None
-    return Tokenizer(source, template)
+    return Tokenizer(source, template, shown)
 
 
 @contextlib.contextmanager

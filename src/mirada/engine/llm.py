@@ -47,6 +47,7 @@ class LLM(Engine):
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
+        media_io_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """As `generate`, for one conversation in OpenAI's form or a list of them."""
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
@@ -58,6 +59,7 @@ class LLM(Engine):
                 chat_template=chat_template,
                 chat_template_kwargs=chat_template_kwargs,
                 mm_processor_kwargs=mm_processor_kwargs,
+                media_io_kwargs=media_io_kwargs,
             )
             for conversation in (messages if several else [messages])
         ]

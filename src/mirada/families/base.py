@@ -1,10 +1,10 @@
 """What shared code asks of a family before any weights are loaded."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from mirada.checkpoint.files import Checkpoint
-from mirada.core.media import ImageProbe, MediaPlan, Placement, Unit
+from mirada.core.media import ImageProbe, MediaPlan, Placement, Unit, VideoProbe
 from mirada.core.prompt import Positions
 from mirada.layers.config import DecoderConfig
 from mirada.media.image import Picture
@@ -22,27 +22,46 @@ class Layout:
 
     placeholders: ClassVar[Mapping[str, str]] = {}
     """For each modality that the model takes, the text that marks an item's place in a prompt."""
+    wrapped_placeholders: ClassVar[Mapping[str, str]] = {}
+    """A longer spelling of a placeholder, which is replaced whole."""
     media_tokens: ClassVar[tuple[str, ...]] = ()
     """The tokens whose embeddings are replaced by encoder output."""
     markers: ClassVar[tuple[str, ...]] = ()
-    """Other tokens that frame media. Typed in a message, these and the two kinds above are ordinary text."""
+    """Other tokens that frame media. Typed in a message, these and all of the above are ordinary text."""
+    shown_tokens: ClassVar[tuple[str, ...]] = ()
+    """Special tokens that carry meaning in an answer, such as those around a box, and are never skipped."""
+
+    default_options: Any = None
+    """The checkpoint's processor settings, in a form of the family's own."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         raise NotImplementedError
 
-    def options(self, given: Mapping[str, Any]) -> Any:
-        """The checkpoint's processor settings with `mm_processor_kwargs` laid over them, checked."""
-        raise NotImplementedError
+    def override(self, options: Any, given: Mapping[str, Any]) -> Any:
+        """`options` with a user's processor options laid over them. An unknown or bad one is a `RequestError`."""
+        return options
+
+    def low_detail(self, options: Any) -> Any:
+        """`options` for an image part with OpenAI's `detail: "low"`."""
+        return options
+
+    def template_part(self, modality: str) -> dict[str, str]:
+        """The part of a message that makes the chat template write the modality's placeholder."""
+        return {"type": modality}
 
     def plan_image(self, probe: ImageProbe, options: Any) -> MediaPlan:
+        raise NotImplementedError
+
+    def plan_video(self, probe: VideoProbe, options: Any) -> MediaPlan:
+        """The plan's `timestamps` say which frames are decoded."""
         raise NotImplementedError
 
     def expand(self, plan: Any) -> str:
         """The text that replaces an item's placeholder. It holds `plan.tokens` media tokens."""
         raise NotImplementedError
 
-    def image_units(self, picture: Picture, plan: Any) -> list[Unit]:
-        """Resizes an upright RGB picture and cuts it up, in the order of its tokens."""
+    def units(self, pictures: Iterable[Picture], plan: Any) -> Iterable[Unit]:
+        """Resizes an image, or a video's frames, all upright RGB, and cuts them up in the order of their tokens."""
         raise NotImplementedError
 
     def positions(self, length: int, items: Sequence[PlacedItem]) -> Positions:

@@ -1,5 +1,7 @@
 """The supported families. Their code is named by string, so that only the one in use is imported."""
 
+import importlib.metadata
+import logging
 import pkgutil
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +10,10 @@ from mirada.checkpoint.files import Checkpoint
 from mirada.core.checks import show
 from mirada.core.errors import CheckpointError
 from mirada.families.base import Layout
+
+logger = logging.getLogger(__name__)
+
+ENTRY_POINTS = "mirada.families"
 
 
 @dataclass(frozen=True)
@@ -27,19 +33,35 @@ class Family:
         return pkgutil.resolve_name(self.model)
 
 
-def _built_in(architecture: str, package: str, name: str) -> Family:
-    package = f"mirada.families.{package}"
-    return Family(architecture, f"{package}.layout:{name}Layout", f"{package}.model:{name}")
+def _built_in(architecture: str, layout: str, model: str) -> Family:
+    return Family(architecture, f"mirada.families.{layout}", f"mirada.families.{model}")
 
 
 BUILT_IN = (
-    _built_in("LlamaForCausalLM", "llama", "Llama"),
-    _built_in("Idefics3ForConditionalGeneration", "smolvlm", "SmolVlm"),
+    _built_in("LlamaForCausalLM", "llama.layout:LlamaLayout", "llama.model:Llama"),
+    _built_in("Idefics3ForConditionalGeneration", "smolvlm.layout:SmolVlmLayout", "smolvlm.model:SmolVlm"),
+    _built_in("Qwen2ForCausalLM", "qwen2.layout:Qwen2Layout", "llama.model:Llama"),
+    _built_in("Qwen3ForCausalLM", "qwen3.layout:Qwen3Layout", "llama.model:Llama"),
+    _built_in("Qwen3MoeForCausalLM", "qwen3.layout:Qwen3MoeLayout", "llama.model:Llama"),
+    _built_in("Qwen2VLForConditionalGeneration", "qwen2_vl.layout:Qwen2VlLayout", "qwen2_vl.model:Qwen2Vl"),
+    _built_in("Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl.layout:Qwen25VlLayout", "qwen2_vl.model:Qwen2Vl"),
+    _built_in("Qwen3VLForConditionalGeneration", "qwen3_vl.layout:Qwen3VlLayout", "qwen3_vl.model:Qwen3Vl"),
+    _built_in("Qwen3VLMoeForConditionalGeneration", "qwen3_vl.layout:Qwen3VlMoeLayout", "qwen3_vl.model:Qwen3Vl"),
 )
 
 
 def families() -> dict[str, Family]:
-    return {family.architecture: family for family in BUILT_IN}
+    """By architecture. Another package adds one with an entry point that names a `Family`."""
+    found = list(BUILT_IN)
+    for entry in importlib.metadata.entry_points(group=ENTRY_POINTS):
+        try:
+            family = entry.load()
+            if not isinstance(family, Family):
+                raise TypeError(f"{entry.value} is not a Family")
+            found.append(family)
+        except Exception as error:  # one broken package must not take the other families with it
+            logger.warning("The family %s cannot be loaded: %s: %s", entry.name, type(error).__name__, error)
+    return {family.architecture: family for family in found}
 
 
 def family_of(checkpoint: Checkpoint) -> Family:

@@ -36,6 +36,18 @@ class MlpConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ExpertsConfig:
+    layers: frozenset[int]
+    """The layers that have experts in place of an MLP."""
+    count: int
+    per_token: int
+    hidden: int
+    activation: Activation
+    renormalise: bool
+    """Whether a token's weights add up to 1."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class DecoderConfig:
     vocabulary: int
     context: int
@@ -50,6 +62,8 @@ class DecoderConfig:
     eps: float
     rotary: RotaryConfig
     tied: bool
+    qk_norm: bool = False
+    experts: ExpertsConfig | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +74,8 @@ class PatchConfig:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     """Per channel, in the pixels' own scale of 0 to 255."""
+    frames: int = 1
+    """How many frames a patch spans."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,3 +90,10 @@ class VisionConfig:
     qkv: tuple[str, ...]
     """One name if the checkpoint stores the three together."""
     output: str
+    centred: bool = True
+    """Layer norms, or else RMS norms."""
+    rotary: RotaryConfig | None = None
+    """Its axes are a patch's row and column."""
+    window: int | None = None
+    """In tokens. Patches attend within squares of this side, except in `full_layers`."""
+    full_layers: frozenset[int] = frozenset()

@@ -8,6 +8,7 @@ from torch import Tensor
 from mirada.core.cache import CacheKind, FullCache
 from mirada.layers.basic import Linear, Mlp, Norm, Rotary
 from mirada.layers.config import DecoderConfig
+from mirada.layers.experts import MixtureOfExperts
 from mirada.layers.loader import Loader
 from mirada.ops.interface import Batch, Cache
 
@@ -24,9 +25,13 @@ class Attention:
         ]
         self._qkv = Linear(loader.ops, projections)
         self._out = Linear.load(loader, "o_proj", config.width, config.heads * config.head_dim, bias=config.output_bias)
+        names = ("q_norm", "k_norm") if config.qk_norm else ()
+        self._norms = [Norm(loader.at(name), config.head_dim, config.eps) for name in names]
 
     def __call__(self, x: Tensor, rotary: Tensor, cache: Cache, batch: Batch, add_to: Tensor) -> Tensor:
         queries, keys, values = self._qkv(x).view(x.shape[0], sum(self._heads), -1).split(self._heads, dim=1)
+        if self._norms:
+            queries, keys = self._norms[0](queries), self._norms[1](keys)
         self._ops.rotate(queries, rotary)
         self._ops.rotate(keys, rotary)
         self._ops.store_kv(keys, values, cache, batch)
@@ -34,11 +39,15 @@ class Attention:
 
 
 class DecoderLayer:
-    def __init__(self, loader: Loader, config: DecoderConfig) -> None:
+    def __init__(self, loader: Loader, config: DecoderConfig, index: int) -> None:
         self._attention_norm = Norm(loader.at("input_layernorm"), config.width, config.eps)
         self.attention = Attention(loader.at("self_attn"), config)
         self._mlp_norm = Norm(loader.at("post_attention_layernorm"), config.width, config.eps)
-        self._mlp = Mlp(loader.at("mlp"), config.mlp, config.width)
+        self._mlp: Mlp | MixtureOfExperts
+        if config.experts and index in config.experts.layers:
+            self._mlp = MixtureOfExperts(loader.at("mlp"), config.experts, config.width)
+        else:
+            self._mlp = Mlp(loader.at("mlp"), config.mlp, config.width)
 
     def __call__(self, x: Tensor, rotary: Tensor, cache: Cache, batch: Batch) -> Tensor:
         x = self.attention(self._attention_norm(x), rotary, cache, batch, add_to=x)
@@ -52,7 +61,7 @@ class Decoder:
         inner = loader.at(*body)
         self._embedding, self._head = _load_vocabulary(inner, loader, config)
         self._rotary = Rotary(loader.ops, config.rotary)
-        self._layers = [DecoderLayer(inner.at(f"layers.{index}"), config) for index in range(config.layers)]
+        self._layers = [DecoderLayer(inner.at(f"layers.{index}"), config, index) for index in range(config.layers)]
         self._norm = Norm(inner.at("norm"), config.width, config.eps)
 
     @property
@@ -62,11 +71,16 @@ class Decoder:
     def embed(self, token_ids: Tensor) -> Tensor:
         return self._ops.embed(self._embedding.matrix, token_ids)
 
-    def __call__(self, x: Tensor, caches: Sequence[Cache], batch: Batch) -> Tensor:
-        """[rows, width] -> the same. It may overwrite x."""
+    def __call__(self, x: Tensor, caches: Sequence[Cache], batch: Batch, additions: Sequence[Tensor] = ()) -> Tensor:
+        """[rows, width] -> the same. It may overwrite x.
+
+        `additions` are added after the first layers, one each. A step that has any is not recorded.
+        """
         rotary = self._rotary.table(batch.positions)
-        for layer, cache in zip(self._layers, caches, strict=True):
+        for index, (layer, cache) in enumerate(zip(self._layers, caches, strict=True)):
             x = layer(x, rotary, cache, batch)
+            if index < len(additions):
+                x += additions[index]
         return x
 
     def logits(self, x: Tensor) -> Tensor:

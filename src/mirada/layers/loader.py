@@ -1,6 +1,7 @@
 """How a layer gets its tensors: it asks for each by name and shape."""
 
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -25,8 +26,15 @@ class Loader:
     def has(self, name: str) -> bool:
         return self.prefix + name in self.weights.names
 
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        return self.weights.shape(self.prefix + name)
+
     def tensor(self, name: str, *shape: int) -> Tensor:
         return self.weights.read(self.prefix + name, shape)
+
+    def stack(self, name: str, *shape: int) -> Iterator[Tensor]:
+        """The matrices of a [count, rows, columns] tensor, one at a time."""
+        return self.weights.read_stack(self.prefix + name, shape)
 
     def constant(self, name: str, *shape: int) -> Tensor:
         return self.ops.constant(self.tensor(name, *shape))

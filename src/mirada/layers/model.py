@@ -15,14 +15,16 @@ class Encoded:
 
     embeddings: Tensor
     """[tokens, width]"""
+    additions: tuple[Tensor, ...] = ()
+    """[tokens, width] each: added to the tokens' state after the decoder's first, second, ... layer."""
 
     def rows(self, start: int, end: int) -> "Encoded":
         """A copy, so that one unit's output can be freed without the others'."""
-        return Encoded(self.embeddings[start:end].clone())
+        return Encoded(self.embeddings[start:end].clone(), tuple(part[start:end].clone() for part in self.additions))
 
     @property
     def nbytes(self) -> int:
-        return self.embeddings.nbytes
+        return sum(part.nbytes for part in (self.embeddings, *self.additions))
 
 
 Encoding = Generator[None, None, Encoded]

@@ -14,7 +14,7 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:
         self._token_bytes = tokenizer.token_bytes
-        self._skipped = set(tokenizer.all_special_ids if skip_special_tokens else ())
+        self._skipped = tokenizer.skipped_ids if skip_special_tokens else frozenset()
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def add(self, token: int) -> str:

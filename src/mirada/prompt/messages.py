@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from mirada.core.checks import check_request as check
 from mirada.core.checks import show
 from mirada.core.errors import RequestError
 from mirada.families.base import Layout
+from mirada.prompt.items import MediaInput
 from mirada.prompt.template import ChatTemplate, Message
 from mirada.prompt.tokenizer import JOINER
 
@@ -23,16 +23,6 @@ _MODALITY_OF_PART = {
     "audio_url": "audio",
     "input_audio": "audio",
 }
-
-
-@dataclass(frozen=True)
-class MediaInput:
-    modality: str
-    data: Any
-    name: str
-    """Where the user put it, for messages."""
-    options: Mapping[str, Any] = field(default_factory=dict)
-    """Processor options for this item alone."""
 
 
 class MessageReader:
@@ -95,7 +85,7 @@ class MessageReader:
         if data is None:
             raise RequestError(f"{name} is of type {show(kind)} but has no {kind}", name)
         media.append(MediaInput(modality, data, name, fields))
-        return {"type": modality}
+        return self._layout.template_part(modality)
 
 
 def require_modality(layout: Layout, modality: str, name: str) -> None:

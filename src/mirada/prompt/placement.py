@@ -20,6 +20,13 @@ class Slot:
     expansion: str
 
 
+@dataclass(frozen=True)
+class Placeholder:
+    modality: str
+    text: str
+    ids: list[int]
+
+
 def expand_text(text: str, placeholders: Mapping[str, str], slots: Sequence[Slot]) -> tuple[str, list[int]]:
     """The expanded text, and the slots' indices in the order of the text. Each modality keeps its own order."""
     for modality, placeholder in placeholders.items():
@@ -36,20 +43,21 @@ def expand_text(text: str, placeholders: Mapping[str, str], slots: Sequence[Slot
 
 def expand_ids(
     ids: list[int],
-    placeholders: Mapping[str, tuple[str, list[int]]],
+    placeholders: Sequence[Placeholder],
     slots: Sequence[Slot],
     expansions: Sequence[list[int]],
 ) -> tuple[list[int], list[int]]:
-    """The same for token ids, given each placeholder's text and ids. An item that is already expanded is kept."""
-    queues = {modality: _queue(modality, slots) for modality in placeholders}
-    found = dict.fromkeys(placeholders, 0)
-    starters = {form[0] for form in [*expansions, *(form for _, form in placeholders.values())]}
+    """The same for token ids, with the longest spellings first. An item that is already expanded is kept."""
+    texts = {placeholder.modality: placeholder.text for placeholder in placeholders}
+    queues = {modality: _queue(modality, slots) for modality in texts}
+    found = dict.fromkeys(texts, 0)
+    starters = {form[0] for form in [*expansions, *(placeholder.ids for placeholder in placeholders)]}
     expanded: list[int] = []
     order: list[int] = []
     at = 0
     while at < len(ids):
         forms = [(m, expansions[queue[0]]) for m, queue in queues.items() if queue] if ids[at] in starters else []
-        forms += [(m, form) for m, (_, form) in placeholders.items() if form[0] == ids[at]]
+        forms += [(p.modality, p.ids) for p in placeholders if p.ids[0] == ids[at]]
         modality, form = next(((m, f) for m, f in forms if ids[at : at + len(f)] == f), (None, ids[at : at + 1]))
         at += len(form)
         if modality is not None:
@@ -58,7 +66,7 @@ def expand_ids(
                 order.append(queues[modality].popleft())
                 form = expansions[order[-1]]
         expanded += form
-    for modality, (placeholder, _) in placeholders.items():
+    for modality, placeholder in texts.items():
         _check_count(found[modality], modality, placeholder, slots)
     return expanded, order
 

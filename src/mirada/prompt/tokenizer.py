@@ -2,17 +2,16 @@
 
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
-import tokenizers
-from tokenizers import normalizers, pre_tokenizers
+from tokenizers import normalizers
 
-from mirada.checkpoint.config import Config
 from mirada.checkpoint.files import Checkpoint
 from mirada.core.checks import check_request
-from mirada.core.errors import CheckpointError, RequestError
+from mirada.core.errors import RequestError
 from mirada.prompt.template import ChatTemplate, Message
+from mirada.prompt.vocabulary import load_backend
 
 JOINER = str(secrets.randbelow(9 * 10**29) + 10**29)
 """Put inside a special token's spelling, it makes that spelling ordinary text.
@@ -31,9 +30,12 @@ _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 class Tokenizer:
     """Safe to use from many threads: nothing changes after it is made."""
 
-    def __init__(self, checkpoint: Checkpoint, chat_template: str | None) -> None:
+    def __init__(self, checkpoint: Checkpoint, chat_template: str | None, shown: Collection[str] = ()) -> None:
+        """`shown` are the special tokens that stay in an answer's text."""
         config = checkpoint.json("tokenizer_config.json")
-        self._backend = _load(checkpoint, config)
+        self._backend = load_backend(checkpoint, config)
+        own = [] if self._backend.normalizer is None else [self._backend.normalizer]
+        self._backend.normalizer = normalizers.Sequence([normalizers.Replace(JOINER, ""), *own])
         self._join = " ".join if self._backend.decoder is None else self._backend.decoder.decode
         self._byte_level, self._byte_fallback = self._join(["a\u0120"]) == "a ", self._join(["<0x61>"]) == "a"
         roles = {**checkpoint.json("special_tokens_map.json").values, **config.values}
@@ -43,6 +45,7 @@ class Tokenizer:
         self.eos_token_id = self._backend.token_to_id(self.eos_token) if self.eos_token else None
         added = self._backend.get_added_tokens_decoder()
         self.all_special_ids = sorted(token_id for token_id, token in added.items() if token.special)
+        self.skipped_ids = frozenset(token for token in self.all_special_ids if added[token].content not in shown)
         self.chat_template = chat_template
         self._template = None if chat_template is None else ChatTemplate(chat_template, self.special_tokens)
 
@@ -95,21 +98,3 @@ class Tokenizer:
     ) -> str | list[int]:
         text = self.template().render(conversation, add_generation_prompt, continue_final_message, variables)
         return self.encode(text, add_special_tokens=False) if tokenize else text
-
-
-def _load(checkpoint: Checkpoint, config: Config) -> tokenizers.Tokenizer:
-    text = checkpoint.text("tokenizer.json")
-    if text is None:
-        raise CheckpointError(f"{checkpoint.name} has no tokenizer.json")
-    try:
-        backend = tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # the library raises plain Exception
-        raise CheckpointError(f"tokenizer.json of {checkpoint.name} is damaged: {error}") from None
-    backend.no_truncation()
-    backend.no_padding()
-    if config.get("tokenizer_class") in ("GPT2Tokenizer", "GPT2TokenizerFast"):
-        # The reference takes only the vocabulary from the file, and splits text as its class does.
-        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=config.flag("add_prefix_space", False))
-    own = [] if backend.normalizer is None else [backend.normalizer]
-    backend.normalizer = normalizers.Sequence([normalizers.Replace(JOINER, ""), *own])
-    return backend

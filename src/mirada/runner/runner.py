@@ -35,25 +35,29 @@ class Runner:
         self._encoder.run(step, result)
         if step.chunks:
             token_ids, batch = self._buffers.fill(step.chunks)
-            hidden = self._forward(self._embed(token_ids, step.chunks), batch)
+            hidden = self._forward(*self._embed(token_ids, step.chunks), batch)
             self._read_out(hidden, step.chunks, result.chunks)
         return result
 
-    def _embed(self, token_ids: Tensor, chunks: list[Chunk]) -> Tensor:
+    def _embed(self, token_ids: Tensor, chunks: list[Chunk]) -> tuple[Tensor, list[Tensor]]:
+        """The decoder's input, and what media adds after its first layers: zeros in the rows of text."""
         x, row = self._decoder.embed(token_ids), 0
+        additions: list[Tensor] = []
         for chunk in chunks:
             for placement in chunk.placements:
                 first, last = max(placement.start, chunk.start), min(placement.end, chunk.end)
                 to_unit, to_row = placement.offset - placement.start, row - chunk.start
                 encoded = self._encoder.outputs[placement.unit.key]
-                x[first + to_row : last + to_row] = encoded.embeddings[first + to_unit : last + to_unit]
+                additions += [torch.zeros_like(x) for _ in encoded.additions[len(additions) :]]
+                for target, part in zip((x, *additions), (encoded.embeddings, *encoded.additions), strict=False):
+                    target[first + to_row : last + to_row] = part[first + to_unit : last + to_unit]
             row += len(chunk.token_ids)
-        return x
+        return x, additions
 
-    def _forward(self, x: Tensor, batch: Batch) -> Tensor:
+    def _forward(self, x: Tensor, additions: list[Tensor], batch: Batch) -> Tensor:
         rows = x.shape[0]
-        if rows > self._replayed_rows:
-            return self._decoder(x, self._caches, batch)
+        if rows > self._replayed_rows or additions:
+            return self._decoder(x, self._caches, batch, additions)
         x = self._replay_input[:rows].copy_(x)
         if rows not in self._replays:
             self._replays[rows] = self.ops.capture(lambda: self._decoder(x, self._caches, batch))

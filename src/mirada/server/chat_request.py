@@ -13,7 +13,7 @@ from mirada.server.media_guard import require_data_urls
 
 _SAMPLING = tuple(field.name for field in dataclasses.fields(SamplingParams))
 _PROMPT_FLAGS = ("add_generation_prompt", "continue_final_message")
-_OPTIONS = (*_PROMPT_FLAGS, "chat_template_kwargs", "mm_processor_kwargs", "cache_salt", "priority")
+_OPTIONS = (*_PROMPT_FLAGS, "chat_template_kwargs", "mm_processor_kwargs", "media_io_kwargs", "cache_salt", "priority")
 _OPENAI = ("model", "messages", "stream", "stream_options", "max_completion_tokens", "top_logprobs")
 # These cannot change an answer.
 _IGNORED = ("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier", "parallel_tool_calls")
@@ -27,7 +27,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     "store": (False,),
     "echo": (False,),
-    "media_io_kwargs": ({},),
     **dict.fromkeys(("structured_outputs", "chat_template", "audio", "prediction", "reasoning_effort"), ()),
 }
 

@@ -1,7 +1,8 @@
-"""An image becomes a grid of tiles and one more tile that shows it whole."""
+"""An image becomes a grid of tiles and one more tile that shows it whole. A video is timed frames, a tile each."""
 
+import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -10,21 +11,23 @@ from PIL.Image import Resampling
 
 from mirada.checkpoint.files import Checkpoint
 from mirada.core.checks import check_request as check
-from mirada.core.media import ImageProbe, MediaPlan, Size, Unit
+from mirada.core.media import ImageProbe, MediaPlan, Size, Unit, VideoProbe
 from mirada.families.base import Layout
+from mirada.families.frames import FrameOptions, choose_frames
 from mirada.families.pixels import read_resampling
 from mirada.families.smolvlm.config import read_decoder, read_vision
 from mirada.media.image import Picture
 
-IMAGE, FENCE, WHOLE = "<image>", "<fake_token_around_image>", "<global-img>"
+IMAGE, VIDEO, FENCE, WHOLE = "<image>", "<video>", "<fake_token_around_image>", "<global-img>"
 LONGEST_EDGE = 4096  # the reference's own limit
 
 
 @dataclass(frozen=True)
 class Options:
-    longest_edge: int | None
-    """None leaves the picture at its own size before it is fitted to tiles."""
-    split: bool
+    longest_edge: int
+    do_resize: bool
+    do_image_splitting: bool
+    frames: FrameOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +40,7 @@ class TilePlan(MediaPlan):
 
 
 class SmolVlmLayout(Layout):
-    placeholders: ClassVar[Mapping[str, str]] = {"image": IMAGE}
+    placeholders: ClassVar[Mapping[str, str]] = {"image": IMAGE, "video": VIDEO}
     media_tokens = (IMAGE,)
     markers = (FENCE, WHOLE)
 
@@ -55,25 +58,34 @@ class SmolVlmLayout(Layout):
         tiles.require(tiles.count("longest_edge", self.tile) == self.tile, "longest_edge", f"the tower's {self.tile}")
         self._tile_tokens = (self.side // merge) ** 2
         self._filter = read_resampling(processor, Resampling.LANCZOS)
-        self._defaults = {
-            "do_resize": processor.flag("do_resize", True),
-            "do_image_splitting": processor.flag("do_image_splitting", True),
-            "size": {"longest_edge": processor.section("size").count("longest_edge", 4 * self.tile)},
-        }
+        self.default_options = Options(
+            longest_edge=processor.section("size").count("longest_edge", 4 * self.tile),
+            do_resize=processor.flag("do_resize", True),
+            do_image_splitting=processor.flag("do_image_splitting", True),
+            frames=FrameOptions(fps=1, min_frames=1, max_frames=64),
+        )
 
-    def options(self, given: Mapping[str, Any]) -> Options:
-        check.names("processor option", given, self._defaults)
-        values: dict[str, Any] = {**self._defaults, **given}
-        size = values["size"]
+    def override(self, options: Options, given: Mapping[str, Any]) -> Options:
+        flags = ("do_resize", "do_image_splitting")
+        check.names("processor option", given, ("size", *flags, *FrameOptions.NAMES))
+        changes = {name: given[name] for name in flags if name in given}
+        for name, value in changes.items():
+            check.flag(name, value)
+        size = given.get("size", {"longest_edge": options.longest_edge})
         check.that(isinstance(size, dict) and set(size) == {"longest_edge"}, "size", "{'longest_edge': N}", size)
         check.integer("size.longest_edge", size["longest_edge"], 1, 2**31)
-        for name in ("do_resize", "do_image_splitting"):
-            check.flag(name, values[name])
-        return Options(size["longest_edge"] if values["do_resize"] else None, values["do_image_splitting"])
+        return dataclasses.replace(options, frames=options.frames.override(given), **size, **changes)
+
+    def low_detail(self, options: Options) -> Options:
+        return dataclasses.replace(options, do_image_splitting=False)
+
+    def template_part(self, modality: str) -> dict[str, str]:
+        # The checkpoint's template knows no video part, and would drop it.
+        return {"type": "text", "text": VIDEO} if modality == "video" else {"type": modality}
 
     def plan_image(self, probe: ImageProbe, options: Options) -> TilePlan:
-        scaled = _scale(probe.size, options.longest_edge) if options.longest_edge else probe.size
-        columns, rows = _grid(scaled, self.tile) if options.split else (1, 1)
+        scaled = _scale(probe.size, options.longest_edge) if options.do_resize else probe.size
+        columns, rows = _grid(scaled, self.tile) if options.do_image_splitting else (1, 1)
         size = Size(columns * self.tile, rows * self.tile)
         if rows * columns == 1:
             rows = columns = 0
@@ -90,15 +102,30 @@ class SmolVlmLayout(Layout):
             columns=columns,
         )
 
+    def plan_video(self, probe: VideoProbe, options: Options) -> TilePlan:
+        frames = choose_frames(probe, options.frames, _pick_frames)
+        frame = self.plan_image(ImageProbe(probe.size, frames.warnings), self.low_detail(options))
+        count = len(frames.times)
+        return dataclasses.replace(
+            frame, type="video", tokens=count * frame.tokens, units=count, timestamps=frames.times
+        )
+
     def expand(self, plan: TilePlan) -> str:
         tile = IMAGE * self._tile_tokens
+        whole = FENCE + WHOLE + tile + FENCE
+        if plan.timestamps is not None:
+            clock = (divmod(int(round(time, 3)), 60) for time in plan.timestamps)
+            return "".join(f"\nFrame from {minutes:02}:{seconds:02}:{whole}" for minutes, seconds in clock)
         lines = [
             "".join(f"{FENCE}<row_{row + 1}_col_{column + 1}>{tile}" for column in range(plan.columns)) + "\n"
             for row in range(plan.rows)
         ]
-        return "".join(lines) + "\n" * bool(lines) + FENCE + WHOLE + tile + FENCE
+        return "".join(lines) + "\n" * bool(lines) + whole
 
-    def image_units(self, picture: Picture, plan: TilePlan) -> list[Unit]:
+    def units(self, pictures: Iterable[Picture], plan: TilePlan) -> Iterator[Unit]:
+        return (unit for picture in pictures for unit in self._tiles(picture, plan))
+
+    def _tiles(self, picture: Picture, plan: TilePlan) -> list[Unit]:
         picture, tile = picture.resize(plan.scaled, self._filter).resize(plan.size, self._filter), self.tile
         views = [
             picture.crop((column * tile, row * tile, (column + 1) * tile, (row + 1) * tile))
@@ -107,6 +134,15 @@ class SmolVlmLayout(Layout):
         ]
         views.append(picture.resize((tile, tile), self._filter))
         return [Unit(np.asarray(view)[None], self._tile_tokens) for view in views]
+
+
+def _pick_frames(total: int, rate: float, options: FrameOptions) -> Sequence[int]:
+    """The first frame at or after each tick of the clock; if those are too many or too few, an even spread."""
+    ticks = max(1, min(total, math.floor((total - 1) / rate * options.fps + 1e-6) + 1))
+    count = min(options.num_frames or max(ticks, options.min_frames), options.max_frames, total)
+    if options.num_frames or count != ticks or count == total:
+        return [index * total // count for index in range(count)]
+    return [math.ceil(tick * rate / options.fps - 1e-6) for tick in range(count)]
 
 
 def _shorter(size: Size, longer: int) -> int:

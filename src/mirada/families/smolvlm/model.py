@@ -9,27 +9,25 @@ from mirada.layers.basic import Linear, Norm
 from mirada.layers.decoder import Decoder
 from mirada.layers.loader import Loader
 from mirada.layers.model import Encoded, Encoding, Model
-from mirada.layers.vision import VisionTower, in_merge_order, patches_of, starts_of
+from mirada.layers.vision import PatchEmbedding, VisionTower, in_merge_order
 
 
 class SmolVlm(Model):
     def __init__(self, loader: Loader, layout: SmolVlmLayout) -> None:
         self.decoder = Decoder(loader, layout.decoder, "model.text_model")
-        self._ops, self._patch = loader.ops, layout.vision.patch
-        vision, width, size = loader.at("model.vision_model"), layout.vision.width, self._patch.size
-        self._embed = Linear.load(vision, "embeddings.patch_embedding", width, 3, size, size, bias=True)
+        vision, width, merge = loader.at("model.vision_model"), layout.vision.width, layout.vision.patch.merge
+        self._embed = PatchEmbedding(vision, "embeddings.patch_embedding", layout.vision, bias=True)
         table = vision.tensor("embeddings.position_embedding.weight", layout.side**2, width)
-        self._positions = loader.ops.constant(table[in_merge_order(_position_ids(layout.side), self._patch.merge)])
+        self._positions = loader.ops.constant(table[in_merge_order(_position_ids(layout.side), merge)])
         self._tower = VisionTower(vision.at("encoder.layers"), layout.vision)
         self._norm = Norm(vision.at("post_layernorm"), width, layout.vision.eps, centred=True)
-        self._merged = width * self._patch.merge**2
+        self._merged = width * merge**2
         connector = loader.at("model.connector.modality_projection")
         self._project = Linear.load(connector, "proj", layout.decoder.width, self._merged, bias=False)
 
     def encode(self, units: Sequence[Unit]) -> Encoding:
-        patches = torch.cat([patches_of(self._ops, unit.data, self._patch) for unit in units])
-        x = self._embed(patches, add_to=self._positions.repeat(len(units), 1))
-        for state in self._tower.states(x, starts_of(self._ops, [len(self._positions)] * len(units))):
+        x = self._embed(units, add_to=self._positions.repeat(len(units), 1))
+        for state in self._tower.states(x, self._tower.arrange([self._embed.grid(unit) for unit in units])):
             x = state
             yield
         return Encoded(self._project(self._norm(x).view(-1, self._merged)))

@@ -1,0 +1,90 @@
+"""Which frames of a clip a model sees. A family picks places on an even grid; the frames are those on screen then."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from mirada.checkpoint.config import Config
+from mirada.core.checks import check_request as check
+from mirada.core.errors import RequestError
+from mirada.core.media import VideoProbe
+
+MOST_FRAMES = 100_000
+_JITTER = 0.0011  # seconds; some containers round times to milliseconds
+
+
+@dataclass(frozen=True)
+class FrameOptions:
+    fps: float
+    min_frames: int
+    max_frames: int
+    num_frames: int | None = None
+    """Wins over `fps`."""
+    do_sample_frames: bool | None = None
+    asked: bool = False
+    """Whether the user, not the checkpoint, chose a rate or a number."""
+
+    NAMES = ("fps", "num_frames", "min_frames", "max_frames", "do_sample_frames")
+
+    @classmethod
+    def read(cls, processor: Config, fps: float, min_frames: int, max_frames: int) -> Self:
+        """From a checkpoint's video processor, given the family's defaults."""
+        processor.require(processor.number("fps", fps) > 0, "fps", "above 0")
+        count = processor.count("num_frames") if "num_frames" in processor else None
+        least, most = processor.count("min_frames", min_frames), processor.count("max_frames", max_frames)
+        return cls(processor.number("fps", fps), least, most, count)
+
+    def override(self, given: Mapping[str, Any]) -> Self:
+        """Takes its own names from `given`. A rate replaces an earlier number of frames, and the reverse."""
+        changes = {name: given[name] for name in self.NAMES if name in given}
+        if "fps" in changes and "num_frames" in changes:
+            raise RequestError("give fps or num_frames, not both; to cap a rate, give fps and max_frames", "fps")
+        for name, value in changes.items():
+            if name == "fps":
+                check.positive(name, value, 1000)
+            elif name == "do_sample_frames":
+                check.flag(name, value)
+            else:
+                check.integer(name, value, 1, MOST_FRAMES)
+        if changes.keys() & {"fps", "num_frames"}:
+            changes = {"num_frames": None, **changes}
+        if "num_frames" in given and "max_frames" not in given:
+            changes["max_frames"] = max(self.max_frames, given["num_frames"])
+        asked = self.asked or bool(given.keys() & {"fps", "num_frames", "max_frames"})
+        return dataclasses.replace(self, asked=asked, **changes)
+
+
+Picker = Callable[[int, float, FrameOptions], Sequence[int]]
+"""From a clip's number of frames and its rate, the indices to keep, as the reference would for a constant rate."""
+
+
+@dataclass(frozen=True)
+class Frames:
+    times: tuple[float, ...]
+    rate: float
+    """Frames kept per second of the clip."""
+    warnings: tuple[str, ...]
+
+
+def choose_frames(probe: VideoProbe, options: FrameOptions, picker: Picker) -> Frames:
+    """A file is sampled. Frames that are given one by one are all kept, unless the metadata or the user says so."""
+    sample = options.do_sample_frames
+    if sample is None:
+        sample = options.asked if probe.sampled is None else not probe.sampled
+    times, warnings = probe.times, probe.warnings
+    if sample:
+        span = probe.duration - times[0]
+        places = np.asarray(picker(len(times), round(len(times) / span, 9), options))
+        if options.num_frames and options.num_frames != len(places):
+            warnings += (f"num_frames is {options.num_frames}, but {len(places)} frames are used",)
+        step = span / len(times)
+        moments = times[0] + places * step + min(_JITTER, step / 2)
+        times = times[np.searchsorted(times, moments, side="right") - 1]
+    elif options.asked:
+        warnings += ("do_sample_frames is false, so all frames are used, whatever fps and the frame counts say",)
+    if len(times) > MOST_FRAMES:
+        raise RequestError(f"{len(times)} frames are more than the limit of {MOST_FRAMES}; give fps or num_frames")
+    return Frames(tuple(times.tolist()), len(times) / probe.duration, warnings)

@@ -1,0 +1,83 @@
+"""Reads the configs of Qwen2-VL, with the parts that its successors share."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+from mirada.checkpoint.config import Config
+from mirada.families.grid import sectioned
+from mirada.families.llama.rope import plain_frequencies, rope_section
+from mirada.families.pixels import read_patch
+from mirada.families.qwen2 import config as qwen2
+from mirada.layers.config import ACTIVATIONS, DecoderConfig, MlpConfig, PatchConfig, RotaryConfig, VisionConfig
+
+CLIP_MEAN, CLIP_STD = [0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.26130258, 0.27577711]
+
+TEXT_DEFAULTS = {
+    "vocab_size": 152064,
+    "hidden_size": 8192,
+    "intermediate_size": 29568,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1e6,
+}
+
+
+def text_section(config: Config) -> Config:
+    """Older files are flat. Either level may say that the embeddings are tied."""
+    text = config.section("text_config") if "text_config" in config else config
+    tied = config.flag("tie_word_embeddings", False) or text.flag("tie_word_embeddings", False)
+    return Config({**text.values, "tie_word_embeddings": tied}, text.path)
+
+
+def on_three_axes(
+    decoder: DecoderConfig,
+    text: Config,
+    order: Callable[[RotaryConfig, Sequence[int]], RotaryConfig],
+    default: list[int],
+) -> DecoderConfig:
+    rope, pairs = rope_section(text), decoder.head_dim // 2
+    sections = rope.integers("mrope_section", default)
+    valid = len(sections) == 3 and min(sections) > 0 and sum(sections) == pairs
+    rope.require(valid, "mrope_section", f"three counts that add up to {pairs}")
+    return dataclasses.replace(decoder, rotary=order(decoder.rotary, sections))
+
+
+def read_decoder(config: Config) -> DecoderConfig:
+    text = text_section(config).over(TEXT_DEFAULTS)
+    return on_three_axes(qwen2.read_decoder(text), text, sectioned, [16, 24, 24])
+
+
+def read_patches(vision: Config, processor: Config, size: int) -> PatchConfig:
+    patch = read_patch(
+        processor, vision.count("patch_size", size), vision.count("spatial_merge_size", 2), CLIP_MEAN, CLIP_STD
+    )
+    return dataclasses.replace(patch, frames=vision.count("temporal_patch_size", 2))
+
+
+def read_tower(vision: Config, patch: PatchConfig, width: int, depth: int, mlp: MlpConfig) -> VisionConfig:
+    heads = vision.count("num_heads", 16)
+    vision.require(width % (4 * heads) == 0, "num_heads", f"a divisor of a quarter of the width, {width}")
+    # Half of a head's channel pairs turn with the patch's row, and half with its column.
+    frequencies = plain_frequencies(rope_section(vision).number("rope_theta", 10000.0), width // heads // 2).tolist()
+    return VisionConfig(
+        patch=patch,
+        layers=vision.count("depth", depth),
+        width=width,
+        heads=heads,
+        mlp=mlp,
+        eps=1e-6,
+        norms=("norm1", "norm2"),
+        qkv=("attn.qkv",),
+        output="attn.proj",
+        rotary=RotaryConfig(frequencies=tuple(frequencies * 2), axes=(0,) * len(frequencies) + (1,) * len(frequencies)),
+    )
+
+
+def read_vision(vision: Config, processor: Config) -> VisionConfig:
+    width = vision.count("embed_dim", 1280)  # hidden_size is the width of the output
+    activation = vision.choice("hidden_act", ACTIVATIONS, "quick_gelu")
+    hidden = int(width * vision.number("mlp_ratio", 4))
+    mlp = MlpConfig(hidden=hidden, activation=activation, bias=True, up="fc1", down="fc2", gate=None)
+    return read_tower(vision, read_patches(vision, processor, 14), width, 32, mlp)

@@ -1,0 +1,73 @@
+"""The size at which Qwen's towers see a picture, and the frames that they see of a clip."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from mirada.checkpoint.config import Config
+from mirada.core.checks import check_request as check
+from mirada.core.media import Size
+from mirada.families.frames import FrameOptions
+
+_SIZE_KEYS = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}  # areas, whatever their names say
+
+
+@dataclass(frozen=True)
+class PixelBudget:
+    min_pixels: int
+    max_pixels: int
+
+    NAMES = ("min_pixels", "max_pixels", "size")
+
+    @classmethod
+    def read(cls, processor: Config, least: int, most: int) -> Self:
+        size = processor.section("size")
+        least = size.count("shortest_edge", size.count("min_pixels", least))
+        most = size.count("longest_edge", size.count("max_pixels", most))
+        return cls(processor.count("min_pixels", least), processor.count("max_pixels", most))
+
+    def override(self, given: Mapping[str, Any]) -> Self:
+        """Takes its own names from `given`. A bound that is given alone moves the other out of its way."""
+        size = given.get("size", {})
+        check.that(isinstance(size, Mapping), "size", "a dict with shortest_edge or longest_edge", size)
+        check.names("key of size", size, _SIZE_KEYS)
+        changes = {_SIZE_KEYS[key]: value for key, value in size.items() if value is not None}
+        changes |= {name: given[name] for name in _SIZE_KEYS.values() if name in given}
+        for name, value in changes.items():
+            check.integer(name, value, 1, 2**40)
+        budget = dataclasses.replace(self, **changes)
+        if budget.min_pixels <= budget.max_pixels or not changes:
+            return budget
+        check.that(len(changes) == 1, "min_pixels", f"at most max_pixels, {budget.max_pixels}", budget.min_pixels)
+        return type(self)(*[*changes.values()] * 2)
+
+    def fit(self, size: Size, step: int, frames: int = 1) -> Size:
+        """The nearest multiples of `step` with about the same shape, and an area, times `frames`, within bounds."""
+        area, nearest = frames * size.height * size.width, [round(side / step) * step for side in size]
+        if frames * math.prod(nearest) > self.max_pixels:
+            shrink = math.sqrt(area / self.max_pixels)
+            return Size(*(max(step, math.floor(side / shrink / step) * step) for side in size))
+        if frames * math.prod(nearest) < self.min_pixels:
+            grow = math.sqrt(self.min_pixels / area)
+            return Size(*(math.ceil(side * grow / step) * step for side in size))
+        return Size(*nearest)
+
+
+def frames_wanted(total: int, rate: float, options: FrameOptions) -> int:
+    count = options.num_frames or max(int(total / rate * options.fps), options.min_frames)
+    return min(count, options.max_frames, total)
+
+
+def pick_in_groups(total: int, rate: float, options: FrameOptions, group: int) -> Sequence[int]:
+    """Whole groups where the clip has that many frames, evenly spaced from the first."""
+    if options.num_frames:
+        count = min(max(round(options.num_frames / group), 1) * group, options.max_frames, total)
+    else:
+        count = frames_wanted(total, rate, options)
+        count = count // group * group or count
+    indices: list[int] = (np.arange(count) * (total / count)).astype(np.float32).astype(int).tolist()
+    return indices

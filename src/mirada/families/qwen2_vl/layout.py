@@ -1,0 +1,120 @@
+"""Pictures keep their shape, at any size that is a multiple of the token's. A video is a run of frame pairs."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from PIL.Image import Resampling
+
+from mirada.checkpoint.config import Config
+from mirada.checkpoint.files import Checkpoint
+from mirada.core.checks import check_request as check
+from mirada.core.media import ImageProbe, MediaPlan, Size, Unit, VideoProbe
+from mirada.core.prompt import Positions
+from mirada.families.base import Layout, PlacedItem
+from mirada.families.frames import FrameOptions, Frames, choose_frames
+from mirada.families.grid import Grid, grid_positions
+from mirada.families.pixels import read_resampling
+from mirada.families.qwen2_vl import config as qwen2_vl
+from mirada.families.qwen2_vl.inputs import PixelBudget, pick_in_groups
+from mirada.media.image import Picture
+
+IMAGE, VIDEO, START, END = "<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"
+LOW_DETAIL_PIXELS = 512 * 512
+
+
+@dataclass(frozen=True)
+class Options:
+    image: PixelBudget
+    video: PixelBudget
+    frames: FrameOptions
+
+
+class Qwen2VlLayout(Layout):
+    placeholders: ClassVar[Mapping[str, str]] = {"image": IMAGE, "video": VIDEO}
+    media_tokens = (IMAGE, VIDEO)
+    markers = (START, END)
+    shown_tokens = tuple(f"<|{kind}_{end}|>" for kind in ("object_ref", "box", "quad") for end in ("start", "end"))
+
+    video_pixels = (128 * 28 * 28, 768 * 28 * 28)
+    """The reference's bounds where the checkpoint gives none."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        image = checkpoint.processor("image_processor", "preprocessor_config.json")
+        video = checkpoint.processor("video_processor", "video_preprocessor_config.json", "preprocessor_config.json")
+        self.read_config(checkpoint.config, image)
+        self.step = self.vision.patch.size * self.vision.patch.merge
+        self._filter = read_resampling(image, Resampling.BICUBIC)
+        self.default_options = Options(
+            PixelBudget.read(image, 56 * 56, 1280 * 28 * 28),
+            PixelBudget.read(video, *self.video_pixels),
+            FrameOptions.read(video, fps=2, min_frames=4, max_frames=768),
+        )
+
+    def read_config(self, config: Config, processor: Config) -> None:
+        self.decoder = qwen2_vl.read_decoder(config)
+        self.vision = qwen2_vl.read_vision(config.section("vision_config"), processor)
+
+    def override(self, options: Options, given: Mapping[str, Any]) -> Options:
+        check.names("processor option", given, PixelBudget.NAMES + FrameOptions.NAMES)
+        return Options(options.image.override(given), options.video.override(given), options.frames.override(given))
+
+    def low_detail(self, options: Options) -> Options:
+        most = min(options.image.max_pixels, LOW_DETAIL_PIXELS)
+        return dataclasses.replace(options, image=options.image.override({"max_pixels": most}))
+
+    def plan_image(self, probe: ImageProbe, options: Options) -> MediaPlan:
+        size = options.image.fit(probe.size, self.step)
+        tokens = self._tokens(size)
+        return MediaPlan(
+            type="image", tokens=tokens, source_size=probe.size, size=size, units=1, warnings=probe.warnings
+        )
+
+    def plan_video(self, probe: VideoProbe, options: Options) -> MediaPlan:
+        frames, group = choose_frames(probe, options.frames, self.pick_frames), self.vision.patch.frames
+        times = frames.times + frames.times[-1:] * (-len(frames.times) % group)
+        size, units = self.frame_size(probe.size, len(times), options.video), len(times) // group
+        return MediaPlan(
+            type="video",
+            tokens=units * self._tokens(size),
+            source_size=probe.size,
+            size=size,
+            units=units,
+            warnings=frames.warnings,
+            timestamps=times,
+            temporal_factor=self.temporal_factor(frames),
+        )
+
+    def pick_frames(self, total: int, rate: float, options: FrameOptions) -> Sequence[int]:
+        return pick_in_groups(total, rate, options, self.vision.patch.frames)
+
+    def frame_size(self, size: Size, frames: int, budget: PixelBudget) -> Size:
+        return budget.fit(size, self.step)
+
+    def temporal_factor(self, frames: Frames) -> float | None:
+        return None
+
+    def expand(self, plan: MediaPlan) -> str:
+        return self.placeholders[plan.type] * plan.tokens
+
+    def units(self, pictures: Iterable[Picture], plan: MediaPlan) -> Iterator[Unit]:
+        """An image's one frame is repeated to fill its group on the device."""
+        frames = (np.asarray(picture.resize(plan.size, self._filter)) for picture in pictures)
+        while group := list(itertools.islice(frames, self.vision.patch.frames)):
+            yield Unit(np.stack(group), self._tokens(plan.size))
+
+    def positions(self, length: int, items: Sequence[PlacedItem]) -> Positions:
+        return grid_positions(length, (grid for item in items for grid in self.grids(item)))
+
+    def grids(self, item: PlacedItem) -> list[Grid]:
+        plan = item.plan
+        times = np.floor(np.arange(plan.units, dtype=np.float32) * np.float32(plan.temporal_factor or 1))
+        return [
+            Grid(item.placements[0].start, times.tolist(), plan.size.height // self.step, plan.size.width // self.step)
+        ]
+
+    def _tokens(self, size: Size) -> int:
+        return size.width * size.height // self.step**2

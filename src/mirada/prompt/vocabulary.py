@@ -1,0 +1,62 @@
+"""Builds a tokenizer from a checkpoint's files, as the reference does."""
+
+import tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers
+
+from mirada.checkpoint.config import Config
+from mirada.checkpoint.files import Checkpoint
+from mirada.core.errors import CheckpointError
+
+# For these tokenizer classes the reference takes only the vocabulary from the files, and splits text in the
+# class's own way. None is the byte-level splitter's built-in pattern; the others also compose accents first.
+_WORD_PATTERNS = {
+    "GPT2Tokenizer": None,
+    "Qwen2Tokenizer": (
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
+        r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    ),
+}
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+def load_backend(checkpoint: Checkpoint, config: Config) -> tokenizers.Tokenizer:
+    """`config` is tokenizer_config.json."""
+    kind, text = str(config.get("tokenizer_class")).removesuffix("Fast"), checkpoint.text("tokenizer.json")
+    pair = [checkpoint.folder / name for name in ("vocab.json", "merges.txt")]
+    if text is None and not (kind in _WORD_PATTERNS and all(path.is_file() for path in pair)):
+        raise CheckpointError(f"{checkpoint.name} has no tokenizer.json")
+    try:
+        if text is None:
+            backend = tokenizers.Tokenizer(models.BPE.from_file(*map(str, pair)))
+            backend.decoder = decoders.ByteLevel()
+        else:
+            backend = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # the library raises plain Exception
+        file = "vocab.json or merges.txt" if text is None else "tokenizer.json"
+        raise CheckpointError(f"{file} of {checkpoint.name} is damaged: {error}") from None
+    backend.no_truncation()
+    backend.no_padding()
+    if kind in _WORD_PATTERNS:
+        _split_words(backend, _WORD_PATTERNS[kind], config.flag("add_prefix_space", False))
+    _add_listed_tokens(backend, config.section("added_tokens_decoder"))
+    return backend
+
+
+def _split_words(backend: tokenizers.Tokenizer, pattern: str | None, prefix_space: bool) -> None:
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space, use_regex=pattern is None)
+    if pattern is not None:
+        words = pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
+        backend.pre_tokenizer = pre_tokenizers.Sequence([words, backend.pre_tokenizer])
+        backend.normalizer = normalizers.NFC()
+
+
+def _add_listed_tokens(backend: tokenizers.Tokenizer, listed: Config) -> None:
+    """The config may list tokens that the vocabulary's own files lack."""
+    known = {token.content for token in backend.get_added_tokens_decoder().values()}
+    for number in sorted(listed.values, key=lambda number: (len(number), number)):
+        entry = listed.section(number)
+        entry.require(isinstance(content := entry.get("content"), str), "content", "a string")
+        if content not in known:
+            backend.add_tokens([tokenizers.AddedToken(content, **{f: entry.flag(f, False) for f in _TOKEN_FLAGS})])
+            if str(backend.token_to_id(content)) != number:
+                raise CheckpointError(f"{listed.path}{number} is {content}, but the vocabulary does not end there")
