@@ -6,19 +6,22 @@ an engine that drops one of them would still match. Sizes are unequal, so that a
 
 from pathlib import Path
 
-from tests.tiny import llama, smolvlm
+from tests.tiny import llama, qwen, smolvlm
+from tests.tiny.fp8 import dequantised, quantise
 from tests.tiny.shared import Recipe, edit_json, edit_weights, randomise
 
-__all__ = ["RECIPES", "Recipe", "build", "edit_json", "edit_weights"]
+__all__ = ["RECIPES", "Recipe", "build", "dequantised", "edit_json", "edit_weights"]
 
-RECIPES: dict[str, Recipe] = {**llama.RECIPES, **smolvlm.RECIPES}
+RECIPES: dict[str, Recipe] = {**llama.RECIPES, **smolvlm.RECIPES, **qwen.RECIPES}
 
 
-def build(name, folder, *, seed=0, dtype=None, shard_size="1GB", old_config=False, edit=None, **options) -> Path:
+def build(
+    name, folder, *, seed=0, dtype=None, shard_size="1GB", old_config=False, edit=None, fp8=None, **options
+) -> Path:
     """Writes a model with its tokenizer and processor. `options` go to the recipe, and most on to the config.
 
     `old_config` gives the spelling of transformers 4, which most published checkpoints still have. `edit`
-    changes the dict of stored tensors in place.
+    changes the dict of stored tensors in place. `fp8` is the rows and columns of a block that shares one scale.
     """
     recipe, folder = RECIPES[name], Path(folder)
     model, processor = recipe.make(**options)
@@ -29,4 +32,6 @@ def build(name, folder, *, seed=0, dtype=None, shard_size="1GB", old_config=Fals
         recipe.to_old_config(folder)
     if edit:
         edit_weights(folder, edit)
+    if fp8:
+        quantise(folder, fp8)
     return folder

@@ -122,4 +122,5 @@ def randomise(model, seed):
         else:
             # Sharper attention, and logits that spread over several nats, let a small fault show.
             gain = 2.0 if name.endswith(("q_proj.weight", "lm_head.weight", "embed_tokens.weight")) else 1.0
-            parameter.copy_(noise * gain / math.sqrt(parameter[0].numel()))
+            inputs = parameter.shape[-1] if ".experts." in name else parameter[0].numel()
+            parameter.copy_(noise * gain / math.sqrt(inputs))

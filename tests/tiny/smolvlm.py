@@ -61,4 +61,4 @@ VARIANTS = {
     "unnormalised": {"image_processor": {"do_normalize": False, "rescale_factor": 0.01, "resample": 2}},
 }
 
-RECIPES = {"smolvlm": Recipe("Idefics3ForConditionalGeneration", smolvlm, ("image",), VARIANTS)}
+RECIPES = {"smolvlm": Recipe("Idefics3ForConditionalGeneration", smolvlm, ("image", "video"), VARIANTS)}
