@@ -92,7 +92,6 @@ def published_config(folder, flat=False):
             if text["rope_scaling"]["rope_type"] == "default":
                 text["rope_scaling"] = {"type": "mrope", "mrope_section": text["rope_scaling"]["mrope_section"]}
             config.update(config.pop("text_config") | config)
-            del config["text_config"]
 
     old_config(folder)
     edit_json(folder / "config.json", respell)
