@@ -18,6 +18,8 @@ from mirada import LLM, SamplingParams
 from mirada.cli.main import run
 from mirada.cli.picture import draw_picture
 from mirada.core.settings import Settings
+from mirada.media import sources
+from tests.clips import clip
 
 MIRADA = [sys.executable, "-m", "mirada.cli"]
 
@@ -111,12 +113,25 @@ def test_ask_passes_on_media_warnings(mirada, tiny_smolvlm, tmp_path):
     assert status == 0 and "two.gif': the file has several frames" in err
 
 
+def test_ask_tells_files_apart_by_content(mirada, tiny_smolvlm, picture, monkeypatch):
+    video, picture = picture.with_name("clip.png"), picture.rename(picture.with_name("house.mp4"))
+    video.write_bytes(clip(30) + bytes(picture.stat().st_size))
+    content = [{"type": "video", "video": video}, {"type": "image", "image": picture}, "What?"]
+    with LLM(tiny_smolvlm) as llm:
+        [expected] = llm.chat([{"role": "user", "content": content}], SamplingParams(temperature=0, max_tokens=9))
+    monkeypatch.setattr(sources, "MAX_BYTES", picture.stat().st_size)  # so the video cannot be read whole
+    status, out, err = mirada("ask", "What?", video, picture, "--model", tiny_smolvlm, "--max-tokens", 9)
+    assert (status, out) == (0, expected.outputs[0].text.removeprefix(" ").removesuffix("\n") + "\n")
+    assert f"Prompt: {len(expected.prompt_token_ids)} tokens" in err
+
+
 @pytest.mark.parametrize(
     ("arguments", "status", "words"),
     [
         (["absent.png"], 1, "cannot read 'absent.png'"),
         (["notes.txt"], 1, "'notes.txt': not an image"),
         (["cut.png"], 1, "'cut.png': the image is damaged"),
+        (["cut.mp4"], 1, "or its header is lost"),
         (["--temperature", "-1"], 1, "temperature must be"),
         (["--block-size", "17"], 1, "multiple of 16"),
         (["--hf-overrides", "{"], 1, "--hf-overrides is not valid JSON"),
@@ -131,6 +146,7 @@ def test_bad_input_is_one_line_before_the_model_loads(mirada, picture, monkeypat
     monkeypatch.chdir(picture.parent)
     Path("notes.txt").write_text("words")
     Path("cut.png").write_bytes(picture.read_bytes()[:1000])
+    Path("cut.mp4").write_bytes(clip()[:600])
     Path("config.json").write_text('{"architectures": ["Unheard"], "model_type": "unheard"}')
     found, out, err = mirada("ask", "What?", "--model", ".", *arguments)
     assert (found, out, err.count("\n")) == (status, "", 1)

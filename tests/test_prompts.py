@@ -77,7 +77,7 @@ def test_continue_final_message(llm, tiny_smolvlm, template, content):
         ({"chat_template": "{{ raise_exception('roles must alternate') }}"}, "roles must alternate"),
         ({"chat_template": "{{ messages.__class__.__mro__ }}"}, "unsafe"),
         ({"chat_template": "{{ messages.append(1) }}"}, "unsafe"),
-        ({"chat_template": "no media"}, "no place for an image"),
+        ({"chat_template": "no media"}, "no place for the image"),
         ({"continue_final_message": True}, "add_generation_prompt=False"),
         ({"chat_template": "x", "continue_final_message": True, "add_generation_prompt": False}, "leaves out"),
         ({"mm_processor_kwargs": {"do_image_spliting": False}}, "did you mean 'do_image_splitting'"),
@@ -99,7 +99,8 @@ def test_refused_chat_options(llm, options, message):
         (user("a", {"type": "txet"}), r"content\[1\].type"),
         (user({"type": "text"}), r"content\[0\].text"),
         (user({"type": "image_url", "image_url": {"url": None}}), "has no image_url"),
-        (user({"type": "video_url", "video_url": "a.mp4"}), "takes no video"),
+        (user({"type": "video_url", "video_url": b"text"}), r"content\[0\]: not a video"),
+        (user({"type": "audio_url", "audio_url": "a.wav"}), "takes no audio"),
         (user(IMAGE, {"type": "image", "image": b"text"}), r"messages\[0\].content\[1\]: not an image"),
         (user(IMAGE | {"detail": "sharp"}), "detail must be"),
         (user(IMAGE | {"uuid": "a"}), "uuid is not supported"),
@@ -164,6 +165,10 @@ def test_a_parts_options_go_over_the_requests(llm):
         llm, user(IMAGE, IMAGE | {"do_image_splitting": True}), mm_processor_kwargs={"do_image_splitting": False}
     )
     assert [item["units"] for item in output.media] == [1, 5]
+
+
+def test_low_detail_is_one_tile(llm):
+    assert [item["units"] for item in chat(llm, user(IMAGE | {"detail": "low"}, IMAGE)).media] == [1, 5]
 
 
 @pytest.mark.parametrize("size", [(1, 1), (200, 3), (3, 200), (4096, 18)])

@@ -23,6 +23,7 @@ from mirada.runner.runner import Runner
 from mirada.server import body
 from mirada.server.app import create_app
 from mirada.server.listener import HttpServer, listen, url_of
+from tests.clips import clip, numbered
 
 HELLO = [{"role": "user", "content": "Hello"}]
 GREEDY = {"model": "tiny", "temperature": 0, "max_tokens": 12}
@@ -87,6 +88,19 @@ def photo(seed=0):
     return about({"type": "image_url", "image_url": {"url": data_url(seed)}})
 
 
+def film(**options):
+    url = "data:video/mp4;base64," + base64.b64encode(clip(40, fps=10)).decode()
+    return about({"type": "video_url", "video_url": {"url": url}, **options})
+
+
+def jpeg_frames(count, **options):
+    files = [io.BytesIO() for _ in range(count)]
+    for number, file in enumerate(files):
+        numbered(number).save(file, "JPEG")
+    url = ",".join(["data:video/jpeg;base64", *(base64.b64encode(file.getvalue()).decode() for file in files)])
+    return about({"type": "video_url", "video_url": {"url": url}, **options})
+
+
 def refusal(response, status=400):
     assert response.status_code == status
     error = response.json()["error"]
@@ -127,6 +141,23 @@ def test_the_server_answers_as_the_offline_engine(served, offline, fields, optio
     assert reply.usage.completion_tokens == sum(len(output.token_ids) for output in expected.outputs)
     assert reply.media == expected.media
     assert reply.media[0]["source_size"] == [60, 40]
+
+
+@pytest.mark.parametrize(
+    ("messages", "options", "times"),
+    [
+        (film(), {}, [0, 1, 2, 3]),
+        (film(fps=0.5), {}, [0, 2]),
+        (film(fps=5, max_frames=5), {}, [0, 0.8, 1.6, 2.4, 3.2]),
+        (film(), {"media_io_kwargs": {"video": {"num_frames": 2}}}, [0, 2]),
+        (jpeg_frames(3, fps=4), {}, [0, 0.25, 0.5]),
+    ],
+)
+def test_video(served, offline, messages, options, times):
+    [expected] = offline.chat(messages, SamplingParams(temperature=0, max_tokens=12), **options)
+    reply = served.chat(messages, extra_body=options)
+    assert (reply.choices[0].message.content, reply.media) == (expected.outputs[0].text, expected.media)
+    assert (reply.media[0]["timestamps"], reply.media[0]["warnings"]) == (times, [])
 
 
 def test_a_stream_joins_to_the_plain_reply(served):
@@ -222,6 +253,10 @@ def test_nulls_and_fields_that_ask_for_nothing_are_accepted(served):
         ({"messages": [{"role": "user", "content": "x" * 3000}]}, "prompt"),
         ({"messages": about({"type": "image_url", "image_url": "data:,no picture"})}, "messages[0].content[0]"),
         ({"messages": about({"type": "image_url", "image_url": data_url()[:402]})}, "messages[0].content[0]"),
+        ({"messages": about({"type": "video_url", "video_url": "data:,no video"})}, "messages[0].content[0]"),
+        ({"messages": film(fps=0)}, "messages[0].content[0]"),
+        ({"messages": jpeg_frames(2)}, "messages[0].content[0]"),
+        ({"media_io_kwargs": []}, "media_io_kwargs"),
     ],
 )
 def test_a_bad_field_is_a_400_that_names_it(served, fields, param, stream):
@@ -239,6 +274,8 @@ def test_no_value_of_any_field_gives_a_500(served):
     for value in values:
         parts = [value, {"type": value}, {"type": "text", "text": value}, {"type": "image_url", "image_url": value}]
         parts.append({"type": "image_url", "image_url": {"url": data_url(), "detail": value, "size": value}})
+        parts += [{"type": "video", "video": [value, {"fps": 1}]}, jpeg_frames(1, fps=value)[0]["content"][0]]
+        bodies += [{"media_io_kwargs": v} for v in (value, {"video": value}, {"video": {"fps": value}})]
         bodies += [{"messages": about(part)} for part in parts]
         bodies += [{"messages": [HELLO[0] | {key: value}]} for key in ("role", "content", "name")]
     with httpx.Client(base_url=served.url, timeout=60) as client:
@@ -344,3 +381,10 @@ def test_a_dead_step_loop_fails_streams_requests_and_health(tiny_llama, monkeypa
             list(stream)
         for response in (httpx.get(f"{served.url}/health"), served.post(), served.post(stream=True)):
             assert "no more steps" in refusal(response, 503)["message"]
+
+
+def test_a_video_is_not_read_from_the_servers_disk(served, tmp_path):
+    (path := tmp_path / "own.mp4").write_bytes(clip())
+    parts = [{"type": "video_url", "video_url": {"url": str(path)}}, {"type": "video", "video": path.as_uri()}]
+    for part in parts:
+        assert "data URLs" in refusal(served.post(messages=about(part)))["message"]

@@ -33,6 +33,9 @@ from mirada.core.errors import SettingError
         ({"limit_mm_per_prompt": {"images": 1}}, "did you mean 'image'"),
         ({"limit_mm_per_prompt": {"image": -1}}, "limit_mm_per_prompt.image must be"),
         ({"mm_processor_kwargs": {"size": 3}}, "size must be"),
+        ({"mm_processor_kwargs": {"fps": 2, "num_frames": 8}}, "fps or num_frames, not both"),
+        ({"media_io_kwargs": {"video": {"num_frame": 8}}}, "did you mean 'num_frames'"),
+        ({"media_io_kwargs": {"video": {"fps": 0}}}, "fps must be"),
     ],
     ids=lambda value: str(value) if isinstance(value, dict) else "",
 )

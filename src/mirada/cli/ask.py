@@ -24,7 +24,7 @@ _ASKS_FOR_SAMPLING = {"temperature", "top_p", "top_k", "min_p", "seed"}
 @with_flags(Settings, "Engine settings", without=("seed",))
 @with_flags(SamplingParams, "Sampling", without=("n", "logprobs", "prompt_logprobs"), show_defaults=False)
 def ask(question: str, /, *files: str, model: str = DEFAULT_MODEL, system: str | None = None, **flags: Any) -> None:
-    """Answer one question, about pictures or without them.
+    """Answer one question, about pictures and videos or without them.
 
     Example: mirada ask "What is in this picture?" photo.jpg
 
@@ -35,7 +35,7 @@ def ask(question: str, /, *files: str, model: str = DEFAULT_MODEL, system: str |
     question
         What to ask.
     files
-        Pictures, as paths or URLs.
+        Pictures and videos, as paths or URLs.
     model
         A hub name or a folder.
     system
@@ -56,21 +56,19 @@ def ask(question: str, /, *files: str, model: str = DEFAULT_MODEL, system: str |
     from mirada.engine.async_llm import AsyncLLM
 
     with AsyncLLM(model, **settings) as engine:
-        note(f"Loaded in {time.perf_counter() - started:.1f} s. Reading the {'pictures' if files else 'question'}...")
+        note(f"Loaded in {time.perf_counter() - started:.1f} s. Reading the {'files' if files else 'question'}...")
         params = _with_defaults(engine, sampling)
         asyncio.run(_answer(engine.chat(messages, params), params, files))
 
 
 def _content_part(file: str) -> dict[str, Any]:
-    from mirada.media.image import ImageItem
-    from mirada.media.sources import read_source
+    from mirada.media.identify import identify
 
     try:
-        data = read_source(file)
-        ImageItem(data).decode()
+        modality, data = identify(file)
     except RequestError as error:
         raise RequestError(str(error) if show(file) in str(error) else f"{show(file)}: {error}") from None
-    return {"type": "image", "image": data}
+    return {"type": modality, modality: data}
 
 
 def _with_defaults(engine: "AsyncLLM", sampling: dict[str, Any]) -> SamplingParams:

@@ -35,6 +35,8 @@ class VideoProbe:
     sampled: bool | None = False
     """Whether the frames have already been picked from the clip; None if their metadata does not say."""
     warnings: tuple[str, ...] = ()
+    start: float = 0
+    """The first frame's time, for frames that are cut from a clip of unknown length."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +14,7 @@ from mirada.core.errors import RequestError
 from mirada.core.media import VideoProbe
 
 MOST_FRAMES = 100_000
+_SHORTEST = 1e-9  # seconds; metadata may end a clip at its first frame
 _JITTER = 0.0011  # seconds; some containers round times to milliseconds
 
 
@@ -38,7 +40,8 @@ class FrameOptions:
         return cls(processor.number("fps", fps), least, most, count)
 
     def override(self, given: Mapping[str, Any]) -> Self:
-        """Takes its own names from `given`. A rate replaces an earlier number of frames, and the reverse."""
+        """Takes its own names from `given`. A rate replaces an earlier number of frames, and the reverse;
+        either replaces an earlier wish for all frames."""
         changes = {name: given[name] for name in self.NAMES if name in given}
         if "fps" in changes and "num_frames" in changes:
             raise RequestError("give fps or num_frames, not both; to cap a rate, give fps and max_frames", "fps")
@@ -53,8 +56,10 @@ class FrameOptions:
             changes = {"num_frames": None, **changes}
         if "num_frames" in given and "max_frames" not in given:
             changes["max_frames"] = max(self.max_frames, given["num_frames"])
-        asked = self.asked or bool(given.keys() & {"fps", "num_frames", "max_frames"})
-        return dataclasses.replace(self, asked=asked, **changes)
+        asks = bool(given.keys() & {"fps", "num_frames", "max_frames"})
+        if asks and self.do_sample_frames is False:
+            changes.setdefault("do_sample_frames", None)
+        return dataclasses.replace(self, asked=self.asked or asks, **changes)
 
 
 Picker = Callable[[int, float, FrameOptions], Sequence[int]]
@@ -76,8 +81,9 @@ def choose_frames(probe: VideoProbe, options: FrameOptions, picker: Picker) -> F
         sample = options.asked if probe.sampled is None else not probe.sampled
     times, warnings = probe.times, probe.warnings
     if sample:
-        span = probe.duration - times[0]
-        places = np.asarray(picker(len(times), round(len(times) / span, 9), options))
+        span = max(probe.duration - float(times[0]), _SHORTEST)
+        rate = float(Fraction(len(times) / span).limit_denominator(10**6))  # as stated, without the division's error
+        places = np.asarray(picker(len(times), rate, options))
         if options.num_frames and options.num_frames != len(places):
             warnings += (f"num_frames is {options.num_frames}, but {len(places)} frames are used",)
         step = span / len(times)
@@ -87,4 +93,4 @@ def choose_frames(probe: VideoProbe, options: FrameOptions, picker: Picker) -> F
         warnings += ("do_sample_frames is false, so all frames are used, whatever fps and the frame counts say",)
     if len(times) > MOST_FRAMES:
         raise RequestError(f"{len(times)} frames are more than the limit of {MOST_FRAMES}; give fps or num_frames")
-    return Frames(tuple(times.tolist()), len(times) / probe.duration, warnings)
+    return Frames(tuple(times.tolist()), len(times) / max(probe.duration - probe.start, _SHORTEST), warnings)

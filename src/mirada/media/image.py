@@ -10,7 +10,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from mirada.core.errors import RequestError
 from mirada.core.media import ImageProbe, Size
-from mirada.media.sources import is_source, read_source
+from mirada.media.sources import Content, is_source, read_source
 
 Picture = Image.Image
 
@@ -55,6 +55,15 @@ class ImageItem:
         except Exception as error:  # Pillow's decoders raise many kinds
             raise RequestError(f"the image is damaged or cut off: {error}") from None
         return picture if self._turn is None else picture.transpose(self._turn)
+
+
+def is_image(content: Content) -> bool:
+    """By its header alone."""
+    try:
+        Image.open(io.BytesIO(content) if isinstance(content, bytes) else content, formats=FORMATS).close()
+    except Exception as error:  # any other fault is an image's, which `ImageItem` names
+        return not isinstance(error, UnidentifiedImageError)
+    return True
 
 
 def _open(source: Any) -> Picture:

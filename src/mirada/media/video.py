@@ -5,11 +5,11 @@ from typing import Any
 
 from mirada.core.errors import RequestError
 from mirada.media.image import Picture
-from mirada.media.sources import is_source
+from mirada.media.sources import is_source, read_source
 from mirada.media.video_given import HOW_TO_PASS, GivenFrames
-from mirada.media.video_item import ProbeChanged, VideoItem
+from mirada.media.video_item import ProbeChanged, VideoItem, check_count
 
-__all__ = ["ProbeChanged", "VideoItem", "open_video"]
+__all__ = ["ProbeChanged", "VideoItem", "is_jpeg_frames", "open_video", "timed_jpeg_frames"]
 
 
 def open_video(item: Any) -> VideoItem:
@@ -25,7 +25,19 @@ def open_video(item: Any) -> VideoItem:
     return VideoFile(item)
 
 
+def is_jpeg_frames(item: Any) -> bool:
+    """vLLM's data URL for frames: JPEG files in base64, with commas between them."""
+    return isinstance(item, str) and item[:16].lower() in ("data:video/jpeg;", "data:video/jpeg,")
+
+
+def timed_jpeg_frames(url: str, fps: Any) -> tuple[list[bytes], dict[str, Any]]:
+    """As (frames, metadata)."""
+    if fps is None:
+        raise RequestError('data:video/jpeg has no default frame rate; state it in the video part, as in "fps": 2')
+    check_count(url.count(","))
+    header, *frames = url.split(",")
+    return [read_source(f"{header},{frame}") for frame in frames], {"fps": fps}
+
+
 def _is_bare_frames(item: Any) -> bool:
-    if isinstance(item, str):
-        return item[:16].lower() in ("data:video/jpeg;", "data:video/jpeg,")
-    return isinstance(item, tuple | list | Picture) or hasattr(item, "__array__")
+    return is_jpeg_frames(item) or isinstance(item, tuple | list | Picture) or hasattr(item, "__array__")

@@ -2,13 +2,8 @@
 
 import contextlib
 import io
-import os
-import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import BinaryIO, NamedTuple
-from urllib.parse import urlsplit
-from urllib.request import url2pathname
 
 import av
 from av.container import InputContainer
@@ -17,7 +12,7 @@ from av.stream import Discard, Disposition
 from mirada.core.checks import show
 from mirada.core.errors import RequestError
 from mirada.core.media import Size
-from mirada.media.sources import Source, read_source
+from mirada.media.sources import Content
 from mirada.media.video_item import MAX_FRAME_PIXELS, check_size
 
 # FFmpeg knows more, but some of those are playlists that name other files and URLs.
@@ -28,8 +23,6 @@ DECODER_OPTIONS = {"max_pixels": str(MAX_FRAME_PIXELS)}
 READ_ERRORS = (av.FFmpegError, IndexError)
 
 _STILL_BRANDS = ("heic", "heix", "mif1", "avif")  # these open as MP4, with a stream for each tile
-
-Content = Path | bytes
 
 
 class Track(NamedTuple):
@@ -53,17 +46,6 @@ class Track(NamedTuple):
         except av.FFmpegError:
             return False
         return True
-
-
-def content_of(source: Source) -> Content:
-    """A regular file stays where it is, so that its size does not matter."""
-    name = os.fspath(source) if isinstance(source, str | os.PathLike) else None
-    if name is not None and not re.match(r"data:|https?://", name, re.IGNORECASE):
-        with contextlib.suppress(OSError, ValueError, RuntimeError):  # read_source says what is wrong
-            path = Path(url2pathname(urlsplit(name).path) if name.lower().startswith("file://") else name).expanduser()
-            if path.is_file() and path.stat().st_size:
-                return path.absolute()
-    return read_source(source)
 
 
 @contextlib.contextmanager

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import av
 import numpy as np
 
-from mirada.media.video_container import Content, Track, open_track
+from mirada.media.sources import Content
+from mirada.media.video_container import Track, open_track
 from mirada.media.video_scan import Scan
 
 MAX_THREADS = 8  # each holds frames of its own

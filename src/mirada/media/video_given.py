@@ -32,7 +32,9 @@ class GivenFrames(VideoItem):
         duration = _duration(given, indices)
         check_duration(duration)
         sampled = not given["do_sample_frames"] if "do_sample_frames" in given else None
-        self.probe = VideoProbe(_common_size(self._frames), np.array(indices, np.float64) / fps, duration, sampled)
+        times = np.array(indices, np.float64) / fps
+        start = 0.0 if given.keys() & {"total_num_frames", "duration"} else float(times[0])
+        self.probe = VideoProbe(_common_size(self._frames), times, duration, sampled, start=start)
 
     def frames(self, times: Sequence[float]) -> Iterator[Picture]:
         for place in self._places(times):
@@ -108,7 +110,7 @@ def _duration(given: Mapping[str, Any], indices: list[int]) -> float:
 
 
 def _split(frames: Any) -> list[Any]:
-    """Pictures, or arrays that share the user's memory."""
+    """Pictures, image files, or arrays that share the user's memory."""
     if not isinstance(frames, list | tuple):
         frames = _array(frames)
         if frames.ndim != 4:
@@ -119,7 +121,7 @@ def _split(frames: Any) -> list[Any]:
     if not len(frames):
         raise RequestError("the video has no frames")
     check_count(len(frames))
-    return [frame if isinstance(frame, Picture) else _array(frame) for frame in frames]
+    return [frame if isinstance(frame, Picture | bytes) else _array(frame) for frame in frames]
 
 
 def _array(value: Any) -> np.ndarray:
@@ -134,7 +136,7 @@ def _array(value: Any) -> np.ndarray:
 def _common_size(frames: list[Any]) -> Size:
     sizes: dict[object, Size] = {}  # measuring an array converts it, so that is done once for each kind
     for number, frame in enumerate(frames):
-        kind = number if isinstance(frame, Picture) else (frame.shape, frame.dtype)
+        kind = number if isinstance(frame, Picture | bytes) else (frame.shape, frame.dtype)
         if kind not in sizes:
             size = sizes[kind] = ImageItem(frame).probe.size
             check_size(size)

@@ -15,7 +15,7 @@ from mirada.families.base import Layout, PlacedItem
 from mirada.media.video import ProbeChanged
 from mirada.prompt.items import Item, MediaInput, present, with_options
 from mirada.prompt.messages import MessageReader, require_modality
-from mirada.prompt.placement import Placeholder, Slot, expand_ids, expand_text, place
+from mirada.prompt.placement import Expansion, Placeholder, Slot, expand_ids, expand_text, place
 from mirada.prompt.tokenizer import JOINER, Tokenizer
 
 PROMPT_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs", "media_io_kwargs", "cache_salt")
@@ -126,11 +126,23 @@ class PromptBuilder:
     def _expand_ids(self, given: Any, items: list[Item]) -> tuple[list[int], list[Item]]:
         ids = given.tolist() if hasattr(given, "tolist") else given
         check.that(isinstance(ids, list | tuple) and all(map(is_int, ids)), "prompt_token_ids", "integers", given)
+        self._check_vocabulary(ids)
         slots, encode = self._slots(items), self._tokenizer.encode
         spellings = [*self._layout.wrapped_placeholders.items(), *self._layout.placeholders.items()]
         placeholders = [Placeholder(modality, text, encode(text, False)) for modality, text in spellings]
-        ids, order = expand_ids(list(map(int, ids)), placeholders, slots, [encode(s.expansion, False) for s in slots])
+        expansions = [self._expansion(slot) for slot in slots]
+        ids, order = expand_ids(list(map(int, ids)), placeholders, slots, expansions, self._tokenizer.decode)
         return ids, [items[index] for index in order]
+
+    def _expansion(self, slot: Slot) -> Expansion:
+        ids = self._tokenizer.encode(slot.expansion, add_special_tokens=False)
+        reserved = self._media_ids + self._tokenizer.convert_tokens_to_ids(self._layout.markers)
+        first = next(index for index, token in enumerate(ids) if token in reserved)
+        return Expansion(ids[:first], ids[first:])
+
+    def _check_vocabulary(self, ids: Sequence[int]) -> None:
+        for token in (min(ids, default=0), max(ids, default=0)):
+            check.integer("a prompt's token id", token, 0, self._layout.decoder.vocabulary - 1)
 
     def _settle(self, expand: Callable[[], tuple[list[int], list[Item]]], text: str | None, salt: Any) -> Prompt:
         """Decoding may contradict a video's probe, a few times at most. The prompt then follows the new plan."""
@@ -143,8 +155,7 @@ class PromptBuilder:
         if not ids:
             raise RequestError("the prompt is empty", "prompt")
         self._room.check(len(ids))
-        for token in (min(ids), max(ids)):
-            check.integer("a prompt's token id", token, 0, self._layout.decoder.vocabulary - 1)
+        self._check_vocabulary(ids)
         indices = np.flatnonzero(np.isin(ids, self._media_ids))
         if len(indices) != (planned := sum(item.plan.tokens for item in items)):
             raise RequestError(f"the prompt has {len(indices)} media tokens, but its media fills {planned}", "prompt")

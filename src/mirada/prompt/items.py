@@ -12,7 +12,7 @@ from mirada.core.media import MediaPlan, Unit
 from mirada.families.base import Layout
 from mirada.families.frames import FrameOptions
 from mirada.media.image import ImageItem, Picture
-from mirada.media.video import ProbeChanged, open_video
+from mirada.media.video import ProbeChanged, is_jpeg_frames, open_video, timed_jpeg_frames
 
 
 @dataclass(frozen=True)
@@ -37,10 +37,10 @@ def with_options(layout: Layout, options: Any, mm_processor_kwargs: Any, media_i
     check.names("key of media_io_kwargs", reading, ["video"])
     frames = present("media_io_kwargs.video", reading.get("video"))
     check.names("key of media_io_kwargs.video", frames, FrameOptions.NAMES)
-    if frames.get("num_frames") == -1:  # vLLM's word for no limit
-        del frames["num_frames"]
-        frames = frames or {"do_sample_frames": False}
-    elif "fps" in frames and "num_frames" in frames:  # in vLLM's reader, the smaller count wins
+    for name in ("fps", "num_frames"):
+        if isinstance(frames.get(name), int | float) and frames[name] == -1:
+            del frames[name]  # vLLM's way to leave the choice to the processor
+    if "fps" in frames and "num_frames" in frames:  # in vLLM's reader, the smaller count wins
         frames["max_frames"] = frames.pop("num_frames")
     if "video" in layout.placeholders:
         options = layout.override(options, frames)
@@ -51,10 +51,12 @@ class Item:
     def __init__(self, given: MediaInput, layout: Layout, options: Any) -> None:
         self._name, self._layout = given.name, layout
         with self._naming():
-            own = dict(given.options)
+            data, own = given.data, dict(given.options)
+            if given.modality == "video" and is_jpeg_frames(data):
+                data = timed_jpeg_frames(data, own.pop("fps", None))
             check.choice("detail", detail := own.pop("detail", "auto"), ("auto", "low", "high"))
             self._options = layout.override(layout.low_detail(options) if detail == "low" else options, own)
-            self._source = open_video(given.data) if given.modality == "video" else ImageItem(given.data)
+            self._source = open_video(data) if given.modality == "video" else ImageItem(data)
             self.plan = self._plan()
         self._units: list[Unit] | None = None
 

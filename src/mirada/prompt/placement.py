@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,6 +27,14 @@ class Placeholder:
     ids: list[int]
 
 
+@dataclass(frozen=True)
+class Expansion:
+    """An item's tokens. They may begin with a label, whose first token merges with any text before it."""
+
+    label: list[int]
+    body: list[int]
+
+
 def expand_text(text: str, placeholders: Mapping[str, str], slots: Sequence[Slot]) -> tuple[str, list[int]]:
     """The expanded text, and the slots' indices in the order of the text. Each modality keeps its own order."""
     for modality, placeholder in placeholders.items():
@@ -45,27 +53,40 @@ def expand_ids(
     ids: list[int],
     placeholders: Sequence[Placeholder],
     slots: Sequence[Slot],
-    expansions: Sequence[list[int]],
+    expansions: Sequence[Expansion],
+    decode: Callable[[list[int]], str],
 ) -> tuple[list[int], list[int]]:
     """The same for token ids, with the longest spellings first. An item that is already expanded is kept."""
     texts = {placeholder.modality: placeholder.text for placeholder in placeholders}
     queues = {modality: _queue(modality, slots) for modality in texts}
     found = dict.fromkeys(texts, 0)
-    starters = {form[0] for form in [*expansions, *(placeholder.ids for placeholder in placeholders)]}
+    starters = {expansion.body[0] for expansion in expansions} | {placeholder.ids[0] for placeholder in placeholders}
+
+    def stands_at(at: int, expansion: Expansion) -> bool:
+        if ids[at : at + len(expansion.body)] != expansion.body:
+            return False
+        label = decode(expansion.label)
+        return decode(ids[max(0, at - len(label.encode())) : at]).endswith(label)
+
     expanded: list[int] = []
     order: list[int] = []
     at = 0
     while at < len(ids):
-        forms = [(m, expansions[queue[0]]) for m, queue in queues.items() if queue] if ids[at] in starters else []
-        forms += [(p.modality, p.ids) for p in placeholders if p.ids[0] == ids[at]]
-        modality, form = next(((m, f) for m, f in forms if ids[at : at + len(f)] == f), (None, ids[at : at + 1]))
-        at += len(form)
+        modality, read, written = None, ids[at : at + 1], ids[at : at + 1]
+        if ids[at] in starters:
+            if whole := [queue[0] for queue in queues.values() if queue and stands_at(at, expansions[queue[0]])]:
+                index = max(whole, key=lambda index: len(slots[index].expansion))  # a frame may look like an image
+                modality, read, written = slots[index].modality, expansions[index].body, expansions[index].body
+            elif bare := next((p for p in placeholders if ids[at : at + len(p.ids)] == p.ids), None):
+                modality, read = bare.modality, bare.ids
+                if queue := queues[modality]:
+                    written = expansions[queue[0]].label + expansions[queue[0]].body
         if modality is not None:
             found[modality] += 1
             if queues[modality]:
                 order.append(queues[modality].popleft())
-                form = expansions[order[-1]]
-        expanded += form
+        at += len(read)
+        expanded += written
     for modality, placeholder in texts.items():
         _check_count(found[modality], modality, placeholder, slots)
     return expanded, order
