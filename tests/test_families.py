@@ -3,45 +3,51 @@
 import functools
 
 import pytest
+import torch
 
-from benchmarks.precision import Reference, ask, compare
 from mirada import LLM, SamplingParams
 from mirada.checkpoint.files import Checkpoint
+from mirada.core.errors import CheckpointError
 from mirada.families.registry import families, family_of
 from mirada.ops.cpu import instruction_sets
+from mirada.verify.answer import answer
+from mirada.verify.cases import cases_for
+from mirada.verify.comparison import compare
+from mirada.verify.processor import Processor
+from mirada.verify.reference import Reference
 from tests import tiny
-from tests.driving import noise
 
-# The modalities that a prompt needs, and its messages.
-PROMPTS = {
-    "text": ((), [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Is 12 > 3, señor? " * 4}]),
-    "image": (("image",), ask(noise(0, 90, 61), "What is this?")),
-    "two-images": (("image",), ask("Compare", noise(0, 33, 150), "with", noise(0, 70, 70), "closely.")),
-}
 KERNELS = [*instruction_sets(), "reference"]
-# Bytes only: the reference would take a media token in the answer for a place to fill.
-PARAMS = SamplingParams(seed=0, max_tokens=10, allowed_token_ids=list(range(256)), prompt_logprobs=3)
+PARAMS = SamplingParams(seed=0, max_tokens=10, ignore_eos=True)  # sampled: a tiny model's likeliest token repeats
 
 
-def prompts_for(name):
+@functools.cache
+def cases_of(name):
     """The last one asks the most of the model."""
-    return [prompt for prompt, (needs, _) in PROMPTS.items() if set(needs) <= set(tiny.RECIPES[name].modalities)]
+    return cases_for(tiny.RECIPES[name].modalities)
 
 
-def cases():
+def runs():
     for name, recipe in tiny.RECIPES.items():
-        prompts = prompts_for(name)
+        prompts = list(cases_of(name))
         yield from ((name, "plain", prompt, kernels) for prompt in prompts for kernels in KERNELS)
         yield from ((name, variant, prompts[-1], kernels) for variant in recipe.variants for kernels in KERNELS)
 
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
+    """Gives a checkpoint's folder, and the reference's processor and model for it."""
+
     @functools.cache
     def build(name, variant="plain"):
-        options = {} if variant == "plain" else tiny.RECIPES[name].variants[variant]
-        folder = tiny.build(name, tmp_path_factory.mktemp(name), **options)
-        return folder, Reference(folder)
+        recipe = tiny.RECIPES[name]
+        options = {} if variant == "plain" else recipe.variants[variant]
+        folder = plain = tiny.build(name, tmp_path_factory.mktemp(name), **options)
+        if variant in recipe.twins:
+            return folder, *build(name, recipe.twins[variant])[1:]
+        if "fp8" in options:
+            plain = tiny.dequantised(folder, options["fp8"], tmp_path_factory.mktemp(name))
+        return folder, Processor(Checkpoint(str(plain))), Reference(Checkpoint(str(plain)))
 
     return build
 
@@ -56,29 +62,72 @@ def test_a_registered_family_has_a_recipe_for_all_its_modalities(architecture, b
         assert family.architecture == architecture
         modalities = set(family.load_layout(checkpoint).placeholders)
         assert modalities == set(tiny.RECIPES[name].modalities)
-        assert modalities <= {modality for needs, _ in PROMPTS.values() for modality in needs}
+        assert modalities == {modality for case in cases_of(name).values() for modality in case.modalities}
 
 
-@pytest.mark.parametrize(("name", "variant", "prompt", "kernels"), list(cases()))
-def test_float32_equals_the_reference(name, variant, prompt, kernels, built, monkeypatch):
+@pytest.mark.parametrize(("name", "variant", "prompt", "kernels"), list(runs()))
+def test_float32_equals_the_reference(name, variant, prompt, kernels, built, monkeypatch, record_property):
     monkeypatch.setenv("MIRADA_KERNELS", kernels)
-    folder, reference = built(name, variant)
+    folder, processor, reference = built(name, variant)
     with LLM(folder, dtype="float32", device="cpu") as llm:
-        result = compare(llm, reference, PROMPTS[prompt][1], PARAMS)
-    assert result.theirs.std(dim=1).min() > 1, "logits this flat would hide a fault"
-    assert result.largest_error < 1e-3
-    reported = [*result.output.prompt_logprobs[1:], *result.output.outputs[0].logprobs]
-    for entry, expected in zip(reported, result.theirs, strict=True):
-        assert [value.logprob for value in entry.values()] == pytest.approx(expected[list(entry)].tolist(), abs=1e-3)
+        given = answer(llm, cases_of(name)[prompt], PARAMS, processor.as_images)
+    result = compare(given, processor, reference)
+    assert not result.mismatches(1e-3)
+    assert result.has_positions
+    assert len(result.scores.ours) == result.tokens - 1 + PARAMS.max_tokens
+    assert min(row.std() for row in result.scores.theirs[-PARAMS.max_tokens :]) > 1, "such flat logits hide a fault"
+    assert (result.resizing_error or 0) <= 2
+    record_property("largest_error", result.scores.largest_error)
 
 
 @pytest.mark.parametrize("name", tiny.RECIPES)
 @pytest.mark.parametrize("kernels", instruction_sets())
 def test_the_default_arithmetic_is_close_and_replays_to_the_bit(name, kernels, built, monkeypatch):
     monkeypatch.setenv("MIRADA_KERNELS", kernels)
-    folder, reference = built(name)
-    _, messages = PROMPTS[prompts_for(name)[-1]]
+    folder, processor, reference = built(name)
+    *_, case = cases_of(name).values()
     with LLM(folder, device="cpu") as replaying, LLM(folder, device="cpu", enforce_eager=True) as eager:
-        replayed, direct = (compare(llm, reference, messages, PARAMS) for llm in (replaying, eager))
-    assert replayed.ours.equal(direct.ours)
-    assert replayed.kl.mean() <= 0.0005
+        replayed, direct = (answer(llm, case, PARAMS, processor.as_images) for llm in (replaying, eager))
+        assert replaying._loop._runner._replays
+        assert not eager._loop._runner._replays
+    assert replayed.logprobs == direct.logprobs
+    kl = compare(replayed, processor, reference).scores.kl
+    assert torch.stack([kl.mean(), kl[-PARAMS.max_tokens :].mean()]).max() <= 0.0005
+
+
+def _text(**values):
+    return {"text_config": values}
+
+
+def _vision(**values):
+    return {"vision_config": values}
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "key"),
+    [
+        ("qwen2", {"use_sliding_window": True, "max_window_layers": 0, "layer_types": None}, "use_sliding_window"),
+        ("qwen3", {"layer_types": ["full_attention"] * 2 + ["sliding_attention"]}, "layer_types"),
+        ("qwen3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("qwen3_moe", {"use_sliding_window": True, "max_window_layers": 3}, "use_sliding_window"),
+        ("qwen3_moe", {"num_experts_per_tok": 7}, "num_experts_per_tok"),
+        ("qwen2_vl", _text(use_sliding_window=True, max_window_layers=2, layer_types=None), "use_sliding_window"),
+        ("qwen2_vl", _text(rope_parameters={"mrope_section": [2, 3, 4]}), "mrope_section"),
+        ("qwen2_vl", _vision(rope_parameters={"rope_type": "linear", "factor": 2}), "rope_type"),
+        ("qwen2_5_vl", _vision(out_hidden_size=48), "out_hidden_size"),
+        ("qwen3_vl", _vision(out_hidden_size=48), "out_hidden_size"),
+        ("qwen3_vl", _vision(deepstack_visual_indexes=[1, 1]), "deepstack_visual_indexes"),
+    ],
+)
+def test_a_config_that_would_be_run_wrongly_is_refused(name, overrides, key, built):
+    with pytest.raises(CheckpointError, match=f"{key} must be"):
+        LLM(built(name)[0], hf_overrides=overrides)
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl"])
+@pytest.mark.parametrize(
+    "setting", [{"image_mean": [0.1] * 3}, {"image_std": [0.1] * 3}, {"resample": 2}, {"cap_pixels_per_frame": True}]
+)
+def test_a_video_processor_that_would_be_ignored_is_refused(name, setting, tmp_path):
+    with pytest.raises(CheckpointError, match=f"video_processor.{min(setting)} must be"):
+        LLM(tiny.build(name, tmp_path, video_processor=setting))

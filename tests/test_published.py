@@ -6,9 +6,14 @@ import huggingface_hub
 import pytest
 from PIL import Image, ImageDraw
 
-from benchmarks.precision import Reference, ask, compare
 from mirada import LLM, SamplingParams
+from mirada.checkpoint.files import Checkpoint
 from mirada.prompt.builder import Chat
+from mirada.verify.answer import answer
+from mirada.verify.cases import Case, ask, cases_for
+from mirada.verify.comparison import compare
+from mirada.verify.processor import Processor
+from mirada.verify.reference import Reference
 
 SMOLLM, SMOLVLM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
 PHOTO = Path(__file__).parents[2] / "shared" / "media" / "coffee.png"
@@ -27,7 +32,7 @@ def published(request):
     except OSError as error:
         pytest.skip(f"{name} is not in the cache and cannot be downloaded: {error}")
     with LLM(name, dtype="float32", device="cpu") as exact, LLM(name, device="cpu") as default:
-        yield Reference(folder), exact, default
+        yield Processor(Checkpoint(folder)), Reference(Checkpoint(folder)), exact, default
 
 
 def shapes():
@@ -40,22 +45,29 @@ def shapes():
     return picture
 
 
-def check_logprobs(published, messages, **options):
-    reference, exact, default = published
-    params = SamplingParams(temperature=0, max_tokens=32)
-    result = compare(exact, reference, messages, params.clone(max_tokens=8, prompt_logprobs=0), **options)
-    assert result.largest_error < 1e-3
-    result = compare(default, reference, messages, params, **options)
-    assert len(result.kl) >= 16, "too short an answer for a mean"
-    assert result.kl.mean() <= KL_BOUND
+def check_float32(published, case):
+    processor, reference, exact, _ = published
+    given = answer(exact, case, SamplingParams(temperature=0, max_tokens=8), processor.as_images)
+    result = compare(given, processor, reference)
+    assert result.has_positions
+    assert not result.mismatches(1e-3)
+
+
+def check_logprobs(published, case):
+    check_float32(published, case)
+    processor, reference, _, default = published
+    given = answer(default, case, SamplingParams(temperature=0, max_tokens=32), score_prompt=False)
+    kl = compare(given, processor, reference).scores.kl
+    assert len(kl) >= 16, "too short an answer for a mean"
+    assert kl.mean() <= KL_BOUND
 
 
 def check_prompt_ids(published):
-    reference, llm, _ = published
+    processor, _, llm, _ = published
     for text in TEXTS:
         messages = [{"role": role, "content": text} for role in ("user", "assistant", "user")]
         [output] = llm.chat(messages, SamplingParams(max_tokens=1))
-        assert output.prompt_token_ids == reference.inputs(messages)["input_ids"][0].tolist(), text
+        assert output.prompt_token_ids == processor.inputs(Case(messages))["input_ids"][0].tolist(), text
 
 
 @pytest.mark.parametrize("published", [SMOLLM], indirect=True)
@@ -64,7 +76,7 @@ class TestSmolLm:
         check_prompt_ids(published)
 
     def test_logprobs(self, published):
-        check_logprobs(published, [{"role": "user", "content": "Explain in 3 sentences why the sky is blue."}])
+        check_logprobs(published, Case([{"role": "user", "content": "Explain in 3 sentences why the sky is blue."}]))
 
 
 @pytest.mark.parametrize("published", [SMOLVLM], indirect=True)
@@ -73,13 +85,17 @@ class TestSmolVlm:
         check_prompt_ids(published)
 
     def test_prompt_ids_of_a_tiled_picture(self, published):
-        reference, llm, _ = published
-        messages = ask("Count to\n\n3:", shapes(), "1 or 2?")
+        processor, _, llm, _ = published
+        messages = ask("Count to\n\n3:", shapes(), "1 or 2?").messages
         prompt = llm._prompts.build(Chat(messages=messages))  # answering would encode all 13 tiles
-        assert prompt.token_ids == reference.inputs(messages)["input_ids"][0].tolist()
+        assert prompt.token_ids == processor.inputs(Case(messages))["input_ids"][0].tolist()
 
     def test_logprobs_on_one_tile(self, published):
-        check_logprobs(published, ask(shapes(), "Describe this picture in detail."), do_image_splitting=False)
+        check_logprobs(published, ask(shapes(), "Describe this picture in detail.", do_image_splitting=False))
+
+    @pytest.mark.long
+    def test_logprobs_on_an_image_and_a_video(self, published):
+        check_float32(published, cases_for(["image", "video"])["image and video"])
 
     @pytest.mark.long
     def test_logprobs_on_a_photo(self, published):

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.precision import load_processor
 from mirada.checkpoint.files import Checkpoint
 from mirada.core.errors import RequestError
 from mirada.core.media import ImageProbe, Size
@@ -14,6 +13,7 @@ from mirada.families.smolvlm.layout import SmolVlmLayout
 from mirada.families.smolvlm.model import _position_ids
 from mirada.prompt.builder import PromptBuilder, Room
 from mirada.prompt.tokenizer import Tokenizer
+from mirada.verify.processor import Processor
 from tests.driving import noise
 
 SIZES = [(1, 1), (2, 1), (24, 24), (25, 24), (23, 49), (49, 49), (600, 400), (333, 77), (18, 700), (4096, 18)]
@@ -28,6 +28,10 @@ OPTIONS = {
 }
 
 
+def load_processor(folder):
+    return Processor(Checkpoint(str(folder))).processor
+
+
 @pytest.fixture(scope="module")
 def layout(tiny_smolvlm):
     return SmolVlmLayout(Checkpoint(str(tiny_smolvlm)))
@@ -35,7 +39,9 @@ def layout(tiny_smolvlm):
 
 @pytest.fixture(scope="module")
 def check(tiny_smolvlm, layout):
-    builder = PromptBuilder(layout, Tokenizer(Checkpoint(str(tiny_smolvlm)), None), Room(10**5, 10**5), None)
+    builder = PromptBuilder(
+        layout, Tokenizer(Checkpoint(str(tiny_smolvlm)), None), Room(10**5, 10**5), layout.default_options
+    )
     processor, patch, text = load_processor(tiny_smolvlm), layout.vision.patch, "Look: <image> What is it?"
 
     def check(size, options):
@@ -78,7 +84,9 @@ def test_grids_equal_the_reference_at_the_published_sizes(tiny_smolvlm):
         for _ in range(1000):
             unit = numbers.choice([1, 7, 49, 100])
             width, height = (unit * numbers.randint(1, 4000 // unit) for _ in range(2))
-            plan = layout.plan_image(ImageProbe(Size(width, height)), layout.options({"size": size}))
+            plan = layout.plan_image(
+                ImageProbe(Size(width, height)), layout.override(layout.default_options, {"size": size})
+            )
             given = {"size": size, "max_image_size": {"longest_edge": layout.tile}}
             expected = processor.get_number_of_image_patches(height, width, given)
             assert (plan.units, plan.rows, plan.columns) == expected, (width, height)
@@ -110,4 +118,4 @@ def test_patch_positions_equal_the_reference_for_any_side():
 )
 def test_bad_options_are_refused(layout, options, message):
     with pytest.raises(RequestError, match=message):
-        layout.options(options)
+        layout.override(layout.default_options, options)

@@ -154,6 +154,7 @@ QWEN3_MOE_VARIANTS = {
 QWEN2_VL_VARIANTS = _COMMON | {
     "tied-old-config": {"tie_word_embeddings": True, "old_config": True},
     "nested-names": _NESTED,
+    "own-video-size": {"video_processor": {"size": _budget(28, 8)}},
 }
 QWEN25_VL_VARIANTS = QWEN2_VL_VARIANTS | {
     "ragged-windows": {"vision": {"window_size": 84}},
@@ -163,6 +164,9 @@ QWEN25_VL_VARIANTS = QWEN2_VL_VARIANTS | {
 }
 QWEN3_VL_VARIANTS = _COMMON | {
     "no-deepstack": {"vision": {"deepstack_visual_indexes": []}},
+    "deepstack-out-of-range": {"vision": {"deepstack_visual_indexes": [9, 1]}},
+    "deepstack-past-the-decoder": {"num_hidden_layers": 1},
+    "own-video-size": {"video_processor": {"size": _budget(32, 40), "max_pixels": 10**6, "min_pixels": 10**5}},
     "deepstack-out-of-order": {"vision": {"deepstack_visual_indexes": [3, 0, 1]}},
     "yarn": {"rope": INTERLEAVED["rope"] | _YARN},
     "fp8-tied-with-a-head": {"fp8": _BLOCK, "tie_word_embeddings": True, "old_config": True, "edit": _store_head},
@@ -176,6 +180,8 @@ QWEN3_VL_MOE_VARIANTS = {
     "fp8": {"fp8": _RAGGED_BLOCK},
     "fp8-published": {"fp8": _RAGGED_BLOCK, "edit": published_experts, "old_config": True},
 }
+# The reference judges each tensor's layout by its own shape, and so never transposes a square one.
+_TWINS = {f"square-{name}-published": f"square-{name}" for name in _SQUARE}
 
 
 def _text(name, base, variants):
@@ -183,18 +189,18 @@ def _text(name, base, variants):
     return Recipe(f"{name}ForCausalLM", make, (), variants, published_config)
 
 
-def _visual(name, base, tower, variants):
+def _visual(name, base, tower, variants, twins=None):
     make = functools.partial(vision_model, name, base, tower)
     respell = functools.partial(published_config, flat=name.startswith("Qwen2"))
-    return Recipe(f"{name}ForConditionalGeneration", make, ("image", "video"), variants, respell)
+    return Recipe(f"{name}ForConditionalGeneration", make, ("image", "video"), variants, respell, twins or {})
 
 
 RECIPES = {
-    "qwen2": _text("Qwen2", {}, _COMMON),
+    "qwen2": _text("Qwen2", {}, _COMMON | {"window-on-no-layer": {"use_sliding_window": True}}),
     "qwen3": _text("Qwen3", QWEN3, QWEN3_VARIANTS),
     "qwen3_moe": _text("Qwen3Moe", QWEN3 | EXPERTS | {"norm_topk_prob": True}, QWEN3_MOE_VARIANTS),
     "qwen2_vl": _visual("Qwen2VL", SECTIONED, QWEN2_TOWER, QWEN2_VL_VARIANTS),
     "qwen2_5_vl": _visual("Qwen2_5_VL", SECTIONED, QWEN25_TOWER, QWEN25_VL_VARIANTS),
     "qwen3_vl": _visual("Qwen3VL", QWEN3 | INTERLEAVED, QWEN3_TOWER, QWEN3_VL_VARIANTS),
-    "qwen3_vl_moe": _visual("Qwen3VLMoe", QWEN3 | INTERLEAVED | EXPERTS, QWEN3_TOWER, QWEN3_VL_MOE_VARIANTS),
+    "qwen3_vl_moe": _visual("Qwen3VLMoe", QWEN3 | INTERLEAVED | EXPERTS, QWEN3_TOWER, QWEN3_VL_MOE_VARIANTS, _TWINS),
 }

@@ -62,6 +62,8 @@ class Recipe:
     variants: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """Options of `build` that take other paths through the engine. Each is compared with the reference."""
     to_old_config: Callable[[Path], None] = old_config
+    twins: Mapping[str, str] = field(default_factory=dict)
+    """For a variant that the reference misreads, another with the same weights."""
 
 
 def byte_tokenizer(specials, **roles):

@@ -49,6 +49,7 @@ def _app() -> "App":
     from mirada.cli.ask import ask
     from mirada.cli.bench import bench
     from mirada.cli.serve import serve
+    from mirada.cli.verify import verify
 
     app = App(
         name="mirada",
@@ -57,7 +58,7 @@ def _app() -> "App":
         version=lambda: str(mirada.__version__),
         result_action="return_value",
     )
-    for command in (ask, serve, bench):
+    for command in (ask, serve, bench, verify):
         app.command(command)
     return app
 

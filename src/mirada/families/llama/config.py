@@ -1,7 +1,7 @@
 """Reads a Llama config. Most other families' decoders are read as changes to this."""
 
 from mirada.checkpoint.config import Config
-from mirada.families.llama.rope import read_rotary
+from mirada.families.llama.rope import read_rotary, rope_section
 from mirada.layers.config import ACTIVATIONS, DecoderConfig, MlpConfig
 
 DEFAULTS = {
@@ -26,6 +26,8 @@ def read_decoder(config: Config) -> DecoderConfig:
     kv_heads, head_dim = config.count("num_key_value_heads", heads), config.count("head_dim", width // heads)
     config.require(heads % kv_heads == 0, "num_key_value_heads", f"a divisor of the {heads} attention heads")
     config.require(head_dim % 2 == 0, "head_dim", "even")
+    for section in (config, rope_section(config)):
+        section.require(section.get("partial_rotary_factor", 1) == 1, "partial_rotary_factor", "1 in this family")
     rotary, context = read_rotary(config, head_dim)
     return DecoderConfig(
         vocabulary=config.count("vocab_size"),

@@ -3,10 +3,14 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 
+import numpy as np
+from PIL.Image import Resampling
+
 from mirada.checkpoint.config import Config
+from mirada.checkpoint.files import Checkpoint
 from mirada.families.grid import sectioned
 from mirada.families.llama.rope import plain_frequencies, rope_section
-from mirada.families.pixels import read_patch
+from mirada.families.pixels import read_patch, read_resampling
 from mirada.families.qwen2 import config as qwen2
 from mirada.layers.config import ACTIVATIONS, DecoderConfig, MlpConfig, PatchConfig, RotaryConfig, VisionConfig
 
@@ -21,6 +25,7 @@ TEXT_DEFAULTS = {
     "num_key_value_heads": 8,
     "rms_norm_eps": 1e-5,
     "rope_theta": 1e6,
+    "max_window_layers": 80,
 }
 
 
@@ -28,6 +33,10 @@ def text_section(config: Config) -> Config:
     """Older files are flat. Either level may say that the embeddings are tied."""
     text = config.section("text_config") if "text_config" in config else config
     tied = config.flag("tie_word_embeddings", False) or text.flag("tie_word_embeddings", False)
+    vision = config.section("vision_config")
+    if "out_hidden_size" in vision and "hidden_size" in text:
+        width = text.count("hidden_size")
+        vision.require(vision.count("out_hidden_size") == width, "out_hidden_size", f"the text's hidden_size, {width}")
     return Config({**text.values, "tie_word_embeddings": tied}, text.path)
 
 
@@ -56,9 +65,27 @@ def read_patches(vision: Config, processor: Config, size: int) -> PatchConfig:
     return dataclasses.replace(patch, frames=vision.count("temporal_patch_size", 2))
 
 
+def processors(checkpoint: Checkpoint) -> tuple[Config, Config]:
+    """For images and for videos. Older checkpoints have one file for both."""
+    image = checkpoint.processor("image_processor", "preprocessor_config.json")
+    return image, checkpoint.processor("video_processor", "video_preprocessor_config.json", "preprocessor_config.json")
+
+
+def check_video_processor(image: Config, video: Config, mean: list[float], std: list[float]) -> None:
+    """Frames take the same way to the tower as images. `mean` and `std` are the video processor's defaults."""
+    pictures, frames = read_patch(image, 1, 1, CLIP_MEAN, CLIP_STD), read_patch(video, 1, 1, mean, std)
+    alike = "as for images, since a video cannot have its own"
+    for key, one, other in (("image_mean", pictures.mean, frames.mean), ("image_std", pictures.std, frames.std)):
+        video.require(np.allclose(one, other, rtol=1e-6), key, f"{alike} (nor its own rescale_factor or do_normalize)")
+    filters = {read_resampling(processor, Resampling.BICUBIC) for processor in (image, video)}
+    video.require(len(filters) == 1, "resample", alike)
+    video.require(not video.flag("cap_pixels_per_frame", False), "cap_pixels_per_frame", "false; lower size instead")
+
+
 def read_tower(vision: Config, patch: PatchConfig, width: int, depth: int, mlp: MlpConfig) -> VisionConfig:
     heads = vision.count("num_heads", 16)
     vision.require(width % (4 * heads) == 0, "num_heads", f"a divisor of a quarter of the width, {width}")
+    rope_section(vision).choice("rope_type", dict.fromkeys(("axial", "default")))
     # Half of a head's channel pairs turn with the patch's row, and half with its column.
     frequencies = plain_frequencies(rope_section(vision).number("rope_theta", 10000.0), width // heads // 2).tolist()
     return VisionConfig(

@@ -24,6 +24,9 @@ def read_decoder(config: Config) -> DecoderConfig:
 
 def read_moe_decoder(config: Config) -> DecoderConfig:
     config = config.over(MOE_DEFAULTS)
+    # Here the window is on every layer, whatever max_window_layers and layer_types say.
+    windowed = config.flag("use_sliding_window", False)
+    config.require(not windowed, "use_sliding_window", "false, as sliding windows are not supported")
     decoder = _read(config)
     count = config.count("num_local_experts" if "num_local_experts" in config else "num_experts")
     config.require(config.count("num_experts_per_tok") <= count, "num_experts_per_tok", f"at most the {count} experts")

@@ -1,16 +1,25 @@
 """Qwen3-VL writes time as text: each frame pair is an image of its own, after its timestamp."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 import numpy as np
 
 from mirada.checkpoint.config import Config
+from mirada.checkpoint.files import Checkpoint
 from mirada.core.media import MediaPlan, Size
 from mirada.families.base import PlacedItem
 from mirada.families.frames import FrameOptions
 from mirada.families.grid import Grid, interleaved
-from mirada.families.qwen2_vl.config import on_three_axes, read_patches, read_tower, text_section
+from mirada.families.qwen2_vl.config import (
+    check_video_processor,
+    on_three_axes,
+    processors,
+    read_patches,
+    read_tower,
+    text_section,
+)
 from mirada.families.qwen2_vl.inputs import PixelBudget, frames_wanted
 from mirada.families.qwen2_vl.layout import END, START, VIDEO, Qwen2VlLayout
 from mirada.families.qwen3 import config as qwen3
@@ -31,6 +40,14 @@ class Qwen3VlLayout(Qwen2VlLayout):
     wrapped_placeholders: ClassVar[Mapping[str, str]] = {"video": START + VIDEO + END}
     video_pixels = (128 * 32 * 32, 768 * 32 * 32)
 
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        image, video = processors(checkpoint)
+        check_video_processor(image, video, [0.5] * 3, [0.5] * 3)
+        # The reference ignores min_pixels and max_pixels in this file.
+        budget = PixelBudget.read(Config({"size": video.get("size")}, video.path), *self.video_pixels)
+        self.default_options = dataclasses.replace(self.default_options, video=budget)
+
     def read_config(self, config: Config, processor: Config) -> None:
         text = text_section(config).over(TEXT_DEFAULTS)
         self.decoder = on_three_axes(self.read_text(text), text, interleaved, [24, 20, 20])
@@ -48,6 +65,7 @@ class Qwen3VlLayout(Qwen2VlLayout):
         )
         self.table_size = vision.count("num_position_embeddings", 2304)
         self.deepstack = vision.integers("deepstack_visual_indexes", [8, 16, 24])
+        vision.require(len(set(self.deepstack)) == len(self.deepstack), "deepstack_visual_indexes", "without repeats")
 
     def read_text(self, text: Config) -> DecoderConfig:
         return qwen3.read_decoder(text)

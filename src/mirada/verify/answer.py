@@ -1,0 +1,64 @@
+"""Mirada's side of a comparison: an ordinary request, and all that is needed of it once the engine is gone."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mirada.core.media import MediaPlan
+from mirada.core.outputs import Logprobs
+from mirada.core.prompt import Floats
+from mirada.core.sampling import MAX_LOGPROBS, SamplingParams
+from mirada.engine.llm import LLM
+from mirada.layers.model import VideoAsImages
+from mirada.prompt.builder import Chat
+from mirada.verify.cases import Case
+
+ANSWER_LOGPROBS = 1000
+
+
+@dataclass(frozen=True)
+class Answer:
+    case: Case
+    prompt_ids: list[int]
+    token_ids: list[int]
+    positions: Floats
+    """[axes, tokens], for every token that was computed: all but the answer's last."""
+    logprobs: list[Logprobs]
+    """For each token of the prompt but the first, if they were asked for, and for each of the answer."""
+    plans: tuple[MediaPlan, ...]
+
+
+class _WideParams(SamplingParams):
+    """Reports more alternatives than a user may ask for: enough to hold nearly all of the probability."""
+
+    def __post_init__(self) -> None:
+        self.logprobs = None
+        super().__post_init__()
+        self.logprobs = ANSWER_LOGPROBS
+
+
+def answer(
+    llm: LLM, case: Case, params: SamplingParams, as_images: VideoAsImages | None = None, score_prompt: bool = True
+) -> Answer:
+    """`as_images` is the reference's."""
+    # The reference has one set of options for a call, so images beside such a video get those of its frames.
+    own = {"image": as_images.options if as_images and "video" in case.modalities else {}}
+    own["video"] = {"do_sample_frames": False}
+    messages = [_with_options(message, own) for message in case.messages]
+    prompt = llm._prompts.build(Chat(messages=messages, mm_processor_kwargs=case.options))
+    # The reference would take a media token in the answer for a place to fill.
+    banned = dict.fromkeys(llm._prompts._media_ids, -100.0)
+    changes = {"logit_bias": banned, "prompt_logprobs": MAX_LOGPROBS if score_prompt else None}
+    [output] = llm.chat(messages, _WideParams(**dataclasses.asdict(params) | changes), mm_processor_kwargs=case.options)
+    [completion] = output.outputs
+    entries = [*(output.prompt_logprobs or ()), *(completion.logprobs or ())]
+    positions = prompt.positions.between(0, len(prompt.token_ids) + len(completion.token_ids) - 1)
+    scored = [entry for entry in entries if entry is not None]
+    return Answer(case, output.prompt_token_ids, completion.token_ids, positions, scored, prompt.media)
+
+
+def _with_options(message: dict[str, Any], options: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    if isinstance(message["content"], str):
+        return message
+    return message | {"content": [{**part, **options.get(part["type"], {})} for part in message["content"]]}

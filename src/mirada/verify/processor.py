@@ -1,0 +1,101 @@
+"""The reference's processor: from a case to the tensors that its model takes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import transformers
+from PIL import Image
+from torch import Tensor
+
+from mirada.checkpoint.files import Checkpoint
+from mirada.core.media import MediaPlan, Pixels, Size
+from mirada.families.frames import FrameOptions
+from mirada.families.registry import family_of
+from mirada.layers.model import VideoAsImages
+from mirada.verify.cases import Case, Clip
+
+
+class Processor:
+    """Images go through its Pillow resizer, whose pixels are Mirada's. For videos it has only torchvision's, which
+    rounds otherwise: the model gets frames that Pillow has resized, and the two resizers are compared apart."""
+
+    def __init__(self, checkpoint: Checkpoint, options: Mapping[str, Any] | None = None) -> None:
+        """`options` are the engine's mm_processor_kwargs."""
+        library: Any = transformers
+        self.processor = library.AutoProcessor.from_pretrained(checkpoint.folder)  # of a text model, the tokenizer
+        if hasattr(self.processor, "image_processor"):
+            self.processor.image_processor = library.AutoImageProcessor.from_pretrained(
+                checkpoint.folder, backend="pil"
+            )
+        self._options = options or {}
+        self._video = getattr(self.processor, "video_processor", None)
+        self.as_images: VideoAsImages | None = family_of(checkpoint).model_class().video_as_images
+
+    def takes(self, case: Case) -> bool:
+        return "video" not in case.modalities or bool(self.as_images or self._video)
+
+    def inputs(self, case: Case, plans: Sequence[MediaPlan] = ()) -> dict[str, Tensor]:
+        """`plans` are Mirada's, and give the size of a video's frames."""
+        options, clips = self._options_of(case), list(_clips(case, plans))
+        sizes = (size for _, size in clips)
+        messages = [
+            message | {"content": [new for part in message["content"] for new in self._parts(part, sizes)]}
+            if isinstance(message["content"], list)
+            else message
+            for message in case.messages
+        ]
+        if clips and self.as_images:
+            options |= self.as_images.options
+        elif clips:
+            metadata = [_metadata(clip) for clip, _ in clips]
+            options["videos_kwargs"] = {"video_metadata": metadata, "do_sample_frames": False, "do_resize": False}
+        given = {"processor_kwargs": options} if case.media else {}
+        inputs = self.processor.apply_chat_template(
+            messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt", **given
+        )
+        return {name: value for name, value in inputs.items() if name != "attention_mask"}
+
+    def resizing_errors(self, case: Case, plans: Sequence[MediaPlan]) -> Iterator[Tensor | None]:
+        """For each video, how far the two resizers are apart, in levels of a byte. None if they differ in size."""
+        if self.as_images or not self._video:
+            return
+        known = self._video.valid_kwargs.__annotations__
+        options = {name: value for name, value in self._options_of(case).items() if name in known}
+        options |= {"do_sample_frames": False, "do_rescale": False, "do_normalize": False, "return_tensors": "pt"}
+        for clip, size in _clips(case, plans):
+            theirs = self._video([clip.frames], **options)
+            ours = self._video([self._resized(clip, size)], **options | {"do_resize": False})
+            pixels, *grids = self._video.model_input_names
+            same = ours[pixels].shape == theirs[pixels].shape and all(ours[name].equal(theirs[name]) for name in grids)
+            yield (ours[pixels].float() - theirs[pixels].float()).abs() if same else None
+
+    def _options_of(self, case: Case) -> dict[str, Any]:
+        given = {**self._options, **case.options}
+        return {name: value for name, value in given.items() if name not in FrameOptions.NAMES and value is not None}
+
+    def _parts(self, part: dict[str, Any], sizes: Iterator[Size]) -> Iterator[dict[str, Any]]:
+        if part["type"] != "video":
+            yield part
+        elif self.as_images:
+            frames, metadata = part["video"]
+            for frame, index in zip(frames, metadata["frames_indices"], strict=True):
+                yield {"type": "text", "text": self.as_images.label(index / metadata["fps"])}
+                yield {"type": "image", "image": Image.fromarray(frame)}
+        else:
+            yield {"type": "video", "video": self._resized(part["video"], next(sizes))}
+
+    def _resized(self, clip: Clip, size: Size) -> Pixels:
+        resample = self.processor.video_processor.resample
+        return np.stack([np.asarray(Image.fromarray(frame).resize(size, resample)) for frame in clip.frames])
+
+
+def _clips(case: Case, plans: Sequence[MediaPlan]) -> Iterator[tuple[Clip, Size]]:
+    clips = (part["video"] for part in case.media if part["type"] == "video")
+    return zip(clips, (plan.size for plan in plans if plan.type == "video"), strict=True)
+
+
+def _metadata(clip: Clip) -> dict[str, Any]:
+    """With a list of its own, which the reference pads in place."""
+    fps, total, indices = (clip.metadata[key] for key in ("fps", "total_num_frames", "frames_indices"))
+    return {"fps": fps, "total_num_frames": total, "frames_indices": list(indices)}

@@ -1,0 +1,67 @@
+"""The reference's model, in float32 on the CPU."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import safetensors
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor
+
+from mirada.checkpoint.files import Checkpoint
+from mirada.checkpoint.quantization import Block, fp8_block
+from mirada.checkpoint.weights import SCALES
+from mirada.core.errors import CheckpointError
+from mirada.families.registry import family_of
+
+_PER_TOKEN = ("mm_token_type_ids", "token_type_ids")  # in both, 0 is text
+
+
+class Reference:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        architecture, values = family_of(checkpoint).architecture, copy.deepcopy(dict(checkpoint.config.values))
+        if not (model_class := getattr(transformers, architecture, None)):
+            raise CheckpointError(f"transformers {transformers.__version__} has no {architecture} to compare with")
+        for section in (values, values.get("text_config") or {}):
+            section.pop("quantization_config", None)
+        checkpoint.weight_files()
+        block = fp8_block(checkpoint, None)
+        self._model, loading = model_class.from_pretrained(
+            None if block else checkpoint.folder,
+            config=model_class.config_class.from_dict(values),
+            state_dict=_dequantised(checkpoint, block) if block else None,
+            dtype=torch.float32,
+            output_loading_info=True,
+        )
+        if missing := loading["missing_keys"]:
+            raise CheckpointError(f"transformers finds no tensor {min(missing)}, and would make it up")
+
+    @torch.inference_mode()
+    def run(self, inputs: dict[str, Tensor], forced: Sequence[int]) -> tuple[Tensor, Tensor | None]:
+        """For the prompt and the tokens `forced` after it: logits [tokens, vocabulary], and the positions
+        [axes, tokens] that its rotary was given, if it has one in the usual place."""
+        longer = {name: F.pad(inputs[name], (0, len(forced))) for name in _PER_TOKEN if name in inputs}
+        longer["input_ids"] = torch.cat([inputs["input_ids"], torch.tensor([forced], dtype=torch.int64)], dim=1)
+        seen: list[Tensor] = []
+
+        def watch(_: Any, arguments: tuple[Tensor, ...], keywords: dict[str, Tensor]) -> None:
+            seen.append(keywords["position_ids"] if "position_ids" in keywords else arguments[1])
+
+        rotary = getattr(self._model.get_decoder(), "rotary_emb", torch.nn.Identity())
+        with rotary.register_forward_pre_hook(watch, with_kwargs=True):
+            logits = self._model(**inputs | longer, use_cache=False).logits[0]
+        return logits, seen[0].reshape(-1, len(logits)).float() if seen else None
+
+
+def _dequantised(checkpoint: Checkpoint, block: Block) -> dict[str, Tensor]:
+    """transformers needs accelerate to do this itself, and blocks that divide every matrix. The engine's own
+    dequantiser is not used, since it is among what is checked."""
+    files = [safetensors.safe_open(path, "pt", backend="pread") for path in checkpoint.weight_files()]
+    file_of = {name: file for file in files for name in file.keys()}  # noqa: SIM118 (not a dict)
+    weights = {name: file.get_tensor(name).float() for name, file in file_of.items()}
+    for name in [name.removesuffix(SCALES) for name in weights if name.endswith(SCALES)]:
+        rows, columns = (torch.arange(size) // step for size, step in zip(weights[name].shape[-2:], block, strict=True))
+        weights[name] *= weights.pop(name + SCALES)[..., rows[:, None], columns]
+    return weights

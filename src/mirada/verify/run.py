@@ -1,0 +1,99 @@
+"""Verifies a checkpoint. Mirada answers every prompt and is freed before the reference is loaded."""
+
+import contextlib
+import gc
+import logging
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import safetensors
+import torch
+import transformers
+
+from mirada.checkpoint.files import Checkpoint
+from mirada.checkpoint.quantization import fp8_block
+from mirada.core.errors import CheckpointError, MiradaError
+from mirada.core.machine import total_memory
+from mirada.core.sampling import SamplingParams
+from mirada.engine.llm import LLM
+from mirada.families.registry import family_of
+from mirada.verify.answer import answer
+from mirada.verify.cases import cases_for
+from mirada.verify.comparison import TOLERANCE, Comparison, compare
+from mirada.verify.processor import Processor
+from mirada.verify.reference import Reference
+from mirada.verify.report import Report
+
+logger = logging.getLogger(__name__)
+
+PARAMS = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
+
+
+def verify(model: str, files: Sequence[tuple[str, Any]] = (), tolerance: float = TOLERANCE, **settings: Any) -> Report:
+    """`files` are modalities and contents. `settings` are the engine's."""
+    checkpoint = Checkpoint(model, settings.get("revision"), settings.get("hf_overrides"))
+    limits = settings.get("limit_mm_per_prompt") or {}
+    modalities = list(family_of(checkpoint).load_layout(checkpoint).placeholders)
+    cases, fp8 = cases_for(modalities, files), fp8_block(checkpoint, settings.get("quantization"))
+    _check_memory(checkpoint)
+    with _blaming_the_reference():
+        processor = Processor(checkpoint, settings.get("mm_processor_kwargs"))
+    answers = {}
+    with LLM(model, **settings | {"dtype": "float32"}) as llm:
+        for name, case in cases.items():
+            kinds = [part["type"] for part in case.media]
+            if processor.takes(case) and all(kinds.count(kind) <= limit for kind, limit in limits.items()):
+                logger.info("Mirada: %s", name)
+                answers[name] = answer(llm, case, PARAMS, processor.as_images)
+    gc.collect()
+    torch.cuda.empty_cache()
+
+    unasked = set(modalities).difference(*(case.modalities for case in cases.values()))
+    comparisons: dict[str, Comparison | None] = dict.fromkeys([*cases, *sorted(unasked)])
+    with _blaming_the_reference():
+        reference = Reference(checkpoint)
+        for name, given in answers.items():
+            logger.info("transformers: %s", name)
+            comparisons[name] = compare(given, processor, reference)
+    return Report(comparisons, tolerance, list(_notes(comparisons, processor, tolerance, bool(fp8))))
+
+
+def _notes(done: Mapping[str, Comparison | None], processor: Processor, tolerance: float, fp8: bool) -> Iterator[str]:
+    yield (
+        f"logprobs: the largest difference from transformers {transformers.__version__}, both in float32, "
+        f"over the prompt and {PARAMS.max_tokens} decoded tokens; at most {tolerance:g} passes."
+    )
+    if fp8:
+        yield "FP8: the reference ran on the dequantised weights, not on its FP8 kernels."
+    if done.get("video"):
+        if processor.as_images:
+            yield "video: transformers takes none for this model. It got timed images, and treated any other alike."
+        else:
+            yield "resizing: the largest difference of Pillow's frames from torchvision's. Both models saw Pillow's."
+        yield "Not compared: how files are decoded, and which frames are picked. Both sides got the same frames."
+
+
+def _check_memory(checkpoint: Checkpoint) -> None:
+    """Else the system would end the process without a word, and only after Mirada's half."""
+    needed = 0
+    for path in checkpoint.weight_files():
+        with contextlib.suppress(safetensors.SafetensorError, OSError):  # the engine says what is damaged
+            file = safetensors.safe_open(path, "pt", backend="pread")
+            needed += sum(4 * math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118
+    if needed > total_memory():
+        raise CheckpointError(
+            f"the reference needs {needed / 2**30:.1f} GiB for {checkpoint.name} in float32, "
+            f"but this machine has {total_memory() / 2**30:.1f} GiB"
+        )
+
+
+@contextlib.contextmanager
+def _blaming_the_reference() -> Iterator[None]:
+    try:
+        yield
+    except MiradaError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
+        raise CheckpointError(f"transformers {transformers.__version__} cannot run this model: {cause}") from error
