@@ -66,8 +66,9 @@ struct Product {
     const int64_t depth = matrix.depth(), index = part * matrix.panels() + panel;
     const Word* words = static_cast<const Word*>(matrix.words) + index * depth * kPanel;
     // The tiles share the job of fetching the next panel, so memory is busy for as long as they compute.
+    // A lone tile waits on memory anyway, and does best with a short lead.
     const int64_t tiles = ceil_div(count, kTileRows), step = ceil_div(sizeof(Word) * kPanel, tiles);
-    const char* ahead = reinterpret_cast<const char*>(words + (tiles == 1 ? 32 : depth) * kPanel);
+    const char* ahead = reinterpret_cast<const char*>(words + (tiles == 1 ? 8 : depth) * kPanel);
     for (int64_t tile = 0, row = 0; tile < tiles; ++tile) {
       const int64_t height = ceil_div(count - row, tiles - tile);
       with_height(height, [&](auto rows) {
