@@ -2,8 +2,9 @@
 
 from mirada.core.errors import RequestError
 from mirada.media.image import FORMATS, ImageItem, is_image
-from mirada.media.sources import Content, Source, content_of
+from mirada.media.sources import Content, Source
 from mirada.media.video import open_video
+from mirada.media.video_container import content_of
 
 
 def identify(source: Source) -> tuple[str, Content]:

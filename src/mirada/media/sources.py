@@ -2,7 +2,6 @@
 
 import base64
 import binascii
-import contextlib
 import os
 import re
 import time
@@ -22,17 +21,6 @@ Content = Path | bytes
 
 def is_source(item: object) -> bool:
     return isinstance(item, str | bytes | bytearray | memoryview | os.PathLike)
-
-
-def content_of(source: Source) -> Content:
-    """A regular file stays where it is, so that its size does not matter."""
-    name = os.fspath(source) if isinstance(source, str | os.PathLike) else None
-    if name is not None and not re.match(r"data:|https?://", name, re.IGNORECASE):
-        with contextlib.suppress(OSError, ValueError, RuntimeError):  # read_source says what is wrong
-            path = _path_of(name)
-            if path.is_file() and path.stat().st_size:
-                return path.absolute()
-    return read_source(source)
 
 
 def read_source(source: Source) -> bytes:
@@ -66,13 +54,13 @@ def _decode_data_url(url: str) -> bytes:
         raise RequestError("the data URL is not valid base64") from None
 
 
-def _path_of(name: str) -> Path:
+def path_of(name: str) -> Path:
     return Path(url2pathname(urlsplit(name).path) if name.lower().startswith("file://") else name).expanduser()
 
 
 def _read_file(name: str) -> bytes:
     try:
-        with _path_of(name).open("rb") as file:
+        with path_of(name).open("rb") as file:
             size = os.fstat(file.fileno()).st_size
             if size <= MAX_BYTES:
                 return file.read(size or MAX_BYTES + 1)  # a pipe has no size

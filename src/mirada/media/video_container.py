@@ -2,6 +2,8 @@
 
 import contextlib
 import io
+import os
+import re
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
@@ -12,7 +14,7 @@ from av.stream import Discard, Disposition
 from mirada.core.checks import show
 from mirada.core.errors import RequestError
 from mirada.core.media import Size
-from mirada.media.sources import Content
+from mirada.media.sources import Content, Source, path_of, read_source
 from mirada.media.video_item import MAX_FRAME_PIXELS, check_size
 
 # FFmpeg knows more, but some of those are playlists that name other files and URLs.
@@ -46,6 +48,17 @@ class Track(NamedTuple):
         except av.FFmpegError:
             return False
         return True
+
+
+def content_of(source: Source) -> Content:
+    """A regular file stays where it is, so that its size does not matter."""
+    name = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+    if name is not None and not re.match(r"data:|https?://", name, re.IGNORECASE):
+        with contextlib.suppress(OSError, ValueError, RuntimeError):  # read_source says what is wrong
+            path = path_of(name)
+            if path.is_file() and path.stat().st_size:
+                return path.absolute()
+    return read_source(source)
 
 
 @contextlib.contextmanager

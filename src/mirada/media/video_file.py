@@ -13,9 +13,9 @@ from av.video.reformatter import VideoReformatter
 from mirada.core.errors import RequestError
 from mirada.core.media import VideoProbe
 from mirada.media.image import Picture
-from mirada.media.sources import Source, content_of
+from mirada.media.sources import Source
 from mirada.media.video_clock import NO_RATE, seconds_of
-from mirada.media.video_container import Track, open_track
+from mirada.media.video_container import Track, content_of, open_track
 from mirada.media.video_decoder import Decoder, Gap, decode
 from mirada.media.video_item import ProbeChanged, VideoItem, check_duration
 from mirada.media.video_picture import Display
