@@ -3,12 +3,12 @@ from collections.abc import Sequence
 
 import torch
 
-from mirada.core.media import Unit
+from mirada.core.media import Encoded, Unit
 from mirada.layers.basic import Mlp, Norm
 from mirada.layers.config import MlpConfig
 from mirada.layers.decoder import Decoder
 from mirada.layers.loader import Loader
-from mirada.layers.model import Encoded, Encoding, Model
+from mirada.layers.model import Encoding, Model
 from mirada.layers.vision import PatchEmbedding, VisionTower
 from mirada_llava.layout import LlavaLayout
 

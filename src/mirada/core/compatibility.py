@@ -11,12 +11,10 @@ logger = logging.getLogger(__name__)
 # Each with the value that asks for nothing.
 NOT_BUILT: dict[str, object] = {
     **dict.fromkeys(("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"), 1),
-    **dict.fromkeys(("enable_expert_parallel", "enable_eplb", "enable_dbo", "enable_mm_embeds"), False),
+    **dict.fromkeys(("enable_expert_parallel", "enable_eplb", "enable_dbo"), False),
     "speculative_config": {},
-    "video_pruning_rate": 0,
     "allowed_local_media_path": "",
     "allowed_media_domains": [],
-    "cache_dir": None,
 }
 # These choose between ways to the same answer.
 WITHOUT_EFFECT = (
@@ -26,7 +24,6 @@ WITHOUT_EFFECT = (
     "all2all_backend",
     "eplb_config",
     "distributed_executor_backend",
-    "mm_processor_cache_gb",
     "enable_mm_processor_stats",
 )
 NAMES = (*NOT_BUILT, *WITHOUT_EFFECT)

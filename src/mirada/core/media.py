@@ -50,6 +50,8 @@ class MediaPlan:
     size: Size
     units: int
     warnings: tuple[str, ...] = ()
+    box_scale: Size | None = None
+    """Where the family has boxes: the width and height that their coordinates run over."""
     timestamps: tuple[float, ...] | None = None
     """When each frame that the model sees appears in the clip, in seconds."""
     temporal_factor: float | None = None
@@ -62,20 +64,55 @@ class MediaPlan:
 
 
 @dataclass(frozen=True, eq=False)
+class Encoded:
+    """The named parts of the encoder's output, each with a row for every token.
+
+    They are tensors on the device, or float32 arrays where they come from a user or from disk.
+    """
+
+    embeddings: Any
+    """[tokens, width]"""
+    additions: tuple[Any, ...] = ()
+    """[tokens, width] each: added to the tokens' state after the decoder's first, second, ... layer."""
+
+    @property
+    def parts(self) -> tuple[Any, ...]:
+        return self.embeddings, *self.additions
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts)
+
+
+@dataclass(frozen=True, eq=False)
 class Unit:
     """The smallest piece of an item that the encoder computes on its own."""
 
-    data: Pixels
-    """[frames, height, width, 3]. Pixels stay bytes until they reach the device."""
+    data: npt.NDArray[Any]
+    """[frames, height, width, 3]: bytes, which are normalised on the device, or float32 that already is."""
     tokens: int
     salt: str | None = None
+    encoded: Encoded | None = None
+    """Its output, where that is already known. Holding it here pins it, so `data` may then be NO_PIXELS."""
+    known_key: bytes | None = None
 
     @functools.cached_property
     def key(self) -> bytes:
-        """Equal keys give equal encoder output, within one engine."""
-        digest = hashlib.sha256(repr((self.data.shape, self.data.dtype.str, self.tokens, self.salt)).encode())
-        digest.update(np.ascontiguousarray(self.data).data)
+        """Equal keys give equal encoder output, on the same weights."""
+        if self.known_key:
+            return self.known_key
+        arrays = self.encoded.parts if self.encoded else (self.data,)
+        digest = hashlib.sha256(repr(([(a.shape, a.dtype.str) for a in arrays], self.tokens, self.salt)).encode())
+        for array in arrays:
+            digest.update(np.ascontiguousarray(array).data)
         return digest.digest()
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes + (self.encoded.nbytes if self.encoded else 0)
+
+
+NO_PIXELS: Pixels = np.empty((0, 0, 0, 3), np.uint8)
 
 
 class Placement(NamedTuple):

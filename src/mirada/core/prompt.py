@@ -54,4 +54,4 @@ class Prompt:
 
     @property
     def media_bytes(self) -> int:
-        return sum(unit.data.nbytes for unit in {placement.unit for placement in self.placements})
+        return sum(unit.nbytes for unit in {placement.unit for placement in self.placements})

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from mirada.core import compatibility
 from mirada.core.checks import check_setting as check
+from mirada.core.limits import Limits
 
 DTYPES = ("auto", "float32", "float", "bfloat16", "float16", "half")
 LOAD_FORMATS = ("auto", "safetensors", "dummy")
@@ -56,6 +57,18 @@ class Settings:
     """Run every step op by op instead of replaying recorded ones."""
     limit_mm_per_prompt: dict[str, Any] | None = None
     """Most items of each kind in a prompt, such as {"image": 4}. By default, as many as fit."""
+    media_limits: dict[str, Any] | None = None
+    """Changes the limits on an item's bytes, pixels, frames and seconds, and on a prompt's items."""
+    mm_processor_cache_gb: float = 4
+    """GiB for resized media. 0 also turns off recognising a file, or a uuid, that was seen before."""
+    cache_dir: str | None = None
+    """A folder in which the encoder's output is kept between runs. Several processes may share it."""
+    cache_dir_gb: float = 10
+    """GiB that cache_dir may hold; the entries that were used longest ago go first."""
+    enable_mm_embeds: bool = False
+    """Lets the server's clients send embeddings in place of media."""
+    video_pruning_rate: float | None = None
+    """Drops this share of a video's tokens, those that change least. It changes the answer."""
     mm_processor_kwargs: dict[str, Any] | None = None
     """Options for the model's media processor, such as max_pixels, do_image_splitting or fps."""
     media_io_kwargs: dict[str, Any] | None = None
@@ -71,16 +84,24 @@ class Settings:
         check.integer("block_size", self.block_size, 16, 1024)
         check.that(self.block_size % 16 == 0, "block_size", "a multiple of 16", self.block_size)
         check.positive("gpu_memory_utilization", self.gpu_memory_utilization, 1)
-        for name in ("trust_remote_code", "enable_prefix_caching", "enforce_eager"):
+        for name in ("trust_remote_code", "enable_prefix_caching", "enforce_eager", "enable_mm_embeds"):
             check.flag(name, getattr(self, name))
         for name, value in self._given("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes"):
             check.integer(name, value, 1)
         for name, value in self._given("threads"):
             check.integer(name, value, 1, 1024)
-        for name, value in self._given("revision", "tokenizer", "quantization", "chat_template"):
+        for name, value in self._given("revision", "tokenizer", "quantization", "chat_template", "cache_dir"):
             check.that(isinstance(value, str), name, "a string", value)
-        for name, value in self._given("hf_overrides", "limit_mm_per_prompt", "mm_processor_kwargs", "media_io_kwargs"):
+        for name, value in self._given(
+            "hf_overrides", "media_limits", "limit_mm_per_prompt", "mm_processor_kwargs", "media_io_kwargs"
+        ):
             check.that(isinstance(value, dict), name, "a dict", value)
+        Limits.from_setting(self.media_limits)
+        check.number("mm_processor_cache_gb", self.mm_processor_cache_gb, 0)
+        check.positive("cache_dir_gb", self.cache_dir_gb)
+        for name, value in self._given("video_pruning_rate"):
+            check.number(name, value, 0, 1)
+            check.that(value < 1, name, "below 1", value)
         check.names("limit_mm_per_prompt key", self.limit_mm_per_prompt or (), MODALITIES)
         for modality, limit in (self.limit_mm_per_prompt or {}).items():
             check.integer(f"limit_mm_per_prompt.{modality}", limit, 0)

@@ -31,6 +31,13 @@ class Layout:
     shown_tokens: ClassVar[tuple[str, ...]] = ()
     """Special tokens that carry meaning in an answer, such as those around a box, and are never skipped."""
 
+    most_items: ClassVar[Mapping[str, int]] = {}
+    """For each modality of which the model takes only so many in a prompt."""
+    output_parts = 1
+    """The encoder's embeddings, and one more for each of its additions."""
+    precomputed: ClassVar[str | None] = None
+    """`module:Class` of a `Precomputed`, if the family takes processed pixels and embeddings."""
+
     default_options: Any = None
     """The checkpoint's processor settings, in a form of the family's own."""
 
@@ -44,6 +51,10 @@ class Layout:
     def low_detail(self, options: Any) -> Any:
         """`options` for an image part with OpenAI's `detail: "low"`."""
         return options
+
+    def shrunk(self, plan: Any, share: float) -> Mapping[str, Any]:
+        """Processor options that bring an item down to about this share of its planned tokens, or to its least."""
+        return {}
 
     def template_part(self, modality: str) -> dict[str, str]:
         """The part of a message that makes the chat template write the modality's placeholder."""

@@ -4,29 +4,8 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from torch import Tensor
-
-from mirada.core.media import Unit
+from mirada.core.media import Encoded, Unit
 from mirada.layers.decoder import Decoder
-
-
-@dataclass(frozen=True)
-class Encoded:
-    """The named parts of the encoder's output, each with a row for every token."""
-
-    embeddings: Tensor
-    """[tokens, width]"""
-    additions: tuple[Tensor, ...] = ()
-    """[tokens, width] each: added to the tokens' state after the decoder's first, second, ... layer."""
-
-    def rows(self, start: int, end: int) -> "Encoded":
-        """A copy, so that one unit's output can be freed without the others'."""
-        return Encoded(self.embeddings[start:end].clone(), tuple(part[start:end].clone() for part in self.additions))
-
-    @property
-    def nbytes(self) -> int:
-        return sum(part.nbytes for part in (self.embeddings, *self.additions))
-
 
 Encoding = Generator[None, None, Encoded]
 """Yields between layers, so that other requests get a turn and this one can be dropped."""

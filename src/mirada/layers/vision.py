@@ -40,8 +40,11 @@ class PatchEmbedding:
         patch, device = self._patch, self._ops.device
         pixels = torch.tensor(unit.data, device=device).expand(patch.frames, -1, -1, -1)
         grid = pixels.unfold(1, patch.size, patch.size).unfold(2, patch.size, patch.size).permute(1, 2, 3, 0, 4, 5)
-        mean, std = torch.tensor([patch.mean, patch.std], device=device)[..., None]
-        return self._ops.constant(in_merge_order(grid, patch.merge).flatten(2).float().sub_(mean).div_(std).flatten(1))
+        values = in_merge_order(grid, patch.merge).flatten(2).float()
+        if pixels.dtype == torch.uint8:
+            mean, std = torch.tensor([patch.mean, patch.std], device=device)[..., None]
+            values.sub_(mean).div_(std)
+        return self._ops.constant(values.flatten(1))
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ import logging
 import time
 from collections.abc import Generator
 
-from mirada.core.media import Unit
+from mirada.core.media import Encoded, Unit
 from mirada.core.step import Step, StepResult
-from mirada.layers.model import Encoded, Model
+from mirada.layers.model import Model
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +49,9 @@ class EncoderRunner:
         try:
             encoded, start = (yield from self._model.encode(units)), 0
             for unit in units:
-                outcomes[unit.key] = encoded.rows(start, start + unit.tokens)
+                # Copies, so that one unit's output can be freed without the others'.
+                first, *rest = (part[start : start + unit.tokens].clone() for part in encoded.parts)
+                outcomes[unit.key] = Encoded(first, tuple(rest))
                 start += unit.tokens
             return outcomes
         except Exception as error:  # the encoder keeps no state, so it can go on

@@ -47,10 +47,10 @@ class Runner:
             for placement in chunk.placements:
                 first, last = max(placement.start, chunk.start), min(placement.end, chunk.end)
                 to_unit, to_row = placement.offset - placement.start, row - chunk.start
-                encoded = self._encoder.outputs[placement.unit.key]
+                encoded = placement.unit.encoded or self._encoder.outputs[placement.unit.key]
                 additions += [torch.zeros_like(x) for _ in encoded.additions[len(additions) :]]
-                for target, part in zip((x, *additions), (encoded.embeddings, *encoded.additions), strict=False):
-                    target[first + to_row : last + to_row] = part[first + to_unit : last + to_unit]
+                for target, part in zip((x, *additions), encoded.parts, strict=False):
+                    target[first + to_row : last + to_row] = torch.as_tensor(part[first + to_unit : last + to_unit])
             row += len(chunk.token_ids)
         return x, additions
 

@@ -20,12 +20,12 @@ class EncoderAccounts:
         self.units_encoded = 0
 
     def has(self, units: Iterable[Unit]) -> bool:
-        return all(unit.key in self._sizes for unit in units)
+        return all(unit.encoded or unit.key in self._sizes for unit in units)
 
     def plan(self, wanted: Mapping[bytes, Unit]) -> tuple[list[Unit], list[bytes]]:
         """Given the units that are needed soon, most urgent first: those to encode now, and the keys to free."""
         if not any(unit.key in wanted for unit in self._in_flight):
-            self._in_flight = self._next_batch(unit for key, unit in wanted.items() if key not in self._sizes)
+            self._in_flight = self._next_batch(unit for key, unit in wanted.items() if not self.has([unit]))
         for key in wanted:
             if key in self._sizes:
                 self._sizes.move_to_end(key)

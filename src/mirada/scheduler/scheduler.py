@@ -63,7 +63,10 @@ class Scheduler:
             if room and self.encoder.has(ahead[sequence]):
                 step.chunks.append(self._take(sequence, min(sequence.pending, room)))
                 room -= len(step.chunks[-1].token_ids)
-        wanted = {unit.key: unit for sequence in self.running for unit in ahead[sequence]}  # the encoder goes by rank
+        wanted: dict[bytes, Unit] = {}
+        for unit in (unit for sequence in self.running for unit in ahead[sequence]):  # the encoder goes by rank
+            if unit.key not in wanted or not unit.encoded:  # one request may hold an output that another lacks
+                wanted[unit.key] = unit
         step.encode, step.evict = self.encoder.plan(wanted)
         return step
 

@@ -37,6 +37,7 @@ class Qwen2VlLayout(Layout):
     placeholders: ClassVar[Mapping[str, str]] = {"image": IMAGE, "video": VIDEO}
     media_tokens = (IMAGE, VIDEO)
     markers = (START, END)
+    precomputed = "mirada.families.qwen2_vl.precomputed:QwenPrecomputed"
     shown_tokens = tuple(f"<|{kind}_{end}|>" for kind in ("object_ref", "box", "quad") for end in ("start", "end"))
 
     video_pixels = (128 * 28 * 28, 768 * 28 * 28)

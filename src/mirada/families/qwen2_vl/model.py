@@ -3,11 +3,11 @@ from typing import Generic, TypeVar
 
 from torch import Tensor
 
-from mirada.core.media import Unit
+from mirada.core.media import Encoded, Unit
 from mirada.families.qwen2_vl.layout import Qwen2VlLayout
 from mirada.layers.decoder import Decoder
 from mirada.layers.loader import Loader
-from mirada.layers.model import Encoded, Encoding, Model
+from mirada.layers.model import Encoding, Model
 from mirada.layers.vision import Merger, PatchEmbedding, VisionTower
 
 # Published checkpoints and their fine-tunes come in each of these spellings.

@@ -65,6 +65,7 @@ class Qwen3VlLayout(Qwen2VlLayout):
         )
         self.table_size = vision.count("num_position_embeddings", 2304)
         self.deepstack = vision.integers("deepstack_visual_indexes", [8, 16, 24])
+        self.output_parts = 1 + len(self.deepstack)
         vision.require(len(set(self.deepstack)) == len(self.deepstack), "deepstack_visual_indexes", "without repeats")
 
     def read_text(self, text: Config) -> DecoderConfig:

@@ -43,6 +43,7 @@ class SmolVlmLayout(Layout):
     placeholders: ClassVar[Mapping[str, str]] = {"image": IMAGE, "video": VIDEO}
     media_tokens = (IMAGE,)
     markers = (FENCE, WHOLE)
+    precomputed = "mirada.families.smolvlm.precomputed:SmolVlmPrecomputed"
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         processor = checkpoint.processor("image_processor", "preprocessor_config.json")

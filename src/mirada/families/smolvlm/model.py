@@ -3,12 +3,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mirada.core.media import Unit
+from mirada.core.media import Encoded, Unit
 from mirada.families.smolvlm.layout import SmolVlmLayout
 from mirada.layers.basic import Linear, Norm
 from mirada.layers.decoder import Decoder
 from mirada.layers.loader import Loader
-from mirada.layers.model import Encoded, Encoding, Model, VideoAsImages
+from mirada.layers.model import Encoding, Model, VideoAsImages
 from mirada.layers.vision import PatchEmbedding, VisionTower, in_merge_order
 
 

@@ -1,0 +1,36 @@
+"""The most that a request may bring. Only the engine's `media_limits` setting changes these, never a request."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, Self
+
+from mirada.core.checks import check_setting
+from mirada.core.errors import RequestError
+
+
+@dataclass(frozen=True)
+class Limits:
+    bytes: int = 1 << 30
+    """Of an item that is held in memory. A local video file is read in place, and has no such limit."""
+    pixels: int = 256_000_000
+    """Of an image, or of a video's frame."""
+    frames: int = 3_000_000
+    """In a video, whether they are used or not."""
+    seconds: int = 24 * 3600
+    items: int = 4096
+    """In one prompt."""
+
+    @classmethod
+    def from_setting(cls, given: dict[str, Any] | None) -> Self:
+        check_setting.names("key of media_limits", given or (), [field.name for field in dataclasses.fields(cls)])
+        for name, value in (given or {}).items():
+            check_setting.integer(f"media_limits.{name}", value, 1)
+        return cls(**(given or {}))
+
+    def check(self, name: str, amount: float, what: str) -> None:
+        """`what` states the amount, as in "the image has 400000000 pixels"."""
+        if amount > (limit := getattr(self, name)):
+            raise RequestError(f"{what}, more than the limit of {limit} {name} (the setting media_limits.{name})")
+
+
+DEFAULT_LIMITS = Limits()
