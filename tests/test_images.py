@@ -15,6 +15,7 @@ import torch
 from PIL import Image, ImageOps
 
 from mirada.core.errors import RequestError
+from mirada.core.limits import Limits
 from mirada.media import sources
 from mirada.media.image import ImageItem
 from tests.driving import noise
@@ -133,11 +134,9 @@ def png_claiming(width, height):
     return PNG[:12] + header + struct.pack(">I", zlib.crc32(header)) + PNG[33:]
 
 
-@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
-@pytest.mark.parametrize("size", [(20_000, 20_000), (17_850, 10_000)])
-def test_a_huge_image_is_refused_from_its_header(size):
-    with pytest.raises(RequestError, match="178000000 pixels"):
-        ImageItem(png_claiming(*size))
+def test_a_huge_image_is_refused_from_its_header():
+    with pytest.raises(RequestError, match=r"20000x20000, .* 256000000 pixels \(the setting media_limits.pixels"):
+        ImageItem(png_claiming(20_000, 20_000))
 
 
 REFUSED = {
@@ -172,6 +171,8 @@ class Site(http.server.BaseHTTPRequestHandler):
         self.send_response(302 if target else 404 if self.path == "/missing" else 200)
         if target:
             self.send_header("Location", target)
+        if self.path == "/vast":
+            self.send_header("Content-Length", "5000000000")
         self.end_headers()
         with contextlib.suppress(ConnectionError):
             self.wfile.write(PNG)
@@ -198,18 +199,22 @@ def test_urls(site, path):
 
 
 @pytest.mark.parametrize(
-    ("path", "limits", "message"),
+    ("path", "message"),
     [
-        ("/missing", {}, "HTTP 404"),
-        ("/circle", {}, "redirects"),
-        ("/hangs-up", {}, "cannot fetch .*disconnected"),
-        ("/endless", {"MAX_BYTES": 100_000}, "limit of 100000 bytes"),
-        ("/endless", {"FETCH_SECONDS": 0.3}, "longer than 0.3 s|timed out"),
-        ("/stalls", {"FETCH_SECONDS": 0.3}, "longer than 0.3 s|timed out"),
+        ("/missing", "HTTP 404"),
+        ("/circle", "redirects"),
+        ("/hangs-up", "cannot fetch .*disconnected"),
+        ("/endless", r"limit of 100000 bytes \(the setting media_limits.bytes"),
+        ("/vast", "has 5000000000 bytes, more than the limit"),
     ],
 )
-def test_bad_urls(site, monkeypatch, path, limits, message):
-    for name, value in limits.items():
-        monkeypatch.setattr(sources, name, value)
+def test_bad_urls(site, path, message):
     with pytest.raises(RequestError, match=message):
+        ImageItem(site + path, Limits(bytes=100_000))
+
+
+@pytest.mark.parametrize("path", ["/endless", "/stalls"])
+def test_slow_urls(site, monkeypatch, path):
+    monkeypatch.setattr(sources, "FETCH_SECONDS", 0.3)
+    with pytest.raises(RequestError, match=r"longer than 0.3 s|timed out"):
         ImageItem(site + path)

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from mirada.core.errors import RequestError
-from mirada.media import video_container, video_file, video_item
+from mirada.core.limits import Limits
+from mirada.media import video_container, video_file
 from mirada.media.video import ProbeChanged, open_video
 from tests.clips import LOSSLESS, add_silence, clip, number_of, numbered, played, remuxed
 
@@ -137,7 +138,7 @@ def still(format):
         (lambda: "no/such/clip.mp4", "cannot read"),
         (lambda: ".", "cannot read"),
         (lambda: 3, "not int"),
-        (lambda: b"YUV4MPEG2 W12000 H12000 F25:1 C420\nFRAME\n", "12000x12000, more than the limit"),
+        (lambda: b"YUV4MPEG2 W16100 H16100 F25:1 C420\nFRAME\n", "16100x16100, more than the limit"),
         (lambda: clip(3, 1, "matroska", times=[0, 1, 90000]), "limit of 86400 seconds"),
     ],
 )
@@ -148,10 +149,9 @@ def test_refusals(make, message, capfd):
 
 
 @pytest.mark.parametrize("format", ["mp4", "matroska"])
-def test_too_many_frames(format, monkeypatch):
-    monkeypatch.setattr(video_item, "MAX_FRAMES", 1000)
+def test_too_many_frames(format):
     with pytest.raises(RequestError, match="limit of 1000 frames"):
-        open_video(remuxed(clip(60), format, repeat=20))
+        open_video(remuxed(clip(60), format, repeat=20), Limits(frames=1000))
 
 
 HLS = "#EXTM3U\n#EXT-X-TARGETDURATION:3\n#EXTINF:3,\n{}\n#EXT-X-ENDLIST\n"

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
+from mirada.core.limits import Limits
 from mirada.media import video_container, video_decoder, video_picture
 from mirada.media.video import open_video
 from tests.clips import LOSSLESS, SIZE, clip, number_of, numbered, played, remuxed
@@ -172,14 +173,13 @@ def test_hdr_is_read_with_a_warning():
     assert "HDR" in video.probe.warnings[0]
 
 
-def test_every_kind_of_source(tmp_path, monkeypatch):
+def test_every_kind_of_source(tmp_path):
     data, path = clip(5), tmp_path / "a clip: 100%d.jpg"
     path.write_bytes(data)
     for source in (bytearray(data), "data:video/mp4;base64," + base64.b64encode(data).decode()):
         assert numbers(open_video(source)) == [0, 1, 2, 3, 4]
-    monkeypatch.delattr(video_container, "read_source")  # files are read in place
-    for source in (path, str(path), path.as_uri()):
-        assert numbers(open_video(source)) == [0, 1, 2, 3, 4]
+    for source in (path, str(path), path.as_uri()):  # files are read in place
+        assert numbers(open_video(source, Limits(bytes=1))) == [0, 1, 2, 3, 4]
 
 
 @pytest.fixture

@@ -2,21 +2,18 @@
 
 import contextlib
 import io
-import warnings
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image
 
 from mirada.core.errors import RequestError
+from mirada.core.limits import DEFAULT_LIMITS, Limits
 from mirada.core.media import ImageProbe, Size
-from mirada.media.sources import Content, is_source, read_source
+from mirada.media.image_file import check_pixels, open_image, reading
+from mirada.media.sources import is_source, read_source
 
 Picture = Image.Image
-
-MAX_PIXELS = 178_000_000
-# Pillow knows more, but some of those run other programs.
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "ICO", "JPEG2000")
 
 _T = Image.Transpose
 _UPRIGHT = {
@@ -30,52 +27,36 @@ _UPRIGHT = {
 }
 _SIDEWAYS = (_T.TRANSPOSE, _T.ROTATE_270, _T.TRANSVERSE, _T.ROTATE_90)
 
-# MAX_PIXELS decides, and gives a refusal instead of a warning.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
-
 
 class ImageItem:
-    def __init__(self, item: Any) -> None:
+    def __init__(self, item: Any, limits: Limits = DEFAULT_LIMITS) -> None:
         """From a path, URL, bytes, PIL image or array."""
-        self._image = item if isinstance(item, Picture) else _open(item) if is_source(item) else picture_of(item)
-        width, height = self._image.size
-        if not 0 < width * height <= MAX_PIXELS:
-            raise RequestError(f"the image is {width}x{height}; it must have from 1 to {MAX_PIXELS} pixels")
-        self._turn = _turn_of(self._image)
-        size = Size(height, width) if self._turn in _SIDEWAYS else Size(width, height)
+        self._limits = limits
+        self._held = (
+            item if isinstance(item, Picture) else read_source(item, limits) if is_source(item) else picture_of(item)
+        )
+        image = self._open()
+        width, height = image.size
+        if not width * height:
+            raise RequestError(f"the image is {width}x{height}, and has no pixels")
+        check_pixels(image.size, limits)
         several = False
-        with contextlib.suppress(Exception):  # damage shows when the image is decoded
-            several = self._image.format != "MPO" and getattr(self._image, "is_animated", False)
+        with contextlib.suppress(RequestError), reading(limits):  # damage shows when the image is decoded
+            self._turn = _turn_of(image)
+            several = image.format != "MPO" and getattr(image, "is_animated", False)
+        size = Size(height, width) if self._turn in _SIDEWAYS else Size(width, height)
         self.probe = ImageProbe(size, ("the file has several frames or pages, and only one is used",) * several)
 
     def decode(self) -> Picture:
-        try:
-            self._image.load()
-            picture = to_rgb(self._image)
-        except Exception as error:  # Pillow's decoders raise many kinds
-            raise RequestError(f"the image is damaged or cut off: {error}") from None
+        picture = self._open()
+        with reading(self._limits):
+            picture.load()
+            picture = to_rgb(picture)
         return picture if self._turn is None else picture.transpose(self._turn)
 
-
-def is_image(content: Content) -> bool:
-    """By its header alone."""
-    try:
-        Image.open(io.BytesIO(content) if isinstance(content, bytes) else content, formats=FORMATS).close()
-    except Exception as error:  # any other fault is an image's, which `ImageItem` names
-        return not isinstance(error, UnidentifiedImageError)
-    return True
-
-
-def _open(source: Any) -> Picture:
-    data = read_source(source)
-    try:
-        return Image.open(io.BytesIO(data), formats=FORMATS)
-    except Image.DecompressionBombError:
-        raise RequestError(f"the image has more than the limit of {MAX_PIXELS} pixels") from None
-    except UnidentifiedImageError:
-        raise RequestError(f"not an image in a known format ({', '.join(FORMATS)})") from None
-    except Exception as error:
-        raise RequestError(f"the image is damaged or cut off: {error}") from None
+    def _open(self) -> Picture:
+        """Anew each time, so that the item keeps no decoded pixels alive."""
+        return open_image(io.BytesIO(self._held), self._limits) if isinstance(self._held, bytes) else self._held
 
 
 def _turn_of(image: Picture) -> Image.Transpose | None:
@@ -124,5 +105,19 @@ def to_rgb(image: Picture) -> Picture:
         deep = image.mode == "I" and (image.format == "PPM" or (values.min() >= 0 and 255 < values.max() <= 65535))
         image = Image.fromarray(_to_bytes(values.astype(np.uint16) if deep else values))
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        layer = image if image.mode == "RGBA" else image.convert("RGBA")
+        image = Image.new("RGB", image.size, "white")
+        image.paste(layer, mask=layer)
+    if image.mode == "CMYK" and image.info.get("icc_profile"):
+        image = _as_printed(image)
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _as_printed(image: Picture) -> Picture:
+    """What colours the inks give is known only from the profile."""
+    from PIL import ImageCms
+
+    with contextlib.suppress(ImageCms.PyCMSError):  # damaged metadata is ignored
+        inks, screen = io.BytesIO(image.info["icc_profile"]), ImageCms.createProfile("sRGB")
+        return ImageCms.profileToProfile(image, inks, screen, outputMode="RGB") or image
+    return image

@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import contextlib
 import os
 import re
 import time
@@ -11,8 +12,8 @@ from urllib.request import url2pathname
 
 from mirada.core.checks import show
 from mirada.core.errors import RequestError
+from mirada.core.limits import DEFAULT_LIMITS, Limits
 
-MAX_BYTES = 1 << 30
 FETCH_SECONDS = 60.0
 
 Source = str | bytes | bytearray | memoryview | os.PathLike[str]
@@ -23,17 +24,27 @@ def is_source(item: object) -> bool:
     return isinstance(item, str | bytes | bytearray | memoryview | os.PathLike)
 
 
-def read_source(source: Source) -> bytes:
+def content_of(source: Source, limits: Limits = DEFAULT_LIMITS) -> Content:
+    """A regular file stays where it is, so that its size does not matter."""
+    name = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+    if name is not None and not re.match(r"data:|https?://", name, re.IGNORECASE):
+        with contextlib.suppress(OSError, ValueError, RuntimeError):  # read_source says what is wrong
+            path = path_of(name)
+            if path.is_file() and path.stat().st_size:
+                return path.absolute()
+    return read_source(source, limits)
+
+
+def read_source(source: Source, limits: Limits = DEFAULT_LIMITS) -> bytes:
     if isinstance(source, bytes | bytearray | memoryview):
         data = bytes(source)
     elif isinstance(source, str) and source[:5].lower() == "data:":
         data = _decode_data_url(source)
     elif isinstance(source, str) and re.match(r"https?://", source, re.IGNORECASE):
-        data = _download(source)
+        data = _download(source, limits)
     else:
-        data = _read_file(os.fspath(source))
-    if len(data) > MAX_BYTES:
-        raise RequestError(f"the file is larger than the limit of {MAX_BYTES} bytes")
+        data = _read_file(os.fspath(source), limits)
+    limits.check("bytes", len(data), f"the file has {len(data)} bytes")
     if not data:
         raise RequestError("the file is empty")
     return data
@@ -58,18 +69,18 @@ def path_of(name: str) -> Path:
     return Path(url2pathname(urlsplit(name).path) if name.lower().startswith("file://") else name).expanduser()
 
 
-def _read_file(name: str) -> bytes:
+def _read_file(name: str, limits: Limits) -> bytes:
     try:
         with path_of(name).open("rb") as file:
             size = os.fstat(file.fileno()).st_size
-            if size <= MAX_BYTES:
-                return file.read(size or MAX_BYTES + 1)  # a pipe has no size
+            data = file.read(size or limits.bytes + 1) if size <= limits.bytes else b""  # a pipe has no size
     except (OSError, ValueError, RuntimeError) as error:
         raise RequestError(f"cannot read {show(name)}: {getattr(error, 'strerror', None) or error}") from None
-    raise RequestError(f"{show(name)} has {size} bytes, more than the limit of {MAX_BYTES}")
+    limits.check("bytes", size, f"{show(name)} has {size} bytes")
+    return data
 
 
-def _download(url: str) -> bytes:
+def _download(url: str, limits: Limits) -> bytes:
     import httpx  # slow to import
 
     deadline, data = time.monotonic() + FETCH_SECONDS, bytearray()
@@ -78,10 +89,11 @@ def _download(url: str) -> bytes:
         with httpx.stream("GET", url, headers=headers, follow_redirects=True, timeout=FETCH_SECONDS / 3) as reply:
             if not reply.is_success:
                 raise RequestError(f"cannot fetch {show(url)}: HTTP {reply.status_code}")
+            if (stated := reply.headers.get("content-length", "")).isdecimal():
+                limits.check("bytes", int(stated), f"{show(url)} has {stated} bytes")
             for piece in reply.iter_bytes():
                 data += piece
-                if len(data) > MAX_BYTES:
-                    break
+                limits.check("bytes", len(data), f"{show(url)} has at least {len(data)} bytes")
                 if time.monotonic() > deadline:
                     raise RequestError(f"cannot fetch {show(url)}: it takes longer than {FETCH_SECONDS:g} s")
     except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:

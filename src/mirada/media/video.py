@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mirada.core.errors import RequestError
+from mirada.core.limits import DEFAULT_LIMITS, Limits
 from mirada.media.image import Picture
 from mirada.media.sources import is_source, read_source
 from mirada.media.video_given import HOW_TO_PASS, GivenFrames
@@ -12,17 +13,17 @@ from mirada.media.video_item import ProbeChanged, VideoItem, check_count
 __all__ = ["ProbeChanged", "VideoItem", "is_jpeg_frames", "open_video", "timed_jpeg_frames"]
 
 
-def open_video(item: Any) -> VideoItem:
+def open_video(item: Any, limits: Limits = DEFAULT_LIMITS) -> VideoItem:
     """From a path, URL, bytes or (frames, metadata)."""
     if isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[1], Mapping):
-        return GivenFrames(*item)
+        return GivenFrames(item[0], item[1], limits)
     if _is_bare_frames(item):
         raise RequestError(f"video frames need metadata, since there is no default frame rate; {HOW_TO_PASS}")
     if not is_source(item):
         raise RequestError(f"a video is a path, URL, bytes or (frames, metadata), not {type(item).__name__}")
     from mirada.media.video_file import VideoFile  # imports av, which is slow
 
-    return VideoFile(item)
+    return VideoFile(item, limits)
 
 
 def is_jpeg_frames(item: Any) -> bool:
@@ -30,13 +31,16 @@ def is_jpeg_frames(item: Any) -> bool:
     return isinstance(item, str) and item[:16].lower() in ("data:video/jpeg;", "data:video/jpeg,")
 
 
-def timed_jpeg_frames(url: str, fps: Any) -> tuple[list[bytes], dict[str, Any]]:
+def timed_jpeg_frames(url: str, fps: Any, limits: Limits = DEFAULT_LIMITS) -> tuple[list[bytes], dict[str, Any]]:
     """As (frames, metadata)."""
     if fps is None:
         raise RequestError('data:video/jpeg has no default frame rate; state it in the video part, as in "fps": 2')
-    check_count(url.count(","))
+    check_count(url.count(","), limits)
     header, *frames = url.split(",")
-    return [read_source(f"{header},{frame}") for frame in frames], {"fps": fps}
+    files = [read_source(f"{header},{frame}", limits) for frame in frames]
+    size = sum(map(len, files))
+    limits.check("bytes", size, f"the video's frames have {size} bytes")
+    return files, {"fps": fps}
 
 
 def _is_bare_frames(item: Any) -> bool:

@@ -2,8 +2,6 @@
 
 import contextlib
 import io
-import os
-import re
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
@@ -13,23 +11,25 @@ from av.stream import Discard, Disposition
 
 from mirada.core.checks import show
 from mirada.core.errors import RequestError
+from mirada.core.limits import Limits
 from mirada.core.media import Size
-from mirada.media.sources import Content, Source, path_of, read_source
-from mirada.media.video_item import MAX_FRAME_PIXELS, check_size
+from mirada.media.image_file import HEIF_BRANDS
+from mirada.media.sources import Content
+from mirada.media.video_item import check_size
 
 # FFmpeg knows more, but some of those are playlists that name other files and URLs.
 CONTAINERS = ("mp4", "mov", "matroska", "webm", "avi", "mpegts", "mpeg", "flv", "asf", "ogg", "mxf", "dv", "ivf")
 FORMATS = (*CONTAINERS, "yuv4mpegpipe", "gif", "apng", "h264", "hevc", "mpegvideo", "m4v")
-DECODER_OPTIONS = {"max_pixels": str(MAX_FRAME_PIXELS)}
 # PyAV raises IndexError at the end of a file in which a new stream appeared.
 READ_ERRORS = (av.FFmpegError, IndexError)
 
-_STILL_BRANDS = ("heic", "heix", "mif1", "avif")  # these open as MP4, with a stream for each tile
+_STILL_BRANDS = (*HEIF_BRANDS, "avif")  # these open as MP4, with a stream for each tile
 
 
 class Track(NamedTuple):
     container: InputContainer
     stream: av.VideoStream
+    limits: Limits
 
     def is_format(self, *names: str) -> bool:
         return not set(names).isdisjoint(self.container.format.name.split(","))
@@ -50,26 +50,17 @@ class Track(NamedTuple):
         return True
 
 
-def content_of(source: Source) -> Content:
-    """A regular file stays where it is, so that its size does not matter."""
-    name = os.fspath(source) if isinstance(source, str | os.PathLike) else None
-    if name is not None and not re.match(r"data:|https?://", name, re.IGNORECASE):
-        with contextlib.suppress(OSError, ValueError, RuntimeError):  # read_source says what is wrong
-            path = path_of(name)
-            if path.is_file() and path.stat().st_size:
-                return path.absolute()
-    return read_source(source)
-
-
 @contextlib.contextmanager
-def open_track(content: Content) -> Iterator[Track]:
+def open_track(content: Content, limits: Limits) -> Iterator[Track]:
     with _open_file(content) as file, _open_container(file) as container:
         stream = _main_stream(container)
+        check_size(Size(stream.width, stream.height), limits)
         for other in container.streams:
             if other.index != stream.index:
                 other.discard = Discard.all
-        stream.codec_context.options = dict(DECODER_OPTIONS)
-        yield Track(container, stream)
+        # A backstop, with room for the decoder's padding. `decode` holds frames to the limit itself.
+        stream.codec_context.options = {"max_pixels": str(min(2 * limits.pixels + 2**16, 2**31 - 1))}
+        yield Track(container, stream, limits)
 
 
 class _Reader:
@@ -110,6 +101,4 @@ def _main_stream(container: InputContainer) -> av.VideoStream:
     streams = [stream for stream in streams if stream.codec_context is not None]
     if not streams:
         raise RequestError("the video's codec is not supported")
-    stream = max(streams, key=lambda s: (bool(s.disposition & Disposition.default), s.width * s.height))
-    check_size(Size(stream.width, stream.height))
-    return stream
+    return max(streams, key=lambda s: (bool(s.disposition & Disposition.default), s.width * s.height))

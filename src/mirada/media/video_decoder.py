@@ -10,8 +10,11 @@ from typing import NamedTuple
 import av
 import numpy as np
 
+from mirada.core.limits import Limits
+from mirada.core.media import Size
 from mirada.media.sources import Content
 from mirada.media.video_container import Track, open_track
+from mirada.media.video_item import check_size
 from mirada.media.video_scan import Scan
 
 MAX_THREADS = 8  # each holds frames of its own
@@ -30,16 +33,20 @@ def decode(track: Track, packets: "Iterable[av.Packet[av.VideoStream]]") -> Iter
     """Passes over damage, as a player does."""
     for packet in itertools.chain(packets, [None]):
         try:
-            yield from track.stream.decode(packet)
+            frames = track.stream.decode(packet)
         except av.FFmpegError:
-            continue
+            frames = []
+            check_size(Size(track.stream.width, track.stream.height), track.limits)  # the size may be the cause
+        for frame in frames:
+            check_size(Size(frame.width, frame.height), track.limits)
+            yield frame
 
 
 class Decoder:
     """Moves forward through a file, until closed."""
 
-    def __init__(self, content: Content, scan: Scan) -> None:
-        self._content, self._scan = content, scan
+    def __init__(self, content: Content, scan: Scan, limits: Limits) -> None:
+        self._content, self._scan, self._limits = content, scan, limits
         self._open = contextlib.ExitStack()
         self._track: Track | None = None
         self._ahead: Iterator[tuple[int, av.VideoFrame]] = iter(())
@@ -96,7 +103,7 @@ class Decoder:
 
     def _reopen(self) -> Track:
         self.close()
-        self._track = self._open.enter_context(open_track(self._content))
+        self._track = self._open.enter_context(open_track(self._content, self._limits))
         codec = self._track.stream.codec_context
         codec.thread_type, codec.thread_count = "AUTO", min(MAX_THREADS, os.cpu_count() or 1)
         return self._track

@@ -11,11 +11,12 @@ import numpy.typing as npt
 from av.video.reformatter import VideoReformatter
 
 from mirada.core.errors import RequestError
+from mirada.core.limits import Limits
 from mirada.core.media import VideoProbe
 from mirada.media.image import Picture
-from mirada.media.sources import Source
+from mirada.media.sources import Source, content_of
 from mirada.media.video_clock import NO_RATE, seconds_of
-from mirada.media.video_container import Track, content_of, open_track
+from mirada.media.video_container import Track, open_track
 from mirada.media.video_decoder import Decoder, Gap, decode
 from mirada.media.video_item import ProbeChanged, VideoItem, check_duration
 from mirada.media.video_picture import Display
@@ -32,10 +33,10 @@ _DAMAGED = "the video is damaged: some frames do not decode, and the others are 
 class VideoFile(VideoItem):
     """Holds no open file between calls."""
 
-    def __init__(self, source: Source) -> None:
-        self._content = content_of(source)
+    def __init__(self, source: Source, limits: Limits) -> None:
+        self._content, self._limits = content_of(source, limits), limits
         self._repairs = 0
-        with open_track(self._content) as track:
+        with open_track(self._content, self._limits) as track:
             self._read_start(track)
             scan = scan_index(track)
         self._assumed = scan is not None
@@ -43,7 +44,7 @@ class VideoFile(VideoItem):
 
     def frames(self, times: Sequence[float]) -> Iterator[Picture]:
         converter = VideoReformatter()
-        with contextlib.closing(Decoder(self._content, self._scan)) as decoder:
+        with contextlib.closing(Decoder(self._content, self._scan, self._limits)) as decoder:
             for place, repeats in itertools.groupby(self._places(times)):
                 wanted = int(self._scan.stamps[place])
                 frame = decoder.reach(wanted)
@@ -59,7 +60,7 @@ class VideoFile(VideoItem):
         first = next(decode(track, track.packets()), None)
         if first is None or stream.time_base is None:
             raise RequestError(_NOTHING)
-        self._display = Display(first, stream.sample_aspect_ratio)
+        self._display = Display(first, stream.sample_aspect_ratio, self._limits)
         self._first, self._tick = first.pts, stream.time_base
         # For a bare stream, the container's rates are FFmpeg's default.
         rates = [stream.codec_context.framerate] if is_raw(track) else [stream.average_rate, stream.guessed_rate]
@@ -69,7 +70,7 @@ class VideoFile(VideoItem):
             raise RequestError(NO_RATE)
 
     def _scan_packets(self) -> Scan:
-        with open_track(self._content) as track:
+        with open_track(self._content, self._limits) as track:
             return scan_packets(track)
 
     def _adopt(self, scan: Scan) -> None:
@@ -82,7 +83,7 @@ class VideoFile(VideoItem):
             times, duration = seconds_of(np.arange(len(stamps)), 1, 1 / self._rates[0], self._rates)
         else:
             times, duration = seconds_of(stamps, scan.hold, self._tick, self._rates)
-        check_duration(duration)
+        check_duration(duration, self._limits)
         self._scan = dataclasses.replace(scan, stamps=stamps)
         warnings = self._display.warnings + (_CUT_OFF,) * scan.cut_off
         self.probe = VideoProbe(self._display.size, times, duration, warnings=warnings)

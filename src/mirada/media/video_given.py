@@ -10,9 +10,10 @@ import numpy as np
 from mirada.core.checks import check_request as check
 from mirada.core.checks import is_int
 from mirada.core.errors import RequestError
+from mirada.core.limits import Limits
 from mirada.core.media import Size, VideoProbe
 from mirada.media.image import ImageItem, Picture
-from mirada.media.video_item import VideoItem, check_count, check_duration, check_size
+from mirada.media.video_item import VideoItem, check_count, check_duration
 
 KEYS = ("fps", "duration", "total_num_frames", "frames_indices", "do_sample_frames", "video_backend", "width", "height")
 HOW_TO_PASS = (
@@ -23,25 +24,25 @@ _MAX_INDEX = 2**53  # exact as a float
 
 
 class GivenFrames(VideoItem):
-    def __init__(self, frames: Any, metadata: Mapping[str, Any]) -> None:
+    def __init__(self, frames: Any, metadata: Mapping[str, Any], limits: Limits) -> None:
         check.names("video metadata key", metadata, KEYS)
         given = {key: metadata[key] for key in metadata if metadata[key] is not None}
         _check_values(given)
-        self._frames = _split(frames)
+        self._frames, self._limits = _split(frames, limits), limits
         fps, indices = float(given["fps"]), _indices(given, len(self._frames))
         duration = _duration(given, indices)
-        check_duration(duration)
+        check_duration(duration, limits)
         sampled = not given["do_sample_frames"] if "do_sample_frames" in given else None
         times = np.array(indices, np.float64) / fps
         start = 0.0 if given.keys() & {"total_num_frames", "duration"} else float(times[0])
-        self.probe = VideoProbe(_common_size(self._frames), times, duration, sampled, start=start)
+        self.probe = VideoProbe(_common_size(self._frames, limits), times, duration, sampled, start=start)
 
     def frames(self, times: Sequence[float]) -> Iterator[Picture]:
         for place in self._places(times):
             frame = self._frames[place]
             if _is_float(frame) and 0 <= frame.min() <= frame.max() <= 1 and self._floats_pass_one:
                 frame = np.rint(frame).astype(np.uint8)  # a dark frame, which alone would be read as 0 to 1
-            yield ImageItem(frame).decode()
+            yield ImageItem(frame, self._limits).decode()
 
     @functools.cached_property
     def _floats_pass_one(self) -> bool:
@@ -109,7 +110,7 @@ def _duration(given: Mapping[str, Any], indices: list[int]) -> float:
     return (indices[-1] + ((indices[-1] - indices[0]) / gaps if gaps else 1)) / fps
 
 
-def _split(frames: Any) -> list[Any]:
+def _split(frames: Any, limits: Limits) -> list[Any]:
     """Pictures, image files, or arrays that share the user's memory."""
     if not isinstance(frames, list | tuple):
         frames = _array(frames)
@@ -120,7 +121,7 @@ def _split(frames: Any) -> list[Any]:
             )
     if not len(frames):
         raise RequestError("the video has no frames")
-    check_count(len(frames))
+    check_count(len(frames), limits)
     return [frame if isinstance(frame, Picture | bytes) else _array(frame) for frame in frames]
 
 
@@ -133,13 +134,12 @@ def _array(value: Any) -> np.ndarray:
         raise RequestError(f"the array of frames cannot be read: {error}") from None
 
 
-def _common_size(frames: list[Any]) -> Size:
+def _common_size(frames: list[Any], limits: Limits) -> Size:
     sizes: dict[object, Size] = {}  # measuring an array converts it, so that is done once for each kind
     for number, frame in enumerate(frames):
         kind = number if isinstance(frame, Picture | bytes) else (frame.shape, frame.dtype)
         if kind not in sizes:
-            size = sizes[kind] = ImageItem(frame).probe.size
-            check_size(size)
+            size = sizes[kind] = ImageItem(frame, limits).probe.size
             first = next(iter(sizes.values()))
             if size != first:
                 raise RequestError(

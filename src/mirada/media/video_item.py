@@ -5,13 +5,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from mirada.core.errors import RequestError
+from mirada.core.limits import Limits
 from mirada.core.media import Size, VideoProbe
 from mirada.media.image import Picture
-
-MAX_FRAME_PIXELS = 100_000_000
-MAX_FRAMES = 3_000_000
-MAX_SECONDS = 24 * 3600
 
 
 class ProbeChanged(Exception):
@@ -33,18 +29,13 @@ class VideoItem(ABC):
         return [int(place) for place in places]
 
 
-def check_size(size: Size) -> None:
-    if size.width * size.height > MAX_FRAME_PIXELS:
-        raise RequestError(
-            f"the video is {size.width}x{size.height}, more than the limit of {MAX_FRAME_PIXELS} pixels a frame"
-        )
+def check_size(size: Size, limits: Limits) -> None:
+    limits.check("pixels", size.width * size.height, f"a frame of the video is {size.width}x{size.height}")
 
 
-def check_count(count: int) -> None:
-    if count > MAX_FRAMES:
-        raise RequestError(f"the video has more than the limit of {MAX_FRAMES} frames")
+def check_count(count: int, limits: Limits) -> None:
+    limits.check("frames", count, f"the video has at least {count} frames")
 
 
-def check_duration(seconds: float) -> None:
-    if seconds > MAX_SECONDS:
-        raise RequestError(f"the video lasts {seconds:.7g} seconds, more than the limit of {MAX_SECONDS} seconds")
+def check_duration(seconds: float, limits: Limits) -> None:
+    limits.check("seconds", seconds, f"the video lasts {seconds:.7g} seconds")

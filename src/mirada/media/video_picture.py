@@ -8,6 +8,7 @@ from av.video.reformatter import Colorspace, VideoReformatter
 from PIL import Image
 
 from mirada.core.errors import RequestError
+from mirada.core.limits import Limits
 from mirada.core.media import Size
 from mirada.media.image import Picture, to_rgb
 from mirada.media.video_item import check_size
@@ -27,8 +28,8 @@ _HDR_CURVES = (16, 18)  # PQ and HLG
 
 
 class Display:
-    def __init__(self, first: av.VideoFrame, pixel_aspect: Fraction | None) -> None:
-        self._aspect = pixel_aspect or Fraction(1)
+    def __init__(self, first: av.VideoFrame, pixel_aspect: Fraction | None, limits: Limits) -> None:
+        self._aspect, self._limits = pixel_aspect or Fraction(1), limits
         orientation = _orientation(first)
         self._turn = _UPRIGHT.get(orientation)
         self._flat = self._stretched(first)
@@ -44,7 +45,7 @@ class Display:
 
     def _stretched(self, frame: av.VideoFrame) -> Size:
         size = Size(max(1, round(frame.width * self._aspect)), frame.height)
-        check_size(size)
+        check_size(size, self._limits)
         return size
 
 

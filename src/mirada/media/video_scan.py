@@ -37,7 +37,7 @@ def scan_index(track: Track) -> Scan | None:
     count = len(entries)
     if not track.is_format("mp4") or count < 5 * _SAMPLE:
         return None
-    check_count(count)
+    check_count(count, track.limits)
     if entries[count - 1].pos + entries[count - 1].size > (track.container.size or 0):
         return None
     # The index has times of decoding. Those of showing are checked at both ends, where edits are.
@@ -72,8 +72,10 @@ def scan_packets(track: Track) -> Scan:
     counted = by_order = _has_no_stamps(track)
     latest, hold, shift, read, cut_off = -(2**63), 0, 0, 0, False
     before: int | None = None
+    most = track.limits.frames
     for read, packet in enumerate(track.packets(), 1):
-        check_count(read)
+        if read > most:
+            check_count(read, track.limits)
         order = packet.dts
         stamp = order if by_order else packet.pts
         if stamp is None:
@@ -108,7 +110,7 @@ def is_raw(track: Track) -> bool:
 
 
 def _promises_more(track: Track, read: int, last_key: int, end: int) -> bool:
-    container, stream = track
+    container, stream = track.container, track.stream
     if track.is_format("mp4"):
         return read < len(stream.index_entries) and read < sum(entry.size > 0 for entry in stream.index_entries)
     if track.is_format("avi"):  # its clock ticks once for each frame

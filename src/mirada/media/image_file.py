@@ -1,0 +1,94 @@
+"""Opens an image file by its content, under our limit on pixels in place of Pillow's."""
+
+import contextlib
+import io
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any, BinaryIO
+
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from mirada.core.errors import RequestError
+from mirada.core.limits import Limits
+from mirada.media.sources import Content
+
+# Pillow knows more, but some of those run other programs.
+_PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "ICO", "JPEG2000")
+FORMATS = (*_PILLOW_FORMATS, "HEIC")
+HEIF_BRANDS = ("heic", "heix", "heim", "heis", "hevc", "hevx", "hevm", "hevs", "mif1", "msf1")
+
+_limits: ContextVar[Limits | None] = ContextVar("limits", default=None)
+_pillows_check = Image._decompression_bomb_check
+
+
+class UnknownFormat(RequestError):
+    pass
+
+
+def check_pixels(size: tuple[int, int], limits: Limits) -> None:
+    limits.check("pixels", size[0] * size[1], f"the image is {size[0]}x{size[1]}")
+
+
+def _check_for_pillow(size: tuple[int, int], *more: Any, **options: Any) -> None:
+    if (limits := _limits.get()) is None:
+        _pillows_check(size, *more, **options)
+    else:
+        check_pixels(size, limits)
+
+
+# Pillow calls this before it allocates, also for a picture that is larger than its file's header says. Its own limit
+# is one global, below a phone's 200 megapixels: raising that would leave the rest of the process unguarded.
+Image._decompression_bomb_check = _check_for_pillow
+
+
+@contextlib.contextmanager
+def reading(limits: Limits) -> Iterator[None]:
+    """Within it, and in this thread alone, Pillow keeps to `limits` and its faults are refusals."""
+    token = _limits.set(limits)
+    try:
+        yield
+    except RequestError:
+        raise
+    except UnidentifiedImageError:
+        raise UnknownFormat(f"not an image in a known format ({', '.join(FORMATS)})") from None
+    except Exception as error:  # Pillow's decoders raise many kinds
+        raise RequestError(f"the image is damaged or cut off: {error}") from None
+    finally:
+        _limits.reset(token)
+
+
+def open_image(file: BinaryIO, limits: Limits) -> Image.Image:
+    with reading(limits):
+        image = _open_heif(file) if _is_heif(file) else Image.open(file, formats=_PILLOW_FORMATS)
+        check_pixels(image.size, limits)
+        if tags := getattr(image, "tag_v2", None):  # a TIFF's tiles are decoded whole, however small the image is
+            width, height = tags.get(ExifTags.Base.TileWidth, 0), tags.get(ExifTags.Base.TileLength, 0)
+            limits.check("pixels", width * height, f"the image has tiles of {width}x{height}")
+        return image
+
+
+def is_image(content: Content, limits: Limits) -> bool:
+    """By its header alone."""
+    try:
+        with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as file:
+            if not _is_heif(file):
+                open_image(file, limits)
+    except (RequestError, OSError) as error:  # any other fault is an image's, which `ImageItem` names
+        return not isinstance(error, UnknownFormat)
+    return True
+
+
+def _is_heif(file: BinaryIO) -> bool:
+    head = file.read(64)
+    file.seek(0)
+    brands = head[8 : int.from_bytes(head[:4])].decode("latin-1")
+    return head[4:8] == b"ftyp" and brands[:4] in HEIF_BRANDS and "avif" not in brands and "avis" not in brands
+
+
+def _open_heif(file: BinaryIO) -> Image.Image:
+    """The plug-in turns the picture upright. It is not registered, which would change `Image.open` for all."""
+    try:
+        from pillow_heif import HeifImageFile
+    except ImportError:
+        raise RequestError("a HEIC image needs pillow-heif: run pip install '.[heif]' in Mirada's folder") from None
+    return HeifImageFile(file)
