@@ -1,0 +1,94 @@
+"""The processor's flat patches, or the tower's output, with a grid of frame groups, rows and columns per item."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from mirada.core.checks import check_request as check
+from mirada.core.errors import RequestError
+from mirada.core.media import ImageProbe, MediaPlan, Size, Unit
+from mirada.families.frames import Frames
+from mirada.families.precomputed import Fields, Precomputed, ReadItem, runs
+from mirada.families.qwen2_vl.layout import Qwen2VlLayout
+from mirada.media.tensors import Array
+
+SPACING, TIMES = "second_per_grid_ts", "timestamps"
+
+
+class QwenPrecomputed(Precomputed[Qwen2VlLayout]):
+    def names(self, modality: str) -> Sequence[str]:
+        return ("video_grid_thw", SPACING, TIMES) if modality == "video" else ("image_grid_thw",)
+
+    def read(self, modality: str, fields: Fields) -> list[ReadItem]:
+        patch, grids = self.layout.vision.patch, self._grids(modality, fields)
+        lengths = [math.prod(grid) // (patch.merge**2 if fields.encoded else 1) for grid in grids]
+        if fields.encoded:
+            data = self.embeddings(fields, sum(lengths))
+        else:
+            data = fields.data(sum(lengths), 3 * patch.frames * patch.size**2)
+        plans = [self._plan(modality, *grid) for grid in grids]
+        if modality == "video":
+            plans = self._spaced(self._timed(plans, fields), fields)
+        return [
+            (plan, self.encoded_units(rows, plan.units) if fields.encoded else self._pixel_units(rows, plan))
+            for plan, rows in zip(plans, runs(data, lengths), strict=True)
+        ]
+
+    def _grids(self, modality: str, fields: Fields) -> list[list[int]]:
+        name, merge = f"{modality}_grid_thw", self.layout.vision.patch.merge
+        fields.require(name, "the positions of the tokens follow from it")
+        sides = fields.integers(name, 1)
+        check.that(len(sides) % 3 == 0, name, "three counts for each item", sides)
+        grids = list(runs(sides, [3] * (len(sides) // 3)))
+        for grid in grids:
+            check.that(grid[1] % merge == grid[2] % merge == 0, name, f"rows and columns in multiples of {merge}", grid)
+            check.that(modality == "video" or grid[0] == 1, name, "one frame deep", grid)
+        return grids
+
+    def _plan(self, modality: str, groups: int, rows: int, columns: int) -> MediaPlan:
+        layout, side = self.layout, self.layout.vision.patch.size
+        as_it_is = layout.override(layout.default_options, {"min_pixels": 1, "max_pixels": 2**40})
+        frame = layout.plan_image(ImageProbe(Size(columns * side, rows * side)), as_it_is)
+        return dataclasses.replace(frame, type=modality, tokens=groups * frame.tokens, units=groups)
+
+    def _timed(self, plans: list[MediaPlan], fields: Fields) -> list[MediaPlan]:
+        group, groups = self.layout.vision.patch.frames, sum(plan.units for plan in plans)
+        sample = dataclasses.replace(plans[0], tokens=1, units=1)
+        if self.layout.expand(sample) != self.layout.expand(dataclasses.replace(sample, timestamps=(0.0,) * group)):
+            fields.require(TIMES, "this model reads the time of each group of frames, in seconds")
+        if TIMES not in fields:
+            return plans
+        times = fields.seconds(TIMES)
+        if len(times) not in (groups, groups * group):
+            wanted = f"one for each group of frames ({groups}) or each frame ({groups * group})"
+            raise RequestError(f"{TIMES} has {len(times)} values, but must have {wanted}", TIMES)
+        times = np.repeat(times, groups * group // len(times)).astype(float).tolist()
+        timed = []
+        for plan, own in zip(plans, runs(times, [plan.units * group for plan in plans]), strict=True):
+            check.that(own == sorted(own), TIMES, "in rising order", own)
+            timed.append(dataclasses.replace(plan, timestamps=tuple(own)))
+        return timed
+
+    def _spaced(self, plans: list[MediaPlan], fields: Fields) -> list[MediaPlan]:
+        if self._factor(1) is not None:
+            fields.require(SPACING, "this model's positions follow the seconds from one group of frames to the next")
+        if SPACING not in fields:
+            return plans
+        spacings = fields.seconds(SPACING, len(plans))
+        check.that(min(spacings) > 0, SPACING, "above 0", spacings)
+        return [
+            dataclasses.replace(plan, temporal_factor=self._factor(seconds))
+            for plan, seconds in zip(plans, spacings, strict=True)
+        ]
+
+    def _factor(self, seconds: float) -> float | None:
+        return self.layout.temporal_factor(Frames((), self.layout.vision.patch.frames / max(seconds, 1e-30), ()))
+
+    def _pixel_units(self, patches: Array, plan: MediaPlan) -> list[Unit]:
+        """The processor puts the patches of a token together, each as [3, frames, size, size]."""
+        patch, (width, height), step = self.layout.vision.patch, plan.size, self.layout.step
+        shape = (height // step, width // step, patch.merge, patch.merge, 3, patch.frames, patch.size, patch.size)
+        groups = patches.reshape(plan.units, *shape).transpose(0, 6, 1, 3, 7, 2, 4, 8, 5)
+        return [Unit(group.copy().reshape(-1, height, width, 3), plan.tokens // plan.units) for group in groups]
