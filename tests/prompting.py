@@ -6,8 +6,10 @@ import numpy as np
 import transformers
 
 from mirada.checkpoint.files import Checkpoint
+from mirada.core.settings import Settings
 from mirada.families.registry import family_of
-from mirada.prompt.builder import PromptBuilder, Room
+from mirada.prompt.builder import PromptBuilder
+from mirada.prompt.draft import Room
 from mirada.prompt.template import template_source
 from mirada.prompt.tokenizer import Tokenizer
 from tests import tiny
@@ -30,7 +32,7 @@ def builder(folder):
         family_of(checkpoint).load_layout(checkpoint),
         Tokenizer(checkpoint, template_source(checkpoint)),
     )
-    return PromptBuilder(layout, tokenizer, Room(100_000, 100_000), layout.default_options)
+    return PromptBuilder(layout, tokenizer, Room(100_000, 100_000), Settings())
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from transformers.video_utils import VideoMetadata
 from mirada import LLM, SamplingParams
 from mirada.core.errors import RequestError
 from mirada.core.media import Size, VideoProbe
-from mirada.prompt.builder import Chat
+from mirada.prompt.inputs import Chat
 from tests import tiny
 from tests.clips import clip, number_of, numbered
 from tests.driving import noise, with_images

@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 
 from mirada import LLM, SamplingParams
 from mirada.checkpoint.files import Checkpoint
-from mirada.prompt.builder import Chat
+from mirada.prompt.inputs import Chat
 from mirada.verify.answer import answer
 from mirada.verify.cases import Case, ask, cases_for
 from mirada.verify.comparison import compare

@@ -15,7 +15,7 @@ from mirada.core.errors import CheckpointError
 from mirada.families.registry import family_of
 from mirada.layers.loader import Loader
 from mirada.ops.reference import ReferenceOps
-from mirada.prompt.builder import Chat
+from mirada.prompt.inputs import Chat
 from tests.driving import noise
 from tests.listings import PUBLISHED, listing, needs_published
 from tests.prompting import builder, frames, grid, processor, reference_video

@@ -11,7 +11,8 @@ from mirada.core.errors import RequestError
 from mirada.core.media import ImageProbe, Size
 from mirada.families.smolvlm.layout import SmolVlmLayout
 from mirada.families.smolvlm.model import _position_ids
-from mirada.prompt.builder import PromptBuilder, Room
+from mirada.prompt.builder import PromptBuilder
+from mirada.prompt.draft import Room
 from mirada.prompt.tokenizer import Tokenizer
 from mirada.verify.processor import Processor
 from tests.driving import noise
@@ -39,9 +40,7 @@ def layout(tiny_smolvlm):
 
 @pytest.fixture(scope="module")
 def check(tiny_smolvlm, layout):
-    builder = PromptBuilder(
-        layout, Tokenizer(Checkpoint(str(tiny_smolvlm)), None), Room(10**5, 10**5), layout.default_options
-    )
+    builder = PromptBuilder(layout, Tokenizer(Checkpoint(str(tiny_smolvlm)), None), Room(10**5, 10**5), Settings())
     processor, patch, text = load_processor(tiny_smolvlm), layout.vision.patch, "Look: <image> What is it?"
 
     def check(size, options):

@@ -16,11 +16,15 @@ _SMALL_FILES = ["*config.json", "tokenizer.json", "special_tokens_map.json", "ch
 
 
 class Checkpoint:
-    def __init__(self, name: str, revision: str | None = None, overrides: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, name: str, revision: str | None = None, overrides: Mapping[str, Any] | None = None, offline: bool = False
+    ) -> None:
+        """With `offline`, the hub is not asked about a model that is in its cache."""
         self.name = name
         local = Path(name).expanduser()
         self._from_hub = not (name and local.is_dir())
-        self.folder = hub.download(name, revision, _SMALL_FILES) if self._from_hub else local
+        cached = hub.cached(name, revision, _SMALL_FILES) if offline and self._from_hub else None
+        self.folder = cached or (hub.download(name, revision, _SMALL_FILES) if self._from_hub else local)
         self.config = Config(_merge(self.json("config.json").values, overrides or {}), "config.json: ")
 
     def text(self, file: str) -> str | None:

@@ -8,6 +8,20 @@ from mirada.core.checks import show
 from mirada.core.errors import CheckpointError
 
 
+def cached(name: str, revision: str | None, patterns: list[str]) -> Path | None:
+    """The same folder without asking the hub, if the cache has all of it."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(
+            snapshot_download(
+                name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*", local_files_only=True
+            )
+        )
+    except (OSError, ValueError):
+        return None
+
+
 def download(name: str, revision: str | None, patterns: list[str], progress: bool = False) -> Path:
     """The snapshot folder, with the files at its top level that match `patterns`."""
     import huggingface_hub as hub  # slow to import, and not needed for a local folder

@@ -34,6 +34,9 @@ class Weights(ABC):
     def read_stack(self, name: str, shape: tuple[int, ...]) -> Iterator[Tensor]:
         yield from self.read(name, shape)
 
+    def skip(self, name: str) -> None:  # noqa: B027
+        """The tensor is left out on purpose."""
+
     def check_all_read(self) -> None:  # noqa: B027
         """Raises if a stored tensor was left over: the model would then differ from the one that was saved."""
 
@@ -71,6 +74,9 @@ class StoredWeights(Weights):
     def read_stack(self, name: str, shape: tuple[int, ...]) -> Iterator[Tensor]:
         stack, scales = self._stored(name, shape)
         return (self._values(name, stack[i], None if scales is None else scales[i]) for i in range(len(stack)))
+
+    def skip(self, name: str) -> None:
+        self._unread -= {name, name + SCALES}
 
     def check_all_read(self) -> None:
         if self._unread:

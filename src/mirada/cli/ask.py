@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from mirada.cli.flags import DEFAULT_MODEL, check_settings, given, with_flags
+from mirada.cli.question import messages_for
 from mirada.cli.terminal import harmless, note
 from mirada.core.checks import show
-from mirada.core.errors import RequestError
 from mirada.core.sampling import SamplingParams
 from mirada.core.settings import Settings
 
@@ -48,9 +48,7 @@ def ask(question: str, /, *files: str, model: str = DEFAULT_MODEL, system: str |
     # All that can be refused without the model is refused before the wait for it.
     check_settings(flags)
     SamplingParams(**sampling)
-    content = [*map(_content_part, files), {"type": "text", "text": question}]
-    messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
-    messages.append({"role": "user", "content": content})
+    messages = messages_for(question, files, system, Settings.from_keywords(settings))
 
     started = time.perf_counter()
     from mirada.engine.async_llm import AsyncLLM
@@ -59,16 +57,6 @@ def ask(question: str, /, *files: str, model: str = DEFAULT_MODEL, system: str |
         note(f"Loaded in {time.perf_counter() - started:.1f} s. Reading the {'files' if files else 'question'}...")
         params = _with_defaults(engine, sampling)
         asyncio.run(_answer(engine.chat(messages, params), params, files))
-
-
-def _content_part(file: str) -> dict[str, Any]:
-    from mirada.media.identify import identify
-
-    try:
-        modality, data = identify(file)
-    except RequestError as error:
-        raise RequestError(str(error) if show(file) in str(error) else f"{show(file)}: {error}") from None
-    return {"type": modality, modality: data}
 
 
 def _with_defaults(engine: "AsyncLLM", sampling: dict[str, Any]) -> SamplingParams:

@@ -48,6 +48,7 @@ def _app() -> "App":
     import mirada
     from mirada.cli.ask import ask
     from mirada.cli.bench import bench
+    from mirada.cli.plan import plan
     from mirada.cli.serve import serve
     from mirada.cli.verify import verify
 
@@ -58,7 +59,7 @@ def _app() -> "App":
         version=lambda: str(mirada.__version__),
         result_action="return_value",
     )
-    for command in (ask, serve, bench, verify):
+    for command in (ask, plan, serve, bench, verify):
         app.command(command)
     return app
 

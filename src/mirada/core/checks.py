@@ -54,12 +54,6 @@ class Checks:
                 hint = f"did you mean {nearest[0]!r}?" if nearest else f"known: {', '.join(known) or 'none'}"
                 raise self._refusal(f"unknown {kind} {show(name)}; {hint}", str(name)[:100])
 
-    def not_built(self, kind: str, given: Collection[str], names: Iterable[str]) -> None:
-        """For names that users know from other engines, so that they do not look for a spelling mistake."""
-        for name in names:
-            if name in given:
-                raise self._refusal(f"{kind} {name} is not supported yet", name)
-
     def _refusal(self, message: str, name: str) -> MiradaError:
         return RequestError(message, name) if self._error is RequestError else self._error(message)
 

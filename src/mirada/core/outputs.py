@@ -46,4 +46,6 @@ class RequestOutput:
     finished: bool
     num_cached_tokens: int = 0
     media: list[dict[str, Any]] = field(default_factory=list)
-    """For each media item: its type, tokens, sizes, units and warnings."""
+    """For each media item: its type, tokens, sizes, units and warnings, and how many units were encoded."""
+    timings: dict[str, float] = field(default_factory=dict)
+    """Seconds spent in each stage, once the request has finished."""

@@ -1,7 +1,8 @@
 """A prompt that is ready to run."""
 
 import bisect
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
@@ -46,12 +47,10 @@ class Prompt:
     media: tuple[MediaPlan, ...] = ()
     text: str | None = None
     cache_salt: str | None = None
+    item_of: Mapping[bytes, int] = field(default_factory=dict)
+    """For each unit's key, the first item of `media` that has it."""
 
     def placed_between(self, start: int, end: int) -> tuple[Placement, ...]:
         """The placements with a token in [start, end)."""
         first = bisect.bisect_right(self.placements, start, key=lambda placement: placement.end)
         return self.placements[first : bisect.bisect_left(self.placements, end, key=lambda placement: placement.start)]
-
-    @property
-    def media_bytes(self) -> int:
-        return sum(unit.nbytes for unit in {placement.unit for placement in self.placements})

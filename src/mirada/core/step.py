@@ -50,6 +50,8 @@ class Step:
     chunks: list[Chunk] = field(default_factory=list)
     encode: list[Unit] = field(default_factory=list)
     """Units to encode together. That may take many steps, and is dropped when a step names other units."""
+    waiting: dict[bytes, list[int]] = field(default_factory=dict)
+    """While units are encoded: the sequences that wait for each, in order of rank."""
     evict: list[bytes] = field(default_factory=list)
     """Keys of encoder output to free before anything else."""
 
@@ -72,3 +74,5 @@ class StepResult:
     """The size in bytes of each unit's output that was finished."""
     failed: dict[bytes, str] = field(default_factory=dict)
     """Why a unit could not be encoded."""
+    encoder_seconds: float = 0
+    decoder_seconds: float = 0

@@ -11,9 +11,10 @@ from mirada.core.checks import show
 from mirada.core.errors import MiradaError, RequestError
 from mirada.core.outputs import RequestOutput
 from mirada.core.sampling import SamplingParams
+from mirada.core.timings import Timings
 from mirada.engine.engine import Engine
 from mirada.engine.request import Request
-from mirada.prompt.builder import Chat
+from mirada.prompt.inputs import Chat, as_request
 
 Stream = AsyncGenerator[RequestOutput, None]
 """Each output holds the whole answer so far, so a slow reader skips some and loses nothing.
@@ -88,6 +89,11 @@ class AsyncLLM(Engine):
         )
         return self._stream(chat, sampling_params, request_id, priority, stream)
 
+    async def plan(self, prompt: Any, **chat_options: Any) -> dict[str, Any]:
+        """What a prompt, or a conversation with the options of `chat`, would cost."""
+        request = as_request(prompt, chat_options)
+        return await asyncio.wrap_future(self._in_pool(lambda: self._prompts.draft(request).report()))
+
     async def abort(self, request_id: str) -> None:
         """The request's stream ends with the finish reason "abort". An unknown id is ignored."""
         if mailbox := self._open.get(request_id):
@@ -114,11 +120,15 @@ class AsyncLLM(Engine):
             raise RequestError(f"request_id {show(name)} is already in use", "request_id")
         mailbox = self._open[name] = _Mailbox()
 
+        timings = Timings()
+
         def prepare() -> Request:
-            return self._request(self._prompts.build(given), checked, mailbox.put, priority, name, streamed)
+            return self._request(
+                self._prompts.build(given, timings), timings, checked, mailbox.put, priority, name, streamed
+            )
 
         try:
-            request = mailbox.request = await asyncio.to_thread(prepare)
+            request = mailbox.request = await asyncio.wrap_future(self._in_pool(prepare))
             self._loop.submit([request])
             if mailbox.aborted:
                 self._loop.abort(request)

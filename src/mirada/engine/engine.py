@@ -1,41 +1,43 @@
 """Puts the parts together: a checkpoint and settings in, a running step loop out."""
 
-import contextlib
 import itertools
 import logging
 import os
 import random
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
-from mirada.checkpoint.files import Checkpoint
-from mirada.checkpoint.quantization import fp8_block
-from mirada.checkpoint.weights import RandomWeights, StoredWeights
 from mirada.core.checks import check_request, check_setting
-from mirada.core.errors import RequestError, SettingError
+from mirada.core.machine import usable_cores
 from mirada.core.prompt import Prompt
 from mirada.core.sampling import SamplingParams
 from mirada.core.settings import Settings
+from mirada.core.timings import Timings
 from mirada.engine.completion import Completion
 from mirada.engine.defaults import read_defaults
 from mirada.engine.loop import StepLoop
 from mirada.engine.request import Listener, Request
-from mirada.families.registry import family_of
-from mirada.layers.loader import Loader
 from mirada.ops.select import select_ops
-from mirada.prompt.builder import PromptBuilder, Room
-from mirada.prompt.items import with_options
-from mirada.prompt.template import template_source
+from mirada.prompt.budget import largest_item
+from mirada.prompt.cache import MediaCache
+from mirada.prompt.disk import DiskCache
+from mirada.prompt.draft import Room
+from mirada.prompt.frontend import Frontend
 from mirada.prompt.tokenizer import Tokenizer
+from mirada.runner.loading import load_model
 from mirada.runner.runner import Runner
 from mirada.runner.sizing import size_budgets
 from mirada.scheduler.scheduler import Scheduler
 from mirada.scheduler.sequence import Sequence
 
 logger = logging.getLogger(__name__)
+
+MOST_MEDIA_THREADS = 8
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -50,34 +52,29 @@ class Engine:
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         """`model` is a hub name or a folder. The settings are those of `mirada.core.settings.Settings`."""
         check_setting.that(isinstance(model, str | os.PathLike), "model", "a hub name or a folder", model)
-        config = Settings.from_keywords(settings)
+        self.settings = config = Settings.from_keywords(settings)
         ops = select_ops(config)
-        checkpoint = Checkpoint(os.fspath(model), config.revision, config.hf_overrides)
-        family = family_of(checkpoint)
-        layout = family.load_layout(checkpoint)
-        block = fp8_block(checkpoint, config.quantization)
-        context = config.max_model_len or layout.decoder.context
-        if context > layout.decoder.context:
-            raise SettingError(f"max_model_len is {context}, but the model's context is {layout.decoder.context}")
-        with _as_setting_error():
-            self._tokenizer = _load_tokenizer(config, checkpoint, layout.shown_tokens)
-            options = with_options(layout, layout.default_options, config.mm_processor_kwargs, config.media_io_kwargs)
-        self._vocabulary = layout.decoder.vocabulary
-        self._defaults = read_defaults(checkpoint, self._tokenizer.eos_token_id, self._vocabulary)
+        disk = DiskCache(config.cache_dir, int(config.cache_dir_gb * 2**30)) if config.cache_dir else None
+        self._media = MediaCache(int(config.mm_processor_cache_gb * 2**30), disk)
+        front = Frontend(os.fspath(model), config, self._media)
+        self._tokenizer, self._prompts, context = front.tokenizer, front.prompts, front.context
+        self._vocabulary = front.layout.decoder.vocabulary
+        self._defaults = read_defaults(front.checkpoint, self._tokenizer.eos_token_id, self._vocabulary)
 
-        dummy = config.load_format == "dummy"
-        weights = RandomWeights(config.seed) if dummy else StoredWeights.open(checkpoint.weight_files(), block)
-        network = family.model_class()(Loader(ops, weights), layout)
-        weights.check_all_read()
+        network, identity = load_model(front, config, ops)
+        largest = min(context, largest_item(self._prompts.options)) * front.layout.output_parts
+        self._budgets = size_budgets(config, ops, network, context, largest)
+        self._room = self._prompts.room = Room(context, self._budgets.blocks * self._budgets.block_size)
+        runner = Runner(ops, network, self._budgets, context, config.enforce_eager)
+        self._loop = StepLoop(Scheduler(self._budgets), runner, self._media.put_output if disk else None)
+        self._media.in_memory = self._loop.output_of
+        if disk:
+            disk.identity = identity
 
-        self._budgets = size_budgets(config, ops, network, context)
-        self._room = Room(context, self._budgets.blocks * self._budgets.block_size)
-        self._prompts = PromptBuilder(layout, self._tokenizer, self._room, options, config.limit_mm_per_prompt)
         self._seeds = random.Random(int(config.seed))
         self._sequence_ids, self._request_ids = itertools.count(), itertools.count()
-        runner = Runner(ops, network, self._budgets, context, config.enforce_eager)
-        self._loop = StepLoop(Scheduler(self._budgets), runner)
-        self._close = weakref.finalize(self, self._loop.stop)  # also at exit, before the interpreter goes
+        self._pool = ThreadPoolExecutor(min(MOST_MEDIA_THREADS, 2 * usable_cores()), "mirada-media")
+        self._close = weakref.finalize(self, _stop, self._loop, self._pool, self._media)  # also at exit
         logger.info("%s on %s; context %d, KV cache %d tokens", model, ops.description, context, self._room.kv_cache)
 
     def __enter__(self) -> Self:
@@ -109,6 +106,13 @@ class Engine:
         }
         return [Metric(f"mirada:{name}", value) for name, value in values.items()]
 
+    def _in_pool(self, work: Callable[[], T]) -> Future[T]:
+        try:
+            return self._pool.submit(work)
+        except RuntimeError:
+            self._loop.check_health()  # the engine was closed meanwhile
+            raise
+
     def _checked(self, params: SamplingParams | None, priority: int) -> SamplingParams:
         """A copy of the parameters, checked against this model."""
         check_request.integer("priority", priority)
@@ -124,6 +128,7 @@ class Engine:
     def _request(
         self,
         prompt: Prompt,
+        timings: Timings,
         params: SamplingParams,
         listener: Listener,
         priority: int,
@@ -143,38 +148,23 @@ class Engine:
             numbers = random.Random(f"{seed}/{index}")
             sequence = Sequence(next(self._sequence_ids), prompt, own, numbers, priority, ends, bad_words)
             completions.append(Completion(index, sequence, self._tokenizer, min(room, params.max_tokens or room)))
-        return Request(request_id or str(next(self._request_ids)), prompt, completions, listener, streamed)
+        return Request(request_id or str(next(self._request_ids)), prompt, completions, listener, streamed, timings)
 
     def _reset_prefix_cache(self) -> bool:
         self._loop.call(self._loop.scheduler.pool.forget_all)
         return True
 
     def _reset_mm_cache(self) -> None:
+        self._media.clear()
         self._loop.call(self._loop.scheduler.encoder.forget_all)
+
+
+def _stop(loop: StepLoop, pool: ThreadPoolExecutor, media: MediaCache) -> None:
+    loop.stop()
+    pool.shutdown(wait=False)
+    media.clear()
 
 
 def _spellings(word: str) -> set[str]:
     """A word has other tokens after a space than at the start of a line."""
     return {word, bare, " " + bare} if (bare := word.lstrip()) else {word}
-
-
-def _load_tokenizer(config: Settings, checkpoint: Checkpoint, shown: tuple[str, ...]) -> Tokenizer:
-    source = Checkpoint(config.tokenizer) if config.tokenizer else checkpoint
-    template = config.chat_template
-    if template is None:
-        template = template_source(source) or template_source(checkpoint)
-    elif "{" not in template:
-        try:
-            template = Path(template).expanduser().read_text(encoding="utf-8-sig")
-        except (OSError, ValueError) as error:
-            raise SettingError(f"chat_template is neither a Jinja template nor a readable file: {error}") from None
-    return Tokenizer(source, template, shown)
-
-
-@contextlib.contextmanager
-def _as_setting_error() -> Iterator[None]:
-    """For values that a request may give too, and that share its checks."""
-    try:
-        yield
-    except RequestError as error:
-        raise SettingError(str(error)) from None

@@ -1,7 +1,6 @@
 """The blocking interface: a list of prompts in, a list of answers out."""
 
 import contextlib
-import queue
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,15 +10,16 @@ from mirada.core.errors import MiradaError, RequestError
 from mirada.core.outputs import RequestOutput
 from mirada.core.prompt import Prompt
 from mirada.core.sampling import SamplingParams
+from mirada.core.timings import Timings
 from mirada.engine.engine import Engine
-from mirada.engine.request import Request
-from mirada.prompt.builder import Chat
+from mirada.engine.feed import HELD_MEDIA_BYTES, Feed
+from mirada.engine.request import Listener, Request
+from mirada.prompt.draft import Draft
+from mirada.prompt.inputs import Chat, as_request, is_conversation
 
 PromptInput = str | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
-
-HELD_MEDIA_BYTES = 512 << 20  # processed media that one call keeps waiting, and again that it keeps running
 
 
 class LLM(Engine):
@@ -65,61 +65,59 @@ class LLM(Engine):
         ]
         return self._answer(chats, sampling_params, priority, use_tqdm)
 
+    def plan(self, prompts: Any, **chat_options: Any) -> Any:
+        """What a prompt, or a conversation with the options of `chat`, would cost. A list gives a list of plans."""
+        if is_conversation(prompts) or not isinstance(prompts, list | tuple):
+            return self._prompts.draft(as_request(prompts, chat_options)).report()
+        plans = []
+        for index, prompt in enumerate(prompts):
+            with _naming(index, len(prompts)):
+                plans.append(self._prompts.draft(as_request(prompt, chat_options)).report())
+        return plans
+
     def reset_prefix_cache(self) -> bool:
         return self._reset_prefix_cache()
 
     def reset_mm_cache(self) -> None:
-        """Forgets the encoder's output for media seen so far."""
+        """Forgets the media seen so far, and its uuids. What is in `cache_dir` stays."""
         self._reset_mm_cache()
 
     def _answer(self, inputs: Sequence[Any], params: Params, priority: Any, progress: bool) -> list[RequestOutput]:
         self._loop.check_health()
         all_params = _for_each("sampling_params", params, len(inputs))
         priorities = _for_each("priority", 0 if priority is None else priority, len(inputs))
-        # Every prompt is built once to check it. Those that would not fit in memory are built again in their turn.
-        built: dict[int, Prompt] = {}
-        held = 0
+        # Every prompt is planned once to check it. Those that would not fit in memory are planned again in their turn.
+        drafts: dict[int, Draft] = {}
+        sizes, held = [], 0
         for index, given in enumerate(inputs):
             with _naming(index, len(inputs)):
                 all_params[index] = self._checked(all_params[index], priorities[index])
-                prompt = self._prompts.build(given)
-            if held + prompt.media_bytes <= HELD_MEDIA_BYTES or not built:
-                built[index], held = prompt, held + prompt.media_bytes
+                draft = self._prompts.draft(given)
+                if len(inputs) > 1:
+                    draft.check()
+            sizes.append(draft.media_bytes)
+            if held + sizes[-1] <= HELD_MEDIA_BYTES or not (drafts and sizes[-1]):
+                drafts[index], held = draft, held + sizes[-1]
 
-        ended: queue.SimpleQueue[tuple[int, RequestOutput | MiradaError]] = queue.SimpleQueue()
-
-        def request_for(index: int) -> Request:
+        def prepare(index: int) -> tuple[Prompt, Timings]:
             with _naming(index, len(inputs)):
-                prompt = built.pop(index, None) or self._prompts.build(inputs[index])
-            return self._request(prompt, all_params[index], lambda last: ended.put((index, last)), priorities[index])
+                draft = drafts.pop(index, None) or self._prompts.draft(inputs[index])
+                return draft.finish(), draft.timings
 
-        upcoming = sorted(range(len(inputs)), key=lambda index: (priorities[index], index), reverse=True)
-        running: dict[int, Request] = {}
+        def start(index: int, prepared: tuple[Prompt, Timings], listener: Listener) -> Request:
+            return self._request(*prepared, all_params[index], listener, priorities[index])
+
+        order = sorted(range(len(inputs)), key=priorities.__getitem__)
+        feed = Feed(self._loop, self._in_pool, sizes, 2 * self._budgets.sequences, prepare, start)
         outputs: dict[int, RequestOutput] = {}
-        try:
-            with _progress(len(inputs), progress) as advance:
-                while upcoming or running:
-                    self._top_up(running, upcoming, request_for)
-                    index, outcome = ended.get()
-                    if isinstance(outcome, MiradaError):
-                        with _naming(index, len(inputs)):
-                            raise outcome
-                    del running[index]
-                    outputs[index] = outcome
-                    advance()
-        finally:
-            for request in running.values():
-                self._loop.abort(request)
+        with _progress(len(inputs), progress) as advance, contextlib.closing(feed.outcomes(order)) as outcomes:
+            for index, outcome in outcomes:
+                if isinstance(outcome, MiradaError):
+                    with _naming(index, len(inputs)):
+                        raise outcome
+                outputs[index] = outcome
+                advance()
         return [outputs[index] for index in range(len(inputs))]
-
-    def _top_up(self, running: dict[int, Request], upcoming: list[int], request_for: Callable[[int], Request]) -> None:
-        held, fresh = sum(request.prompt.media_bytes for request in running.values()), []
-        while upcoming and len(running) < 2 * self._budgets.sequences and (held < HELD_MEDIA_BYTES or not running):
-            index = upcoming.pop()
-            running[index] = request_for(index)
-            fresh.append(running[index])
-            held += running[index].prompt.media_bytes
-        self._loop.submit(fresh)
 
 
 def _for_each(name: str, value: Any, count: int) -> list[Any]:

@@ -10,7 +10,9 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from mirada.core.errors import EngineStoppedError, MiradaError, RequestError
-from mirada.core.step import Step
+from mirada.core.media import Encoded
+from mirada.core.prompt import Floats
+from mirada.core.step import Step, StepResult
 from mirada.engine.completion import Completion
 from mirada.engine.request import Request
 from mirada.runner.runner import Runner
@@ -19,13 +21,15 @@ from mirada.scheduler.scheduler import Scheduler
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Keep = Callable[[bytes, Floats], None]
 
 
 class StepLoop:
-    def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
+    def __init__(self, scheduler: Scheduler, runner: Runner, keep: Keep | None = None) -> None:
+        """`keep` is given each unit's output as it is made."""
         self.scheduler = scheduler
         self.counts: Counter[str] = Counter()
-        self._runner = runner
+        self._runner, self._keep, self._outputs = runner, keep, runner.outputs
         self._commands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._lock = threading.RLock()  # a finaliser may call stop() at any point
         self._stop_reason: str | None = None
@@ -41,6 +45,10 @@ class StepLoop:
             raise EngineStoppedError(
                 self._stop_reason or "the engine does not survive a fork; make one in this process"
             )
+
+    def output_of(self, key: bytes) -> Encoded | None:
+        """Whoever holds the result keeps it alive, whatever the loop evicts later."""
+        return self._outputs.get(key) if key in self.scheduler.encoder else None
 
     def submit(self, requests: Sequence[Request]) -> None:
         """Requests that are submitted together are scheduled together."""
@@ -96,6 +104,7 @@ class StepLoop:
         with self._lock:
             waiters, self._waiters = self._waiters, set()
         del self._runner  # the weights and the KV cache go with it
+        self._outputs.clear()
         for waiter in waiters:
             with contextlib.suppress(Exception):
                 waiter(EngineStoppedError(self._stop_reason))
@@ -108,6 +117,7 @@ class StepLoop:
     def _execute(self, step: Step) -> None:
         result = self._runner.run(step)  # an empty step too: it drops an encoding that nobody wants any more
         failures = self.scheduler.update(step, result)
+        self._account(step, result)
         changed: dict[Request, None] = {}
         for chunk, outcome in zip(step.chunks, result.chunks, strict=True):
             request, completion = self._scheduled[chunk.sequence]
@@ -119,6 +129,7 @@ class StepLoop:
             if completion.finish_reason:
                 self._unschedule(completion)
             if outcome.token_ids:
+                request.timings.token()
                 changed[request] = None
         for request in changed:
             if request.finished:
@@ -127,6 +138,26 @@ class StepLoop:
                 request.listener(request.output())
         for request, reason in [(self._scheduled[s.id][0], why) for s, why in failures if s.id in self._scheduled]:
             self._end(request, RequestError(f"the media could not be encoded: {reason}"))
+
+    def _account(self, step: Step, result: StepResult) -> None:
+        """An encoder call is shared out by tokens, and a unit's part among the requests that wait for it."""
+        for request in {self._scheduled[chunk.sequence][0] for chunk in step.chunks}:
+            if not request.timings.answering:
+                request.timings.prefill += result.decoder_seconds
+        served: set[Request] = set()
+        tokens = sum(unit.tokens for unit in step.encode)
+        for unit in step.encode:
+            requests = list(dict.fromkeys(self._scheduled[number][0] for number in step.waiting.get(unit.key, ())))
+            for request in requests:
+                request.timings.encoder += result.encoder_seconds * unit.tokens / tokens / len(requests)
+            if unit.key in result.encoded:
+                served.update(requests)
+                for request in requests[:1]:
+                    request.units_encoded[request.prompt.item_of[unit.key]] += 1
+                if self._keep:
+                    self._keep(unit.key, self._runner.export(unit.key))
+        for request in served:
+            request.timings.encoder_calls += 1
 
     def _add(self, requests: Sequence[Request]) -> None:
         for request in requests:

@@ -1,11 +1,13 @@
 """A request in the engine: its answers, and who hears about them."""
 
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from mirada.core.errors import MiradaError
 from mirada.core.outputs import RequestOutput
 from mirada.core.prompt import Prompt
+from mirada.core.timings import Timings
 from mirada.engine.completion import Completion
 
 Listener = Callable[[RequestOutput | MiradaError], None]
@@ -20,6 +22,9 @@ class Request:
     listener: Listener
     streamed: bool
     """Whether the listener hears of every token, or only of the end."""
+    timings: Timings
+    units_encoded: Counter[int] = field(default_factory=Counter)
+    """By item."""
 
     @property
     def finished(self) -> bool:
@@ -35,5 +40,8 @@ class Request:
             outputs=[completion.output() for completion in self.completions],
             finished=self.finished,
             num_cached_tokens=first.sequence.cached_tokens,
-            media=[plan.report() for plan in self.prompt.media],
+            media=[
+                plan.report() | {"units_encoded": self.units_encoded[i]} for i, plan in enumerate(self.prompt.media)
+            ],
+            timings=self.timings.report() if self.finished else {},
         )

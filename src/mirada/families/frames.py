@@ -1,6 +1,7 @@
 """Which frames of a clip a model sees. A family picks places on an even grid; the frames are those on screen then."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -26,10 +27,13 @@ class FrameOptions:
     num_frames: int | None = None
     """Wins over `fps`."""
     do_sample_frames: bool | None = None
+    start: float = 0
+    end: float = math.inf
+    """In seconds: the part of the clip that is looked at."""
     asked: bool = False
     """Whether the user, not the checkpoint, chose a rate or a number."""
 
-    NAMES = ("fps", "num_frames", "min_frames", "max_frames", "do_sample_frames")
+    NAMES = ("fps", "num_frames", "min_frames", "max_frames", "do_sample_frames", "start", "end")
 
     @classmethod
     def read(cls, processor: Config, fps: float, min_frames: int, max_frames: int) -> Self:
@@ -48,6 +52,8 @@ class FrameOptions:
         for name, value in changes.items():
             if name == "fps":
                 check.positive(name, value, 1000)
+            elif name in ("start", "end"):
+                check.number(name, value, 0)
             elif name == "do_sample_frames":
                 check.flag(name, value)
             else:
@@ -74,9 +80,22 @@ class Frames:
     warnings: tuple[str, ...]
 
 
+def _part_of(probe: VideoProbe, start: float, end: float) -> VideoProbe:
+    """The frames that appear from `start` up to `end`, at their own times; if none does, the one on screen."""
+    if start == 0 and end >= probe.duration:
+        return probe
+    check.that(start < end, "start", f"before end, {end:g}", start)
+    check.that(start < probe.duration, "start", f"before the end of the clip, at {probe.duration:g} seconds", start)
+    first, last = np.searchsorted(probe.times, [start - _SHORTEST, end - _SHORTEST]).tolist()
+    check.that(last > 0, "end", f"after the first frame, at {probe.times[0]:g} seconds", end)
+    times = probe.times[min(first, last - 1) : last]
+    until = float(probe.times[last]) if last < len(probe.times) else probe.duration
+    return dataclasses.replace(probe, times=times, start=float(times[0]), duration=until)
+
+
 def choose_frames(probe: VideoProbe, options: FrameOptions, picker: Picker) -> Frames:
     """A file is sampled. Frames that are given one by one are all kept, unless the metadata or the user says so."""
-    sample = options.do_sample_frames
+    probe, sample = _part_of(probe, options.start, options.end), options.do_sample_frames
     if sample is None:
         sample = options.asked if probe.sampled is None else not probe.sampled
     times, warnings = probe.times, probe.warnings

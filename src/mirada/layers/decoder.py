@@ -57,6 +57,7 @@ class DecoderLayer:
 class Decoder:
     def __init__(self, loader: Loader, config: DecoderConfig, *body: str) -> None:
         """`body` is the name, in each of its spellings, that the layers are under. The head is beside it."""
+        loader = loader.for_decoder()
         self.config, self._ops = config, loader.ops
         inner = loader.at(*body)
         self._embedding, self._head = _load_vocabulary(inner, loader, config)

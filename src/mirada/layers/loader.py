@@ -16,6 +16,11 @@ class Loader:
     ops: Ops
     weights: Weights
     prefix: str = ""
+    decoder: "Loader | None" = None
+    """The loader for the decoder's tensors, where the encoder's are treated differently."""
+
+    def for_decoder(self) -> "Loader":
+        return dataclasses.replace(self.decoder or self, prefix=self.prefix)
 
     def at(self, *spellings: str) -> Self:
         """A loader for the tensors under a name. Of several spellings, the first that the checkpoint uses."""

@@ -63,6 +63,8 @@ class Ops(ABC):
 
     device: torch.device
     dtype: torch.dtype
+    arithmetic: str
+    """Back ends that agree in this give the same results."""
     description: str
 
     # ---- Loading

@@ -1,92 +1,226 @@
-"""A request's media items: opened, planned with their options, and in the end decoded into units."""
+"""A request's media items: planned from their probes, and in the end turned into units, from a cache if possible."""
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+import numpy.typing as npt
+
 from mirada.core.checks import check_request as check
+from mirada.core.checks import show
 from mirada.core.errors import RequestError
-from mirada.core.media import MediaPlan, Unit
-from mirada.families.base import Layout
-from mirada.families.frames import FrameOptions
-from mirada.media.image import ImageItem, Picture
-from mirada.media.video import ProbeChanged, is_jpeg_frames, open_video, timed_jpeg_frames
+from mirada.core.media import NO_PIXELS, ImageProbe, MediaPlan, Unit
+from mirada.families.precomputed import is_precomputed, read_precomputed
+from mirada.media.video import ProbeChanged, is_jpeg_frames, timed_jpeg_frames
+from mirada.prompt.cache import Record
+from mirada.prompt.options import BUDGET, Options
+from mirada.prompt.pruning import dropped_count, least_changed
+from mirada.prompt.source import Reading, Source
+
+MAX_UUID_LENGTH = 1024
+_BISECTIONS = 20
+
+Cost = Callable[[MediaPlan], int]
+"""The tokens that an item costs besides its media tokens."""
 
 
 @dataclass(frozen=True)
 class MediaInput:
     modality: str
     data: Any
+    """None where only a uuid was sent."""
     name: str
     """Where the user put it, for messages."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """Processor options for this item alone."""
+    uuid: Any = None
 
 
-def present(name: str, values: Any) -> dict[str, Any]:
-    """Null means absent."""
-    check.that(values is None or isinstance(values, Mapping), name, "a dict", values)
-    return {key: value for key, value in (values or {}).items() if value is not None}
-
-
-def with_options(layout: Layout, options: Any, mm_processor_kwargs: Any, media_io_kwargs: Any) -> Any:
-    """`options` with those of the engine, or of a request, laid over them."""
-    reading = present("media_io_kwargs", media_io_kwargs)
-    check.names("key of media_io_kwargs", reading, ["video"])
-    frames = present("media_io_kwargs.video", reading.get("video"))
-    check.names("key of media_io_kwargs.video", frames, FrameOptions.NAMES)
-    for name in ("fps", "num_frames"):
-        if isinstance(frames.get(name), int | float) and frames[name] == -1:
-            del frames[name]  # vLLM's way to leave the choice to the processor
-    if "fps" in frames and "num_frames" in frames:  # in vLLM's reader, the smaller count wins
-        frames["max_frames"] = frames.pop("num_frames")
-    if "video" in layout.placeholders:
-        options = layout.override(options, frames)
-    return layout.override(options, present("mm_processor_kwargs", mm_processor_kwargs))
+@dataclass(frozen=True)
+class Loaded:
+    units: Sequence[Unit]
+    dropped: npt.NDArray[np.int64]
 
 
 class Item:
-    def __init__(self, given: MediaInput, layout: Layout, options: Any) -> None:
-        self._name, self._layout = given.name, layout
-        with self._naming():
-            data, own = given.data, dict(given.options)
-            if given.modality == "video" and is_jpeg_frames(data):
-                data = timed_jpeg_frames(data, own.pop("fps", None))
-            check.choice("detail", detail := own.pop("detail", "auto"), ("auto", "low", "high"))
-            self._options = layout.override(layout.low_detail(options) if detail == "low" else options, own)
-            self._source = open_video(data) if given.modality == "video" else ImageItem(data)
-            self.plan = self._plan()
-        self._units: list[Unit] | None = None
+    """One that was processed, or encoded, by the user. It is taken as it is."""
 
-    def decode(self, salt: str | None) -> list[Unit]:
-        """Raises `ProbeChanged`, with a corrected plan in place, if the file is not what it seemed."""
-        if self._units is None:
-            with self._naming():
-                try:
-                    units = self._layout.units(self._pictures(), self.plan)
-                    self._units = [dataclasses.replace(unit, salt=salt) for unit in units]
-                except ProbeChanged:
-                    self.plan = self._plan()
-                    raise
-            for unit in self._units:
-                _ = unit.key  # hashed here, not in the step loop
-        return self._units
+    def __init__(self, plan: MediaPlan, units: Sequence[Unit] = ()) -> None:
+        self.plan, self._units = plan, units
+        """Before pruning."""
 
-    def _pictures(self) -> Iterable[Picture]:
-        if isinstance(self._source, ImageItem):
-            return [self._source.decode()]
-        return self._source.frames(self.plan.timestamps or ())
+    @property
+    def billed(self) -> MediaPlan:
+        return self.plan
 
-    def _plan(self) -> MediaPlan:
-        if isinstance(self._source, ImageItem):
-            return self._layout.plan_image(self._source.probe, self._options)
-        return self._layout.plan_video(self._source.probe, self._options)
+    @property
+    def nbytes(self) -> int:
+        return sum(unit.nbytes for unit in self._units)
 
-    @contextlib.contextmanager
-    def _naming(self) -> Iterator[None]:
-        try:
-            yield
-        except RequestError as error:
-            raise RequestError(f"{self._name}: {error}", self._name) from None
+    def fit(self, tokens: int | None, extra: Cost) -> None:
+        """Plans the item anew, as large as its options ask but within `tokens`, or else at its least."""
+
+    def check(self) -> None:
+        """Raises now what `load` would raise later."""
+
+    def load(self) -> Loaded:
+        """Raises `ProbeChanged` if the file is not what it seemed; `fit` then gives the corrected plan."""
+        return Loaded(self._units, np.empty(0, np.int64))
+
+
+class RawItem(Item):
+    def __init__(self, name: str, source: Source, options: Options, reading: Reading, pruning: float) -> None:
+        self._name, self._source, self._options, self._reading, self._pruning = name, source, options, reading, pruning
+        super().__init__(self._plan(options.processor))
+
+    @property
+    def billed(self) -> MediaPlan:
+        if not (count := dropped_count(self.plan, self._pruning)):
+            return self.plan
+        warning = f"video_pruning_rate drops {count} of the video's {self.plan.tokens} tokens"
+        return dataclasses.replace(self.plan, tokens=self.plan.tokens - count, warnings=(*self.plan.warnings, warning))
+
+    @property
+    def nbytes(self) -> int:
+        sides = (
+            self.plan.size.width * self.plan.size.height,
+            self.plan.source_size.width * self.plan.source_size.height,
+        )
+        return self._source.nbytes + 3 * sides[0] * len(self.plan.timestamps or [0]) + 4 * sides[1]
+
+    def fit(self, tokens: int | None, extra: Cost) -> None:
+        layout, own = self._options.layout, self._options.budget
+
+        def fits(plan: MediaPlan) -> bool:
+            billed = plan.tokens - dropped_count(plan, self._pruning)
+            return (not isinstance(own, int) or billed <= own) and (tokens is None or billed + extra(plan) <= tokens)
+
+        def shrunk(share: float) -> MediaPlan:
+            return self._plan(layout.override(self._options.processor, layout.shrunk(whole, share)))
+
+        with _naming(self._name):
+            self.plan = whole = self._plan(self._options.processor)
+            if fits(whole):
+                return
+            best, low, high = shrunk(0), 0.0, 1.0
+            for _ in range(_BISECTIONS):
+                if fits(plan := shrunk(middle := (low + high) / 2)):
+                    best, low = max(plan, best, key=lambda plan: plan.tokens), middle
+                else:
+                    high = middle
+            if best.tokens < whole.tokens:
+                frames = f", {len(best.timestamps)} frames" if best.timestamps else ""
+                choice = f"{best.size.width}x{best.size.height}{frames}"
+                warning = f"{BUDGET} chose {choice}: {best.tokens} tokens, not {whole.tokens}"
+                self.plan = dataclasses.replace(best, warnings=(*best.warnings, warning))
+            if isinstance(own, int):
+                check.that(self.billed.tokens <= own, BUDGET, f"at least {self.billed.tokens} for this item", own)
+
+    def check(self) -> None:
+        with _naming(self._name):
+            self._source.check()
+
+    def load(self) -> Loaded:
+        cache, timings = self._reading.cache, self._reading.timings
+        with _naming(self._name):
+            digest = self._source.digest()
+            settled = (digest, dataclasses.replace(self.plan, warnings=()), self._pruning)
+            key = hashlib.sha256(repr(settled).encode()).digest() if digest else None
+            with timings.stage("cache_lookup_time"):
+                record = cache.record(key) if key else None
+                if record and (units := self._pinned(record)):
+                    return Loaded(units, record.dropped)
+                units = cache.pixels.get(key) if key and record else None
+            if not (record and units):
+                units = self._process()
+                with timings.stage("hf_processor_time"):
+                    record = Record.of(units, least_changed(units, dropped_count(self.plan, self._pruning)))
+        with timings.stage("cache_lookup_time"):
+            if key:
+                self._source.remember()
+                cache.put_record(key, record)
+                cache.pixels.put(key, units, sum(unit.nbytes for unit in units))
+            return Loaded([_with_output(unit, self._reading) for unit in units], record.dropped)
+
+    def _pinned(self, record: Record) -> Sequence[Unit] | None:
+        """The units, if the output of each is cached."""
+        units = []
+        for key, tokens in zip(map(bytes, record.keys), record.tokens.tolist(), strict=True):
+            if (encoded := self._reading.cache.output(key)) is None:
+                return None
+            units.append(Unit(NO_PIXELS, tokens, encoded=encoded, known_key=key))
+        return units
+
+    def _process(self) -> Sequence[Unit]:
+        if not self._source.open():
+            raise ProbeChanged
+        with self._reading.timings.stage("hf_processor_time"):
+            units = self._options.layout.units(self._source.pictures(self.plan), self.plan)
+            return [_keyed(unit, self._reading) for unit in units]
+
+    def _plan(self, options: Any) -> MediaPlan:
+        layout, probe = self._options.layout, self._source.probe
+        return layout.plan_image(probe, options) if isinstance(probe, ImageProbe) else layout.plan_video(probe, options)
+
+
+def open_items(given: MediaInput, options: Options, reading: Reading, pruning: float) -> list[Item]:
+    """One item, unless it is a dict of processed values that describes several."""
+    with _naming(given.name):
+        data, own, uuid = given.data, dict(given.options), (given.modality, given.uuid, reading.salt)
+        if given.uuid is not None:
+            valid = isinstance(given.uuid, str) and len(given.uuid) <= MAX_UUID_LENGTH
+            check.that(valid, "uuid", f"a string of at most {MAX_UUID_LENGTH} characters", given.uuid)
+            if data is None and (data := reading.cache.uuids.get(uuid)) is None:
+                raise RequestError(f"the uuid {show(given.uuid)} is not cached; send the data with it")
+        if given.modality == "video" and is_jpeg_frames(data):
+            with reading.timings.stage("fetch_time"):
+                data = timed_jpeg_frames(data, own.pop("fps", None), reading.limits)
+        items: list[Item]
+        if is_precomputed(options.layout, data):
+            check.names("option for processed media", own, ())
+            items = _precomputed(given.modality, data, options, reading, pruning)
+            size = sum(item.nbytes for item in items)
+        else:
+            own_options = options.for_part(own)
+            source = Source(given.modality, data, reading)
+            items, data, size = [RawItem(given.name, source, own_options, reading, pruning)], source.data, source.nbytes
+        if given.uuid is not None:
+            reading.cache.uuids.put(uuid, data, size)
+        return items
+
+
+def _precomputed(modality: str, data: Any, options: Options, reading: Reading, pruning: float) -> list[Item]:
+    with reading.timings.stage("media_decode_time"):
+        entries = read_precomputed(options.layout, modality, data)
+    unpruned = ("video_pruning_rate does not apply to processed media",) * (pruning > 0 and modality == "video")
+    return [
+        Item(
+            dataclasses.replace(plan, warnings=plan.warnings + unpruned),
+            [_with_output(_keyed(unit, reading), reading) for unit in units],
+        )
+        for plan, units in entries
+    ]
+
+
+def _keyed(unit: Unit, reading: Reading) -> Unit:
+    """Hashed here, not in the step loop."""
+    with reading.timings.stage("hashing_time"):
+        return dataclasses.replace(unit, known_key=dataclasses.replace(unit, salt=reading.salt).key)
+
+
+def _with_output(unit: Unit, reading: Reading) -> Unit:
+    with reading.timings.stage("cache_lookup_time"):
+        encoded = unit.encoded or reading.cache.output(unit.key)
+    return dataclasses.replace(unit, data=NO_PIXELS, encoded=encoded) if encoded else unit
+
+
+@contextlib.contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        raise RequestError(f"{name}: {error}", name) from None

@@ -18,6 +18,8 @@ _MODALITY_OF_PART = {
     "image_url": "image",
     "image_pil": "image",
     "image": "image",
+    "image_embeds": "image",
+    "video_embeds": "video",
     "video_url": "video",
     "video": "video",
     "audio_url": "audio",
@@ -77,14 +79,16 @@ class MessageReader:
         modality = _MODALITY_OF_PART[kind]
         require_modality(self._layout, modality, name)
         data = fields.pop(kind, None)
-        if isinstance(data, Mapping):
+        if kind.endswith("_embeds"):
+            data = data if data is None or isinstance(data, Mapping) else {kind: data}
+        elif isinstance(data, Mapping):
             fields |= {key: value for key, value in data.items() if value is not None}
             data = None
         data = fields.pop("url", None) if data is None else data
-        check.not_built(f"{name}: the field", fields, ["uuid"])
-        if data is None:
+        uuid = fields.pop("uuid", None)
+        if data is None and uuid is None:
             raise RequestError(f"{name} is of type {show(kind)} but has no {kind}", name)
-        media.append(MediaInput(modality, data, name, fields))
+        media.append(MediaInput(modality, data, name, fields, uuid))
         return self._layout.template_part(modality)
 
 

@@ -93,12 +93,15 @@ def expand_ids(
 
 
 def place(units: Sequence[Unit], indices: np.ndarray) -> list[Placement]:
-    """`indices` are those of an item's media tokens. They need not be consecutive, even within a unit."""
+    """`indices` are those of an item's media tokens. They need not be consecutive, even within a unit.
+
+    A row whose index is -1 has no token.
+    """
     placements, first = [], 0
     for unit in units:
         own = indices[first : first + unit.tokens]
-        cuts = [0, *(np.flatnonzero(np.diff(own) != 1) + 1).tolist(), unit.tokens]
-        placements += [Placement(int(own[a]), b - a, unit, a) for a, b in itertools.pairwise(cuts)]
+        cuts = [0, *(np.flatnonzero((np.diff(own) != 1) | (own[:-1] < 0)) + 1).tolist(), unit.tokens]
+        placements += [Placement(int(own[a]), b - a, unit, a) for a, b in itertools.pairwise(cuts) if own[a] >= 0]
         first += unit.tokens
     return placements
 

@@ -1,11 +1,15 @@
 """One step on one device: encode, run the decoder, sample."""
 
 import math
+import time
 from collections.abc import Callable
 
+import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from mirada.core.media import Encoded
 from mirada.core.step import Chunk, ChunkResult, Step, StepResult
 from mirada.layers.model import Model
 from mirada.ops.interface import Batch, Ops
@@ -32,12 +36,23 @@ class Runner:
     @torch.inference_mode()
     def run(self, step: Step) -> StepResult:
         result = StepResult([ChunkResult() for _ in step.chunks])
+        started = time.perf_counter()
         self._encoder.run(step, result)
+        result.encoder_seconds = time.perf_counter() - started
         if step.chunks:
             token_ids, batch = self._buffers.fill(step.chunks)
             hidden = self._forward(*self._embed(token_ids, step.chunks), batch)
             self._read_out(hidden, step.chunks, result.chunks)
+        result.decoder_seconds = time.perf_counter() - started - result.encoder_seconds
         return result
+
+    @property
+    def outputs(self) -> dict[bytes, Encoded]:
+        return self._encoder.outputs
+
+    def export(self, key: bytes) -> npt.NDArray[np.float32]:
+        """A unit's output as [parts, tokens, width], in main memory."""
+        return torch.stack(self.outputs[key].parts).float().cpu().numpy()
 
     def _embed(self, token_ids: Tensor, chunks: list[Chunk]) -> tuple[Tensor, list[Tensor]]:
         """The decoder's input, and what media adds after its first layers: zeros in the rows of text."""

@@ -22,7 +22,8 @@ GPU_STEP_TOKENS = 4096
 GPU_WORKING_BYTES = 2 << 30
 
 
-def size_budgets(settings: Settings, ops: Ops, model: Model, context: int) -> Budgets:
+def size_budgets(settings: Settings, ops: Ops, model: Model, context: int, largest_rows: int) -> Budgets:
+    """`largest_rows` is what the encoder gives for the costliest item that fits the context."""
     on_cpu = ops.device.type == "cpu"
     if on_cpu and settings.gpu_memory_utilization != Settings.gpu_memory_utilization:
         logger.warning("gpu_memory_utilization has no effect on a CPU; kv_cache_memory_bytes sizes the KV cache.")
@@ -48,6 +49,6 @@ def size_budgets(settings: Settings, ops: Ops, model: Model, context: int) -> Bu
         sequences=settings.max_num_seqs,
         step_tokens=min(step_tokens, settings.max_num_seqs * context),
         encoder_step_tokens=min(step_tokens, CPU_ENCODER_TOKENS) if on_cpu else step_tokens,
-        encoder_cache_bytes=ENCODER_CACHE_BYTES,
+        encoder_cache_bytes=max(ENCODER_CACHE_BYTES, largest_rows * model.decoder.config.width * ops.dtype.itemsize),
         prefix_caching=settings.enable_prefix_caching,
     )

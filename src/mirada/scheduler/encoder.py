@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 from mirada.core.media import Unit
 from mirada.core.step import StepResult
 
+MOST_UNITS = 4096  # kept for later: tiny ones cost more than their size says
+
 
 class EncoderAccounts:
     """Output that a running sequence is about to read is always kept; other output, while it fits `capacity`."""
@@ -19,6 +21,9 @@ class EncoderAccounts:
         self.bytes = 0
         self.units_encoded = 0
 
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._sizes
+
     def has(self, units: Iterable[Unit]) -> bool:
         return all(unit.encoded or unit.key in self._sizes for unit in units)
 
@@ -30,7 +35,9 @@ class EncoderAccounts:
             if key in self._sizes:
                 self._sizes.move_to_end(key)
         evicted, self._forgotten = self._forgotten, []
-        while self.bytes > self._capacity and (oldest := next(iter(self._sizes))) not in wanted:
+        while (self.bytes > self._capacity or len(self._sizes) > MOST_UNITS) and (
+            oldest := next(iter(self._sizes))
+        ) not in wanted:
             self.bytes -= self._sizes.pop(oldest)
             evicted.append(oldest)
         return self._in_flight, evicted

@@ -68,6 +68,9 @@ class Scheduler:
             if unit.key not in wanted or not unit.encoded:  # one request may hold an output that another lacks
                 wanted[unit.key] = unit
         step.encode, step.evict = self.encoder.plan(wanted)
+        for sequence in self.running if step.encode else ():
+            for key in {unit.key for unit in ahead[sequence] if not unit.encoded}:
+                step.waiting.setdefault(key, []).append(sequence.id)
         return step
 
     def update(self, step: Step, result: StepResult) -> list[tuple[Sequence, str]]:

@@ -11,7 +11,7 @@ from mirada.core.prompt import Floats
 from mirada.core.sampling import MAX_LOGPROBS, SamplingParams
 from mirada.engine.llm import LLM
 from mirada.layers.model import VideoAsImages
-from mirada.prompt.builder import Chat
+from mirada.prompt.inputs import Chat
 from mirada.verify.cases import Case
 
 ANSWER_LOGPROBS = 1000
@@ -48,7 +48,7 @@ def answer(
     messages = [_with_options(message, own) for message in case.messages]
     prompt = llm._prompts.build(Chat(messages=messages, mm_processor_kwargs=case.options))
     # The reference would take a media token in the answer for a place to fill.
-    banned = dict.fromkeys(llm._prompts._media_ids, -100.0)
+    banned = dict.fromkeys(llm._prompts.media_ids, -100.0)
     changes = {"logit_bias": banned, "prompt_logprobs": MAX_LOGPROBS if score_prompt else None}
     [output] = llm.chat(messages, _WideParams(**dataclasses.asdict(params) | changes), mm_processor_kwargs=case.options)
     [completion] = output.outputs

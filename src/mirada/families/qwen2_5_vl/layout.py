@@ -6,6 +6,7 @@ import numpy as np
 
 from mirada.checkpoint.config import Config
 from mirada.checkpoint.files import Checkpoint
+from mirada.core.media import Size
 from mirada.families.frames import Frames
 from mirada.families.qwen2_vl.config import (
     CLIP_MEAN,
@@ -37,6 +38,9 @@ class Qwen25VlLayout(Qwen2VlLayout):
         self.vision = dataclasses.replace(tower, centred=False, window=window, full_layers=full)
         self._tokens_per_second = vision.number("tokens_per_second", 4)
         vision.require(self._tokens_per_second > 0, "tokens_per_second", "above 0")
+
+    def box_scale(self, size: Size) -> Size:
+        return size
 
     def temporal_factor(self, frames: Frames) -> float:
         # In float32, as in the reference. Any coarser rounding would move whole groups of frames.

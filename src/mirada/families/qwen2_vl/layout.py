@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -67,11 +68,32 @@ class Qwen2VlLayout(Layout):
         most = min(options.image.max_pixels, LOW_DETAIL_PIXELS)
         return dataclasses.replace(options, image=options.image.override({"max_pixels": most}))
 
+    def shrunk(self, plan: MediaPlan, share: float) -> Mapping[str, Any]:
+        """A video gives up frames and area alike."""
+        units = max(1, int(plan.units * math.sqrt(share)))
+        area = max(self.step**2, int(plan.size.width * plan.size.height * min(1, share * plan.units / units)))
+        frames = units * self.vision.patch.frames
+        bounds = {"min_pixels": 1, "max_pixels": area if plan.type == "image" else self.video_area(area, frames)}
+        return bounds | ({"num_frames": frames, "do_sample_frames": True} if units < plan.units else {})
+
+    def video_area(self, area: int, frames: int) -> int:
+        """The `max_pixels` that allows each frame this area."""
+        return area
+
+    def box_scale(self, size: Size) -> Size:
+        return Size(1000, 1000)
+
     def plan_image(self, probe: ImageProbe, options: Options) -> MediaPlan:
         size = options.image.fit(probe.size, self.step)
         tokens = self._tokens(size)
         return MediaPlan(
-            type="image", tokens=tokens, source_size=probe.size, size=size, units=1, warnings=probe.warnings
+            type="image",
+            tokens=tokens,
+            source_size=probe.size,
+            size=size,
+            units=1,
+            warnings=probe.warnings,
+            box_scale=self.box_scale(size),
         )
 
     def plan_video(self, probe: VideoProbe, options: Options) -> MediaPlan:
@@ -85,6 +107,7 @@ class Qwen2VlLayout(Layout):
             size=size,
             units=units,
             warnings=frames.warnings,
+            box_scale=self.box_scale(size),
             timestamps=times,
             temporal_factor=self.temporal_factor(frames),
         )

@@ -80,6 +80,9 @@ class Qwen3VlLayout(Qwen2VlLayout):
         scale = max(1, self.step / min(size))
         return budget.fit(Size(int(size.width * scale), int(size.height * scale)), self.step, frames)
 
+    def video_area(self, area: int, frames: int) -> int:
+        return area * frames
+
     def expand(self, plan: MediaPlan) -> str:
         if plan.timestamps is None:
             return super().expand(plan)

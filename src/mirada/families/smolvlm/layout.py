@@ -80,6 +80,12 @@ class SmolVlmLayout(Layout):
     def low_detail(self, options: Options) -> Options:
         return dataclasses.replace(options, do_image_splitting=False)
 
+    def shrunk(self, plan: TilePlan, share: float) -> Mapping[str, Any]:
+        if plan.type == "video":  # a frame is one tile at any size
+            return {"num_frames": max(1, int(plan.units * share)), "do_sample_frames": True}
+        tiles = max(1, math.ceil(max(plan.rows, plan.columns) * math.sqrt(share)))
+        return {"size": {"longest_edge": tiles * self.tile}, "do_resize": True}
+
     def template_part(self, modality: str) -> dict[str, str]:
         # The checkpoint's template knows no video part, and would drop it.
         return {"type": "text", "text": VIDEO} if modality == "video" else {"type": modality}

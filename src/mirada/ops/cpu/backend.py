@@ -65,8 +65,8 @@ class CpuOps(Ops):
         self._arena = Arena()
         self._buffers = Buffers()
         self._recorded: list[object] | None = None
-        arithmetic = "16-bit integers" if integer else "float32"
-        self.description = f"native {instruction_set} kernels, {arithmetic}, {threads} thread{'s' * (threads > 1)}"
+        self.arithmetic = f"native {instruction_set} kernels, {'16-bit integers' if integer else 'float32'}"
+        self.description = f"{self.arithmetic}, {threads} thread{'s' * (threads > 1)}"
 
     def pack(self, projections: Sequence[Projection], gate: Projection | None = None) -> Matrix:
         parts = [[gate], projections] if gate else [projections]

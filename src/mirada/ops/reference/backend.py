@@ -29,6 +29,7 @@ class _Matrix:
 class ReferenceOps(Ops):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
+        self.arithmetic = f"reference, {device.type}, {dtype}"
         self.description = f"PyTorch reference operations on {device}, {str(dtype).removeprefix('torch.')}"
 
     def pack(self, projections: Sequence[Projection], gate: Projection | None = None) -> Matrix:

@@ -1,0 +1,38 @@
+"""Two other ways to read an encoder's tensors."""
+
+import hashlib
+
+import torch
+from torch import Tensor
+
+from mirada.checkpoint.weights import Weights
+
+
+class _View(Weights):
+    def __init__(self, weights: Weights) -> None:
+        self._weights, self.names = weights, weights.names
+
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        return self._weights.shape(name)
+
+
+class Skipped(_View):
+    """Accounts for each tensor without reading it."""
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        self._weights.skip(name)
+        return torch.empty(shape, device="meta")
+
+
+class Fingerprinted(_View):
+    """Hashes all that is read, since neither a name nor a file's date says which weights these are."""
+
+    def __init__(self, weights: Weights) -> None:
+        super().__init__(weights)
+        self.digest = hashlib.sha256()
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        tensor = self._weights.read(name, shape)
+        self.digest.update(repr((name, shape, str(tensor.dtype))).encode())
+        self.digest.update(tensor.contiguous().view(torch.uint8).numpy().data)
+        return tensor

@@ -1,0 +1,61 @@
+"""`mirada plan`"""
+
+import json as json_format
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from mirada.cli.flags import DEFAULT_MODEL, check_settings, given, with_flags
+from mirada.cli.question import messages_for
+from mirada.cli.terminal import harmless
+from mirada.core.settings import Settings
+
+_SHOWN_TIMES = 12
+
+
+@with_flags(Settings, "Engine settings")
+def plan(
+    question: str,
+    /,
+    *files: str,
+    model: str = DEFAULT_MODEL,
+    system: str | None = None,
+    json: bool = False,
+    **flags: Any,
+) -> None:
+    """Say what a question would cost, without loading the weights.
+
+    Example: mirada plan "What happens?" clip.mp4 --mm-processor-kwargs '{"max_media_tokens": 1000}'
+
+    Parameters
+    ----------
+    question
+        What would be asked.
+    files
+        Pictures and videos, as paths or URLs.
+    model
+        A hub name or a folder.
+    system
+        A system message.
+    json
+        Print the plan as JSON.
+    """
+    from mirada.prompt.frontend import Frontend
+    from mirada.prompt.inputs import Chat
+
+    check_settings(flags)
+    settings = Settings.from_keywords(given(Settings, flags))
+    messages = messages_for(question, files, system, settings, decode=False)
+    report = Frontend(model, settings, offline=True).prompts.draft(Chat(messages=messages)).report()
+    print(json_format.dumps(report) if json else harmless("\n".join(_lines(report, files))))
+
+
+def _lines(report: dict[str, Any], files: Sequence[str]) -> Iterator[str]:
+    for file, item in zip(files, report["media"], strict=True):
+        sizes = ["x".join(map(str, item[name])) for name in ("source_size", "size")]
+        yield f"{file}: {item['type']}, {sizes[0]} seen at {sizes[1]}, {item['units']} units, {item['tokens']} tokens"
+        if times := [f"{time:.2f}" for time in item.get("timestamps", ())]:
+            shown = times if len(times) <= _SHOWN_TIMES else [*times[: _SHOWN_TIMES - 2], "...", times[-1]]
+            yield f"  {len(times)} frames, at {', '.join(shown)} s"
+        yield from (f"  Warning: {warning}" for warning in item["warnings"])
+    verdict = "fits" if report["fits"] else "does not fit"
+    yield f"Prompt: {report['prompt_tokens']} tokens, which {verdict} the context of {report['max_model_len']}."

@@ -1,0 +1,51 @@
+"""All of a model that planning needs: no weights, and no torch."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from mirada.checkpoint.files import Checkpoint
+from mirada.core.errors import RequestError, SettingError
+from mirada.core.settings import Settings
+from mirada.families.registry import family_of
+from mirada.prompt.builder import PromptBuilder
+from mirada.prompt.cache import MediaCache
+from mirada.prompt.draft import Room
+from mirada.prompt.template import template_source
+from mirada.prompt.tokenizer import Tokenizer
+
+
+class Frontend:
+    def __init__(self, model: str, settings: Settings, cache: MediaCache | None = None, offline: bool = False) -> None:
+        """With `offline`, the hub is not asked about a model that is in its cache."""
+        self.checkpoint = Checkpoint(model, settings.revision, settings.hf_overrides, offline)
+        self.family = family_of(self.checkpoint)
+        self.layout = self.family.load_layout(self.checkpoint)
+        self.context = settings.max_model_len or self.layout.decoder.context
+        if self.context > self.layout.decoder.context:
+            raise SettingError(
+                f"max_model_len is {self.context}, but the model's context is {self.layout.decoder.context}"
+            )
+        source = Checkpoint(settings.tokenizer, offline=offline) if settings.tokenizer else self.checkpoint
+        template = _given_template(settings) or template_source(source) or template_source(self.checkpoint)
+        with _as_setting_error():
+            self.tokenizer = Tokenizer(source, template, self.layout.shown_tokens)
+            self.prompts = PromptBuilder(self.layout, self.tokenizer, Room(self.context, self.context), settings, cache)
+
+
+def _given_template(settings: Settings) -> str | None:
+    if settings.chat_template is None or "{" in settings.chat_template:
+        return settings.chat_template
+    try:
+        return Path(settings.chat_template).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise SettingError(f"chat_template is neither a Jinja template nor a readable file: {error}") from None
+
+
+@contextlib.contextmanager
+def _as_setting_error() -> Iterator[None]:
+    """For values that a request may give too, and that share its checks."""
+    try:
+        yield
+    except RequestError as error:
+        raise SettingError(str(error)) from None

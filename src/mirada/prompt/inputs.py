@@ -1,0 +1,84 @@
+"""The two forms that a request comes in, and the media of a raw prompt."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mirada.core.checks import check_request as check
+from mirada.families.base import Layout
+from mirada.prompt.items import MediaInput
+from mirada.prompt.messages import require_modality
+from mirada.prompt.options import present
+
+PROMPT_KEYS = (
+    "prompt",
+    "prompt_token_ids",
+    "multi_modal_data",
+    "multi_modal_uuids",
+    "mm_processor_kwargs",
+    "media_io_kwargs",
+    "cache_salt",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chat:
+    messages: Any
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template: str | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    mm_processor_kwargs: Mapping[str, Any] | None = None
+    media_io_kwargs: Mapping[str, Any] | None = None
+    cache_salt: str | None = None
+
+
+def is_conversation(given: Any) -> bool:
+    return isinstance(given, list | tuple) and any(isinstance(entry, Mapping) and "role" in entry for entry in given)
+
+
+def as_request(given: Any, chat_options: Mapping[str, Any]) -> Any:
+    """A list is a conversation, and anything else a raw prompt, which carries its own options."""
+    check.names("option", chat_options, [field.name for field in dataclasses.fields(Chat)][1:])
+    if isinstance(given, list | tuple):
+        return Chat(messages=given, **chat_options)
+    return {**chat_options, **prompt_fields(given)}
+
+
+def prompt_fields(request: Any) -> dict[str, Any]:
+    check.that(isinstance(request, str | Mapping), "a prompt", "a string or a dict", request)
+    fields = {"prompt": request} if isinstance(request, str) else present("prompt", request)
+    check.names("prompt key", fields, PROMPT_KEYS)
+    return fields
+
+
+def listed_media(layout: Layout, fields: Mapping[str, Any]) -> list[MediaInput]:
+    """An item may be None, or a modality absent, where its uuid is given."""
+    data, uuids = (present(name, fields.get(name)) for name in ("multi_modal_data", "multi_modal_uuids"))
+    media = []
+    for modality in {**data, **uuids}:
+        items, names = _listed(data.get(modality)), _listed(uuids.get(modality))
+        items, names = items or [None] * len(names), names or [None] * len(items)
+        wanted = f"a uuid or None for each of the {len(items)} items"
+        check.that(len(names) == len(items), f"multi_modal_uuids.{modality}", wanted, uuids.get(modality))
+        if items:
+            require_modality(layout, modality, "multi_modal_data")
+        for index, (item, uuid) in enumerate(zip(items, names, strict=True)):
+            media.append(MediaInput(modality, item, f"{modality}[{index}]", uuid=uuid))
+    return media
+
+
+def _listed(items: Any) -> Sequence[Any]:
+    if items is None:
+        return []
+    return items if isinstance(items, list | tuple) and not _has_metadata(items) else [items]
+
+
+def _has_metadata(items: Sequence[Any]) -> bool:
+    """Tells one `(frames, metadata)` from a list of two items, of which the second may be a dict of values."""
+    if len(items) != 2 or items[0] is None or isinstance(items[0], str | Mapping):
+        return False
+    if isinstance(items[1], Mapping):
+        return not any(word in str(key) for key in items[1] for word in ("pixel_values", "embeds", "features"))
+    return items[1] is None and isinstance(items, tuple)

@@ -1,0 +1,36 @@
+"""Which of a video's tokens are dropped. The plan fixes how many; the pixels decide which."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import numpy.typing as npt
+
+from mirada.core.media import MediaPlan, Unit
+
+
+def dropped_count(plan: MediaPlan, rate: float) -> int:
+    """The first unit is always kept whole."""
+    return min(int(plan.tokens * rate), plan.tokens - plan.tokens // plan.units) if plan.type == "video" else 0
+
+
+def least_changed(units: Sequence[Unit], count: int) -> npt.NDArray[np.int64]:
+    """The indices, rising, of the `count` tokens whose pixels differ least from those of the unit before."""
+    if not count:
+        return np.empty(0, np.int64)
+    changes = np.concatenate([_change(before, after) for before, after in itertools.pairwise(units)])
+    # Among equals the later ones go, so that what is kept of a still scene is together at its start.
+    places = len(changes) - 1 - np.argsort(changes[::-1], kind="stable")[:count]
+    return np.sort(places).astype(np.int64) + units[0].tokens
+
+
+def _change(before: Unit, after: Unit) -> npt.NDArray[np.int64]:
+    """[tokens]. A unit's tokens are square cells of its frames, row by row."""
+    frames, height, width, _ = after.data.shape
+    rows = round(math.sqrt(after.tokens * height / width))
+    columns, side = after.tokens // rows, height // rows
+    difference = np.abs(after.data.astype(np.int16) - before.data)[:, : rows * side, : columns * side]
+    cells = difference.reshape(frames, rows, side, columns, side * 3)
+    sums: npt.NDArray[np.int64] = cells.sum(axis=(0, 2, 4), dtype=np.int64).ravel()
+    return sums

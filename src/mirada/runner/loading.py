@@ -1,0 +1,35 @@
+"""Makes a family's model from a checkpoint."""
+
+import hashlib
+import json
+
+import torch
+
+from mirada.checkpoint.quantization import fp8_block
+from mirada.checkpoint.views import Fingerprinted, Skipped
+from mirada.checkpoint.weights import RandomWeights, StoredWeights
+from mirada.core.settings import Settings
+from mirada.layers.loader import Loader
+from mirada.layers.model import Model
+from mirada.ops.interface import Ops
+from mirada.ops.reference import ReferenceOps
+from mirada.prompt.frontend import Frontend
+
+
+def load_model(front: Frontend, settings: Settings, ops: Ops) -> tuple[Model, bytes]:
+    """The model and, if there is a disk cache, a digest of all that its encoder's output depends on."""
+    checkpoint, limits = front.checkpoint, settings.limit_mm_per_prompt or {}
+    block, dummy = fp8_block(checkpoint, settings.quantization), settings.load_format == "dummy"
+    weights = RandomWeights(settings.seed) if dummy else StoredWeights.open(checkpoint.weight_files(), block)
+    decoder, fingerprinted = Loader(ops, weights), Fingerprinted(weights)
+    if all(limits.get(modality) == 0 for modality in front.layout.placeholders):
+        loader = Loader(ReferenceOps(torch.device("meta"), ops.dtype), Skipped(weights), decoder=decoder)
+    else:
+        loader = Loader(ops, fingerprinted if settings.cache_dir else weights, decoder=decoder)
+    model = front.family.model_class()(loader, front.layout)
+    weights.check_all_read()
+    processors = [
+        checkpoint.json(path.name).values for path in sorted(checkpoint.folder.glob("*processor_config.json"))
+    ]
+    facts = [ops.arithmetic, checkpoint.config.values, processors, fingerprinted.digest.hexdigest()]
+    return model, hashlib.sha256(json.dumps(facts, sort_keys=True, default=repr).encode()).digest()
