@@ -25,6 +25,8 @@ from tests.driving import noise
 PROMPTS = ["text", "image", "two images", "video", "image and video"]
 WITH_VIDEO = PROMPTS[3:]
 
+pytestmark = pytest.mark.filterwarnings("ignore:Passing `min_pixels`:FutureWarning")
+
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
@@ -131,6 +133,12 @@ def test_processor_options_reach_both_sides(name, options, built, verify):
     status, after, text = verify(built(name), "--mm-processor-kwargs", options)
     assert status == 0, text
     assert int(after["image"]["tokens"]) < int(before["image"]["tokens"])
+
+
+def test_an_option_that_the_reference_lacks_for_videos_is_no_mismatch(built, verify):
+    status, _, text = verify(built("qwen3_vl"), "--mm-processor-kwargs", '{"min_pixels": 4096, "max_pixels": 9000}')
+    assert status == 0, text
+    assert "Not compared: the size of video frames" in text
 
 
 @pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl"])

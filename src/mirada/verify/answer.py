@@ -49,7 +49,7 @@ def answer(
     prompt = llm._prompts.build(Chat(messages=messages, mm_processor_kwargs=case.options))
     # The reference would take a media token in the answer for a place to fill.
     banned = dict.fromkeys(llm._prompts.media_ids, -100.0)
-    changes = {"logit_bias": banned, "prompt_logprobs": MAX_LOGPROBS if score_prompt else None}
+    changes: dict[str, Any] = {"logit_bias": banned, "prompt_logprobs": MAX_LOGPROBS if score_prompt else None}
     [output] = llm.chat(messages, _WideParams(**dataclasses.asdict(params) | changes), mm_processor_kwargs=case.options)
     [completion] = output.outputs
     entries = [*(output.prompt_logprobs or ()), *(completion.logprobs or ())]

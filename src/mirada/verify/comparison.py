@@ -42,7 +42,7 @@ class Comparison:
     scores: Scores | None = None
     """None where the ids differ."""
     resizing_error: float | None = None
-    """The largest, in levels of a byte, if a video was resized."""
+    """The largest, in levels of a byte, if the resizers of a video were compared."""
 
     def mismatches(self, tolerance: float = TOLERANCE) -> dict[str, str]:
         if self.scores and not (error := self.scores.largest_error) <= tolerance:  # nor is NaN

@@ -57,11 +57,13 @@ class Processor:
         return {name: value for name, value in inputs.items() if name != "attention_mask"}
 
     def resizing_errors(self, case: Case, plans: Sequence[MediaPlan]) -> Iterator[Tensor | None]:
-        """For each video, how far the two resizers are apart, in levels of a byte. None if they differ in size."""
-        if self.as_images or not self._video:
+        """For each video, how far the two resizers are apart, in levels of a byte. None if they differ in size.
+
+        Nothing if there is an option that the reference's video processor does not know.
+        """
+        options = self._options_of(case)
+        if self.as_images or not self._video or options.keys() - self._video.valid_kwargs.__annotations__.keys():
             return
-        known = self._video.valid_kwargs.__annotations__
-        options = {name: value for name, value in self._options_of(case).items() if name in known}
         options |= {"do_sample_frames": False, "do_rescale": False, "do_normalize": False, "return_tensors": "pt"}
         for clip, size in _clips(case, plans):
             theirs = self._video([clip.frames], **options)

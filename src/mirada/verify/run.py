@@ -66,9 +66,11 @@ def _notes(done: Mapping[str, Comparison | None], processor: Processor, toleranc
     )
     if fp8:
         yield "FP8: the reference ran on the dequantised weights, not on its FP8 kernels."
-    if done.get("video"):
+    if video := done.get("video"):
         if processor.as_images:
-            yield "video: transformers takes none for this model. It got timed images, and treated any other alike."
+            yield "video: transformers takes none here, so it got timed images. An image beside them had their options."
+        elif video.scores and video.resizing_error is None and "resizing" not in video.faults:
+            yield "Not compared: the size of video frames, since transformers lacks one of the options for videos."
         else:
             yield "resizing: the largest difference of Pillow's frames from torchvision's. Both models saw Pillow's."
         yield "Not compared: how files are decoded, and which frames are picked. Both sides got the same frames."
