@@ -12,7 +12,7 @@ def identify(source: Source, limits: Limits = DEFAULT_LIMITS) -> tuple[str, Cont
     """The modality, and the content to pass on, known to open. An animation in an image's format is an image."""
     content = content_of(source, limits)
     if is_image(content, limits):
-        ImageItem(content, limits).decode()
+        ImageItem(content, limits)
         return "image", content
     try:
         open_video(content, limits)
