@@ -44,6 +44,9 @@ class Served:
     def post_bytes(self, content):
         return httpx.post(f"{self.url}/v1/chat/completions", content=content, timeout=60)
 
+    def plan(self, **fields):
+        return httpx.post(f"{self.url}/v1/plan", json={"messages": HELLO, **GREEDY, **fields}, timeout=60)
+
     def metric(self, name):
         return next(metric.value for metric in self.engine.get_metrics() if metric.name == f"mirada:{name}")
 
@@ -108,6 +111,11 @@ def refusal(response, status=400):
     return error
 
 
+def planned(media):
+    """Without what depends on the caches."""
+    return [{key: value for key, value in item.items() if key != "units_encoded"} for item in media]
+
+
 def wait_until(condition):
     """The test's own timeout ends a wait that never would."""
     while not condition():
@@ -139,7 +147,7 @@ def test_the_server_answers_as_the_offline_engine(served, offline, fields, optio
     ]
     assert reply.usage.prompt_tokens == len(expected.prompt_token_ids)
     assert reply.usage.completion_tokens == sum(len(output.token_ids) for output in expected.outputs)
-    assert reply.media == expected.media
+    assert planned(reply.media) == planned(expected.media)
     assert reply.media[0]["source_size"] == [60, 40]
 
 
@@ -156,7 +164,8 @@ def test_the_server_answers_as_the_offline_engine(served, offline, fields, optio
 def test_video(served, offline, messages, options, times):
     [expected] = offline.chat(messages, SamplingParams(temperature=0, max_tokens=12), **options)
     reply = served.chat(messages, extra_body=options)
-    assert (reply.choices[0].message.content, reply.media) == (expected.outputs[0].text, expected.media)
+    assert reply.choices[0].message.content == expected.outputs[0].text
+    assert planned(reply.media) == planned(expected.media)
     assert (reply.media[0]["timestamps"], reply.media[0]["warnings"]) == (times, [])
 
 
@@ -171,7 +180,12 @@ def test_a_stream_joins_to_the_plain_reply(served):
         assert [piece.finish_reason for piece in own] == [None] * (len(own) - 1) + [choice.finish_reason]
         streamed = [entry for piece in own for entry in piece.logprobs.content]
         assert [entry.bytes for entry in streamed] == [entry.bytes for entry in choice.logprobs.content]
-    assert (last.choices, last.usage.total_tokens, last.media) == ([], whole.usage.total_tokens, whole.media)
+    assert (last.choices, last.usage.total_tokens, planned(last.media)) == (
+        [],
+        whole.usage.total_tokens,
+        planned(whole.media),
+    )
+    assert last.timings.keys() == whole.timings.keys() >= {"queue_time", "prefill_time", "decode_time"}
 
 
 def test_a_stream_without_usage_ends_with_media_and_done(served):
@@ -181,6 +195,7 @@ def test_a_stream_without_usage_ends_with_media_and_done(served):
     assert (done, rest) == ("data: [DONE]", "")
     last = json.loads(events[-1].removeprefix("data: "))
     assert last["choices"][0]["finish_reason"] and len(last["media"]) == 1 and "usage" not in last
+    assert [event for event in events if '"timings"' in event] == events[-1:]
 
 
 def test_logprobs(served, offline):
@@ -276,12 +291,14 @@ def test_no_value_of_any_field_gives_a_500(served):
         parts.append({"type": "image_url", "image_url": {"url": data_url(), "detail": value, "size": value}})
         parts += [{"type": "video", "video": [value, {"fps": 1}]}, jpeg_frames(1, fps=value)[0]["content"][0]]
         bodies += [{"media_io_kwargs": v} for v in (value, {"video": value}, {"video": {"fps": value}})]
+        parts += [{"type": "image_url", "uuid": value}, {"type": "image_embeds", "image_embeds": value}]
         bodies += [{"messages": about(part)} for part in parts]
         bodies += [{"messages": [HELLO[0] | {key: value}]} for key in ("role", "content", "name")]
     with httpx.Client(base_url=served.url, timeout=60) as client:
         for fields in bodies:
             content = json.dumps({"messages": HELLO, "max_tokens": 2, **fields})
-            assert client.post("/v1/chat/completions", content=content).status_code in (200, 400, 404), fields
+            for route in ("/v1/chat/completions", "/v1/plan"):
+                assert client.post(route, content=content).status_code in (200, 400, 404), (route, fields)
 
 
 SPELLINGS = [
@@ -388,3 +405,62 @@ def test_a_video_is_not_read_from_the_servers_disk(served, tmp_path):
     parts = [{"type": "video_url", "video_url": {"url": str(path)}}, {"type": "video", "video": path.as_uri()}]
     for part in parts:
         assert "data URLs" in refusal(served.post(messages=about(part)))["message"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"messages": photo(), "priority": 3},
+        {"messages": photo(), "mm_processor_kwargs": {"do_image_splitting": False}},
+        {"messages": film(fps=2), "add_generation_prompt": False},
+    ],
+)
+def test_a_plan_is_what_is_billed(served, fields):
+    plan, reply = served.plan(**fields, stream=True).json(), served.post(**fields).json()
+    assert (plan["prompt_tokens"], plan["fits"]) == (reply["usage"]["prompt_tokens"], True)
+    assert plan["media"] == planned(reply["media"])
+
+
+def test_a_plan_is_guarded_like_a_chat(served, tmp_path):
+    part = {"type": "image_url", "image_url": {"url": str(tmp_path / "own.png")}}
+    assert "data URLs" in refusal(served.plan(messages=about(part)))["message"]
+    assert refusal(served.plan(temprature=1))["param"] == "temprature"
+
+
+def test_a_uuid_stands_for_its_data_until_the_cache_is_reset(served):
+    bare = about({"type": "image_url", "image_url": None, "uuid": "mine"})
+    assert "send" in refusal(served.post(messages=bare))["message"]
+    first = served.chat(about({"type": "image_url", "image_url": {"url": data_url(70)}, "uuid": "mine"}))
+    again = served.chat(bare)
+    assert (again.choices, planned(again.media)) == (first.choices, planned(first.media))
+    assert again.media[0]["units_encoded"] == 0
+    assert httpx.post(f"{served.url}/reset_mm_cache").json() == {"success": True}
+    assert "send" in refusal(served.post(messages=bare))["message"]
+
+
+def test_resetting_the_prefix_cache(served):
+    def cached():
+        return served.chat(photo()).usage.prompt_tokens_details.cached_tokens
+
+    cached()
+    assert cached() > 0
+    assert httpx.post(f"{served.url}/reset_prefix_cache").json() == {"success": True}
+    assert cached() == 0
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "image_embeds", "image_embeds": "AAAA"},
+        {"type": "video_embeds", "video_embeds": {"video_embeds": [[0.5]]}},
+        {"image_embeds": [[0.5]]},
+        {"type": "image_url", "image_url": {"image_embeds": [[0.5]]}},
+        {"type": "image_url", "image_url": {"url": {"precomputed_features": [[0.5]]}}},
+        {"type": "image", "image": {"pixel_values": [[0.5]]}},
+        {"type": "video", "video": [{"feature": [[0.5]]}]},
+    ],
+)
+def test_embeddings_need_their_setting_in_any_spelling(served, part):
+    for response in (served.post(messages=about(part)), served.plan(messages=about(part))):
+        assert "enable_mm_embeds" in refusal(response)["message"]

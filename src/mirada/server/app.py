@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from mirada.core.errors import MiradaError
 from mirada.server.body import read_object
 from mirada.server.chat_reply import ChatReply
-from mirada.server.chat_request import read_chat_request
+from mirada.server.chat_request import ChatRequest, read_chat_request
 from mirada.server.errors import error_response
 from mirada.server.transport import EventStream, WhileConnected, json_response
 
@@ -25,6 +25,9 @@ def create_app(engine: "AsyncLLM", model: str) -> FastAPI:
     card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "mirada"}
     defaults = engine.get_default_sampling_params()
 
+    async def read(http: Request) -> ChatRequest:
+        return read_chat_request(await read_object(http), model, defaults, engine.settings.enable_mm_embeds)
+
     @app.get("/health")
     async def health() -> Response:
         await engine.check_health()
@@ -36,7 +39,7 @@ def create_app(engine: "AsyncLLM", model: str) -> FastAPI:
 
     @app.post("/v1/chat/completions")
     async def chat_completions(http: Request) -> Response:
-        request = read_chat_request(await read_object(http), model, defaults)
+        request = await read(http)
         reply = ChatReply(request, model, engine.get_tokenizer())
 
         async def respond() -> Response:
@@ -44,5 +47,24 @@ def create_app(engine: "AsyncLLM", model: str) -> FastAPI:
             return EventStream(reply.events(outputs)) if request.stream else json_response(await reply.whole(outputs))
 
         return WhileConnected(respond)
+
+    @app.post("/v1/plan")
+    async def plan(http: Request) -> Response:
+        request = await read(http)
+        options = {name: value for name, value in request.options.items() if name != "priority"}
+
+        async def respond() -> Response:
+            return json_response(await engine.plan(request.messages, **options))
+
+        return WhileConnected(respond)
+
+    @app.post("/reset_prefix_cache")
+    async def reset_prefix_cache() -> Response:
+        return json_response({"success": await engine.reset_prefix_cache()})
+
+    @app.post("/reset_mm_cache")
+    async def reset_mm_cache() -> Response:
+        await engine.reset_mm_cache()
+        return json_response({"success": True})
 
     return app

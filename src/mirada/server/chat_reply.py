@@ -110,7 +110,7 @@ def _usage(output: RequestOutput) -> Json:
 
 def _extras(output: RequestOutput) -> Json:
     """What a finished reply has beyond OpenAI's fields."""
-    extras: Json = {"media": output.media}
+    extras: Json = {"media": output.media, "timings": output.timings}
     if output.prompt_logprobs is not None:
         extras["prompt_logprobs"] = [entries and _by_token_id(entries) for entries in output.prompt_logprobs]
     return extras

@@ -9,7 +9,7 @@ from mirada.core.checks import show
 from mirada.core.errors import RequestError
 from mirada.core.sampling import MAX_LOGPROBS, SamplingParams
 from mirada.server.errors import HttpError
-from mirada.server.media_guard import require_data_urls
+from mirada.server.media_guard import guard_media
 
 _SAMPLING = tuple(field.name for field in dataclasses.fields(SamplingParams))
 _PROMPT_FLAGS = ("add_generation_prompt", "continue_final_message")
@@ -41,7 +41,9 @@ class ChatRequest:
     include_usage: bool
 
 
-def read_chat_request(body: dict[str, Any], model: str, defaults: SamplingParams) -> ChatRequest:
+def read_chat_request(
+    body: dict[str, Any], model: str, defaults: SamplingParams, enable_mm_embeds: bool
+) -> ChatRequest:
     fields = _present(body)
     check.names("field", fields, (*_OPENAI, *_SAMPLING, *_OPTIONS, *_IGNORED, *_UNSUPPORTED))
     if fields.get("model", model) != model:
@@ -52,7 +54,7 @@ def read_chat_request(body: dict[str, Any], model: str, defaults: SamplingParams
             raise RequestError(f"{name} is not supported by this server", name)
     for name in (*_PROMPT_FLAGS, "stream", "logprobs"):
         check.flag(name, fields.get(name, False))
-    require_data_urls(fields.get("messages"))
+    guard_media(fields.get("messages"), enable_mm_embeds)
     return ChatRequest(
         messages=fields.get("messages"),
         params=_sampling(fields, defaults),

@@ -1,27 +1,50 @@
-"""Keeps clients from making the engine read the server's files or fetch from its network."""
+"""Keeps clients from making the engine read the server's files, fetch from its network, or take embeddings unasked."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from mirada.core.checks import show
 from mirada.core.errors import RequestError
+from mirada.families.precomputed import DATA_NAMES
 
 # Any other string in a media part counts as a source, so a spelling that the engine learns later is refused too.
 _NOT_SOURCES = ("type", "text", "detail", "format", "uuid")
+_EMBEDDING_PARTS = ("image_embeds", "video_embeds")
 
 
-def require_data_urls(messages: Any) -> None:
+def guard_media(messages: Any, enable_mm_embeds: bool) -> None:
     """Whatever else is wrong with the messages is left to the engine, which names it better."""
     for number, message in enumerate(messages if isinstance(messages, list) else ()):
         content = message.get("content") if isinstance(message, dict) else None
         for index, part in enumerate(content if isinstance(content, list) else [content]):
-            if not isinstance(part, dict) or part.get("type") == "text":
-                continue
-            for source in _sources(part):
-                if source[:5].lower() != "data:":
-                    name = f"messages[{number}].content[{index}]"
-                    wanted = "this server takes media only as data URLs (data:image/png;base64,...)"
-                    raise RequestError(f"{name}: {wanted}, not {show(source)}", name)
+            if isinstance(part, dict) and part.get("type") != "text":
+                _guard_part(part, f"messages[{number}].content[{index}]", enable_mm_embeds)
+
+
+def _guard_part(part: dict[str, Any], name: str, enable_mm_embeds: bool) -> None:
+    if (kind := part.get("type")) in _EMBEDDING_PARTS:
+        if not enable_mm_embeds:
+            raise RequestError(f"{name}: {kind} needs a server with enable_mm_embeds (--enable-mm-embeds)", name)
+        tensors = part.get(kind)  # its strings are base64, and never opened
+        url = tensors.get("url") if isinstance(tensors, dict) else None
+        part = {**part, str(kind): None, "url": [part.get("url"), url]}
+    if key := next((key for key in _keys(part) if key in DATA_NAMES), None):
+        wanted = f"a part of type {' or '.join(_EMBEDDING_PARTS)}, on a server with enable_mm_embeds"
+        raise RequestError(f"{name}: {key} belongs in the data of {wanted}", name)
+    for source in _sources(part):
+        if source[:5].lower() != "data:":
+            wanted = "this server takes media only as data URLs (data:image/png;base64,...)"
+            raise RequestError(f"{name}: {wanted}, not {show(source)}", name)
+
+
+def _keys(value: Any) -> Iterator[str]:
+    """At any depth, those that have a value."""
+    if isinstance(value, dict):
+        yield from (key for key, item in value.items() if item is not None)
+        yield from _keys(list(value.values()))
+    elif isinstance(value, list):
+        for item in value:
+            yield from _keys(item)
 
 
 def _sources(value: Any) -> Iterator[str]:
