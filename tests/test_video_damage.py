@@ -1,5 +1,6 @@
 """Files that are damaged, too large, or no video at all."""
 
+import base64
 import contextlib
 import io
 import os
@@ -12,7 +13,7 @@ import pytest
 from mirada.core.errors import RequestError
 from mirada.core.limits import Limits
 from mirada.media import video_container, video_file
-from mirada.media.video import ProbeChanged, open_video
+from mirada.media.video import ProbeChanged, open_video, timed_jpeg_frames
 from tests.clips import LOSSLESS, add_silence, clip, number_of, numbered, played, remuxed
 
 INTRA = LOSSLESS | {"g": "1"}
@@ -79,6 +80,18 @@ def test_damage_in_a_long_clip():
     times, numbers, rounds = settle(video)
     assert (numbers, rounds) == ((np.rint(times * 10) % 60).tolist(), 2)
     assert video.probe.duration == pytest.approx(60, abs=0.3)
+
+
+@pytest.mark.parametrize("muxer", [{}, {"live": "1"}], ids=["sized", "live"])
+def test_a_long_matroska_file_that_is_cut_or_damaged_is_probed_as_by_its_packets(muxer, monkeypatch):
+    whole = remuxed(clip(60), "matroska", repeat=10, muxer=muxer)
+    middle = len(whole) // 2
+    files = [whole[: len(whole) * n // 10] for n in (5, 7, 9)] + [whole[:middle] + bytes(900) + whole[middle + 900 :]]
+    quick = [open_video(data).probe for data in files]
+    monkeypatch.setattr(video_file, "scan_blocks", lambda *_: None)
+    for probe, full in zip(quick, (open_video(data).probe for data in files), strict=True):
+        assert 200 < len(full.times) < 600
+        assert (probe.times.tolist(), probe.warnings) == (full.times.tolist(), full.warnings)
 
 
 def test_a_damaged_start_is_passed_over():
@@ -154,6 +167,27 @@ def test_too_many_frames(format):
         open_video(remuxed(clip(60), format, repeat=20), Limits(frames=1000))
 
 
+@pytest.mark.parametrize("size", [(96, 64), (1280, 720)], ids=["a little", "far"])
+@pytest.mark.parametrize(("format", "codec"), [("h264", "libx264"), ("mpegts", "libx264"), ("hevc", "libx265")])
+def test_a_frame_that_grows_past_the_limit_is_refused(format, codec, size):
+    data = clip(100, 10, format, codec) + clip([numbered(1, size)] * 3, 10, format, codec)
+    with pytest.raises(RequestError, match=f"{size[0]}x{size[1]}, more than the limit of 4000 pixels"):
+        settle(open_video(data, Limits(pixels=4000)))
+
+
+@pytest.mark.parametrize(("name", "amount"), [("pixels", 64 * 48), ("frames", 30), ("seconds", 3), ("bytes", None)])
+def test_each_limit_is_exact_and_names_its_setting(name, amount):
+    data, jpeg = clip(30), still("JPEG")
+    url = "data:video/jpeg;base64" + f",{base64.b64encode(jpeg).decode()}" * 30
+    for read, size in (
+        (lambda limits: open_video(data, limits), len(data)),
+        (lambda limits: open_video(timed_jpeg_frames(url, 10, limits), limits), 30 * len(jpeg)),
+    ):
+        assert len(settle(read(Limits(**{name: amount or size})))[1]) == 8
+        with pytest.raises(RequestError, match=f"the setting media_limits.{name}"):
+            read(Limits(**{name: (amount or size) - 1}))
+
+
 HLS = "#EXTM3U\n#EXT-X-TARGETDURATION:3\n#EXTINF:3,\n{}\n#EXT-X-ENDLIST\n"
 
 
@@ -182,8 +216,8 @@ def test_a_playlist_opens_no_url():
 
 
 def test_no_file_stays_open(tmp_path, monkeypatch):
-    opened, real = [], video_container._open_file
-    monkeypatch.setattr(video_container, "_open_file", lambda content: opened.append(real(content)) or opened[-1])
+    opened, real = [], video_container.open_file
+    monkeypatch.setattr(video_container, "open_file", lambda content: opened.append(real(content)) or opened[-1])
     path = tmp_path / "a.mp4"
     path.write_bytes(wiped(clip(30, options=INTRA), range(20, 30)))
     video = open_video(path)

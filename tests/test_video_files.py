@@ -12,7 +12,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from mirada.core.limits import Limits
-from mirada.media import video_container, video_decoder, video_picture
+from mirada.media import video_container, video_decoder, video_matroska, video_picture
 from mirada.media.video import open_video
 from tests.clips import LOSSLESS, SIZE, clip, number_of, numbered, played, remuxed
 
@@ -209,7 +209,7 @@ def work(monkeypatch):
 def test_work_follows_the_frames_kept(format, trimmed, work):
     video = open_video(remuxed(clip(60), format, repeat=100, shift=-trimmed / 10))
     assert len(video.probe.times) == 6000 - trimmed
-    assert work["packets"] < 500 or format != "mp4"
+    assert work["packets"] < 500 or format == "mpegts"
     places = list(range(11, 5990, 751))
     pictures = video.frames(video.probe.times[places])
     assert (number_of(next(pictures)), work["picture"]) == (11 + trimmed, 1)
@@ -223,6 +223,24 @@ def test_a_long_clip_with_one_pause_is_not_taken_for_constant():
     video = open_video(clip([numbered(n, (16, 16)) for n in range(1100)], times=times))
     assert video.probe.times.tolist() == times
     assert numbers(video, [600, 601]) == [600, 601]
+
+
+@pytest.mark.parametrize(
+    ("format", "codec", "more"),
+    [
+        ("matroska", "libx264", {"sound": 70}),
+        ("webm", "libvpx-vp9", {"muxer": {"live": "1"}}),
+        ("webm", "libvpx-vp9", {"pix_fmt": "yuva420p"}),  # its blocks come in groups
+    ],
+)
+def test_long_matroska_at_a_variable_rate_is_known_without_reading_every_packet(format, codec, more, work, monkeypatch):
+    monkeypatch.setattr(video_matroska, "_WINDOW", 101)  # so that headers lie across its edge
+    times = [(10 * n + 7 * (n > 300) - 7 * (n > 310)) / 100 for n in range(600)]
+    video = open_video(clip([numbered(n, (16, 16)) for n in range(600)], 10, format, codec, times=times, **more))
+    assert (video.probe.times.tolist(), video.probe.warnings) == (times, ())
+    assert work["packets"] < 300
+    assert numbers(video, [5, 305, 599]) == [5, 305, 599]
+    assert work["decode"] <= 3 * 17
 
 
 def test_times_must_be_the_probes():

@@ -52,7 +52,7 @@ class Track(NamedTuple):
 
 @contextlib.contextmanager
 def open_track(content: Content, limits: Limits) -> Iterator[Track]:
-    with _open_file(content) as file, _open_container(file) as container:
+    with open_file(content) as file, _open_container(file) as container:
         stream = _main_stream(container)
         check_size(Size(stream.width, stream.height), limits)
         for other in container.streams:
@@ -77,7 +77,7 @@ class _Reader:
             return -1
 
 
-def _open_file(content: Content) -> BinaryIO:
+def open_file(content: Content) -> BinaryIO:
     try:
         return io.BytesIO(content) if isinstance(content, bytes) else content.open("rb", buffering=0)
     except OSError as error:

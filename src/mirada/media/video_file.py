@@ -20,7 +20,7 @@ from mirada.media.video_container import Track, open_track
 from mirada.media.video_decoder import Decoder, Gap, decode
 from mirada.media.video_item import ProbeChanged, VideoItem, check_duration
 from mirada.media.video_picture import Display
-from mirada.media.video_scan import Scan, is_raw, scan_index, scan_packets
+from mirada.media.video_scan import Scan, is_raw, scan_blocks, scan_index, scan_packets
 
 LOCAL_REPAIRS = 2
 """After so many, the whole file is decoded once, which is slow but leaves nothing to find."""
@@ -38,7 +38,7 @@ class VideoFile(VideoItem):
         self._repairs = 0
         with open_track(self._content, self._limits) as track:
             self._read_start(track)
-            scan = scan_index(track)
+            scan = scan_index(track) or scan_blocks(track, self._content)
         self._assumed = scan is not None
         self._adopt(scan or self._scan_packets())
 

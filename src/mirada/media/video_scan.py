@@ -9,8 +9,10 @@ import numpy as np
 import numpy.typing as npt
 from av.stream import Discard
 
-from mirada.media.video_container import READ_ERRORS, Track
+from mirada.media.sources import Content
+from mirada.media.video_container import READ_ERRORS, Track, open_file
 from mirada.media.video_item import check_count
+from mirada.media.video_matroska import read_blocks
 
 Stamps = npt.NDArray[np.int64]
 
@@ -58,6 +60,24 @@ def scan_index(track: Track) -> Scan | None:
         return None
     delay = first - next(entry.timestamp for entry in entries if not entry.is_discard)
     return Scan(np.arange(first, last + 1, step, dtype=np.int64), np.array(keys, np.int64) + delay, hold)
+
+
+def scan_blocks(track: Track, content: Content) -> Scan | None:
+    """For a long, whole Matroska file at any rate. FFmpeg must agree with the blocks' headers at both ends."""
+    if not track.is_format("matroska") or not track.seek(0):
+        return None
+    head = list(itertools.islice(track.packets(), _SAMPLE))
+    if len(head) < _SAMPLE or head[0].pos is None:
+        return None
+    with open_file(content) as file:
+        found = read_blocks(file, head[0].pos, track.limits)
+    if found is None or not found[1] or found[0][:_SAMPLE].tolist() != [packet.pts for packet in head]:
+        return None
+    stamps, keys = (np.unique(np.asarray(column)) for column in found)
+    last, hold = max(_shown(track, int(keys[-1]), None), default=(None, 0))
+    if last != stamps[-1]:
+        return None
+    return Scan(stamps, keys, hold, cut_off=_promises_more(track, len(stamps), int(keys[-1]), int(stamps[-1]) + hold))
 
 
 def _shown(track: Track, start: int, most: int | None) -> list[tuple[int, int]]:
