@@ -4,12 +4,15 @@ import base64
 import contextlib
 import http.server
 import io
+import itertools
 import struct
+import sys
 import threading
 import zlib
 from urllib.parse import quote_from_bytes
 
 import numpy as np
+import pillow_heif
 import pytest
 import torch
 from PIL import Image, ImageOps
@@ -17,7 +20,10 @@ from PIL import Image, ImageOps
 from mirada.core.errors import RequestError
 from mirada.core.limits import Limits
 from mirada.media import sources
+from mirada.media.identify import identify
 from mirada.media.image import ImageItem
+from mirada.media.video import open_video
+from tests.clips import clip, number_of, numbered
 from tests.driving import noise
 
 PICTURE = noise(0, 16, 10)
@@ -64,6 +70,41 @@ def test_damaged_exif_is_ignored(exif):
     np.testing.assert_array_equal(both_ways(saved(PICTURE, "JPEG", exif=exif)), pixels(saved(PICTURE, "JPEG")))
 
 
+def heic(*pictures, **options):
+    heif = pillow_heif.HeifFile()
+    for picture in pictures:
+        heif.add_frombytes(picture.mode, picture.size, picture.tobytes())
+    heif.save(file := io.BytesIO(), **options)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_heic_is_upright(orientation):
+    stored = numbered(0b1000_0010_0111)
+    stored.getexif()[0x112] = orientation
+    upright = ImageOps.exif_transpose(stored)
+    shown = Image.fromarray(pixels(heic(stored, exif=stored.getexif().tobytes())))
+    assert (shown.size, number_of(shown)) == (upright.size, number_of(upright))
+
+
+def test_heic_with_several_pictures_or_cut_off():
+    data = heic(numbered(1), numbered(2))
+    assert "only one is used" in ImageItem(data).probe.warnings[0]
+    assert identify(data) == ("image", data)
+    with pytest.raises(RequestError, match="cut off"):
+        pixels(heic(noise(0))[:-200])
+
+
+def test_heic_without_its_plug_in_names_the_extra(monkeypatch):
+    data = heic(numbered(1))
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    for read in (ImageItem, identify):
+        with pytest.raises(RequestError, match=r"^a HEIC image .*pip install .*\[heif\]"):
+            read(data)
+    with pytest.raises(RequestError, match="an image, not a video"):
+        open_video(data)
+
+
 def flat(mode, value, form="PNG", **options):
     return saved(Image.new(mode, (8, 8), value), form, **options)
 
@@ -88,6 +129,33 @@ COLOURS = {
 def test_colours(name):
     data, colour = COLOURS[name]
     assert (both_ways(data) == colour).all()
+
+
+def grey_press():
+    """An ICC profile in which every coloured ink prints as a grey of lightness 50."""
+    ramp = bytes(range(256))
+    corners = b"".join(
+        bytes([0 if inks[3] else 128 if any(inks) else 255, 128, 128]) for inks in itertools.product((0, 1), repeat=4)
+    )
+    matrix = (np.eye(3) * 65536).astype(">i4").tobytes()
+    table = b"mft1" + bytes([0, 0, 0, 0, 4, 3, 2, 0]) + matrix + ramp * 4 + corners + ramp * 3
+    header = struct.pack(">I4xI12s12x4s88x", 144 + len(table), 0x02100000, b"prtrCMYKLab ", b"acsp")
+    return header + struct.pack(">I4sII", 1, b"A2B0", 144, len(table)) + table
+
+
+@pytest.mark.parametrize("form", ["JPEG", "TIFF"])
+@pytest.mark.parametrize(
+    ("profile", "colour"), [(grey_press(), (119,) * 3), (b"junk", (255, 0, 0))], ids=["whole", "junk"]
+)
+def test_cmyk_follows_its_profile(form, profile, colour):
+    data = flat("CMYK", (0, 255, 255, 0), form, icc_profile=profile)
+    assert both_ways(data)[0, 0].tolist() == pytest.approx(colour, abs=1)
+
+
+def test_every_level_of_transparency_is_blended_exactly():
+    level, alpha = np.mgrid[:256, :256]
+    expected = np.rint((level * alpha + 255 * (255 - alpha)) / 255)
+    np.testing.assert_array_equal(pixels(np.dstack([level, level, level, alpha]))[..., 0], expected)
 
 
 @pytest.mark.parametrize("form", ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000"])
@@ -139,6 +207,71 @@ def test_a_huge_image_is_refused_from_its_header():
         ImageItem(png_claiming(20_000, 20_000))
 
 
+@pytest.mark.filterwarnings("error")
+def test_200_megapixels_are_accepted_while_other_code_keeps_pillows_limit():
+    data = png_claiming(16_320, 12_240)
+    assert ImageItem(data).probe.size == (16_320, 12_240)
+    with pytest.raises(Image.DecompressionBombError):
+        Image.open(io.BytesIO(data))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("form", ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIC"])
+def test_our_limit_decides_and_not_pillows(form, monkeypatch):
+    data = heic(PICTURE) if form == "HEIC" else saved(PICTURE, form)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+    assert ImageItem(data, Limits(pixels=160)).decode().size == (16, 10)
+    for source in (data, PICTURE, PIXELS):
+        with pytest.raises(RequestError, match="16x10, more than the limit of 159 pixels"):
+            ImageItem(source, Limits(pixels=159))
+
+
+def icon_holding(png):
+    return struct.pack("<3H4B2H2I", 0, 1, 1, 16, 16, 0, 0, 1, 32, len(png), 22) + png
+
+
+def gif_with_a_frame_of(side):
+    return b"GIF89a" + struct.pack("<2H3x", 8, 8) + b"," + struct.pack("<4Hx", 0, 0, side, side) + b"\2\1\0\0;"
+
+
+def tiff_with_tiles_of(side):
+    tags = {256: 8, 257: 8, 258: 8, 259: 8, 262: 1, 322: side, 323: side, 324: 8, 325: 8}
+    entries = b"".join(struct.pack("<2H2I", tag, 4, 1, value) for tag, value in tags.items())
+    return b"II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4)
+
+
+def png_with_text(megabytes):
+    chunk = b"zTXt" + b"note\0\0" + zlib.compress(bytes(10**6))
+    return (
+        PNG[:33]
+        + (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))) * megabytes
+        + PNG[33:]
+    )
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (icon_holding(png_claiming(40_000, 40_000)), "40000x40000, more than the limit"),
+        (gif_with_a_frame_of(60_000), "60000x60000, more than the limit"),
+        (tiff_with_tiles_of(40_000), "tiles of 40000x40000, more than the limit"),
+        (png_with_text(2000), "text chunks"),
+    ],
+    ids=["ICO", "GIF", "TIFF", "PNG"],
+)
+def test_a_small_picture_that_would_decode_to_gigabytes(data, message):
+    with pytest.raises(RequestError, match=message):
+        pixels(data)
+
+
+def test_the_limit_on_bytes_holds_for_every_source(tmp_path, site):
+    (path := tmp_path / "a.png").write_bytes(PNG)
+    for source in (PNG, path, "data:;base64," + base64.b64encode(PNG).decode(), site + "/picture"):
+        assert ImageItem(source, Limits(bytes=len(PNG))).probe.size == (16, 10)
+        with pytest.raises(RequestError, match=r"the setting media_limits\.bytes"):
+            ImageItem(source, Limits(bytes=len(PNG) - 1))
+
+
 REFUSED = {
     "empty": (b"", "empty"),
     "text": (b"Hello", "not an image"),
@@ -175,7 +308,7 @@ class Site(http.server.BaseHTTPRequestHandler):
             self.send_header("Content-Length", "5000000000")
         self.end_headers()
         with contextlib.suppress(ConnectionError):
-            self.wfile.write(PNG)
+            self.wfile.write(bytes.fromhex(self.path[6:]) if self.path.startswith("/echo/") else PNG)
             while self.path == "/endless":
                 self.wfile.write(PNG)
             if self.path == "/stalls":
@@ -196,6 +329,23 @@ def site():
 @pytest.mark.parametrize("path", ["/picture", "/moved"])
 def test_urls(site, path):
     np.testing.assert_array_equal(pixels(site + path), PIXELS)
+
+
+def every_source(data, folder, site):
+    (path := folder / "file").write_bytes(data)
+    return [data, path, path.as_uri(), "data:;base64," + base64.b64encode(data).decode(), f"{site}/echo/{data.hex()}"]
+
+
+def test_awkward_files_read_alike_from_every_source(tmp_path, site):
+    exif = Image.Exif()
+    exif[0x112] = 6
+    shown = np.where(np.arange(16)[:, None] < 8, PIXELS, 255)
+    stored = Image.fromarray(np.dstack([PIXELS, np.tile(np.uint8([255] * 8 + [0] * 8), (10, 1))]))
+    for source in every_source(saved(stored, exif=exif), tmp_path, site):
+        np.testing.assert_array_equal(pixels(source), np.rot90(shown, -1))
+    film = clip([numbered(7).rotate(-90, expand=True)], prepare=lambda stream: stream.set_display_rotation(90))
+    for source in every_source(film, tmp_path, site):
+        assert [number_of(picture) for picture in open_video(source).frames([0])] == [7]
 
 
 @pytest.mark.parametrize(
