@@ -15,6 +15,7 @@ namespace {
 
 constexpr int64_t kSpan = 256;                   // keys in one partial result
 constexpr int64_t kMostQueries = 8 * kTileRows;  // queries that share one pass over a span
+constexpr int64_t kMostSpread = 4 << 20;         // floats for partial results that wait to be merged
 constexpr int64_t kScoreStride = kSpan + kPanel;
 constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
@@ -24,7 +25,11 @@ struct Pages {
   T* data;
   int64_t count, heads, dim, padded;
   explicit Pages(const Cache& cache)
-      : data(static_cast<T*>(cache.data)), count(cache.pages), heads(cache.heads), dim(cache.dim), padded(round_up(dim, kPanel)) {}
+      : data(static_cast<T*>(cache.data)),
+        count(cache.pages),
+        heads(cache.heads),
+        dim(cache.dim),
+        padded(round_up(dim, kPanel)) {}
   T* keys(int64_t page, int64_t head) const { return data + (head * count + page) * 2 * padded * kPanel; }
   int64_t to_values() const { return padded * kPanel; }
 
@@ -54,8 +59,13 @@ template <class T>
 class Attention {
  public:
   Attention(Heads queries, const Cache& cache, int64_t block_size, float scale, Heads out)
-      : queries_(queries), out_(out), pages_(cache), group_(queries.heads / cache.heads),
-        block_pages_(block_size / kPanel), width_(pages_.padded + kPanel), scale_(scale * kLog2E) {}
+      : queries_(queries),
+        out_(out),
+        pages_(cache),
+        group_(queries.heads / cache.heads),
+        block_pages_(block_size / kPanel),
+        width_(pages_.padded + kPanel),
+        scale_(scale * kLog2E) {}
 
   void add(int64_t first_row, int64_t rows, int64_t keys_of_first_row, const int32_t* blocks, int64_t first_page) {
     for (int64_t head = 0; head < pages_.heads; ++head)
@@ -70,7 +80,7 @@ class Attention {
   void run(Pool& pool) {
     const int64_t tasks = tasks_.size(), state = tallest_ * width_, own = kTileRows * kScoreStride + 3 * state;
     // A few long sequences would leave threads idle, so their spans become the tasks.
-    const bool spread = tasks < 4 * pool.threads() && spans_ > tasks;
+    const bool spread = tasks < 4 * pool.threads() && spans_ > tasks && spans_ * state <= kMostSpread;
     float* memory = pool.work.take<float>(pool.threads() * own + (spread ? spans_ * state : 0));
     float* partials = memory + pool.threads() * own;
     auto buffers = [&](int thread) {
@@ -80,14 +90,16 @@ class Attention {
     if (spread)
       pool.run(spans_, 1, [&](int64_t begin, int64_t end, int thread) {
         for (const Task& task : tasks_) {
-          const int64_t from = std::max(begin, task.first_partial), to = std::min(end, task.first_partial + spans(task));
+          const int64_t from = std::max(begin, task.first_partial),
+                        to = std::min(end, task.first_partial + spans(task));
           if (from < to) gather(task, buffers(thread).queries);
-          for (int64_t i = from; i < to; ++i) reduce(task, i - task.first_partial, buffers(thread), partials + i * state);
+          for (int64_t i = from; i < to; ++i)
+            reduce(task, i - task.first_partial, buffers(thread), partials + i * state);
         }
       });
     pool.run(tasks, spread ? tasks : 1, [&](int64_t begin, int64_t end, int thread) {
       const Buffers mine = buffers(thread);
-      for (int64_t i = begin; i < end; ++i) {
+      for (int64_t i = begin; i < end && !pool.skipping; ++i) {
         const Task& task = tasks_[i];
         if (!spread) gather(task, mine.queries);
         for (int64_t span = 0; span < spans(task); ++span) {
@@ -118,7 +130,8 @@ class Attention {
   void gather(const Task& task, float* to) const {
     for (int64_t query = 0; query < task.queries; ++query) {
       const float* from = row_of(queries_, task, query);
-      for (int64_t d = 0; d < pages_.dim; d += kLanes) store(to + query * width_ + d, load(from + d, pages_.dim - d) * scale_);
+      for (int64_t d = 0; d < pages_.dim; d += kLanes)
+        store(to + query * width_ + d, load(from + d, pages_.dim - d) * scale_);
     }
   }
 
@@ -128,7 +141,9 @@ class Attention {
     const int64_t count = ceil_div(keys_for(task.queries - 1), kPanel);
     for (int64_t i = 0; i < count; ++i) {
       const int64_t page = span * (kSpan / kPanel) + i;
-      pages[i] = pages_.keys(task.blocks ? task.blocks[page / block_pages_] * block_pages_ + page % block_pages_ : task.first_page + page, task.head);
+      pages[i] = pages_.keys(
+          task.blocks ? task.blocks[page / block_pages_] * block_pages_ + page % block_pages_ : task.first_page + page,
+          task.head);
     }
     pages[count] = pages[0];  // what the last page prefetches
     for (int64_t first = 0; first < task.queries; first += kTileRows) {
@@ -139,7 +154,8 @@ class Attention {
         else
           score<rows(), false>(buffers.queries + first * width_, pages, keys, buffers.scores);
         for (int64_t r = 0; r < height; ++r)
-          soften(buffers.scores + r * kScoreStride, keys_for(first + r), keys, partial + (first + r) * width_ + pages_.padded);
+          soften(buffers.scores + r * kScoreStride, keys_for(first + r), keys,
+                 partial + (first + r) * width_ + pages_.padded);
         weigh<rows()>(buffers.scores, pages, keys, partial + first * width_);
       });
     }
@@ -185,7 +201,8 @@ class Attention {
 
   // Reads no value past `keys`: the rest of the page may hold anything.
   template <int Height>
-  __attribute__((noinline)) void weigh(const float* weights, const T* const* pages, int64_t keys, float* partial) const {
+  __attribute__((noinline)) void weigh(const float* weights, const T* const* pages, int64_t keys,
+                                       float* partial) const {
     for (int64_t column = 0; column < pages_.padded; column += kPanel) {
       Tile<Height, Vec> tile;
       const int64_t offset = pages_.to_values() + column * kPanel;
@@ -195,7 +212,8 @@ class Attention {
 #pragma GCC unroll 4
         for (int i = 0; i < kPanel; ++i) tile.add(weights + key + i, kScoreStride, panel + i * kPanel);
       }
-      for (; key < keys; ++key) tile.add(weights + key, kScoreStride, pages[key / kPanel] + offset + key % kPanel * kPanel);
+      for (; key < keys; ++key)
+        tile.add(weights + key, kScoreStride, pages[key / kPanel] + offset + key % kPanel * kPanel);
       tile.save(partial + column, width_);
     }
   }
@@ -207,7 +225,8 @@ class Attention {
       if (visible(task, query) <= span * kSpan) continue;
       const float top = std::max(total[padded], partial[padded]);
       const Vec kept = exp2(splat(total[padded] - top)), added = exp2(splat(partial[padded] - top));
-      for (int64_t d = 0; d < padded; d += kLanes) store(total + d, multiply_add(load(partial + d), added, load(total + d) * kept));
+      for (int64_t d = 0; d < padded; d += kLanes)
+        store(total + d, multiply_add(load(partial + d), added, load(total + d) * kept));
       total[padded] = top;
       total[padded + 1] = total[padded + 1] * kept[0] + partial[padded + 1] * added[0];
     }
@@ -248,12 +267,14 @@ void store_kv(Pool& pool, Heads keys, Heads values, const int32_t* slots, const 
     const Pages<decltype(element)> pages(cache);
     pool.run(keys.rows, 2 * kPanel, [&](int64_t begin, int64_t end, int) {
       for (int64_t row = begin; row < end; ++row)
-        for (int64_t head = 0; head < keys.heads; ++head) pages.put(slots[row], head, keys.at(row, head), values.at(row, head));
+        for (int64_t head = 0; head < keys.heads; ++head)
+          pages.put(slots[row], head, keys.at(row, head), values.at(row, head));
     });
   });
 }
 
-void paged_attention(Pool& pool, Heads queries, const Cache& cache, const Sequences& sequences, float scale, Heads out) {
+void paged_attention(Pool& pool, Heads queries, const Cache& cache, const Sequences& sequences, float scale,
+                     Heads out) {
   check_starts(sequences.starts, sequences.blocks.count, queries.rows);
   const int64_t cache_blocks = cache.pages * kPanel / sequences.block_size;
   with_element(cache, [&](auto element) {
@@ -262,34 +283,42 @@ void paged_attention(Pool& pool, Heads queries, const Cache& cache, const Sequen
       const int64_t rows = sequences.starts[s + 1] - sequences.starts[s], length = sequences.lengths[s];
       if (rows == 0) continue;
       const int64_t used = ceil_div(length, sequences.block_size);
-      require(length >= rows && used <= sequences.blocks.width, "paged_attention: a length does not fit its rows or blocks");
+      require(length >= rows && used <= sequences.blocks.width,
+              "paged_attention: a length does not fit its rows or blocks");
       for (int64_t i = 0; i < used; ++i)
-        require(sequences.blocks[s][i] >= 0 && sequences.blocks[s][i] < cache_blocks, "paged_attention: block outside the cache");
+        require(sequences.blocks[s][i] >= 0 && sequences.blocks[s][i] < cache_blocks,
+                "paged_attention: block outside the cache");
       job.add(sequences.starts[s], rows, length - rows + 1, sequences.blocks[s], 0);
     }
     job.run(pool);
   });
 }
 
-void attention(Pool& pool, Heads queries, Heads keys, Heads values, const int32_t* starts, int64_t segments, float scale, Heads out) {
+void attention(Pool& pool, Heads queries, Heads keys, Heads values, const int32_t* starts, int64_t segments,
+               float scale, Heads out) {
   check_starts(starts, segments, queries.rows);
   std::vector<int64_t> first_pages(segments + 1);
-  for (int64_t s = 0; s < segments; ++s) first_pages[s + 1] = first_pages[s] + ceil_div(starts[s + 1] - starts[s], kPanel);
+  for (int64_t s = 0; s < segments; ++s)
+    first_pages[s + 1] = first_pages[s] + ceil_div(starts[s + 1] - starts[s], kPanel);
   const int64_t count = first_pages[segments];
-  const Cache cache{pool.operands.take<float>(count * keys.heads * 2 * round_up(keys.dim, kPanel) * kPanel), count, keys.heads, keys.dim, false};
+  const Cache cache{pool.operands.take<float>(count * keys.heads * 2 * round_up(keys.dim, kPanel) * kPanel), count,
+                    keys.heads, keys.dim, false};
   const Pages<float> pages(cache);
   pool.run(count, 1, [&](int64_t begin, int64_t end, int) {
     for (int64_t page = begin; page < end; ++page) {
       const int64_t s = std::upper_bound(first_pages.begin(), first_pages.end(), page) - first_pages.begin() - 1;
-      const int64_t first = starts[s] + (page - first_pages[s]) * kPanel, rows = std::min<int64_t>(kPanel, starts[s + 1] - first);
+      const int64_t first = starts[s] + (page - first_pages[s]) * kPanel,
+                    rows = std::min<int64_t>(kPanel, starts[s + 1] - first);
       for (int64_t head = 0; head < keys.heads; ++head) {
         if (rows < kPanel) std::fill_n(pages.keys(page, head), pages.to_values(), 0.f);
-        for (int64_t i = 0; i < rows; ++i) pages.put(page * kPanel + i, head, keys.at(first + i, head), values.at(first + i, head));
+        for (int64_t i = 0; i < rows; ++i)
+          pages.put(page * kPanel + i, head, keys.at(first + i, head), values.at(first + i, head));
       }
     }
   });
   Attention<float> job(queries, cache, kPanel, scale, out);
-  for (int64_t s = 0; s < segments; ++s) job.add(starts[s], starts[s + 1] - starts[s], starts[s + 1] - starts[s], nullptr, first_pages[s]);
+  for (int64_t s = 0; s < segments; ++s)
+    job.add(starts[s], starts[s + 1] - starts[s], starts[s + 1] - starts[s], nullptr, first_pages[s]);
   job.run(pool);
 }
 

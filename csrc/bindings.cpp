@@ -54,7 +54,8 @@ Heads heads_of(const Array<float, 3>& array) {
 bool alike(const Heads& a, const Heads& b) { return a.rows == b.rows && a.heads == b.heads && a.dim == b.dim; }
 
 Cache cache_of(const AnyDense& array, int64_t dim) {
-  require(array.ndim() == 5 && size(array, 0) > 0 && has_shape(array, {size(array, 0), size(array, 1), 2, round_up(dim, kPanel), kPanel}),
+  require(array.ndim() == 5 && size(array, 0) > 0 &&
+              has_shape(array, {size(array, 0), size(array, 1), 2, round_up(dim, kPanel), kPanel}),
           "a cache is [heads, pages, 2, head size rounded up to 16, 16]");
   require(array.dtype() == kHalf || array.dtype() == nb::dtype<float>(), "a cache is float16 or float32");
   return {array.data(), size(array, 1), size(array, 0), dim, array.dtype() == kHalf};
@@ -67,12 +68,20 @@ struct OwnedMatrix {
   Matrix view;
 
   OwnedMatrix(AnyDense words, Dense<float, 2> scales, Dense<float, 2> bias, int64_t outputs, int64_t inputs)
-      : words(words), scales(scales), bias(bias),
-        view{words.data(), scales.data(), bias.data(), size(scales, 0), outputs, inputs, words.dtype() == nb::dtype<int32_t>()} {
-    require(outputs > 0 && inputs > 0 && (view.parts == 1 || view.parts == 2), "Matrix: sizes must be positive, in one or two parts");
+      : words(words), scales(scales), bias(bias), view{words.data(),
+                                                       scales.data(),
+                                                       bias.data(),
+                                                       size(scales, 0),
+                                                       outputs,
+                                                       inputs,
+                                                       words.dtype() == nb::dtype<int32_t>()} {
+    require(outputs > 0 && inputs > 0 && (view.parts == 1 || view.parts == 2),
+            "Matrix: sizes must be positive, in one or two parts");
     require(view.integer || words.dtype() == nb::dtype<float>(), "Matrix: words are int32 or float32");
-    require(has_shape(words, {view.parts, view.panels(), view.depth(), kPanel}), "Matrix: words are [parts, panels, depth, 16]");
-    require(has_shape(scales, {view.parts, view.panels() * kPanel}) && has_shape(bias, {view.parts, view.panels() * kPanel}),
+    require(has_shape(words, {view.parts, view.panels(), view.depth(), kPanel}),
+            "Matrix: words are [parts, panels, depth, 16]");
+    require(has_shape(scales, {view.parts, view.panels() * kPanel}) &&
+                has_shape(bias, {view.parts, view.panels() * kPanel}),
             "Matrix: scales and bias are [parts, panels * 16]");
   }
 };
@@ -87,8 +96,8 @@ struct OwnedExperts {
     for (size_t i = 0; i < ups.size(); ++i) {
       owners.push_back(downs[i]);
       const Matrix &a = up.emplace_back(ups[i].view), &b = down.emplace_back(downs[i].view);
-      require(a.inputs == first.inputs && a.outputs == first.outputs && a.integer == first.integer && b.inputs == a.outputs &&
-                  b.outputs == a.inputs && b.integer == a.integer,
+      require(a.inputs == first.inputs && a.outputs == first.outputs && a.integer == first.integer &&
+                  b.inputs == a.outputs && b.outputs == a.inputs && b.integer == a.integer,
               "Experts: all must have the same sizes and arithmetic");
     }
   }
@@ -103,6 +112,7 @@ class Kernels {
  public:
   explicit Kernels(int threads) : pool_((require(threads > 0, "threads must be positive"), threads)) {}
 
+  void set_skipping(bool skipping) { pool_.skipping = skipping; }
   void start_recording() { tape_.emplace(); }
   Tape stop_recording() { return std::exchange(tape_, std::nullopt).value(); }
   void replay(const Tape& tape) {
@@ -112,13 +122,17 @@ class Kernels {
   }
 
   // NumPy has no bfloat16, so int16 stands for its bits.
-  void pack(nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu, nb::c_contig> source, const OwnedMatrix& matrix, int64_t part, int64_t first) {
+  void pack(nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu, nb::c_contig> source, const OwnedMatrix& matrix,
+            int64_t part, int64_t first) {
     const int64_t count = size(source, 0), width = size(source, 1);
-    require(width == matrix.view.inputs && part >= 0 && part < matrix.view.parts && first >= 0 && first <= matrix.view.outputs - count,
+    require(width == matrix.view.inputs && part >= 0 && part < matrix.view.parts && first >= 0 &&
+                first <= matrix.view.outputs - count,
             "pack: the source does not fit the matrix");
     auto from = [&](auto element) {
       using T = const decltype(element);
-      execute([&](Pool& pool) { MIRADA_ISA::pack(pool, Rows<T>{static_cast<T*>(source.data()), count, width, width}, matrix.view, part, first); });
+      execute([&](Pool& pool) {
+        MIRADA_ISA::pack(pool, Rows<T>{static_cast<T*>(source.data()), count, width, width}, matrix.view, part, first);
+      });
     };
     if (source.dtype() == kHalf) return from(Half{});
     if (source.dtype() == nb::dtype<int16_t>()) return from(BFloat{});
@@ -131,7 +145,8 @@ class Kernels {
     submit(MIRADA_ISA::embed, table.view, ids.data(), rows_of(out));
   }
 
-  void linear(Array<const float, 2> x, const OwnedMatrix& matrix, Activation activation, bool accumulate, Array<float, 2> out) {
+  void linear(Array<const float, 2> x, const OwnedMatrix& matrix, Activation activation, bool accumulate,
+              Array<float, 2> out) {
     require(size(x, 1) == matrix.view.inputs && has_shape(out, {size(x, 0), matrix.view.outputs}),
             "linear: x is [rows, inputs] and out is [rows, outputs]");
     submit(MIRADA_ISA::linear, rows_of(x), matrix.view, activation, accumulate, rows_of(out));
@@ -147,15 +162,17 @@ class Kernels {
   void experts(Array<const float, 2> x, const OwnedExperts& all, Activation activation, Array<const int32_t, 2> chosen,
                Array<const float, 2> weights, Array<float, 2> out) {
     const int64_t rows = size(x, 0), width = all.up[0].inputs;
-    require(size(x, 1) == width && has_shape(out, {rows, width}) && size(chosen, 0) == rows && has_shape(weights, {rows, size(chosen, 1)}),
+    require(size(x, 1) == width && has_shape(out, {rows, width}) && size(chosen, 0) == rows &&
+                has_shape(weights, {rows, size(chosen, 1)}),
             "experts: x and out are [rows, width], and chosen and weights are [rows, experts per row]");
-    submit(MIRADA_ISA::experts, rows_of(x), Experts{all.up.data(), all.down.data(), int64_t(all.up.size())}, activation, rows_of(chosen),
-           rows_of(weights), rows_of(out));
+    submit(MIRADA_ISA::experts, rows_of(x), Experts{all.up.data(), all.down.data(), int64_t(all.up.size())}, activation,
+           rows_of(chosen), rows_of(weights), rows_of(out));
   }
 
   void norm(Array<float, 3> x, Floats weight, std::optional<Floats> bias, double eps, Array<float, 3> out) {
-    require(alike(heads_of(x), heads_of(out)) && size(weight, 0) == size(x, 2) && (!bias || size(*bias, 0) == size(x, 2)),
-            "norm: x, weight, bias and out must agree in size");
+    require(
+        alike(heads_of(x), heads_of(out)) && size(weight, 0) == size(x, 2) && (!bias || size(*bias, 0) == size(x, 2)),
+        "norm: x, weight, bias and out must agree in size");
     submit(MIRADA_ISA::norm, heads_of(x), weight.data(), bias ? bias->data() : nullptr, eps, heads_of(out));
   }
 
@@ -178,21 +195,23 @@ class Kernels {
     submit(MIRADA_ISA::store_kv, heads_of(keys), heads_of(values), slots.data(), cache);
   }
 
-  void paged_attention(Array<float, 3> queries, AnyDense pages, Ints starts, Ints lengths, Array<const int32_t, 2> blocks,
-                       int64_t block_size, double scale, Array<float, 3> out) {
+  void paged_attention(Array<float, 3> queries, AnyDense pages, Ints starts, Ints lengths,
+                       Array<const int32_t, 2> blocks, int64_t block_size, double scale, Array<float, 3> out) {
     const Cache cache = cache_of(pages, size(queries, 2));
     require(alike(heads_of(queries), heads_of(out)) && size(queries, 1) % cache.heads == 0,
             "paged_attention: queries, cache and out must agree in size");
     require(size(starts, 0) == size(blocks, 0) + 1 && size(lengths, 0) == size(blocks, 0),
             "paged_attention: starts, lengths and blocks must describe the same sequences");
     require(block_size > 0 && block_size % kPanel == 0, "paged_attention: block_size must be a multiple of 16");
-    submit(MIRADA_ISA::paged_attention, heads_of(queries), cache, Sequences{starts.data(), lengths.data(), rows_of(blocks), block_size},
-           scale, heads_of(out));
+    submit(MIRADA_ISA::paged_attention, heads_of(queries), cache,
+           Sequences{starts.data(), lengths.data(), rows_of(blocks), block_size}, scale, heads_of(out));
   }
 
-  void attention(Array<float, 3> queries, Array<float, 3> keys, Array<float, 3> values, Ints starts, double scale, Array<float, 3> out) {
+  void attention(Array<float, 3> queries, Array<float, 3> keys, Array<float, 3> values, Ints starts, double scale,
+                 Array<float, 3> out) {
     const Heads q = heads_of(queries), k = heads_of(keys);
-    require(alike(q, heads_of(out)) && alike(k, heads_of(values)) && q.rows == k.rows && q.dim == k.dim && q.heads % k.heads == 0 && starts.size() > 0,
+    require(alike(q, heads_of(out)) && alike(k, heads_of(values)) && q.rows == k.rows && q.dim == k.dim &&
+                q.heads % k.heads == 0 && starts.size() > 0,
             "attention: queries, keys, values and out must agree in size");
     submit(MIRADA_ISA::attention, q, k, heads_of(values), starts.data(), size(starts, 0) - 1, scale, heads_of(out));
   }
@@ -237,7 +256,8 @@ nb::list instruction_sets() {
 
 // No argument is converted: a kernel would write into the copy, and a tape would outlive it.
 template <class Result, class... Arguments, size_t... Index>
-void define(nb::class_<Kernels>& type, const char* name, Result (Kernels::*method)(Arguments...), std::index_sequence<Index...>) {
+void define(nb::class_<Kernels>& type, const char* name, Result (Kernels::*method)(Arguments...),
+            std::index_sequence<Index...>) {
   type.def(name, method, (void(Index), nb::arg().noconvert())...);
 }
 
@@ -256,14 +276,16 @@ void define_module(nb::module_& module) {
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("quick_gelu", Activation::quick_gelu);
   nb::class_<OwnedMatrix>(module, "Matrix")
-      .def(nb::init<AnyDense, Dense<float, 2>, Dense<float, 2>, int64_t, int64_t>(), nb::arg().noconvert(), nb::arg().noconvert(),
-           nb::arg().noconvert(), nb::arg(), nb::arg())
+      .def(nb::init<AnyDense, Dense<float, 2>, Dense<float, 2>, int64_t, int64_t>(), nb::arg().noconvert(),
+           nb::arg().noconvert(), nb::arg().noconvert(), nb::arg(), nb::arg())
       .def_prop_ro("outputs", [](const OwnedMatrix& matrix) { return matrix.view.outputs; })
       .def_prop_ro("inputs", [](const OwnedMatrix& matrix) { return matrix.view.inputs; });
-  nb::class_<OwnedExperts>(module, "Experts").def(nb::init<const std::vector<OwnedMatrix>&, const std::vector<OwnedMatrix>&>());
+  nb::class_<OwnedExperts>(module, "Experts")
+      .def(nb::init<const std::vector<OwnedMatrix>&, const std::vector<OwnedMatrix>&>());
   nb::class_<Tape>(module, "Tape");
   nb::class_<Kernels> kernels(module, "Kernels");
   kernels.def(nb::init<int>())
+      .def("set_skipping", &Kernels::set_skipping)
       .def("start_recording", &Kernels::start_recording)
       .def("stop_recording", &Kernels::stop_recording)
       .def("replay", &Kernels::replay);

@@ -14,14 +14,15 @@ struct Group {
 };
 
 template <class Word>
-void multiply_groups(Pool& pool, const std::vector<Group>& groups, Rows<const float> x, const Matrix* matrices, Activation activation,
-                     Rows<float> out) {
+void multiply_groups(Pool& pool, const std::vector<Group>& groups, Rows<const float> x, const Matrix* matrices,
+                     Activation activation, Rows<float> out) {
   const Operand<Word> operand = operand_of<Word>(pool, x);
   const int64_t panels = matrices->panels();
   pool.run(groups.size() * panels, panel_grain(*matrices), [&](int64_t begin, int64_t end, int) {
     for (int64_t task = begin; task < end; ++task) {
       const Group& group = groups[task / panels];
-      Product<Word>{operand, matrices[group.expert], activation, false, out}.run(group.first, group.count, task % panels);
+      Product<Word>{operand, matrices[group.expert], activation, false, out}.run(group.first, group.count,
+                                                                                 task % panels);
     }
   });
 }
@@ -50,8 +51,8 @@ void route(Pool& pool, Rows<const float> logits, bool renormalise, Rows<int32_t>
   });
 }
 
-void experts(Pool& pool, Rows<const float> x, Experts experts, Activation activation, Rows<const int32_t> chosen, Rows<const float> weights,
-             Rows<float> out) {
+void experts(Pool& pool, Rows<const float> x, Experts experts, Activation activation, Rows<const int32_t> chosen,
+             Rows<const float> weights, Rows<float> out) {
   // A counting sort gives each pair of a row and one of its experts a place among the grouped rows.
   std::vector<int64_t> next(experts.count + 1), places;
   for (int64_t row = 0; row < x.count; ++row)
@@ -67,11 +68,13 @@ void experts(Pool& pool, Rows<const float> x, Experts experts, Activation activa
   for (int64_t row = 0; row < x.count; ++row)
     for (int64_t i = 0; i < chosen.width; ++i) places.push_back(next[chosen[row][i]]++);
 
-  const int64_t pairs = places.size(), width = x.width, inner = experts.up->outputs, grain = row_grain(width * chosen.width);
+  const int64_t pairs = places.size(), width = x.width, inner = experts.up->outputs,
+                grain = row_grain(width * chosen.width);
   const Rows<float> grouped{pool.work.take<float>(pairs * (width + inner)), pairs, width, width};
   const Rows<float> hidden{grouped.data + pairs * width, pairs, inner, inner};
   pool.run(x.count, grain, [&](int64_t begin, int64_t end, int) {
-    for (int64_t pair = begin * chosen.width; pair < end * chosen.width; ++pair) std::copy_n(x[pair / chosen.width], width, grouped[places[pair]]);
+    for (int64_t pair = begin * chosen.width; pair < end * chosen.width; ++pair)
+      std::copy_n(x[pair / chosen.width], width, grouped[places[pair]]);
   });
   const auto multiply = experts.up->integer ? multiply_groups<int32_t> : multiply_groups<float>;
   multiply(pool, groups, {grouped.data, pairs, width, width}, experts.up, activation, hidden);

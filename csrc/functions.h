@@ -13,13 +13,12 @@ MIRADA_INLINE Vec exp2(Vec x) {
   const IntVec whole = round_to_int(x);
   const Vec part = x - to_float(whole);
   Vec sum = splat(1.32647e-3f);
-  for (float term : {9.671513e-3f, 5.5507336e-2f, 0.24022242f, 0.69314698f, 1.f}) sum = multiply_add(sum, part, splat(term));
+  for (float term : {9.671513e-3f, 5.5507336e-2f, 0.24022242f, 0.69314698f, 1.f})
+    sum = multiply_add(sum, part, splat(term));
   return sum * Vec((whole + 127) << 23);
 }
 
-MIRADA_INLINE Vec times_sigmoid(Vec x, Vec argument) {
-  return x / (1.f + exp2(min(argument * -kLog2E, splat(126.f))));
-}
+MIRADA_INLINE Vec times_sigmoid(Vec x, Vec argument) { return x / (1.f + exp2(min(argument * -kLog2E, splat(126.f)))); }
 
 // x * Phi(x), with erfc from Abramowitz and Stegun, 7.1.26.
 MIRADA_INLINE Vec gelu(Vec x) {

@@ -52,7 +52,8 @@ template <class T>
 void pack(Pool& pool, Rows<const T> source, const Matrix& matrix, int64_t part, int64_t first);
 void embed(Pool& pool, const Matrix& table, const int32_t* ids, Rows<float> out);
 // out = activation(x W + bias), times the second part's product if there is one; added to out if `accumulate`.
-void linear(Pool& pool, Rows<const float> x, const Matrix& matrix, Activation activation, bool accumulate, Rows<float> out);
+void linear(Pool& pool, Rows<const float> x, const Matrix& matrix, Activation activation, bool accumulate,
+            Rows<float> out);
 
 // ---- experts.cpp
 
@@ -62,11 +63,12 @@ struct Experts {
   int64_t count;
 };
 
-// The largest logits of each row, the first among equals, with their softmax over the row or, if `renormalise`, over themselves.
+// The largest logits of each row, the first among equals, with their softmax over the row or, if `renormalise`, over
+// themselves.
 void route(Pool& pool, Rows<const float> logits, bool renormalise, Rows<int32_t> chosen, Rows<float> weights);
 // Adds to each row of `out` the weighted outputs of its chosen experts.
-void experts(Pool& pool, Rows<const float> x, Experts experts, Activation activation, Rows<const int32_t> chosen, Rows<const float> weights,
-             Rows<float> out);
+void experts(Pool& pool, Rows<const float> x, Experts experts, Activation activation, Rows<const int32_t> chosen,
+             Rows<const float> weights, Rows<float> out);
 
 // ---- norm.cpp
 
@@ -76,7 +78,8 @@ void norm(Pool& pool, Heads x, const float* weight, const float* bias, float eps
 // ---- rotary.cpp
 
 // A row of `table` is the cosines, then the sines, of positions[axes[i]][row] * frequencies[i].
-void rotary_table(Pool& pool, Rows<const float> positions, const float* frequencies, const int32_t* axes, Rows<float> table);
+void rotary_table(Pool& pool, Rows<const float> positions, const float* frequencies, const int32_t* axes,
+                  Rows<float> table);
 void rotate(Pool& pool, Heads x, Rows<const float> table);
 
 // ---- attention.cpp
@@ -99,7 +102,8 @@ struct Sequences {
 void store_kv(Pool& pool, Heads keys, Heads values, const int32_t* slots, const Cache& cache);
 void paged_attention(Pool& pool, Heads queries, const Cache& cache, const Sequences& sequences, float scale, Heads out);
 // Every row attends to all rows of its segment, starts[s] to starts[s + 1].
-void attention(Pool& pool, Heads queries, Heads keys, Heads values, const int32_t* starts, int64_t segments, float scale, Heads out);
+void attention(Pool& pool, Heads queries, Heads keys, Heads values, const int32_t* starts, int64_t segments,
+               float scale, Heads out);
 
 // ---- sample.cpp
 

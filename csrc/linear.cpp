@@ -10,12 +10,13 @@ int32_t* column_of(const Matrix& matrix, int64_t output) {
 }
 
 template <class Word>
-void multiply_all(Pool& pool, Rows<const float> x, const Matrix& matrix, Activation activation, bool accumulate, Rows<float> out) {
+void multiply_all(Pool& pool, Rows<const float> x, const Matrix& matrix, Activation activation, bool accumulate,
+                  Rows<float> out) {
   const Product<Word> product{operand_of<Word>(pool, x), matrix, activation, accumulate, out};
   const int64_t rows = x.count, panels = matrix.panels();
   const int64_t block = round_up(ceil_div(rows, ceil_div(rows, kBlockRows)), kTileRows);
   pool.run(ceil_div(rows, block) * panels, panel_grain(matrix), [&](int64_t begin, int64_t end, int) {
-    for (int64_t task = begin; task < end; ++task) {
+    for (int64_t task = begin; task < end && !pool.skipping; ++task) {
       const int64_t first = task / panels * block;
       product.run(first, std::min(block, rows - first), task % panels);
     }
@@ -49,18 +50,22 @@ template void pack(Pool&, Rows<const Half>, const Matrix&, int64_t, int64_t);
 template void pack(Pool&, Rows<const BFloat>, const Matrix&, int64_t, int64_t);
 
 void embed(Pool& pool, const Matrix& table, const int32_t* ids, Rows<float> out) {
-  for (int64_t row = 0; row < out.count; ++row) require(ids[row] >= 0 && ids[row] < table.outputs, "embed: id outside the table");
+  for (int64_t row = 0; row < out.count; ++row)
+    require(ids[row] >= 0 && ids[row] < table.outputs, "embed: id outside the table");
   pool.run(out.count, row_grain(out.width), [&](int64_t begin, int64_t end, int) {
     for (int64_t row = begin; row < end; ++row) {
       const int32_t* column = column_of(table, ids[row]);
       for (int64_t i = 0; i < out.width; ++i)
-        out[row][i] = table.integer ? read<int16_t>(reinterpret_cast<const char*>(column + i / 2 * kPanel) + i % 2 * 2) * table.scales[ids[row]]
-                                    : read<float>(column + i * kPanel);
+        out[row][i] = table.integer
+                          ? read<int16_t>(reinterpret_cast<const char*>(column + i / 2 * kPanel) + i % 2 * 2) *
+                                table.scales[ids[row]]
+                          : read<float>(column + i * kPanel);
     }
   });
 }
 
-void linear(Pool& pool, Rows<const float> x, const Matrix& matrix, Activation activation, bool accumulate, Rows<float> out) {
+void linear(Pool& pool, Rows<const float> x, const Matrix& matrix, Activation activation, bool accumulate,
+            Rows<float> out) {
   if (x.count == 0) return;
   (matrix.integer ? multiply_all<int32_t> : multiply_all<float>)(pool, x, matrix, activation, accumulate, out);
 }

@@ -32,7 +32,8 @@ void normalise(const float* x, int64_t count, const float* weight, const float* 
 void norm(Pool& pool, Heads x, const float* weight, const float* bias, float eps, Heads out) {
   pool.run(x.rows, row_grain(x.heads * x.dim), [&](int64_t begin, int64_t end, int) {
     for (int64_t row = begin; row < end; ++row)
-      for (int64_t head = 0; head < x.heads; ++head) normalise(x.at(row, head), x.dim, weight, bias, eps, out.at(row, head));
+      for (int64_t head = 0; head < x.heads; ++head)
+        normalise(x.at(row, head), x.dim, weight, bias, eps, out.at(row, head));
   });
 }
 

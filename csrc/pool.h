@@ -47,9 +47,14 @@ class Pool {
     if (tasks <= 0) return;
     if (tasks <= grain || threads_ == 1) return body(0, tasks, 0);
     body_ = &body;
-    call_ = [](const void* f, int64_t begin, int64_t end, int thread) { (*static_cast<const Body*>(f))(begin, end, thread); };
+    call_ = [](const void* f, int64_t begin, int64_t end, int thread) {
+      (*static_cast<const Body*>(f))(begin, end, thread);
+    };
     share(tasks, grain);
   }
+
+  // While it is set, the long kernels leave their remaining tasks undone. Any thread may set it.
+  std::atomic<bool> skipping{false};
 
   Scratch operands;  // inputs rearranged for one kernel call
   Scratch work;      // intermediate results of one kernel call

@@ -72,12 +72,14 @@ struct Product {
     for (int64_t tile = 0, row = 0; tile < tiles; ++tile) {
       const int64_t height = ceil_div(count - row, tiles - tile);
       with_height(height, [&](auto rows) {
-        multiply<rows()>(x.rows[first + row], x.rows.stride, words, depth, ahead + tile * depth * step, step, sums + row * kPanel);
+        multiply<rows()>(x.rows[first + row], x.rows.stride, words, depth, ahead + tile * depth * step, step,
+                         sums + row * kPanel);
       });
       row += height;
     }
     for (int column = 0; column < kPanel; column += kLanes) {
-      const Vec scale = load(matrix.scales + index * kPanel + column), bias = load(matrix.bias + index * kPanel + column);
+      const Vec scale = load(matrix.scales + index * kPanel + column),
+                bias = load(matrix.bias + index * kPanel + column);
       for (int64_t row = 0; row < count; ++row) {
         float* at = sums + row * kPanel + column;
         store(at, multiply_add(load(at) * scale, splat(x.scales ? x.scales[first + row] : 1.f), bias));

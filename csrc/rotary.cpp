@@ -4,7 +4,8 @@
 
 namespace MIRADA_ISA {
 
-void rotary_table(Pool& pool, Rows<const float> positions, const float* frequencies, const int32_t* axes, Rows<float> table) {
+void rotary_table(Pool& pool, Rows<const float> positions, const float* frequencies, const int32_t* axes,
+                  Rows<float> table) {
   const int64_t half = table.width / 2;
   for (int64_t i = 0; i < half; ++i) require(axes[i] >= 0 && axes[i] < positions.count, "rotary_table: no such axis");
   pool.run(table.count, row_grain(16 * half), [&](int64_t begin, int64_t end, int) {

@@ -26,7 +26,8 @@ double mass_from(const float* weights, int64_t count, float least) {
 float cutoff(const float* weights, int64_t count, int64_t top_k, double top_p, float min_p, float* candidates) {
   float least = min_p;
   if (top_k > 0 && top_k < count)
-    least = std::max(least, std::partial_sort_copy(weights, weights + count, candidates, candidates + top_k, std::greater<>())[-1]);
+    least = std::max(
+        least, std::partial_sort_copy(weights, weights + count, candidates, candidates + top_k, std::greater<>())[-1]);
   if (top_p < 1) {
     const double mass = mass_from(weights, count, least);
     // All weights under this one together weigh less than what top_p leaves out, so they need no sorting.
@@ -40,7 +41,8 @@ float cutoff(const float* weights, int64_t count, int64_t top_k, double top_p, f
 }
 
 int64_t draw(const float* logits, int64_t count, const double* settings, float* buffer) {
-  const double temperature = settings[0], top_k = settings[1], top_p = settings[2], min_p = settings[3], uniform = settings[4];
+  const double temperature = settings[0], top_k = settings[1], top_p = settings[2], min_p = settings[3],
+               uniform = settings[4];
   const float top = largest(logits, count);
   const int64_t best = (std::find(logits, logits + count, top) - logits) % count;
   if (temperature <= 0) return best;

@@ -12,8 +12,11 @@ import pytest
 
 from mirada import LLM, AsyncLLM, SamplingParams
 from mirada.core.errors import EngineStoppedError, RequestError
+from mirada.engine import feed
 from mirada.engine import llm as llm_module
 from mirada.families.smolvlm.model import SmolVlm
+from mirada.layers.vision import VisionBlock
+from mirada.ops.cpu import CpuOps
 from mirada.runner import encoder
 from mirada.runner.runner import Runner
 from tests.driving import collect, metric, noise, with_images
@@ -91,6 +94,7 @@ def test_abort_while_queued_and_while_encoding(tiny_smolvlm, stuck_encoder):
         await llm.abort("unknown")
         assert len(tokens(await collect(llm.generate("a", SHORT, "queued")))[-1]) == 6
         assert stuck_encoder.dropped.is_set()
+        await llm.reset_mm_cache()  # which alone may still hold them
         assert pixels() is None
 
     with AsyncLLM(tiny_smolvlm, max_num_seqs=1) as llm:
@@ -214,6 +218,7 @@ def test_a_list_with_more_media_than_memory_takes_its_turn(tiny_smolvlm, before_
     with LLM(tiny_smolvlm) as llm:
         expected = tokens(llm.generate(prompts, SHORT))
         monkeypatch.setattr(llm_module, "HELD_MEDIA_BYTES", 1)
+        monkeypatch.setattr(feed, "HELD_MEDIA_BYTES", 1)
         before_steps(lambda step: widths.append(len(step.chunks)))
         assert tokens(llm.generate(prompts, SHORT)) == expected
     assert max(widths) == 1
@@ -250,7 +255,7 @@ def test_the_thread_the_weights_and_the_cache_are_freed(tiny_smolvlm, way):
     llm = LLM(tiny_smolvlm)
     outputs = llm.generate(PHOTO, SHORT)
     thread, runner = llm._loop._thread, llm._loop._runner
-    held = [weakref.ref(part) for part in (runner, runner._decoder, runner._caches[0], runner._encoder._model)]
+    held = [weakref.ref(part) for part in (runner, runner._decoder, runner._caches[0], runner.encoder._model)]
     del runner
     if way == "close":
         llm.close()
@@ -260,3 +265,43 @@ def test_the_thread_the_weights_and_the_cache_are_freed(tiny_smolvlm, way):
     assert not thread.is_alive()
     assert [part() for part in held] == [None] * 4
     assert outputs[0].finished  # what the user keeps holds none of them
+
+
+def test_an_abort_cuts_into_an_encoder_layer_unless_another_request_needs_it(tiny_smolvlm, monkeypatch):
+    inside, cut, go_on, set_skipping = threading.Event(), threading.Event(), threading.Event(), CpuOps.set_skipping
+    block = VisionBlock.__call__
+
+    def long_layer(*arguments):
+        inside.set()
+        go_on.wait()
+        return block(*arguments)
+
+    def skipping(ops, on):
+        set_skipping(ops, on)
+        if on:
+            cut.set(), go_on.set()
+
+    async def run(llm):
+        expected = tokens(await collect(llm.generate(PHOTO, SHORT, stream=False)))
+        await llm.reset_mm_cache(), await llm.reset_prefix_cache()
+        monkeypatch.setattr(VisionBlock, "__call__", long_layer)
+        monkeypatch.setattr(CpuOps, "set_skipping", skipping)
+        both = threading.Event()
+        llm._loop._commands.put(both.wait)
+        tasks = [asyncio.create_task(collect(llm.generate(PHOTO, SHORT, name))) for name in "ab"]
+        await until(lambda: len(llm._loop._waiters) == 2)
+        both.set()
+        await until(inside.is_set)
+        await llm.abort("a")
+        assert not cut.is_set()
+        await llm.abort("b")
+        assert cut.is_set()
+        assert [outputs[-1].outputs[0].finish_reason for outputs in await asyncio.gather(*tasks)] == ["abort"] * 2
+        # What the cut layer left behind is not kept.
+        assert tokens(await collect(llm.generate(PHOTO, SHORT, stream=False))) == expected
+
+    with AsyncLLM(tiny_smolvlm) as llm:
+        try:
+            asyncio.run(run(llm))
+        finally:
+            go_on.set()

@@ -607,3 +607,13 @@ def test_unknown_kernels_and_devices_are_refused(monkeypatch):
     monkeypatch.setenv("MIRADA_KERNELS", "avx9")
     with pytest.raises(SettingError, match=r"MIRADA_KERNELS must be one of .*generic, reference, not 'avx9'"):
         select_ops(Settings(device="cpu"))
+
+
+def test_skipping_leaves_a_product_undone(ops):
+    x, matrix, target = torch.randn(200, 64), ops.pack([projection(64, 64)]), torch.zeros(200, 64)
+    ops.set_skipping(True)
+    try:
+        assert not ops.linear(x, matrix, add_to=target).any()
+    finally:
+        ops.set_skipping(False)
+    assert ops.linear(x, matrix, add_to=target).all()

@@ -5,12 +5,12 @@ import logging
 import queue
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future
 from typing import TypeVar
 
 from mirada.core.errors import EngineStoppedError, MiradaError, RequestError
-from mirada.core.media import Encoded
+from mirada.core.media import Encoded, Unit
 from mirada.core.prompt import Floats
 from mirada.core.step import Step, StepResult
 from mirada.engine.completion import Completion
@@ -29,7 +29,9 @@ class StepLoop:
         """`keep` is given each unit's output as it is made."""
         self.scheduler = scheduler
         self.counts: Counter[str] = Counter()
-        self._runner, self._keep, self._outputs = runner, keep, runner.outputs
+        self._runner, self._keep, self._outputs = runner, keep, runner.encoder.outputs
+        self._interrupt_encoder: Callable[[], None] = runner.encoder.interrupt
+        self._encoding_for: Collection[Request] = ()
         self._commands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._lock = threading.RLock()  # a finaliser may call stop() at any point
         self._stop_reason: str | None = None
@@ -56,7 +58,10 @@ class StepLoop:
 
     def abort(self, request: Request) -> None:
         """Does nothing if the request has already ended."""
+        request.abandoned = True
         self._commands.put(lambda: self._end(request, None))
+        if request in (waiting := self._encoding_for) and all(other.abandoned for other in waiting):
+            self._interrupt_encoder()
 
     def call(self, function: Callable[[], T]) -> T:
         """Runs `function` between two steps, and waits for its result."""
@@ -73,6 +78,7 @@ class StepLoop:
         with self._lock:
             self._stop_reason = self._stop_reason or "the engine is closed"
         self._commands.put(lambda: None)
+        self._interrupt_encoder()
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
@@ -105,6 +111,7 @@ class StepLoop:
             waiters, self._waiters = self._waiters, set()
         del self._runner  # the weights and the KV cache go with it
         self._outputs.clear()
+        self._interrupt_encoder = lambda: None
         for waiter in waiters:
             with contextlib.suppress(Exception):
                 waiter(EngineStoppedError(self._stop_reason))
@@ -115,9 +122,11 @@ class StepLoop:
             wait = False
 
     def _execute(self, step: Step) -> None:
+        waiting = {unit: self._requests(step.waiting.get(unit.key, ())) for unit in step.encode}
+        self._encoding_for = {request for requests in waiting.values() for request in requests}
         result = self._runner.run(step)  # an empty step too: it drops an encoding that nobody wants any more
         failures = self.scheduler.update(step, result)
-        self._account(step, result)
+        self._account(step, result, waiting)
         changed: dict[Request, None] = {}
         for chunk, outcome in zip(step.chunks, result.chunks, strict=True):
             request, completion = self._scheduled[chunk.sequence]
@@ -139,15 +148,14 @@ class StepLoop:
         for request, reason in [(self._scheduled[s.id][0], why) for s, why in failures if s.id in self._scheduled]:
             self._end(request, RequestError(f"the media could not be encoded: {reason}"))
 
-    def _account(self, step: Step, result: StepResult) -> None:
+    def _account(self, step: Step, result: StepResult, waiting: dict[Unit, list[Request]]) -> None:
         """An encoder call is shared out by tokens, and a unit's part among the requests that wait for it."""
-        for request in {self._scheduled[chunk.sequence][0] for chunk in step.chunks}:
+        for request in self._requests(chunk.sequence for chunk in step.chunks):
             if not request.timings.answering:
                 request.timings.prefill += result.decoder_seconds
         served: set[Request] = set()
         tokens = sum(unit.tokens for unit in step.encode)
-        for unit in step.encode:
-            requests = list(dict.fromkeys(self._scheduled[number][0] for number in step.waiting.get(unit.key, ())))
+        for unit, requests in waiting.items():
             for request in requests:
                 request.timings.encoder += result.encoder_seconds * unit.tokens / tokens / len(requests)
             if unit.key in result.encoded:
@@ -158,6 +166,9 @@ class StepLoop:
                     self._keep(unit.key, self._runner.export(unit.key))
         for request in served:
             request.timings.encoder_calls += 1
+
+    def _requests(self, sequences: Iterable[int]) -> list[Request]:
+        return list(dict.fromkeys(self._scheduled[number][0] for number in sequences))
 
     def _add(self, requests: Sequence[Request]) -> None:
         for request in requests:

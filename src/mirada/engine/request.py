@@ -25,6 +25,7 @@ class Request:
     timings: Timings
     units_encoded: Counter[int] = field(default_factory=Counter)
     """By item."""
+    abandoned: bool = False
 
     @property
     def finished(self) -> bool:

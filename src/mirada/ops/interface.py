@@ -91,6 +91,9 @@ class Ops(ABC):
     def claim_thread(self) -> None:  # noqa: B027
         """Called once, on the thread that will run the steps."""
 
+    def set_skipping(self, skipping: bool) -> None:  # noqa: B027
+        """From any thread. While it is on, operations may return early and leave nonsense, also the one under way."""
+
     # ---- Computing
 
     @abstractmethod

@@ -1,24 +1,29 @@
 """Runs the encoder a slice of time at a time, and keeps its output for as long as the scheduler says."""
 
 import logging
+import threading
 import time
 from collections.abc import Generator
 
 from mirada.core.media import Encoded, Unit
 from mirada.core.step import Step, StepResult
 from mirada.layers.model import Model
+from mirada.ops.interface import Ops
 
 logger = logging.getLogger(__name__)
 
 SLICE_SECONDS = 0.02  # after this, the encoder gives way to the streams at the end of its current layer
 
-_Job = Generator[None, None, dict[bytes, Encoded | str]]
-"""Ends with each unit's output, or the reason why it has none."""
+_Outcomes = dict[bytes, Encoded | str]
+"""Each unit's output, or the reason why it has none."""
+_Job = Generator[None, None, _Outcomes]
 
 
 class EncoderRunner:
-    def __init__(self, model: Model) -> None:
-        self._model = model
+    def __init__(self, ops: Ops, model: Model) -> None:
+        self._ops, self._model = ops, model
+        self._lock = threading.RLock()  # a finaliser may interrupt at any point
+        self._running = self._interrupted = False
         self._units: list[Unit] = []
         self._job: _Job | None = None
         self.outputs: dict[bytes, Encoded] = {}
@@ -30,22 +35,43 @@ class EncoderRunner:
             self._units, self._job = step.encode, None
         if not self._units:
             return
-        deadline = time.monotonic() + SLICE_SECONDS
         self._job = self._job or self._encode(self._units)
+        with self._lock:
+            self._running = True
         try:
-            next(self._job)
-            while time.monotonic() < deadline:
-                next(self._job)
-        except StopIteration as finished:
+            outcomes = self._slice(self._job)
+        finally:
+            with self._lock:
+                spoilt, self._running, self._interrupted = self._interrupted, False, False
+                self._ops.set_skipping(False)
+        if spoilt or outcomes is not None:
             self._units, self._job = [], None
-            for key, outcome in finished.value.items():
-                if isinstance(outcome, str):
-                    result.failed[key] = outcome
-                else:
-                    self.outputs[key], result.encoded[key] = outcome, outcome.nbytes
+        for key, outcome in (outcomes or {}).items() if not spoilt else ():
+            if isinstance(outcome, str):
+                result.failed[key] = outcome
+            else:
+                self.outputs[key], result.encoded[key] = outcome, outcome.nbytes
+
+    def interrupt(self) -> None:
+        """From any thread: gives up the layer under way, which can take minutes. Units still wanted start again."""
+        with self._lock:
+            if self._running:
+                self._interrupted = True
+                self._ops.set_skipping(True)
+
+    def _slice(self, job: _Job) -> _Outcomes | None:
+        deadline = time.monotonic() + SLICE_SECONDS
+        try:
+            next(job)
+            while time.monotonic() < deadline:
+                next(job)
+        except StopIteration as finished:
+            outcomes: _Outcomes = finished.value
+            return outcomes
+        return None
 
     def _encode(self, units: list[Unit]) -> _Job:
-        outcomes: dict[bytes, Encoded | str] = {}
+        outcomes: _Outcomes = {}
         try:
             encoded, start = (yield from self._model.encode(units)), 0
             for unit in units:

@@ -9,7 +9,6 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from mirada.core.media import Encoded
 from mirada.core.step import Chunk, ChunkResult, Step, StepResult
 from mirada.layers.model import Model
 from mirada.ops.interface import Batch, Ops
@@ -24,7 +23,7 @@ SCORED_ROWS = 32  # prompt tokens scored at once; each takes a row of logits
 class Runner:
     def __init__(self, ops: Ops, model: Model, budgets: Budgets, context: int, eager: bool) -> None:
         self.ops, self._decoder = ops, model.decoder
-        self._encoder = EncoderRunner(model)
+        self.encoder = EncoderRunner(ops, model)
         self._caches = [ops.new_cache(kind, budgets.blocks * budgets.block_size) for kind in self._decoder.cache_kinds]
         config, size = self._decoder.config, budgets.block_size
         blocks, axes = min(budgets.blocks, math.ceil(context / size)), 1 + max(config.rotary.axes)
@@ -37,7 +36,7 @@ class Runner:
     def run(self, step: Step) -> StepResult:
         result = StepResult([ChunkResult() for _ in step.chunks])
         started = time.perf_counter()
-        self._encoder.run(step, result)
+        self.encoder.run(step, result)
         result.encoder_seconds = time.perf_counter() - started
         if step.chunks:
             token_ids, batch = self._buffers.fill(step.chunks)
@@ -46,13 +45,9 @@ class Runner:
         result.decoder_seconds = time.perf_counter() - started - result.encoder_seconds
         return result
 
-    @property
-    def outputs(self) -> dict[bytes, Encoded]:
-        return self._encoder.outputs
-
     def export(self, key: bytes) -> npt.NDArray[np.float32]:
         """A unit's output as [parts, tokens, width], in main memory."""
-        return torch.stack(self.outputs[key].parts).float().cpu().numpy()
+        return torch.stack(self.encoder.outputs[key].parts).float().cpu().numpy()
 
     def _embed(self, token_ids: Tensor, chunks: list[Chunk]) -> tuple[Tensor, list[Tensor]]:
         """The decoder's input, and what media adds after its first layers: zeros in the rows of text."""
@@ -62,7 +57,7 @@ class Runner:
             for placement in chunk.placements:
                 first, last = max(placement.start, chunk.start), min(placement.end, chunk.end)
                 to_unit, to_row = placement.offset - placement.start, row - chunk.start
-                encoded = placement.unit.encoded or self._encoder.outputs[placement.unit.key]
+                encoded = placement.unit.encoded or self.encoder.outputs[placement.unit.key]
                 additions += [torch.zeros_like(x) for _ in encoded.additions[len(additions) :]]
                 for target, part in zip((x, *additions), encoded.parts, strict=False):
                     target[first + to_row : last + to_row] = torch.as_tensor(part[first + to_unit : last + to_unit])

@@ -105,6 +105,9 @@ class CpuOps(Ops):
         restore.start()
         restore.join()
 
+    def set_skipping(self, skipping: bool) -> None:
+        self._kernels.set_skipping(skipping)
+
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
         out = self._empty((ids.shape[0], cast(Any, table).inputs))
         self._run(self._kernels.embed, table, ids, out)
