@@ -1,5 +1,7 @@
 """Small things that the tests of the engine share."""
 
+import io
+
 import numpy as np
 from PIL import Image
 
@@ -7,6 +9,17 @@ from PIL import Image
 def noise(seed, width=48, height=48):
     """For the tiny SmolVLM, a square picture is five units of nine tokens."""
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8))
+
+
+def png(picture):
+    file = io.BytesIO()
+    picture.save(file, "PNG")
+    return file.getvalue()
+
+
+def scores(output):
+    """Every logprob of the first answer."""
+    return [{token: value.logprob for token, value in entry.items()} for entry in output.outputs[0].logprobs]
 
 
 def with_images(text, *images, **keys):

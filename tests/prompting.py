@@ -5,13 +5,9 @@ import functools
 import numpy as np
 import transformers
 
-from mirada.checkpoint.files import Checkpoint
 from mirada.core.settings import Settings
-from mirada.families.registry import family_of
-from mirada.prompt.builder import PromptBuilder
 from mirada.prompt.draft import Room
-from mirada.prompt.template import template_source
-from mirada.prompt.tokenizer import Tokenizer
+from mirada.prompt.frontend import Frontend
 from tests import tiny
 from tests.clips import SIZE, numbered
 
@@ -27,12 +23,9 @@ def tiny_folder(name, tmp_path_factory):
 
 @functools.cache
 def builder(folder):
-    checkpoint = Checkpoint(str(folder))
-    layout, tokenizer = (
-        family_of(checkpoint).load_layout(checkpoint),
-        Tokenizer(checkpoint, template_source(checkpoint)),
-    )
-    return PromptBuilder(layout, tokenizer, Room(100_000, 100_000), Settings())
+    prompts = Frontend(str(folder), Settings()).prompts
+    prompts.room = Room(100_000, 100_000)
+    return prompts
 
 
 @functools.cache

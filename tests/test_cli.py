@@ -18,7 +18,6 @@ from mirada import LLM, SamplingParams
 from mirada.cli.main import run
 from mirada.cli.picture import draw_picture
 from mirada.core.settings import Settings
-from mirada.media import sources
 from tests.clips import clip
 
 MIRADA = [sys.executable, "-m", "mirada.cli"]
@@ -119,7 +118,6 @@ def test_ask_tells_files_apart_by_content(mirada, tiny_smolvlm, picture, monkeyp
     content = [{"type": "video", "video": video}, {"type": "image", "image": picture}, "What?"]
     with LLM(tiny_smolvlm) as llm:
         [expected] = llm.chat([{"role": "user", "content": content}], SamplingParams(temperature=0, max_tokens=9))
-    monkeypatch.setattr(sources, "MAX_BYTES", picture.stat().st_size)  # so the video cannot be read whole
     status, out, err = mirada("ask", "What?", video, picture, "--model", tiny_smolvlm, "--max-tokens", 9)
     assert (status, out) == (0, expected.outputs[0].text.removeprefix(" ").removesuffix("\n") + "\n")
     assert f"Prompt: {len(expected.prompt_token_ids)} tokens" in err

@@ -6,6 +6,7 @@ import logging
 import os
 import secrets
 import threading
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ logger = logging.getLogger(__name__)
 VERSION = 1
 _MAGIC = b"mirada-cache-%d\n" % VERSION
 _NAMES = "[0-9a-f]" * 64 + "*"  # entries, and the temporary files that a killed writer leaves
+_ABANDONED_SECONDS = 600  # a younger temporary file may still be another process's
 
 Arrays = Mapping[str, npt.NDArray[Any]]
 
@@ -86,7 +88,8 @@ class DiskCache:
                 for path in self._folder.glob(_NAMES):
                     with contextlib.suppress(FileNotFoundError):
                         status = path.stat()
-                        entries.append((status.st_mtime_ns, status.st_size, path))
+                        if not path.suffix or time.time() - status.st_mtime > _ABANDONED_SECONDS:
+                            entries.append((status.st_mtime_ns, status.st_size, path))
                 excess = sum(length for _, length, _ in entries) + self._room - self._capacity
                 for _, length, path in sorted(entries):
                     if excess <= 0:

@@ -7,6 +7,7 @@ from typing import Any
 
 from mirada.core.checks import check_request as check
 from mirada.families.base import Layout
+from mirada.families.precomputed import DATA_NAMES
 from mirada.prompt.items import MediaInput
 from mirada.prompt.messages import require_modality
 from mirada.prompt.options import present
@@ -80,5 +81,5 @@ def _has_metadata(items: Sequence[Any]) -> bool:
     if len(items) != 2 or items[0] is None or isinstance(items[0], str | Mapping):
         return False
     if isinstance(items[1], Mapping):
-        return not any(word in str(key) for key in items[1] for word in ("pixel_values", "embeds", "features"))
+        return DATA_NAMES.isdisjoint(items[1])
     return items[1] is None and isinstance(items, tuple)

@@ -68,7 +68,7 @@ def _sampling(fields: dict[str, Any], defaults: SamplingParams) -> SamplingParam
     given = {name: fields[name] for name in _SAMPLING if name in fields}
     if "max_completion_tokens" in fields:
         check.integer("max_completion_tokens", fields["max_completion_tokens"], 1)
-    given["max_tokens"] = fields.get("max_completion_tokens", fields.get("max_tokens"))
+    given["max_tokens"] = fields.get("max_completion_tokens", fields.get("max_tokens", defaults.max_tokens))
     alternatives = fields.get("top_logprobs", 0)
     check.integer("top_logprobs", alternatives, 0, MAX_LOGPROBS)
     if alternatives and not fields.get("logprobs"):
