@@ -124,7 +124,7 @@ def test_a_config_that_would_be_run_wrongly_is_refused(name, overrides, key, bui
         LLM(built(name)[0], hf_overrides=overrides)
 
 
-@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl"])
+@pytest.mark.parametrize("name", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"])
 @pytest.mark.parametrize(
     "setting", [{"image_mean": [0.1] * 3}, {"image_std": [0.1] * 3}, {"resample": 2}, {"cap_pixels_per_frame": True}]
 )

@@ -74,12 +74,16 @@ def draw_options(draw, total):
     return draw.choice(sampling) | draw.choice(sizes)
 
 
-def as_the_reference_takes(options, folder, monkeypatch):
-    """Qwen3-VL's reads its frame limit from itself, and knows pixel bounds only as a size."""
+def as_the_reference_takes(options, folder, count, monkeypatch):
+    """Qwen3-VL's reads its frame limit from itself, and knows pixel bounds only as a size for all frames."""
     options = {"do_sample_frames": True, "fps": None if "num_frames" in options else 2, **options}
     monkeypatch.setattr(processor(folder).video_processor, "max_frames", options.pop("max_frames", 768))
     if "max_pixels" in options:
-        options["size"] = {"shortest_edge": options.pop("min_pixels"), "longest_edge": options.pop("max_pixels")}
+        least, most = options.pop("min_pixels"), options.pop("max_pixels")
+        if "qwen3" in folder.name:
+            total = processor(folder).video_processor.size.longest_edge
+            least, most = least * count, min(most * count, total)
+        options["size"] = {"shortest_edge": least, "longest_edge": most}
     return options
 
 
@@ -88,12 +92,12 @@ def test_frames_sizes_and_ids_equal_the_references(qwen, monkeypatch):
     for case in range(40):
         total, rate = int(2 * 60 ** draw.random()), draw.choice(RATES)
         pixels, options = frames(total, (2 * draw.randint(8, 70), 2 * draw.randint(8, 50))), draw_options(draw, total)
-        theirs = reference_video(pixels, float(rate), **as_the_reference_takes(options, qwen, monkeypatch))
-        expected = processor(qwen)(text=[f"a{VIDEO}b"], **theirs)
-        indices = [int(index) for index in expected["video_metadata"][0].frames_indices]
         given = (pixels, {"fps": float(rate), "do_sample_frames": True})
         video = given if case % 2 else clip(list(map(Image.fromarray, pixels)), rate)
         prompt, where = builder(qwen).build(with_video(video, f"a{VIDEO}b", **options)), (case, total, rate, options)
+        taken = as_the_reference_takes(options, qwen, len(seen(prompt)), monkeypatch)
+        expected = processor(qwen)(text=[f"a{VIDEO}b"], **reference_video(pixels, float(rate), **taken))
+        indices = [int(index) for index in expected["video_metadata"][0].frames_indices]
         assert seen(prompt) == indices + indices[-1:] * (len(indices) % 2), where
         assert grid(prompt.media[0], patch) == expected["video_grid_thw"][0].tolist(), where
         assert prompt.token_ids == list(expected["input_ids"][0]), where
@@ -182,6 +186,59 @@ def test_picked_frames_keep_their_times(qwen3, llm):
     assert labels(qwen3, builder(qwen3).build(with_video(ends_at_once, fps=2))) == ["1.0"]
 
 
+@pytest.mark.parametrize(
+    ("indices", "options", "numbers"),
+    [
+        (range(0, 120, 15), {"fps": 2}, range(8)),
+        (range(0, 105, 15), {"fps": 2}, [*range(7), 6]),
+        (range(0, 120, 15), {"fps": 1}, [0, 2, 4, 6]),
+        ([0, 1, 2, 3, 4, 8000], {"fps": 2}, range(6)),
+        ([0, 1, 2, 3, 4, 8000], {"num_frames": 4}, [0, 3, 4, 5]),
+    ],
+)
+def test_frames_picked_from_a_part_or_unevenly_are_never_repeated(llm, indices, options, numbers):
+    video = (frames(len(indices)), {"fps": 30, "frames_indices": list(indices), "total_num_frames": 9000})
+    [item] = llm.generate(with_video(video, **options), ONE)[0].media
+    assert item["timestamps"] == pytest.approx([indices[number] / 30 for number in numbers], abs=1e-3)
+    assert bool(item["warnings"]) == (len(numbers) < len(indices))
+
+
+def test_qwen3s_pixel_bounds_are_for_each_frame_within_the_total(qwen3):
+    def size(**options):
+        return builder(qwen3).build(with_video((frames(16, (128, 64)), {"fps": 2}), **options)).media[0].size
+
+    roomy, tight = {"longest_edge": 10**7, "shortest_edge": 1}, {"longest_edge": 16 * 64 * 32}
+    assert size(size=roomy, max_pixels=128 * 64) == (128, 64)
+    assert size(size=roomy, max_pixels=64 * 32) == (64, 32)
+    assert size(size=roomy, min_pixels=256 * 128) == (256, 128)
+    assert size(size=tight, max_pixels=128 * 64) == size(size=tight, min_pixels=128 * 64) == (64, 32)
+
+
+def test_sizes_are_kept_without_resizing(qwen, tmp_path):
+    patch, options = processor(qwen).image_processor.patch_size, {"do_resize": False, "max_pixels": 1000}
+    size = (8 * patch, 4 * patch)
+    expected = processor(qwen)(text=[IMAGE], images=[noise(0, *size)], do_resize=False)
+    prompt = builder(qwen).build(with_images(IMAGE, noise(0, *size), mm_processor_kwargs=options))
+    assert prompt.token_ids == list(expected["input_ids"][0])
+    assert (
+        builder(qwen).build(with_video(clip(list(map(Image.fromarray, frames(2, size)))), **options)).media[0].size
+        == size
+    )
+    folder = shutil.copytree(qwen, tmp_path / "model")
+    tiny.edit_json(folder / "processor_config.json", lambda values: values["video_processor"].update(do_resize=False))
+    with pytest.raises(RequestError, match="do_resize must be true for 50x40 pixels"):
+        builder(folder).build(with_video((frames(2, (50, 40)), {"fps": 1})))
+
+
+def test_rates_in_a_list(qwen3):
+    def count(**options):
+        return len(builder(qwen3).build(with_video(clip(40, 10), **options)).media[0].timestamps)
+
+    assert (count(fps=[]), count(fps=[3.0]), count(fps=[3, 3.0])) == (count(), 12, 12)
+    with pytest.raises(RequestError, match="fps must be one rate for all videos"):
+        count(fps=[1, 2])
+
+
 def test_a_damaged_tail_is_planned_again_with_a_warning(qwen):
     text = f"{IMAGE}a{VIDEO}b"
     damaged, short = (
@@ -208,14 +265,17 @@ def test_the_nearest_option_wins(qwen3, tmp_path):
         assert count(llm, mm_processor_kwargs={"fps": 1}) == 10
         assert count(llm, media_io_kwargs={"video": {"fps": 2, "num_frames": 12}}) == 12
     with LLM(folder, media_io_kwargs={"video": {"num_frames": 4}}, mm_processor_kwargs={"fps": 0.8}) as llm:
-        assert count(llm) == 8
+        assert count(llm) == 4
+        assert count(llm, mm_processor_kwargs={"max_frames": 20}) == 8
         request = {"media_io_kwargs": {"video": {"num_frames": 12}}}
         assert count(llm, **request) == 12
+        request["mm_processor_kwargs"] = {"fps": 1}
+        assert count(llm, **request) == 10
         request["mm_processor_kwargs"] = {"fps": 1.4}
-        assert count(llm, **request) == 14
+        assert count(llm, **request) == 12
         assert count(llm, {"num_frames": 16}, **request) == 16
         assert count(llm, {"max_frames": 10}, **request) == 10
-        assert count(llm, {"fps": 2}, mm_processor_kwargs={"do_sample_frames": False}) == 20
+        assert count(llm, {"fps": 2, "max_frames": 30}, mm_processor_kwargs={"do_sample_frames": False}) == 20
 
 
 def test_pixel_bounds_of_a_request_and_a_part(llm):

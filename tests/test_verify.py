@@ -15,7 +15,7 @@ from mirada.core.media import Size
 from mirada.families.qwen2_5_vl.layout import Qwen25VlLayout
 from mirada.families.qwen2_vl.layout import Qwen2VlLayout
 from mirada.families.qwen3_vl.layout import Qwen3VlLayout
-from mirada.families.smolvlm.model import SmolVlm
+from mirada.families.smolvlm.layout import SmolVlmLayout
 from mirada.layers.decoder import Decoder
 from mirada.media.dummy import dummy_video
 from mirada.verify import run as verifier
@@ -118,7 +118,7 @@ def test_a_wrong_frame_size_fails(built, verify, monkeypatch):
 
 
 def test_what_cannot_be_compared_is_not_called_ok(built, verify, monkeypatch):
-    monkeypatch.setattr(SmolVlm, "video_as_images", None)
+    monkeypatch.setattr(SmolVlmLayout, "video_as_images", None)
     status, table, _ = verify(built("smolvlm"), "--limit-mm-per-prompt", '{"image": 1}')
     assert status == 0
     assert having(table, "result", "not compared") == PROMPTS[2:]

@@ -1,6 +1,7 @@
 """What shared code asks of a family before any weights are loaded."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from mirada.checkpoint.files import Checkpoint
@@ -10,9 +11,23 @@ from mirada.layers.config import DecoderConfig
 from mirada.media.image import Picture
 
 
+class PlainPlaceholder(str):
+    """One that is none of the model's tokens, and so is ordinary text in a prompt that has no such item."""
+
+
 class PlacedItem(NamedTuple):
     plan: MediaPlan
     placements: Sequence[Placement]
+
+
+@dataclass(frozen=True)
+class VideoAsImages:
+    """The message that stands for a video where the reference takes none: each frame an image, after a label."""
+
+    label: Callable[[float], str]
+    """From the frame's time in seconds."""
+    options: Mapping[str, Any]
+    """The processor's."""
 
 
 class Layout:
@@ -37,6 +52,8 @@ class Layout:
     """The encoder's embeddings, and one more for each of its additions."""
     precomputed: ClassVar[str | None] = None
     """`module:Class` of a `Precomputed`, if the family takes processed pixels and embeddings."""
+    video_as_images: ClassVar[VideoAsImages | None] = None
+    """Only `mirada verify` reads it."""
 
     default_options: Any = None
     """The checkpoint's processor settings, in a form of the family's own."""

@@ -8,6 +8,7 @@ from fractions import Fraction
 from typing import Any, Self
 
 import numpy as np
+import numpy.typing as npt
 
 from mirada.checkpoint.config import Config
 from mirada.core.checks import check_request as check
@@ -93,6 +94,26 @@ def _part_of(probe: VideoProbe, start: float, end: float) -> VideoProbe:
     return dataclasses.replace(probe, times=times, start=float(times[0]), duration=until)
 
 
+def _sample(probe: VideoProbe, options: FrameOptions, picker: Picker) -> npt.NDArray[np.intp]:
+    """In a file, a frame lasts until the next. Frames that were picked unevenly, or from a part of a clip, say
+    nothing of the time between and after them, so none stands in for another."""
+    times, total = probe.times, len(probe.times)
+    span = max(probe.duration - float(times[0]), _SHORTEST)
+    picked = probe.sampled is not False and np.abs(times - times[0] - np.arange(total) * span / total).max() > _JITTER
+    if picked:
+        span = min(span, float(times[-1] - times[0]) * total / (total - 1)) or span
+    rate = float(Fraction(total / span).limit_denominator(10**6))  # as stated, without the division's error
+    if picked and not options.num_frames and rate <= options.fps and total <= options.max_frames:
+        return np.arange(total)
+    step = span / total
+    moments = times[0] + np.asarray(picker(total, rate, options)) * step + min(_JITTER, step / 2)
+    indices: npt.NDArray[np.intp] = np.searchsorted(times, moments, side="right") - 1
+    if picked:  # a repeat moves on to the next frame, leaving enough for those after it
+        order = np.arange(len(indices))
+        indices = np.minimum(np.maximum.accumulate(indices - order), total - len(indices)) + order
+    return indices
+
+
 def choose_frames(probe: VideoProbe, options: FrameOptions, picker: Picker) -> Frames:
     """A file is sampled. Frames that are given one by one are all kept, unless the metadata or the user says so."""
     probe, sample = _part_of(probe, options.start, options.end), options.do_sample_frames
@@ -100,14 +121,12 @@ def choose_frames(probe: VideoProbe, options: FrameOptions, picker: Picker) -> F
         sample = options.asked if probe.sampled is None else not probe.sampled
     times, warnings = probe.times, probe.warnings
     if sample:
-        span = max(probe.duration - float(times[0]), _SHORTEST)
-        rate = float(Fraction(len(times) / span).limit_denominator(10**6))  # as stated, without the division's error
-        places = np.asarray(picker(len(times), rate, options))
-        if options.num_frames and options.num_frames != len(places):
-            warnings += (f"num_frames is {options.num_frames}, but {len(places)} frames are used",)
-        step = span / len(times)
-        moments = times[0] + places * step + min(_JITTER, step / 2)
-        times = times[np.searchsorted(times, moments, side="right") - 1]
+        times = times[_sample(probe, options, picker)]
+        if options.num_frames and options.num_frames != len(times):
+            warnings += (f"num_frames is {options.num_frames}, but {len(times)} frames are used",)
+        if options.do_sample_frames is None and probe.sampled is None and len(times) < len(probe.times):
+            used = f"{len(times)} of the {len(probe.times)} frames given are used"
+            warnings += (f"{used}, as fps or a frame count says; do_sample_frames=False keeps all",)
     elif options.asked:
         warnings += ("do_sample_frames is false, so all frames are used, whatever fps and the frame counts say",)
     if len(times) > MOST_FRAMES:

@@ -29,6 +29,10 @@ class Options:
     def over(self, mm_processor_kwargs: Any, media_io_kwargs: Any = None) -> "Options":
         """With those of the engine, of a request or of a part laid over these."""
         given, processor = present("mm_processor_kwargs", mm_processor_kwargs), self.processor
+        if isinstance(rates := given.get("fps"), list | tuple):  # qwen_vl_utils gives one for each video
+            same = all(isinstance(rate, int | float) and rate == rates[0] for rate in rates)
+            check.that(same, "fps", "one rate for all videos; a video's part can have its own", rates)
+            given = present("mm_processor_kwargs", given | {"fps": next(iter(rates), None)})
         budget = given.pop(BUDGET, self.budget)
         valid = budget is None or (budget >= 1 if is_int(budget) else isinstance(budget, str) and budget == "fit")
         check.that(valid, BUDGET, "a number of tokens or 'fit'", budget)
@@ -54,4 +58,6 @@ def _frame_options(media_io_kwargs: Any) -> dict[str, Any]:
             del frames[name]  # vLLM's way to leave the choice to the processor
     if "fps" in frames and "num_frames" in frames:  # in vLLM's reader, the smaller count wins
         frames["max_frames"] = frames.pop("num_frames")
+    elif "num_frames" in frames:  # it still caps a rate that is given to the processor
+        frames.setdefault("max_frames", frames["num_frames"])
     return frames

@@ -10,7 +10,7 @@ from mirada.core.outputs import Logprobs
 from mirada.core.prompt import Floats
 from mirada.core.sampling import MAX_LOGPROBS, SamplingParams
 from mirada.engine.llm import LLM
-from mirada.layers.model import VideoAsImages
+from mirada.families.base import VideoAsImages
 from mirada.prompt.inputs import Chat
 from mirada.verify.cases import Case
 

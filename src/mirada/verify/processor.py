@@ -10,9 +10,9 @@ from torch import Tensor
 
 from mirada.checkpoint.files import Checkpoint
 from mirada.core.media import MediaPlan, Pixels, Size
+from mirada.families.base import VideoAsImages
 from mirada.families.frames import FrameOptions
 from mirada.families.registry import family_of
-from mirada.layers.model import VideoAsImages
 from mirada.verify.cases import Case, Clip
 
 
@@ -30,7 +30,7 @@ class Processor:
             )
         self._options = options or {}
         self._video = getattr(self.processor, "video_processor", None)
-        self.as_images: VideoAsImages | None = family_of(checkpoint).model_class().video_as_images
+        self.as_images: VideoAsImages | None = family_of(checkpoint).load_layout(checkpoint).video_as_images
 
     def takes(self, case: Case) -> bool:
         return "video" not in case.modalities or bool(self.as_images or self._video)

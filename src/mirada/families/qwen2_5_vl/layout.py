@@ -5,27 +5,14 @@ import dataclasses
 import numpy as np
 
 from mirada.checkpoint.config import Config
-from mirada.checkpoint.files import Checkpoint
 from mirada.core.media import Size
 from mirada.families.frames import Frames
-from mirada.families.qwen2_vl.config import (
-    CLIP_MEAN,
-    CLIP_STD,
-    check_video_processor,
-    processors,
-    read_decoder,
-    read_patches,
-    read_tower,
-)
+from mirada.families.qwen2_vl.config import read_decoder, read_patches, read_tower
 from mirada.families.qwen2_vl.layout import Qwen2VlLayout
 from mirada.layers.config import ACTIVATIONS, MlpConfig
 
 
 class Qwen25VlLayout(Qwen2VlLayout):
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__(checkpoint)
-        check_video_processor(*processors(checkpoint), CLIP_MEAN, CLIP_STD)
-
     def read_config(self, config: Config, processor: Config) -> None:
         self.decoder = read_decoder(config)
         vision = config.section("vision_config")

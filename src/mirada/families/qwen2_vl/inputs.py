@@ -20,15 +20,17 @@ _SIZE_KEYS = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}  # ar
 class PixelBudget:
     min_pixels: int
     max_pixels: int
+    do_resize: bool = True
 
-    NAMES = ("min_pixels", "max_pixels", "size")
+    NAMES = ("min_pixels", "max_pixels", "size", "do_resize")
 
     @classmethod
     def read(cls, processor: Config, least: int, most: int) -> Self:
         size = processor.section("size")
         least = size.count("shortest_edge", size.count("min_pixels", least))
         most = size.count("longest_edge", size.count("max_pixels", most))
-        return cls(processor.count("min_pixels", least), processor.count("max_pixels", most))
+        least, most = processor.count("min_pixels", least), processor.count("max_pixels", most)
+        return cls(least, most, processor.flag("do_resize", True))
 
     def override(self, given: Mapping[str, Any]) -> Self:
         """Takes its own names from `given`. A bound that is given alone moves the other out of its way."""
@@ -39,14 +41,20 @@ class PixelBudget:
         changes |= {name: given[name] for name in _SIZE_KEYS.values() if name in given}
         for name, value in changes.items():
             check.integer(name, value, 1, 2**40)
-        budget = dataclasses.replace(self, **changes)
+        check.flag("do_resize", resize := given.get("do_resize", self.do_resize))
+        budget = dataclasses.replace(self, do_resize=resize, **changes)
         if budget.min_pixels <= budget.max_pixels or not changes:
             return budget
         check.that(len(changes) == 1, "min_pixels", f"at most max_pixels, {budget.max_pixels}", budget.min_pixels)
-        return type(self)(*[*changes.values()] * 2)
+        [bound] = changes.values()
+        return type(self)(bound, bound, resize)
 
     def fit(self, size: Size, step: int, frames: int = 1) -> Size:
         """The nearest multiples of `step` with about the same shape, and an area, times `frames`, within bounds."""
+        if not self.do_resize:
+            wanted = f"true for {size.width}x{size.height} pixels, whose sides are not multiples of {step}"
+            check.that(size.width % step == size.height % step == 0, "do_resize", wanted, False)
+            return size
         area, nearest = frames * size.height * size.width, [round(side / step) * step for side in size]
         if frames * math.prod(nearest) > self.max_pixels:
             shrink = math.sqrt(area / self.max_pixels)

@@ -43,16 +43,18 @@ class Qwen2VlLayout(Layout):
 
     video_pixels = (128 * 28 * 28, 768 * 28 * 28)
     """The reference's bounds where the checkpoint gives none."""
+    video_mean: ClassVar[list[float]] = qwen2_vl.CLIP_MEAN
+    video_std: ClassVar[list[float]] = qwen2_vl.CLIP_STD
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        image = checkpoint.processor("image_processor", "preprocessor_config.json")
-        video = checkpoint.processor("video_processor", "video_preprocessor_config.json", "preprocessor_config.json")
+        image, video = qwen2_vl.processors(checkpoint)
         self.read_config(checkpoint.config, image)
+        qwen2_vl.check_video_processor(image, video, self.video_mean, self.video_std)
         self.step = self.vision.patch.size * self.vision.patch.merge
         self._filter = read_resampling(image, Resampling.BICUBIC)
         self.default_options = Options(
             PixelBudget.read(image, 56 * 56, 1280 * 28 * 28),
-            PixelBudget.read(video, *self.video_pixels),
+            self.read_video_budget(video),
             FrameOptions.read(video, fps=2, min_frames=4, max_frames=768),
         )
 
@@ -60,25 +62,24 @@ class Qwen2VlLayout(Layout):
         self.decoder = qwen2_vl.read_decoder(config)
         self.vision = qwen2_vl.read_vision(config.section("vision_config"), processor)
 
+    def read_video_budget(self, processor: Config) -> PixelBudget:
+        return PixelBudget.read(processor, *self.video_pixels)
+
     def override(self, options: Options, given: Mapping[str, Any]) -> Options:
         check.names("processor option", given, PixelBudget.NAMES + FrameOptions.NAMES)
         return Options(options.image.override(given), options.video.override(given), options.frames.override(given))
 
     def low_detail(self, options: Options) -> Options:
         most = min(options.image.max_pixels, LOW_DETAIL_PIXELS)
-        return dataclasses.replace(options, image=options.image.override({"max_pixels": most}))
+        return dataclasses.replace(options, image=options.image.override({"max_pixels": most, "do_resize": True}))
 
     def shrunk(self, plan: MediaPlan, share: float) -> Mapping[str, Any]:
         """A video gives up frames and area alike."""
         units = max(1, int(plan.units * math.sqrt(share)))
         area = max(self.step**2, int(plan.size.width * plan.size.height * min(1, share * plan.units / units)))
         frames = units * self.vision.patch.frames
-        bounds = {"min_pixels": 1, "max_pixels": area if plan.type == "image" else self.video_area(area, frames)}
+        bounds = {"min_pixels": 1, "max_pixels": area, "do_resize": True}
         return bounds | ({"num_frames": frames, "do_sample_frames": True} if units < plan.units else {})
-
-    def video_area(self, area: int, frames: int) -> int:
-        """The `max_pixels` that allows each frame this area."""
-        return area
 
     def box_scale(self, size: Size) -> Size:
         return Size(1000, 1000)

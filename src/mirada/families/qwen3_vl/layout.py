@@ -2,24 +2,17 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from mirada.checkpoint.config import Config
-from mirada.checkpoint.files import Checkpoint
 from mirada.core.media import MediaPlan, Size
 from mirada.families.base import PlacedItem
 from mirada.families.frames import FrameOptions
 from mirada.families.grid import Grid, interleaved
-from mirada.families.qwen2_vl.config import (
-    check_video_processor,
-    on_three_axes,
-    processors,
-    read_patches,
-    read_tower,
-    text_section,
-)
+from mirada.families.qwen2_vl.config import on_three_axes, read_patches, read_tower, text_section
 from mirada.families.qwen2_vl.inputs import PixelBudget, frames_wanted
 from mirada.families.qwen2_vl.layout import END, START, VIDEO, Qwen2VlLayout
 from mirada.families.qwen3 import config as qwen3
@@ -34,19 +27,41 @@ MOE_DEFAULTS = {
     "num_experts": 60,
     "num_experts_per_tok": 4,
 }
+_UNBOUNDED = PixelBudget(0, 2**40)
+
+
+@dataclass(frozen=True)
+class ClipBudget(PixelBudget):
+    """Its own bounds are for all frames together, and only `size` sets them."""
+
+    frame: PixelBudget = _UNBOUNDED
+    """From a user's min_pixels and max_pixels, which mean for a frame what they mean for an image."""
+
+    def override(self, given: Mapping[str, Any]) -> Self:
+        each = {name: given[name] for name in ("min_pixels", "max_pixels") if name in given}
+        total = super().override({name: value for name, value in given.items() if name not in each})
+        return dataclasses.replace(total, frame=self.frame.override(each))
+
+    def fit(self, size: Size, step: int, frames: int = 1) -> Size:
+        if not self.do_resize:
+            return super().fit(size, step)
+        least = self.frame.min_pixels * frames or self.min_pixels
+        most = min(self.frame.max_pixels * frames, self.max_pixels)
+        scale = max(1, step / min(size))
+        size = PixelBudget(min(least, most), most).fit(Size(*(int(side * scale) for side in size)), step, frames)
+        return size if least <= most else PixelBudget(1, most).fit(size, step, frames)  # growing rounds up
 
 
 class Qwen3VlLayout(Qwen2VlLayout):
     wrapped_placeholders: ClassVar[Mapping[str, str]] = {"video": START + VIDEO + END}
     video_pixels = (128 * 32 * 32, 768 * 32 * 32)
+    video_mean: ClassVar[list[float]] = [0.5] * 3
+    video_std: ClassVar[list[float]] = [0.5] * 3
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__(checkpoint)
-        image, video = processors(checkpoint)
-        check_video_processor(image, video, [0.5] * 3, [0.5] * 3)
+    def read_video_budget(self, processor: Config) -> PixelBudget:
         # The reference ignores min_pixels and max_pixels in this file.
-        budget = PixelBudget.read(Config({"size": video.get("size")}, video.path), *self.video_pixels)
-        self.default_options = dataclasses.replace(self.default_options, video=budget)
+        read = Config({key: processor.get(key) for key in ("size", "do_resize")}, processor.path)
+        return ClipBudget.read(read, *self.video_pixels)
 
     def read_config(self, config: Config, processor: Config) -> None:
         text = text_section(config).over(TEXT_DEFAULTS)
@@ -76,12 +91,7 @@ class Qwen3VlLayout(Qwen2VlLayout):
         return indices
 
     def frame_size(self, size: Size, frames: int, budget: PixelBudget) -> Size:
-        """The budget is for all frames together."""
-        scale = max(1, self.step / min(size))
-        return budget.fit(Size(int(size.width * scale), int(size.height * scale)), self.step, frames)
-
-    def video_area(self, area: int, frames: int) -> int:
-        return area * frames
+        return budget.fit(size, self.step, frames)
 
     def expand(self, plan: MediaPlan) -> str:
         if plan.timestamps is None:

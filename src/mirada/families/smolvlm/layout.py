@@ -12,13 +12,13 @@ from PIL.Image import Resampling
 from mirada.checkpoint.files import Checkpoint
 from mirada.core.checks import check_request as check
 from mirada.core.media import ImageProbe, MediaPlan, Size, Unit, VideoProbe
-from mirada.families.base import Layout
+from mirada.families.base import Layout, PlainPlaceholder, VideoAsImages
 from mirada.families.frames import FrameOptions, choose_frames
 from mirada.families.pixels import read_resampling
 from mirada.families.smolvlm.config import read_decoder, read_vision
 from mirada.media.image import Picture
 
-IMAGE, VIDEO, FENCE, WHOLE = "<image>", "<video>", "<fake_token_around_image>", "<global-img>"
+IMAGE, VIDEO, FENCE, WHOLE = "<image>", PlainPlaceholder("<video>"), "<fake_token_around_image>", "<global-img>"
 LONGEST_EDGE = 4096  # the reference's own limit
 
 
@@ -42,8 +42,12 @@ class TilePlan(MediaPlan):
 class SmolVlmLayout(Layout):
     placeholders: ClassVar[Mapping[str, str]] = {"image": IMAGE, "video": VIDEO}
     media_tokens = (IMAGE,)
-    markers = (FENCE, WHOLE)
+    markers = (FENCE, WHOLE, *(f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)))
     precomputed = "mirada.families.smolvlm.precomputed:SmolVlmPrecomputed"
+    video_as_images = VideoAsImages(
+        lambda seconds: "\nFrame from {:02}:{:02}:".format(*divmod(int(round(seconds, 3)), 60)),
+        {"do_image_splitting": False},
+    )
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         processor = checkpoint.processor("image_processor", "preprocessor_config.json")

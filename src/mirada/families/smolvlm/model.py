@@ -8,16 +8,11 @@ from mirada.families.smolvlm.layout import SmolVlmLayout
 from mirada.layers.basic import Linear, Norm
 from mirada.layers.decoder import Decoder
 from mirada.layers.loader import Loader
-from mirada.layers.model import Encoding, Model, VideoAsImages
+from mirada.layers.model import Encoding, Model
 from mirada.layers.vision import PatchEmbedding, VisionTower, in_merge_order
 
 
 class SmolVlm(Model):
-    video_as_images = VideoAsImages(
-        lambda seconds: "\nFrame from {:02}:{:02}:".format(*divmod(int(round(seconds, 3)), 60)),
-        {"do_image_splitting": False},
-    )
-
     def __init__(self, loader: Loader, layout: SmolVlmLayout) -> None:
         self.decoder = Decoder(loader, layout.decoder, "model.text_model")
         vision, width, merge = loader.at("model.vision_model"), layout.vision.width, layout.vision.patch.merge
