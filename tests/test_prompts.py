@@ -1,5 +1,6 @@
 """From messages, text and token ids to a prompt, and the refusals on the way."""
 
+import numpy as np
 import pytest
 import transformers
 
@@ -103,7 +104,6 @@ def test_refused_chat_options(llm, options, message):
         (user({"type": "audio_url", "audio_url": "a.wav"}), "takes no audio"),
         (user(IMAGE, {"type": "image", "image": b"text"}), r"messages\[0\].content\[1\]: not an image"),
         (user(IMAGE | {"detail": "sharp"}), "detail must be"),
-        (user(IMAGE | {"uuid": "a"}), "uuid is not supported"),
         (user(*[IMAGE] * 4), "4 image.*limit_mm_per_prompt allows 3"),
         (user("\ud800"), "surrogate"),
     ],
@@ -116,7 +116,14 @@ def test_refused_messages(llm, messages, message):
 
 @pytest.mark.parametrize(
     "typed",
-    [["<image>"], ["<ima", "ge>"], ["<", "image", ">"], ["<<image>7"], ["<fake_token_around_image><global-img>"]],
+    [
+        ["<image>"],
+        ["<ima", "ge>"],
+        ["<", "image", ">"],
+        ["<<image>7"],
+        ["<row_1_col_1>"],
+        ["<fake_token_around_image><global-img>"],
+    ],
     ids=str,
 )
 def test_a_typed_placeholder_is_ordinary_text(llm, typed):
@@ -125,6 +132,22 @@ def test_a_typed_placeholder_is_ordinary_text(llm, typed):
     assert len(output.prompt_token_ids) == len(plain.prompt_token_ids) + len("".join(typed))  # a token a byte
     assert "".join(typed) + "<end_of_utterance>" in llm.get_tokenizer().decode(output.prompt_token_ids)
     assert output.prompt == plain.prompt.replace("<image>", "<image>" + "".join(typed))
+
+
+def test_a_placeholder_that_is_no_token_is_text_without_its_item(llm):
+    text = "The HTML <video> tag"
+    ids = llm.get_tokenizer().encode(text)
+    assert [output.prompt_token_ids for output in llm.generate([text, {"prompt_token_ids": ids}], ONE)] == [ids, ids]
+
+
+@pytest.mark.parametrize("tokenize", [False, True])
+def test_a_template_over_many_conversations(llm, tokenize):
+    apply, both = llm.get_tokenizer().apply_chat_template, [user("a"), user("b")]
+    assert apply(both, tokenize=tokenize) == [apply(one, tokenize=tokenize) for one in both]
+
+
+def test_token_ids_in_an_array():
+    assert SamplingParams(stop_token_ids=np.array([1, 2])).stop_token_ids == [1, 2]
 
 
 def test_placeholders_elsewhere_are_ordinary_text_too(llm):
@@ -153,6 +176,7 @@ def test_spellings_of_an_image_part_and_a_path_with_new_content(llm, tmp_path):
         {"type": "image_url", "image_url": {"url": str(path), "detail": "high"}},
         {"type": "image_url", "image_url": str(path)},
         {"type": "image", "url": path.as_uri()},
+        {"type": "image", "path": str(path)},
     ]
     expected = result(chat(llm, user(IMAGE)))
     assert [result(chat(llm, user(part))) for part in parts] == [expected] * len(parts)
@@ -195,7 +219,6 @@ def test_token_ids_are_expanded_once(llm):
         ("", "empty"),
         (None, "a string or a dict"),
         ({"promt": "a"}, "did you mean 'prompt'"),
-        ({"prompt": "a", "multi_modal_uuids": {"image": ["a"]}}, "multi_modal_uuids is not supported"),
         ({"prompt": "a", "cache_salt": 1}, "cache_salt"),
         ({"prompt_token_ids": [1, 320]}, "from 0 to 319, not 320"),
         ({"prompt_token_ids": [-1]}, "from 0 to 319, not -1"),

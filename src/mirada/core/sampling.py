@@ -80,7 +80,7 @@ class SamplingParams:
             check.flag(name, getattr(self, name))
         self.stop = _phrases("stop", self.stop)
         self.bad_words = _phrases("bad_words", self.bad_words)
-        self.stop_token_ids = _ids("stop_token_ids", self.stop_token_ids or [])
+        self.stop_token_ids = _ids("stop_token_ids", [] if self.stop_token_ids is None else self.stop_token_ids)
         if self.allowed_token_ids is not None:
             self.allowed_token_ids = _ids("allowed_token_ids", self.allowed_token_ids)
             check.that(self.allowed_token_ids, "allowed_token_ids", "at least one token", self.allowed_token_ids)
@@ -106,6 +106,7 @@ def _phrases(name: str, given: Any) -> list[str]:
 
 
 def _ids(name: str, ids: Any) -> list[int]:
+    ids = ids.tolist() if hasattr(ids, "tolist") else ids
     valid = isinstance(ids, list | tuple | set | range) and all(is_int(token) and token >= 0 for token in ids)
     check.that(valid, name, "a list of token ids", ids)
     return [int(token) for token in ids]

@@ -84,7 +84,8 @@ class MessageReader:
         elif isinstance(data, Mapping):
             fields |= {key: value for key, value in data.items() if value is not None}
             data = None
-        data = fields.pop("url", None) if data is None else data
+        for key in ("url", "path"):
+            data = fields.pop(key, None) if data is None else data
         uuid = fields.pop("uuid", None)
         if data is None and uuid is None:
             raise RequestError(f"{name} is of type {show(kind)} but has no {kind}", name)

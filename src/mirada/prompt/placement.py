@@ -10,6 +10,7 @@ import numpy as np
 
 from mirada.core.errors import RequestError
 from mirada.core.media import Placement, Unit
+from mirada.families.base import PlainPlaceholder
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Expansion:
 
 def expand_text(text: str, placeholders: Mapping[str, str], slots: Sequence[Slot]) -> tuple[str, list[int]]:
     """The expanded text, and the slots' indices in the order of the text. Each modality keeps its own order."""
+    placeholders = {modality: text for modality, text in placeholders.items() if _counts(modality, text, slots)}
     for modality, placeholder in placeholders.items():
         _check_count(text.count(placeholder), modality, placeholder, slots)
     queues = {text: _queue(modality, slots) for modality, text in placeholders.items()}
@@ -57,6 +59,7 @@ def expand_ids(
     decode: Callable[[list[int]], str],
 ) -> tuple[list[int], list[int]]:
     """The same for token ids, with the longest spellings first. An item that is already expanded is kept."""
+    placeholders = [one for one in placeholders if _counts(one.modality, one.text, slots)]
     texts = {placeholder.modality: placeholder.text for placeholder in placeholders}
     queues = {modality: _queue(modality, slots) for modality in texts}
     found = dict.fromkeys(texts, 0)
@@ -108,6 +111,10 @@ def place(units: Sequence[Unit], indices: np.ndarray) -> list[Placement]:
 
 def _queue(modality: str, slots: Sequence[Slot]) -> deque[int]:
     return deque(index for index, slot in enumerate(slots) if slot.modality == modality)
+
+
+def _counts(modality: str, placeholder: str, slots: Sequence[Slot]) -> bool:
+    return not isinstance(placeholder, PlainPlaceholder) or bool(_queue(modality, slots))
 
 
 def _check_count(found: int, modality: str, placeholder: str, slots: Sequence[Slot]) -> None:

@@ -89,12 +89,18 @@ class Tokenizer:
 
     def apply_chat_template(
         self,
-        conversation: Sequence[Message],
+        conversation: Sequence[Message] | Sequence[Sequence[Message]],
         *,
         tokenize: bool = True,
         add_generation_prompt: bool = False,
         continue_final_message: bool = False,
         **variables: Any,
-    ) -> str | list[int]:
-        text = self.template().render(conversation, add_generation_prompt, continue_final_message, variables)
-        return self.encode(text, add_special_tokens=False) if tokenize else text
+    ) -> Any:
+        """Token ids or text; for a list of conversations, a list of those."""
+
+        def apply(messages: Any) -> str | list[int]:
+            text = self.template().render(messages, add_generation_prompt, continue_final_message, variables)
+            return self.encode(text, add_special_tokens=False) if tokenize else text
+
+        batched = conversation and isinstance(conversation[0], list | tuple)
+        return list(map(apply, conversation)) if batched else apply(conversation)
