@@ -1,14 +1,20 @@
 """Loading from a folder: every fault gives one line that names its cause."""
 
+import json
 import shutil
 
 import pytest
 import torch
+import transformers
+from tokenizers import AddedToken, models, normalizers, pre_tokenizers, processors
+from tokenizers import Tokenizer as Backend
 
 from mirada import LLM, SamplingParams
 from mirada.checkpoint.files import Checkpoint
-from mirada.core.errors import CheckpointError
-from mirada.families.registry import families
+from mirada.checkpoint.weights import StoredWeights
+from mirada.core.errors import CheckpointError, SettingError
+from mirada.families.registry import families, family_of
+from mirada.prompt.tokenizer import Tokenizer
 from tests import tiny
 from tests.driving import noise
 
@@ -134,6 +140,8 @@ def test_an_index_names_files_in_its_own_folder(sharded, file):
     "file", ["config.json", "generation_config.json", "processor_config.json", "tokenizer_config.json", INDEX]
 )
 def test_damaged_json(smolvlm, file):
+    if file == INDEX:  # beside this, it is not read
+        (smolvlm / "model.safetensors").unlink()
     for content, problem in ((b'{"a": 1', "not valid JSON"), (b"[]", "not a JSON object"), (b"\xff", "cannot be read")):
         (smolvlm / file).write_bytes(content)
         assert_refused(smolvlm, file, problem)
@@ -197,6 +205,61 @@ def test_overrides_reach_into_sub_configs_and_leave_their_other_keys(tiny_smolvl
     tiny.edit_json(smolvlm / "config.json", lambda config: config["text_config"].update(rms_norm_eps=0.5))
     overridden = logprobs(tiny_smolvlm, hf_overrides={"text_config": {"rms_norm_eps": 0.5}})
     assert overridden == logprobs(smolvlm) != logprobs(tiny_smolvlm)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2_5_vl", "qwen3_vl"])
+@pytest.mark.parametrize("old_config", [False, True])
+def test_rope_is_overridden_in_any_spelling_and_at_any_level(name, old_config, tmp_path):
+    def decoder(folder, overrides=None):
+        checkpoint = Checkpoint(str(folder), overrides=overrides)
+        return family_of(checkpoint).load_layout(checkpoint).decoder
+
+    folder, saved = tiny.build(name, tmp_path / "a", old_config=old_config), tiny.build(name, tmp_path / "b")
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+    for rope, spellings in [
+        (yarn, [{"rope_scaling": yarn}, {"rope_parameters": yarn}]),
+        ({"rope_theta": 777.0}, [{"rope_scaling": yarn, "rope_theta": 777.0}]),
+    ]:
+        tiny.edit_json(
+            saved / "config.json", lambda c, new=rope: c.get("text_config", c)["rope_parameters"].update(new)
+        )
+        for overrides in spellings:
+            assert decoder(folder, overrides) == decoder(folder, {"text_config": overrides}) == decoder(saved)
+    assert decoder(folder, {"rope_theta": 777.0}).rotary != decoder(folder).rotary
+    assert decoder(folder, {"rms_norm_eps": 0.125}).eps == 0.125
+
+
+@pytest.mark.parametrize("settings", [{}, {"legacy": True}, {"add_prefix_space": False}])
+@pytest.mark.parametrize("kind", ["plain", "normalized", "byte-level"])
+def test_a_llama_tokenizer_splits_as_the_references(kind, settings, tmp_path):
+    special, space = ["<unk>", "<s>", "</s>"], "\u0120" if kind == "byte-level" else "\u2581"
+    pieces = [*special, *(f"<0x{byte:02X}>" for byte in range(256)), space, "H", "i", "Hi", space + "Hi"]
+    vocabulary = {piece: number for number, piece in enumerate(pieces)}
+    stored = Backend(models.BPE(vocabulary, [("H", "i"), (space, "Hi")], byte_fallback=True))
+    if kind == "byte-level":
+        stored.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    else:
+        stored.normalizer = normalizers.Sequence([normalizers.Prepend(space), normalizers.Replace(" ", space)])
+    stored.add_special_tokens([AddedToken(token, normalized=kind == "normalized") for token in special])
+    stored.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    stored.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "LlamaTokenizerFast", **settings}))
+    ours, theirs = Tokenizer(Checkpoint(str(tmp_path)), None), transformers.AutoTokenizer.from_pretrained(tmp_path)
+    for text in ("Hi</s>\nHi", "<s>Hi Hi</s> Hi", " Hi", "  Hi é"):
+        assert (ids := ours.encode(text)) == theirs.encode(text), text
+        assert ours.decode(ids[1:]) == theirs.decode(ids[1:]), text
+
+
+def test_a_stale_index_beside_a_single_file(tiny_llama, llama):
+    (llama / INDEX).write_text(json.dumps({"weight_map": {TENSOR: "model-00001-of-00002.safetensors"}}))
+    assert logprobs(llama) == logprobs(tiny_llama)
+
+
+def test_weights_that_do_not_fit(tiny_llama, monkeypatch):
+    monkeypatch.setattr(StoredWeights, "read", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(SettingError, match="do not fit in the free memory"):
+        LLM(tiny_llama)
 
 
 def test_overrides_that_leave_tensors_over_are_refused(tiny_llama):

@@ -31,6 +31,9 @@ name, revision, parts = sys.argv[1:]
 try:
     checkpoint = Checkpoint(name, revision or None)
     print(checkpoint.config.count("hidden_size"))
+    if parts == "tokenizer":
+        from mirada.prompt.tokenizer import Tokenizer
+        print(Tokenizer(checkpoint, None).encode("ab"))
     for path in checkpoint.weight_files() if parts == "all" else ():
         print(path.read_text())
 except CheckpointError as error:
@@ -121,6 +124,17 @@ def test_a_download_takes_only_what_is_needed_and_reports_to_stderr(hub, load):
     hub.fetched.clear()
     again = load(HF_HUB_DISABLE_PROGRESS_BARS="0")
     assert (again.stdout, again.stderr, hub.fetched) == (LOADED, "", set())
+
+
+def test_a_vocabulary_in_two_files_and_a_stale_index(load, monkeypatch):
+    for file in SHARDS.values():
+        monkeypatch.delitem(FILES, file)
+    monkeypatch.setitem(FILES, "model.safetensors", "all weights")
+    monkeypatch.setitem(FILES, "tokenizer_config.json", '{"tokenizer_class": "GPT2Tokenizer"}')
+    monkeypatch.setitem(FILES, "vocab.json", '{"a": 0, "b": 1, "ab": 2}')
+    monkeypatch.setitem(FILES, "merges.txt", "a b")
+    assert load(parts="tokenizer").stdout == "7\n[2]\n"
+    assert load().stdout == "7\nall weights\n"
 
 
 def test_without_the_hub_the_cache_serves_what_it_has(load, no_hub):

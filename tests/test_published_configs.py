@@ -46,8 +46,10 @@ class Listed:
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_the_model_accounts_for_every_tensor(name, monkeypatch):
-    checkpoint, tensors = Checkpoint(str(PUBLISHED / name)), listing(PUBLISHED / name)
+def test_the_model_accounts_for_every_tensor(name, monkeypatch, tmp_path):
+    if name.startswith("Qwen3-VL"):  # some of these folders lack it
+        shutil.copyfile(VOCABULARY / "preprocessor_config.json", tmp_path / "preprocessor_config.json")
+    checkpoint, tensors = Checkpoint(str(with_the_vocabulary(name, tmp_path))), listing(PUBLISHED / name)
     family = family_of(checkpoint)
     weights = StoredWeights(dict.fromkeys(tensors, Listed(tensors)), fp8_block(checkpoint, None))
     monkeypatch.setattr(torch, "equal", lambda a, b: a.shape == b.shape)  # a stored head has no values to compare
@@ -64,9 +66,9 @@ def test_the_listing_of_the_2b_fp8_has_the_published_counts():
     assert (len(tensors), sum(sizes.values()) - vision, vision) == (822, 2_031_739_904, 406_957_056)
 
 
-def test_awq_is_refused_by_name():
+def test_awq_is_refused_by_name(tmp_path):
     with pytest.raises(CheckpointError, match="quantised with 'awq'"):
-        LLM(PUBLISHED / "Qwen2-VL-2B-Instruct-AWQ")
+        LLM(with_the_vocabulary("Qwen2-VL-2B-Instruct-AWQ", tmp_path))
 
 
 def with_the_vocabulary(name, folder):

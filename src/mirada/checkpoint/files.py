@@ -10,7 +10,8 @@ from mirada.checkpoint.config import Config
 from mirada.core.checks import show
 from mirada.core.errors import CheckpointError
 
-_INDEX = "model.safetensors.index.json"
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_ROPE = ("rope_scaling", "rope_parameters")
 # No more than is read: offline, a cache that lacks any match is refused, and other tools fill it with no more.
 _SMALL_FILES = ["*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.*", _INDEX]
 
@@ -25,7 +26,14 @@ class Checkpoint:
         self._from_hub = not (name and local.is_dir())
         cached = hub.cached(name, revision, _SMALL_FILES) if offline and self._from_hub else None
         self.folder = cached or (hub.download(name, revision, _SMALL_FILES) if self._from_hub else local)
-        self.config = Config(_merge(self.json("config.json").values, overrides or {}), "config.json: ")
+        self.config = Config(_overridden(self.json("config.json").values, overrides or {}), "config.json: ")
+
+    def fetch(self, files: list[str], progress: bool = False) -> list[Path]:
+        """Downloads those that the hub has, if need be."""
+        paths = [self.folder / file for file in files]
+        if self._from_hub and not all(path.exists() for path in paths):
+            hub.download(self.name, self.folder.name, files, progress)  # the folder is named after its commit
+        return paths
 
     def text(self, file: str) -> str | None:
         try:
@@ -52,7 +60,9 @@ class Checkpoint:
         return next((config for config in candidates if config.values), candidates[-1])
 
     def shard_of(self) -> dict[str, str]:
-        """The file of each tensor, if the checkpoint is sharded."""
+        """The file of each tensor, if the checkpoint is sharded. An index beside a single file is left over."""
+        if (self.folder / _SINGLE).is_file():
+            return {}
         shards = dict(self.json(_INDEX).section("weight_map").values)
         for tensor, file in shards.items():
             if not isinstance(file, str) or Path(file).name != file:
@@ -62,9 +72,9 @@ class Checkpoint:
     def weight_files(self) -> list[Path]:
         """Downloads them if need be."""
         shards = self.shard_of()
-        files = sorted(set(shards.values())) or ["model.safetensors"]
-        if self._from_hub and not all((self.folder / file).exists() for file in files):
-            hub.download(self.name, self.folder.name, files, progress=True)  # the folder is named after its commit
+        files = sorted(set(shards.values())) or [_SINGLE]
+        if not all(path.is_file() for path in self.fetch(files, progress=True)) and shards:
+            files = [_SINGLE] if self.fetch([_SINGLE], progress=True)[0].is_file() else files
         for file in files:
             if not (self.folder / file).is_file():
                 tensor = next((name for name, shard in shards.items() if shard == file), None)
@@ -73,10 +83,36 @@ class Checkpoint:
         return [self.folder / file for file in files]
 
 
+def _overridden(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """The decoder's keys reach it whether the file, or the override, is flat or has a text_config."""
+    text = changes.get("text_config", {})
+    if not isinstance(text, dict):
+        return _merge(config, changes)
+    if isinstance(config.get("text_config"), dict):
+        outer = ("model_type", "architectures")
+        flat = {key: value for key, value in changes.items() if key not in outer and not str(key).endswith("_config")}
+        return _merge(_merge(config, {"text_config": flat}), changes)
+    if "hidden_size" in config:
+        return _merge(_merge(config, {key: value for key, value in changes.items() if key != "text_config"}), text)
+    return _merge(config, changes)
+
+
 def _merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """Sub-configs are changed key by key; any other value is replaced whole."""
     merged = dict(base)
     for key, value in changes.items():
         nested = str(key).endswith("_config") and isinstance(value, dict) and isinstance(base.get(key), dict)
         merged[key] = _merge(base[key], value) if nested else value
-    return merged
+    return {key: value for key, value in merged.items() if key not in _ROPE} | _rope(base, changes)
+
+
+def _rope(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A section in either spelling replaces both, but keeps what it omits and is no part of the scaling."""
+    theta = {"rope_theta": changes["rope_theta"]} if changes.get("rope_theta") is not None else {}
+    stored = {name: base[name] for name in _ROPE if isinstance(base.get(name), dict)}
+    if not changes.keys() & _ROPE:
+        return {name: base[name] | theta if name in stored else base[name] for name in _ROPE if name in base}
+    lasting = ("rope_theta", "mrope_section", "mrope_interleaved")
+    kept = {key: section[key] for section in reversed(stored.values()) for key in lasting if key in section} | theta
+    given = {name: changes[name] for name in _ROPE if changes.get(name) is not None} or {"rope_parameters": {}}
+    return {name: kept | new if isinstance(new, dict) else new for name, new in given.items()}

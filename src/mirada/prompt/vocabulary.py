@@ -16,14 +16,15 @@ _WORD_PATTERNS = {
         r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     ),
 }
+_SPACE = "\u2581"
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def load_backend(checkpoint: Checkpoint, config: Config) -> tokenizers.Tokenizer:
     """`config` is tokenizer_config.json."""
     kind, text = str(config.get("tokenizer_class")).removesuffix("Fast"), checkpoint.text("tokenizer.json")
-    pair = [checkpoint.folder / name for name in ("vocab.json", "merges.txt")]
-    if text is None and not (kind in _WORD_PATTERNS and all(path.is_file() for path in pair)):
+    pair = checkpoint.fetch(["vocab.json", "merges.txt"]) if text is None and kind in _WORD_PATTERNS else []
+    if text is None and not (pair and all(path.is_file() for path in pair)):
         raise CheckpointError(f"{checkpoint.name} has no tokenizer.json")
     try:
         if text is None:
@@ -38,6 +39,8 @@ def load_backend(checkpoint: Checkpoint, config: Config) -> tokenizers.Tokenizer
     backend.no_padding()
     if kind in _WORD_PATTERNS:
         _split_words(backend, _WORD_PATTERNS[kind], config.flag("add_prefix_space", False))
+    elif kind == "LlamaTokenizer" and not _is_byte_level(backend):
+        backend = _with_metaspace(backend, config.flag("add_prefix_space", True), config.flag("legacy", False))
     _add_listed_tokens(backend, config.section("added_tokens_decoder"))
     return backend
 
@@ -48,6 +51,23 @@ def _split_words(backend: tokenizers.Tokenizer, pattern: str | None, prefix_spac
         words = pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
         backend.pre_tokenizer = pre_tokenizers.Sequence([words, backend.pre_tokenizer])
         backend.normalizer = normalizers.NFC()
+
+
+def _is_byte_level(backend: tokenizers.Tokenizer) -> bool:
+    return any("ByteLevel(" in repr(part) for part in (backend.pre_tokenizer, backend.decoder))
+
+
+def _with_metaspace(stored: tokenizers.Tokenizer, prefix_space: bool, legacy: bool) -> tokenizers.Tokenizer:
+    """Older files put a space after every special token. The reference does so only if `legacy` is set."""
+    backend = tokenizers.Tokenizer(stored.model)
+    scheme = ("always" if legacy else "first") if prefix_space else "never"
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, prepend_scheme=scheme, split=False)
+    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=int(prefix_space))])
+    if stored.post_processor is not None:
+        backend.post_processor = stored.post_processor
+    backend.add_tokens([token for _, token in sorted(stored.get_added_tokens_decoder().items())])
+    return backend
 
 
 def _add_listed_tokens(backend: tokenizers.Tokenizer, listed: Config) -> None:
