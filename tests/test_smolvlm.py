@@ -9,6 +9,7 @@ import torch
 from mirada.checkpoint.files import Checkpoint
 from mirada.core.errors import RequestError
 from mirada.core.media import ImageProbe, Size
+from mirada.core.settings import Settings
 from mirada.families.smolvlm.layout import SmolVlmLayout
 from mirada.families.smolvlm.model import _position_ids
 from mirada.prompt.builder import PromptBuilder
