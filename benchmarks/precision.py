@@ -52,6 +52,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    # transformers would take the kernels.py beside this file for the `kernels` package.
-    sys.path = [entry for entry in sys.path if Path(entry).resolve() != Path(__file__).resolve().parent]
     main()

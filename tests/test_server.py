@@ -232,7 +232,11 @@ def test_requests_at_once_get_their_own_answers(served):
 
 def test_absent_fields_take_the_checkpoints_defaults_and_fill_the_context(tiny_llama, tmp_path):
     folder = shutil.copytree(tiny_llama, tmp_path / "model")
-    (folder / "generation_config.json").write_text('{"top_k": 1, "max_new_tokens": 5}')
+    (folder / "generation_config.json").write_text('{"max_new_tokens": 5}')
+    with serving(folder) as served:
+        for asked, tokens in [(None, 5), (7, 7)]:
+            assert served.post(max_tokens=asked, ignore_eos=True).json()["usage"]["completion_tokens"] == tokens
+    (folder / "generation_config.json").write_text('{"top_k": 1}')
     template = "{{ greeting }}{{ messages[0].content }}"
     with serving(folder, max_model_len=64, chat_template=template) as served:
         reply = served.post(temperature=None, max_tokens=None, ignore_eos=True).json()

@@ -94,3 +94,7 @@ def test_bad_metadata(metadata, message):
 def test_bad_frames(frames, message):
     with pytest.raises(RequestError, match=message):
         open_video((frames, {"fps": 10}))
+
+
+def test_a_whole_number_of_frames_may_be_a_float():
+    assert open_video((np.zeros((4, 8, 8, 3), np.uint8), {"fps": 2, "total_num_frames": 4.0})).probe.duration == 2

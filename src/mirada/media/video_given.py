@@ -27,6 +27,8 @@ class GivenFrames(VideoItem):
     def __init__(self, frames: Any, metadata: Mapping[str, Any], limits: Limits) -> None:
         check.names("video metadata key", metadata, KEYS)
         given = {key: metadata[key] for key in metadata if metadata[key] is not None}
+        if isinstance(total := given.get("total_num_frames"), float) and total.is_integer():
+            given["total_num_frames"] = int(total)  # as Qwen's own utilities give it
         _check_values(given)
         self._frames, self._limits = _split(frames, limits), limits
         fps, indices = float(given["fps"]), _indices(given, len(self._frames))
