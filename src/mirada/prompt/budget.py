@@ -28,7 +28,7 @@ def share_out(items: Sequence[Item], tokens: int, extra: Cost) -> int:
 
 def largest_item(options: Options) -> int:
     """The tokens of the costliest image or video under these options, from the layout alone."""
-    layout, size = options.layout, Size(16384, 16384)
+    layout, size = options.layout, Size(16128, 16128)  # whole tokens of 28 or of 32 pixels, as do_resize=False needs
     plans = []
     if "image" in layout.placeholders:
         plans.append(layout.plan_image(ImageProbe(size), options.processor))
