@@ -13,7 +13,6 @@ import pytest
 from mirada import LLM, AsyncLLM, SamplingParams
 from mirada.core.errors import EngineStoppedError, RequestError
 from mirada.engine import feed
-from mirada.engine import llm as llm_module
 from mirada.families.smolvlm.model import SmolVlm
 from mirada.layers.vision import VisionBlock
 from mirada.ops.cpu import CpuOps
@@ -217,7 +216,6 @@ def test_a_list_with_more_media_than_memory_takes_its_turn(tiny_smolvlm, before_
     prompts, widths = [with_images("<image>", noise(seed)) for seed in range(4)], []
     with LLM(tiny_smolvlm) as llm:
         expected = tokens(llm.generate(prompts, SHORT))
-        monkeypatch.setattr(llm_module, "HELD_MEDIA_BYTES", 1)
         monkeypatch.setattr(feed, "HELD_MEDIA_BYTES", 1)
         before_steps(lambda step: widths.append(len(step.chunks)))
         assert tokens(llm.generate(prompts, SHORT)) == expected

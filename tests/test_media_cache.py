@@ -1,6 +1,7 @@
 """Nothing is decoded or encoded twice, and a cache never changes an answer."""
 
 import asyncio
+import contextlib
 import hashlib
 import os
 import subprocess
@@ -17,6 +18,8 @@ from PIL import Image
 from mirada import LLM, AsyncLLM, SamplingParams
 from mirada.core.errors import RequestError, SettingError
 from mirada.core.lru import Lru
+from mirada.engine import feed
+from mirada.media import stamp
 from mirada.media.image import ImageItem
 from mirada.media.video import open_video
 from mirada.media.video_file import VideoFile
@@ -129,7 +132,7 @@ def test_options_shapes_and_salts_set_entries_apart(llm):
 @pytest.mark.parametrize(("hashed", "settled"), [(1 << 20, 2), (0, 0), (0, 1000)], ids=["small", "large", "young"])
 def test_a_path_with_new_content_gives_the_new_content(llm, tmp_path, hashed, settled, decodes, monkeypatch):
     monkeypatch.setattr(source, "HASHED_BYTES", hashed)
-    monkeypatch.setattr(source, "SETTLED_SECONDS", settled)
+    monkeypatch.setattr(stamp, "SETTLED_SECONDS", settled)
     path, clips = tmp_path / "clip", [clip([numbered(number)] * 5, 5) for number in (1, 2)]
     expected = [afresh(llm, with_video(data, "<video>"))[1] for data in clips]
     llm.reset_mm_cache()
@@ -177,6 +180,49 @@ def test_uuids(llm):
         ask(llm, named(None))
 
 
+def test_a_uuid_stands_for_what_was_sent_in_a_request_that_was_good(llm):
+    def named(data):
+        return photo(data, multi_modal_uuids={"image": ["camera"]})
+
+    buffer = np.array(noise(0))
+    _, expected = ask(llm, named(buffer))
+    buffer[:] = 0
+    llm.plan(named(png(noise(1))))
+    with pytest.raises(RequestError, match="damaged"):
+        ask(llm, named(PHOTO[:200]))
+    assert ask(llm, named(None)) == ([0], expected)
+
+
+def test_in_a_list_a_uuid_means_the_data_before_it(llm, monkeypatch):
+    monkeypatch.setattr(feed, "HELD_MEDIA_BYTES", 1)
+    prompts = [photo(data, multi_modal_uuids={"image": "a"}) for data in (PHOTO, None, png(noise(1)), None)]
+    first, second, third, fourth = map(scores, llm.generate(prompts, PARAMS))
+    assert first == second != third == fourth
+
+
+@pytest.mark.parametrize("hashed", [1 << 20, 0], ids=["small", "large"])
+def test_a_file_that_changes_after_it_is_planned_spoils_no_cache(llm, tmp_path, hashed, monkeypatch):
+    monkeypatch.setattr(source, "HASHED_BYTES", hashed)
+    monkeypatch.setattr(stamp, "SETTLED_SECONDS", 0)
+    path, (before, after) = tmp_path / "clip", (clip([numbered(number)] * 5, 5) for number in (1, 2))
+    _, expected = ask(llm, with_video(before, "<video>"))
+    llm.reset_mm_cache()
+    path.write_bytes(before)
+    draft = llm._prompts.draft(llm._prompts.parse(with_video(path, "<video>")))
+    path.write_bytes(after + b"\0")
+    with contextlib.nullcontext() if hashed else pytest.raises(RequestError, match="changed or removed while"):
+        draft.finish()
+    assert ask(llm, with_video(before, "<video>"))[1] == expected
+
+
+def test_known_files_under_new_options_are_each_decoded_once(llm, decodes):
+    pictures = [png(noise(seed)) for seed in range(70)]
+    for options in ({"do_image_splitting": False}, {"size": {"longest_edge": 24}}):
+        decodes.clear()
+        ask(llm, with_images("<image>" * 70, *pictures, mm_processor_kwargs=options))
+        assert len(decodes) == 70
+
+
 @settings(max_examples=200, derandomize=True, deadline=None)
 @given(st.lists(st.tuples(st.integers(0, 8), st.none() | st.integers(0, 120))))
 def test_the_lru_equals_a_list_in_order_of_use(actions):
@@ -205,7 +251,10 @@ def test_after_a_restart_a_known_file_is_neither_decoded_nor_encoded(name, tmp_p
     with LLM(folder, cache_dir=tmp_path, video_pruning_rate=0.1) as llm:
         encoded, expected = ask(llm, prompt)
     with LLM(folder, cache_dir=tmp_path, video_pruning_rate=0.1, threads=1) as llm:
-        assert all(encoded) and ask(llm, prompt) == ([0, 0], expected) and len(decodes) == 2
+        assert all(encoded) and ask(llm, prompt) == ([0, 0], expected)
+    with LLM(folder, cache_dir=tmp_path, video_pruning_rate=0.1) as llm:
+        assert [scores(output) for output in llm.generate([prompt] * 2, PARAMS)] == [expected] * 2
+    assert len(decodes) == 2
 
 
 def test_other_weights_arithmetic_or_processing_share_nothing(tiny_smolvlm, tmp_path):

@@ -1,7 +1,10 @@
 """Timings and the media pool. The clock is one that only the code under test advances."""
 
 import asyncio
+import contextlib
+import http.server
 import threading
+import time
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -113,3 +116,41 @@ def test_tokenising_from_many_threads(tiny_llama):
     with LLM(tiny_llama) as llm, ThreadPoolExecutor(16) as pool:
         encode = llm.get_tokenizer().encode
         assert list(pool.map(encode, texts)) == list(map(encode, texts))
+
+
+@pytest.mark.timeout(30)  # less than a download may take
+@pytest.mark.parametrize("way", ["abort", "cancel"])
+def test_leaving_stops_an_endless_download_and_text_does_not_wait_for_it(tiny_smolvlm, way):
+    asked, dropped = threading.Semaphore(0), threading.Semaphore(0)
+
+    class Endless(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response_only(200)
+            self.end_headers()
+            asked.release()
+            with contextlib.suppress(OSError):
+                while self.wfile.write(b"x"):
+                    time.sleep(0.005)
+            dropped.release()
+
+    async def run(llm, url):
+        names = [str(number) for number in range(llm._pool._max_workers)]
+        tasks = [asyncio.create_task(collect(llm.generate(with_images("<image>", url), PARAMS, n))) for n in names]
+        for _ in names:
+            await asyncio.to_thread(asked.acquire)
+        assert (await collect(llm.generate("text", PARAMS)))[-1].finished
+        for name, task in zip(names, tasks, strict=True):
+            if way == "cancel":
+                task.cancel()
+            else:
+                await llm.abort(name)
+                assert (await task)[-1].outputs[0].finish_reason == "abort"
+        for _ in names:
+            await asyncio.to_thread(dropped.acquire)
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Endless) as server, AsyncLLM(tiny_smolvlm) as llm:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            asyncio.run(run(llm, f"http://127.0.0.1:{server.server_port}/"))
+        finally:
+            server.shutdown()

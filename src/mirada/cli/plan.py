@@ -45,7 +45,7 @@ def plan(
     check_settings(flags)
     settings = Settings.from_keywords(given(Settings, flags))
     messages = messages_for(question, files, system, settings, decode=False)
-    report = Frontend(model, settings, offline=True).prompts.draft(Chat(messages=messages)).report()
+    report = Frontend(model, settings, offline=True).prompts.plan(Chat(messages=messages))
     print(json_format.dumps(report) if json else harmless("\n".join(_lines(report, files))))
 
 

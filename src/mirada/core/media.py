@@ -37,6 +37,8 @@ class VideoProbe:
     warnings: tuple[str, ...] = ()
     start: float = 0
     """The first frame's time, for frames that are cut from a clip of unknown length."""
+    given: bool = False
+    """Whether the frames came one by one, not in a file."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -121,6 +121,8 @@ class Settings:
 
 def _plain(name: str, value: Any) -> Any:
     """A path, or one of torch's dtypes, stands for its name."""
+    if name == "limit_mm_per_prompt" and isinstance(value, dict):  # vLLM's other keys size its dummy inputs
+        return {key: limit.get("count", 2**31) if isinstance(limit, dict) else limit for key, limit in value.items()}
     if name == "dtype" and type(value).__module__ == "torch":
         return str(value).removeprefix("torch.")
     return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -4,21 +4,26 @@ import asyncio
 import contextlib
 import os
 import uuid
-from collections.abc import AsyncGenerator, Mapping, Sequence
-from typing import Any
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from mirada.core.checks import show
 from mirada.core.errors import MiradaError, RequestError
-from mirada.core.outputs import RequestOutput
+from mirada.core.outputs import CompletionOutput, RequestOutput
 from mirada.core.sampling import SamplingParams
-from mirada.core.timings import Timings
 from mirada.engine.engine import Engine
 from mirada.engine.request import Request
-from mirada.prompt.inputs import Chat, as_request
+from mirada.prompt.inputs import Chat, Parsed, as_request
+
+T = TypeVar("T")
 
 Stream = AsyncGenerator[RequestOutput, None]
 """Each output holds the whole answer so far, so a slow reader skips some and loses nothing.
 Closing the stream, or cancelling its reader, aborts the request."""
+
+
+class _Aborted(Exception):
+    """Ends a request that is still being prepared."""
 
 
 class _Mailbox:
@@ -92,7 +97,7 @@ class AsyncLLM(Engine):
     async def plan(self, prompt: Any, **chat_options: Any) -> dict[str, Any]:
         """What a prompt, or a conversation with the options of `chat`, would cost."""
         request = as_request(prompt, chat_options)
-        return await asyncio.wrap_future(self._in_pool(lambda: self._prompts.draft(request).report()))
+        return await self._off_the_loop(request, lambda parsed: self._prompts.draft(parsed).report())
 
     async def abort(self, request_id: str) -> None:
         """The request's stream ends with the finish reason "abort". An unknown id is ignored."""
@@ -120,23 +125,36 @@ class AsyncLLM(Engine):
             raise RequestError(f"request_id {show(name)} is already in use", "request_id")
         mailbox = self._open[name] = _Mailbox()
 
-        timings = Timings()
+        def go_on() -> None:
+            self._loop.check_health()
+            if mailbox.aborted:
+                raise _Aborted
 
-        def prepare() -> Request:
-            return self._request(
-                self._prompts.build(given, timings), timings, checked, mailbox.put, priority, name, streamed
-            )
+        def prepare(parsed: Parsed) -> Request:
+            prompt = self._prompts.draft(parsed, go_on).finish()
+            return self._request(prompt, parsed.timings, checked, mailbox.put, priority, name, streamed)
 
         try:
-            request = mailbox.request = await asyncio.wrap_future(self._in_pool(prepare))
+            request = mailbox.request = await self._off_the_loop(given, prepare)
             self._loop.submit([request])
             if mailbox.aborted:
                 self._loop.abort(request)
             while not (output := await mailbox.take()).finished:
                 yield output
+        except _Aborted:
+            answers = [CompletionOutput(index, "", [], finish_reason="abort") for index in range(checked.n)]
+            output = RequestOutput(name, None, [], None, answers, finished=True)
         finally:
+            mailbox.aborted = True  # which also ends any work on its media
             del self._open[name]
             if mailbox.request:
                 self._loop.abort(mailbox.request)
                 mailbox.request = None  # the two refer to each other, and the request holds pixels
         yield output
+
+    async def _off_the_loop(self, given: Any, work: Callable[[Parsed], T]) -> T:
+        """Only media goes to its pool, so that text never waits behind a slow download."""
+        parsed = await asyncio.to_thread(self._prompts.parse, given)
+        if parsed.media:
+            return await asyncio.wrap_future(self._in_pool(lambda: work(parsed)))
+        return await asyncio.to_thread(work, parsed)

@@ -6,16 +6,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from mirada.core.checks import check_request as check
-from mirada.core.errors import MiradaError, RequestError
 from mirada.core.outputs import RequestOutput
 from mirada.core.prompt import Prompt
 from mirada.core.sampling import SamplingParams
-from mirada.core.timings import Timings
 from mirada.engine.engine import Engine
-from mirada.engine.feed import HELD_MEDIA_BYTES, Feed
+from mirada.engine.feed import Feed, naming
 from mirada.engine.request import Listener, Request
-from mirada.prompt.draft import Draft
-from mirada.prompt.inputs import Chat, as_request, is_conversation
+from mirada.prompt.inputs import Chat, Parsed, as_request, is_conversation
 
 PromptInput = str | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
@@ -68,11 +65,11 @@ class LLM(Engine):
     def plan(self, prompts: Any, **chat_options: Any) -> Any:
         """What a prompt, or a conversation with the options of `chat`, would cost. A list gives a list of plans."""
         if is_conversation(prompts) or not isinstance(prompts, list | tuple):
-            return self._prompts.draft(as_request(prompts, chat_options)).report()
+            return self._prompts.plan(as_request(prompts, chat_options))
         plans = []
         for index, prompt in enumerate(prompts):
-            with _naming(index, len(prompts)):
-                plans.append(self._prompts.draft(as_request(prompt, chat_options)).report())
+            with naming(index, len(prompts)):
+                plans.append(self._prompts.plan(as_request(prompt, chat_options)))
         return plans
 
     def reset_prefix_cache(self) -> bool:
@@ -86,36 +83,22 @@ class LLM(Engine):
         self._loop.check_health()
         all_params = _for_each("sampling_params", params, len(inputs))
         priorities = _for_each("priority", 0 if priority is None else priority, len(inputs))
-        # Every prompt is planned once to check it. Those that would not fit in memory are planned again in their turn.
-        drafts: dict[int, Draft] = {}
-        sizes, held = [], 0
+        parsed: list[Parsed] = []
+        sent: dict[Any, Any] = {}
         for index, given in enumerate(inputs):
-            with _naming(index, len(inputs)):
+            with naming(index, len(inputs)):
                 all_params[index] = self._checked(all_params[index], priorities[index])
-                draft = self._prompts.draft(given)
-                if len(inputs) > 1:
-                    draft.check()
-            sizes.append(draft.media_bytes)
-            if held + sizes[-1] <= HELD_MEDIA_BYTES or not (drafts and sizes[-1]):
-                drafts[index], held = draft, held + sizes[-1]
+                parsed.append(self._prompts.parse(given, sent))
 
-        def prepare(index: int) -> tuple[Prompt, Timings]:
-            with _naming(index, len(inputs)):
-                draft = drafts.pop(index, None) or self._prompts.draft(inputs[index])
-                return draft.finish(), draft.timings
+        def start(index: int, prompt: Prompt, listener: Listener) -> Request:
+            return self._request(prompt, parsed[index].timings, all_params[index], listener, priorities[index])
 
-        def start(index: int, prepared: tuple[Prompt, Timings], listener: Listener) -> Request:
-            return self._request(*prepared, all_params[index], listener, priorities[index])
-
-        order = sorted(range(len(inputs)), key=priorities.__getitem__)
-        feed = Feed(self._loop, self._in_pool, sizes, 2 * self._budgets.sequences, prepare, start)
+        feed = Feed(self._loop, self._in_pool, self._prompts, parsed, most_open=2 * self._budgets.sequences)
         outputs: dict[int, RequestOutput] = {}
-        with _progress(len(inputs), progress) as advance, contextlib.closing(feed.outcomes(order)) as outcomes:
-            for index, outcome in outcomes:
-                if isinstance(outcome, MiradaError):
-                    with _naming(index, len(inputs)):
-                        raise outcome
-                outputs[index] = outcome
+        with _progress(len(inputs), progress) as advance, contextlib.closing(feed):
+            feed.check_all()
+            for index, output in feed.outputs(sorted(range(len(inputs)), key=priorities.__getitem__), start):
+                outputs[index] = output
                 advance()
         return [outputs[index] for index in range(len(inputs))]
 
@@ -124,14 +107,6 @@ def _for_each(name: str, value: Any, count: int) -> list[Any]:
     values = list(value) if isinstance(value, list | tuple) else [value] * count
     check.that(len(values) == count, f"the length of {name}", f"{count}, as for the prompts", len(values))
     return values
-
-
-@contextlib.contextmanager
-def _naming(index: int, count: int) -> Iterator[None]:
-    try:
-        yield
-    except RequestError as error:
-        raise RequestError(f"prompt {index}: " * (count > 1) + str(error), error.field) from None
 
 
 @contextlib.contextmanager

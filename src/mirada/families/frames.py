@@ -99,7 +99,7 @@ def _sample(probe: VideoProbe, options: FrameOptions, picker: Picker) -> npt.NDA
     nothing of the time between and after them, so none stands in for another."""
     times, total = probe.times, len(probe.times)
     span = max(probe.duration - float(times[0]), _SHORTEST)
-    picked = probe.sampled is not False and np.abs(times - times[0] - np.arange(total) * span / total).max() > _JITTER
+    picked = probe.given and np.abs(times - times[0] - np.arange(total) * span / total).max() > _JITTER
     if picked:
         span = min(span, float(times[-1] - times[0]) * total / (total - 1)) or span
     rate = float(Fraction(total / span).limit_denominator(10**6))  # as stated, without the division's error

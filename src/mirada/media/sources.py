@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 import time
+from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import unquote_to_bytes, urlsplit
 from urllib.request import url2pathname
@@ -24,7 +25,7 @@ def is_source(item: object) -> bool:
     return isinstance(item, str | bytes | bytearray | memoryview | os.PathLike)
 
 
-def content_of(source: Source, limits: Limits = DEFAULT_LIMITS) -> Content:
+def content_of(source: Source, limits: Limits = DEFAULT_LIMITS, go_on: Callable[[], None] = lambda: None) -> Content:
     """A regular file stays where it is, so that its size does not matter."""
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else None
     if name is not None and not re.match(r"data:|https?://", name, re.IGNORECASE):
@@ -32,16 +33,17 @@ def content_of(source: Source, limits: Limits = DEFAULT_LIMITS) -> Content:
             path = path_of(name)
             if path.is_file() and path.stat().st_size:
                 return path.absolute()
-    return read_source(source, limits)
+    return read_source(source, limits, go_on)
 
 
-def read_source(source: Source, limits: Limits = DEFAULT_LIMITS) -> bytes:
+def read_source(source: Source, limits: Limits = DEFAULT_LIMITS, go_on: Callable[[], None] = lambda: None) -> bytes:
+    """`go_on` is called as a download proceeds, and may raise to end it."""
     if isinstance(source, bytes | bytearray | memoryview):
         data = bytes(source)
     elif isinstance(source, str) and source[:5].lower() == "data:":
         data = _decode_data_url(source)
     elif isinstance(source, str) and re.match(r"https?://", source, re.IGNORECASE):
-        data = _download(source, limits)
+        data = _download(source, limits, go_on)
     else:
         data = _read_file(os.fspath(source), limits)
     limits.check("bytes", len(data), f"the file has {len(data)} bytes")
@@ -80,7 +82,7 @@ def _read_file(name: str, limits: Limits) -> bytes:
     return data
 
 
-def _download(url: str, limits: Limits) -> bytes:
+def _download(url: str, limits: Limits, go_on: Callable[[], None]) -> bytes:
     import httpx  # slow to import
 
     deadline, data = time.monotonic() + FETCH_SECONDS, bytearray()
@@ -92,6 +94,7 @@ def _download(url: str, limits: Limits) -> bytes:
             if (stated := reply.headers.get("content-length", "")).isdecimal():
                 limits.check("bytes", int(stated), f"{show(url)} has {stated} bytes")
             for piece in reply.iter_bytes():
+                go_on()
                 data += piece
                 limits.check("bytes", len(data), f"{show(url)} has at least {len(data)} bytes")
                 if time.monotonic() > deadline:

@@ -37,7 +37,7 @@ class GivenFrames(VideoItem):
         sampled = not given["do_sample_frames"] if "do_sample_frames" in given else None
         times = np.array(indices, np.float64) / fps
         start = 0.0 if given.keys() & {"total_num_frames", "duration"} else float(times[0])
-        self.probe = VideoProbe(_common_size(self._frames, limits), times, duration, sampled, start=start)
+        self.probe = VideoProbe(_common_size(self._frames, limits), times, duration, sampled, start=start, given=True)
 
     def frames(self, times: Sequence[float]) -> Iterator[Picture]:
         for place in self._places(times):

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from mirada.core.checks import check_request as check
@@ -17,9 +17,10 @@ from mirada.families.base import Layout
 from mirada.prompt.budget import ANSWER_TOKENS, share_out
 from mirada.prompt.cache import MediaCache
 from mirada.prompt.draft import Draft, Expanded, Room
-from mirada.prompt.inputs import Chat, listed_media, prompt_fields
-from mirada.prompt.items import Item, MediaInput, open_items
+from mirada.prompt.inputs import Chat, Parsed, listed_media, prompt_fields
+from mirada.prompt.items import Item, MediaInput
 from mirada.prompt.messages import MessageReader
+from mirada.prompt.opening import open_entry, with_earlier_data
 from mirada.prompt.options import BUDGET, Options, present
 from mirada.prompt.placement import Expansion, Placeholder, Slot, expand_ids, expand_text
 from mirada.prompt.source import Reading
@@ -47,18 +48,31 @@ class PromptBuilder:
         if None in self.media_ids:
             raise CheckpointError(f"the tokenizer lacks the token {layout.media_tokens[self.media_ids.index(None)]}")
 
-    def build(self, request: Any, timings: Timings | None = None) -> Prompt:
-        return self.draft(request, timings).finish()
+    def build(self, request: Any) -> Prompt:
+        return self.draft(self.parse(request)).finish()
 
-    def draft(self, request: Any, timings: Timings | None = None) -> Draft:
-        """From a `Chat`, a string, or a dict with some of PROMPT_KEYS."""
-        timings = timings or Timings()
+    def plan(self, request: Any) -> dict[str, Any]:
+        return self.draft(self.parse(request)).report()
+
+    def parse(self, request: Any, sent: dict[Any, Any] | None = None) -> Parsed:
+        """From a `Chat`, a string, or a dict. The prompts of one call share `sent`, and are parsed in order."""
+        timings = Timings()
         with timings.stage("prompt_update_time"):
             if isinstance(request, Chat):
                 text, media = self._render(request)
-                return self._draft({**vars(request), "prompt": text}, media, timings, add_special_tokens=False)
-            fields = prompt_fields(request)
-            return self._draft(fields, listed_media(self._layout, fields), timings, add_special_tokens=True)
+                fields = {**vars(request), "prompt": text}
+            else:
+                fields = prompt_fields(request)
+                media = listed_media(self._layout, fields)
+            salt = fields.get("cache_salt")
+            check.that(salt is None or isinstance(salt, str), "cache_salt", "a string", salt)
+            media = with_earlier_data(media, salt, {} if sent is None else sent)
+        return Parsed(fields, media, not isinstance(request, Chat), timings)
+
+    def draft(self, parsed: Parsed, go_on: Callable[[], None] = lambda: None) -> Draft:
+        """`go_on` is called between pieces of work on media, here and in the draft, and may raise to end it."""
+        with parsed.timings.stage("prompt_update_time"):
+            return self._draft(parsed, go_on)
 
     def _render(self, chat: Chat) -> tuple[str, list[MediaInput]]:
         template = self._tokenizer.template(chat.chat_template)
@@ -70,19 +84,23 @@ class PromptBuilder:
                 raise RequestError(f"the chat template has no place for the {modality} in such a message", "messages")
         return text, media
 
-    def _draft(
-        self, fields: Mapping[str, Any], media: list[MediaInput], timings: Timings, add_special_tokens: bool
-    ) -> Draft:
+    def _draft(self, parsed: Parsed, go_on: Callable[[], None]) -> Draft:
+        fields, media, timings, add_special_tokens = (
+            parsed.fields,
+            parsed.media,
+            parsed.timings,
+            parsed.add_special_tokens,
+        )
         text, given, salt = fields.get("prompt"), fields.get("prompt_token_ids"), fields.get("cache_salt")
         check.that(isinstance(text, str) or (text is None and given is not None), "prompt", "a string", text)
-        check.that(salt is None or isinstance(salt, str), "cache_salt", "a string", salt)
         ids = None if given is None else self._read_ids(given)
         if ids is None and (least := len(text or "") // MAX_CHARACTERS_PER_TOKEN) > max(self.room.context, 4096):
             self.room.check(least, exact=False)
         options = self.options.over(fields.get("mm_processor_kwargs"), fields.get("media_io_kwargs"))
         self._check_counts([item.modality for item in media])
-        reading = Reading(self._limits, self._cache, timings, salt)
-        items = [item for entry in media for item in open_items(entry, options, reading, self._pruning)]
+        reading = Reading(self._limits, self._cache, timings, salt, go_on)
+        opened = [open_entry(entry, options, reading, self._pruning) for entry in media]
+        items = [item for entry in opened for item in entry.items]
         self._check_counts([item.plan.type for item in items])
 
         def text_tokens() -> int:
@@ -94,7 +112,8 @@ class PromptBuilder:
                 return self._checked(*self._expand_ids(ids, items))
             return self._checked(*self._expand_text(str(text), items, add_special_tokens))
 
-        return Draft(self._layout, self.room, self.media_ids, expand, text and text.replace(JOINER, ""), salt, timings)
+        shown, bindings = text and text.replace(JOINER, ""), [entry.bind for entry in opened]
+        return Draft(self._layout, self.room, self.media_ids, expand, bindings, shown, salt, timings)
 
     def _check_counts(self, modalities: Sequence[str]) -> None:
         self._limits.check("items", len(modalities), f"the prompt has {len(modalities)} media items")

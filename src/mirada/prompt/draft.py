@@ -44,6 +44,8 @@ class Draft:
     room: Room
     media_ids: Sequence[int]
     expand: Callable[[], Expanded]
+    bindings: Sequence[Callable[[], None]]
+    """Of uuids to their content."""
     text: str | None
     salt: str | None
     timings: Timings
@@ -74,13 +76,21 @@ class Draft:
         for item in self._items:
             item.check()
 
+    def shed(self) -> None:
+        """Lets go of the files' bytes, which `finish` then fetches again."""
+        for item in self._items:
+            item.shed()
+
     def finish(self) -> Prompt:
         """Decoding may contradict a video's probe, a few times at most. The prompt then follows the new plan."""
         with self.timings.stage("prompt_update_time"):
             while True:
                 self.room.check(self.tokens)
                 with contextlib.suppress(ProbeChanged):
-                    return self._assemble()
+                    prompt = self._assemble()
+                    for bind in self.bindings:
+                        bind()
+                    return prompt
                 self._ids, self._items = self.expand()
 
     def _assemble(self) -> Prompt:

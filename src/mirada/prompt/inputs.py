@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mirada.core.checks import check_request as check
+from mirada.core.timings import Timings
 from mirada.families.base import Layout
 from mirada.families.precomputed import DATA_NAMES
 from mirada.prompt.items import MediaInput
@@ -33,6 +34,17 @@ class Chat:
     mm_processor_kwargs: Mapping[str, Any] | None = None
     media_io_kwargs: Mapping[str, Any] | None = None
     cache_salt: str | None = None
+
+
+@dataclass(frozen=True)
+class Parsed:
+    """Either form, with its template rendered and its media taken out, but not yet touched."""
+
+    fields: Mapping[str, Any]
+    """Some of PROMPT_KEYS."""
+    media: Sequence[MediaInput]
+    add_special_tokens: bool
+    timings: Timings
 
 
 def is_conversation(given: Any) -> bool:

@@ -11,17 +11,13 @@ import numpy as np
 import numpy.typing as npt
 
 from mirada.core.checks import check_request as check
-from mirada.core.checks import show
 from mirada.core.errors import RequestError
 from mirada.core.media import NO_PIXELS, ImageProbe, MediaPlan, Unit
-from mirada.families.precomputed import is_precomputed, read_precomputed
-from mirada.media.video import ProbeChanged, is_jpeg_frames, timed_jpeg_frames
 from mirada.prompt.cache import Record
 from mirada.prompt.options import BUDGET, Options
 from mirada.prompt.pruning import dropped_count, least_changed
 from mirada.prompt.source import Reading, Source
 
-MAX_UUID_LENGTH = 1024
 _BISECTIONS = 20
 
 Cost = Callable[[MediaPlan], int]
@@ -67,6 +63,9 @@ class Item:
     def check(self) -> None:
         """Raises now what `load` would raise later."""
 
+    def shed(self) -> None:
+        """Lets go of what can be fetched again."""
+
     def load(self) -> Loaded:
         """Raises `ProbeChanged` if the file is not what it seemed; `fit` then gives the corrected plan."""
         return Loaded(self._units, np.empty(0, np.int64))
@@ -75,6 +74,7 @@ class Item:
 class RawItem(Item):
     def __init__(self, name: str, source: Source, options: Options, reading: Reading, pruning: float) -> None:
         self._name, self._source, self._options, self._reading, self._pruning = name, source, options, reading, pruning
+        self._loaded: tuple[MediaPlan, Loaded] | None = None
         super().__init__(self._plan(options.processor))
 
     @property
@@ -102,7 +102,7 @@ class RawItem(Item):
         def shrunk(share: float) -> MediaPlan:
             return self._plan(layout.override(self._options.processor, layout.shrunk(whole, share)))
 
-        with _naming(self._name):
+        with naming(self._name):
             self.plan = whole = self._plan(self._options.processor)
             if fits(whole):
                 return
@@ -121,30 +121,44 @@ class RawItem(Item):
                 check.that(self.billed.tokens <= own, BUDGET, f"at least {self.billed.tokens} for this item", own)
 
     def check(self) -> None:
-        with _naming(self._name):
-            self._source.check()
+        with naming(self._name):
+            if not self._source.is_sound and not self._recorded()[1]:
+                self._source.check()
+
+    def shed(self) -> None:
+        self._source.shed()
 
     def load(self) -> Loaded:
+        if self._loaded is None or self._loaded[0] != self.plan:
+            with naming(self._name):
+                self._loaded = self.plan, self._load()
+        return self._loaded[1]
+
+    def _load(self) -> Loaded:
         cache, timings = self._reading.cache, self._reading.timings
-        with _naming(self._name):
-            digest = self._source.digest()
-            settled = (digest, dataclasses.replace(self.plan, warnings=()), self._pruning)
-            key = hashlib.sha256(repr(settled).encode()).digest() if digest else None
-            with timings.stage("cache_lookup_time"):
-                record = cache.record(key) if key else None
-                if record and (units := self._pinned(record)):
-                    return Loaded(units, record.dropped)
-                units = cache.pixels.get(key) if key and record else None
-            if not (record and units):
-                units = self._process()
-                with timings.stage("hf_processor_time"):
-                    record = Record.of(units, least_changed(units, dropped_count(self.plan, self._pruning)))
+        key, record = self._recorded()
         with timings.stage("cache_lookup_time"):
-            if key:
-                self._source.remember()
+            units = (self._pinned(record) or cache.pixels.get(key)) if record else None
+        fresh = not (record and units)
+        if not (record and units):
+            with timings.stage("hf_processor_time"):
+                made = self._options.layout.units(self._source.pictures(self.plan), self.plan)
+                units = [keyed(unit, self._reading) for unit in made]
+                record = Record.of(units, least_changed(units, dropped_count(self.plan, self._pruning)))
+        with timings.stage("cache_lookup_time"):
+            self._source.remember()
+            if key and fresh:
                 cache.put_record(key, record)
                 cache.pixels.put(key, units, sum(unit.nbytes for unit in units))
-            return Loaded([_with_output(unit, self._reading) for unit in units], record.dropped)
+            return Loaded([with_output(unit, self._reading) for unit in units], record.dropped)
+
+    def _recorded(self) -> tuple[bytes | None, Record | None]:
+        """The key of this content under this plan, and what it came to before."""
+        if not (digest := self._source.digest()):
+            return None, None
+        key = hashlib.sha256(repr((digest, dataclasses.replace(self.plan, warnings=()), self._pruning)).encode())
+        with self._reading.timings.stage("cache_lookup_time"):
+            return key.digest(), self._reading.cache.record(key.digest())
 
     def _pinned(self, record: Record) -> Sequence[Unit] | None:
         """The units, if the output of each is cached."""
@@ -155,71 +169,25 @@ class RawItem(Item):
             units.append(Unit(NO_PIXELS, tokens, encoded=encoded, known_key=key))
         return units
 
-    def _process(self) -> Sequence[Unit]:
-        if not self._source.open():
-            raise ProbeChanged
-        with self._reading.timings.stage("hf_processor_time"):
-            units = self._options.layout.units(self._source.pictures(self.plan), self.plan)
-            return [_keyed(unit, self._reading) for unit in units]
-
     def _plan(self, options: Any) -> MediaPlan:
         layout, probe = self._options.layout, self._source.probe
         return layout.plan_image(probe, options) if isinstance(probe, ImageProbe) else layout.plan_video(probe, options)
 
 
-def open_items(given: MediaInput, options: Options, reading: Reading, pruning: float) -> list[Item]:
-    """One item, unless it is a dict of processed values that describes several."""
-    with _naming(given.name):
-        data, own, uuid = given.data, dict(given.options), (given.modality, given.uuid, reading.salt)
-        if given.uuid is not None:
-            valid = isinstance(given.uuid, str) and len(given.uuid) <= MAX_UUID_LENGTH
-            check.that(valid, "uuid", f"a string of at most {MAX_UUID_LENGTH} characters", given.uuid)
-            if data is None and (data := reading.cache.uuids.get(uuid)) is None:
-                raise RequestError(f"the uuid {show(given.uuid)} is not cached; send the data with it")
-        if given.modality == "video" and is_jpeg_frames(data):
-            with reading.timings.stage("fetch_time"):
-                data = timed_jpeg_frames(data, own.pop("fps", None), reading.limits)
-        items: list[Item]
-        if is_precomputed(options.layout, data):
-            check.names("option for processed media", own, ())
-            items = _precomputed(given.modality, data, options, reading, pruning)
-            size = sum(item.nbytes for item in items)
-        else:
-            own_options = options.for_part(own)
-            source = Source(given.modality, data, reading)
-            items, data, size = [RawItem(given.name, source, own_options, reading, pruning)], source.data, source.nbytes
-        if given.uuid is not None:
-            reading.cache.uuids.put(uuid, data, size)
-        return items
-
-
-def _precomputed(modality: str, data: Any, options: Options, reading: Reading, pruning: float) -> list[Item]:
-    with reading.timings.stage("media_decode_time"):
-        entries = read_precomputed(options.layout, modality, data)
-    unpruned = ("video_pruning_rate does not apply to processed media",) * (pruning > 0 and modality == "video")
-    return [
-        Item(
-            dataclasses.replace(plan, warnings=plan.warnings + unpruned),
-            [_with_output(_keyed(unit, reading), reading) for unit in units],
-        )
-        for plan, units in entries
-    ]
-
-
-def _keyed(unit: Unit, reading: Reading) -> Unit:
+def keyed(unit: Unit, reading: Reading) -> Unit:
     """Hashed here, not in the step loop."""
     with reading.timings.stage("hashing_time"):
         return dataclasses.replace(unit, known_key=dataclasses.replace(unit, salt=reading.salt).key)
 
 
-def _with_output(unit: Unit, reading: Reading) -> Unit:
+def with_output(unit: Unit, reading: Reading) -> Unit:
     with reading.timings.stage("cache_lookup_time"):
         encoded = unit.encoded or reading.cache.output(unit.key)
     return dataclasses.replace(unit, data=NO_PIXELS, encoded=encoded) if encoded else unit
 
 
 @contextlib.contextmanager
-def _naming(name: str) -> Iterator[None]:
+def naming(name: str) -> Iterator[None]:
     try:
         yield
     except RequestError as error:

@@ -25,6 +25,8 @@ class Options:
     """In the family's own form."""
     budget: int | Literal["fit"] | None = None
     """For all of a prompt's media together, or on a part for that item."""
+    reader_fps: Any = None
+    """The `fps` of the nearest `media_io_kwargs`, where vLLM's clients state the rate of JPEG frames."""
 
     def over(self, mm_processor_kwargs: Any, media_io_kwargs: Any = None) -> "Options":
         """With those of the engine, of a request or of a part laid over these."""
@@ -38,7 +40,7 @@ class Options:
         check.that(valid, BUDGET, "a number of tokens or 'fit'", budget)
         if (frames := _frame_options(media_io_kwargs)) and "video" in self.layout.placeholders:
             processor = self.layout.override(processor, frames)
-        return Options(self.layout, self.layout.override(processor, given), budget)
+        return Options(self.layout, self.layout.override(processor, given), budget, frames.get("fps"))
 
     def for_part(self, given: Mapping[str, Any]) -> "Options":
         own = dict(given)

@@ -7,7 +7,6 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from mirada.core.errors import MiradaError
-from mirada.core.sampling import SamplingParams
 from mirada.server.body import read_object
 from mirada.server.chat_reply import ChatReply
 from mirada.server.chat_request import ChatRequest, read_chat_request
@@ -24,7 +23,7 @@ def create_app(engine: "AsyncLLM", model: str) -> FastAPI:
     for kind in (MiradaError, HTTPException, Exception):
         app.add_exception_handler(kind, error_response)
     card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "mirada"}
-    defaults = SamplingParams(**{"max_tokens": None} | engine._defaults.sampling)
+    defaults = engine.get_default_sampling_params().clone(max_tokens=engine._defaults.sampling.get("max_tokens"))
 
     async def read(http: Request) -> ChatRequest:
         return read_chat_request(await read_object(http), model, defaults, engine.settings.enable_mm_embeds)
