@@ -27,10 +27,12 @@ lint: $(VENV)/installed-for-tests
 
 $(VENV)/installed: $(SOURCES) $(VENV)/pins.txt
 	$(INSTALL) '.[all]'
+	@$(BIN)/python -m compileall -q src
 	@touch $@
 
 $(VENV)/installed-for-tests: $(SOURCES) $(VENV)/pins.txt
 	$(INSTALL) '.[test]'
+	@$(BIN)/python -m compileall -q src
 	@touch $@ $(VENV)/installed
 
 # The demo takes the torch that the tests pin, so that it is downloaded once.

@@ -14,6 +14,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from mirada.checkpoint.hub import cached
+
 NAME, COMMIT = "someone/model", "c0ffee00" * 5
 SHARDS = {"a": "model-1.safetensors", "b": "model-2.safetensors"}
 NEEDED = {
@@ -124,6 +126,17 @@ def test_a_download_takes_only_what_is_needed_and_reports_to_stderr(hub, load):
     hub.fetched.clear()
     again = load(HF_HUB_DISABLE_PROGRESS_BARS="0")
     assert (again.stdout, again.stderr, hub.fetched) == (LOADED, "", set())
+
+
+def test_the_cache_is_found_without_the_client_only_when_it_is_whole(load, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    monkeypatch.delenv("HF_HUB_CACHE", raising=False)
+    assert cached(NAME, None, ["config.json"]) is None
+    load(parts="configs")
+    folder = cached(NAME, None, ["config.json", "absent.json"])
+    assert folder.name == COMMIT and folder == cached(NAME, COMMIT, ["config.json"])
+    assert cached(NAME, None, ["config.json", "*.safetensors"]) is None
+    assert cached(NAME, "other", ["config.json"]) is None
 
 
 def test_a_vocabulary_in_two_files_and_a_stale_index(load, monkeypatch):

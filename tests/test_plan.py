@@ -191,5 +191,7 @@ def test_the_command_needs_neither_weights_nor_torch(tiny_smolvlm, tmp_path):
     assert "numpy" in imported and "torch" not in imported
     with LLM(tiny_smolvlm) as llm:
         assert json.loads(result.stdout) == (plan := billed(llm, chat(image(), video())))
+    (tmp_path / "c.txt").write_text("no media")
+    assert run("c.txt").stderr.splitlines()[-1].startswith("mirada: 'c.txt': not an image")
     lines = run().stdout.splitlines()
     assert lines[0].startswith("a.png: image, 300x200") and f"{plan['prompt_tokens']} tokens, which fits" in lines[-1]

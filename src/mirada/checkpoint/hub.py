@@ -1,5 +1,8 @@
 """Brings a model's files from the hub, or from its local cache when the hub cannot be reached."""
 
+import fnmatch
+import json
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -9,16 +12,21 @@ from mirada.core.errors import CheckpointError
 
 
 def cached(name: str, revision: str | None, patterns: list[str]) -> Path | None:
-    """The same folder without asking the hub, if the cache has all of it."""
-    from huggingface_hub import snapshot_download
+    """The same folder without asking the hub, if the cache is known to have all of it.
 
+    It reads the client's cache itself, since importing the client takes as long as the rest of a plan.
+    """
+    home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    repository = Path(os.environ.get("HF_HUB_CACHE") or Path(home, "hub"), "models--" + name.replace("/", "--"))
     try:
-        return Path(
-            snapshot_download(
-                name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*", local_files_only=True
-            )
-        )
-    except (OSError, ValueError):
+        repository, revision = repository.expanduser(), revision or "main"
+        reference = repository / "refs" / revision
+        commit = reference.read_text().strip() if reference.is_file() else revision
+        listed = json.loads((repository / "trees" / f"{commit}.json").read_bytes())["files"]
+        wanted = [file for pattern in patterns for file in fnmatch.filter(listed, pattern) if "/" not in file]
+        folder = repository / "snapshots" / commit
+        return folder if wanted and all((folder / file).is_file() for file in wanted) else None
+    except (OSError, ValueError, LookupError, TypeError, RuntimeError):
         return None
 
 

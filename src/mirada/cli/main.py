@@ -1,5 +1,7 @@
 """The `mirada` command. The commands import what is heavy only when they run, so that `--help` is quick."""
 
+import gc
+import importlib
 import io
 import logging
 import os
@@ -14,13 +16,18 @@ from mirada.core.errors import MiradaError
 if TYPE_CHECKING:
     from cyclopts import App
 
+COMMANDS = ("ask", "plan", "serve", "bench", "verify")
+
 
 def main() -> None:
     exit_on_signals()
+    gc.set_threshold(50_000)  # imports make many objects and no garbage
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     _log_to_stderr()
-    sys.exit(run(sys.argv[1:]))
+    status = run(sys.argv[1:])
+    gc.freeze()  # or the interpreter would search every module for cycles on its way out
+    sys.exit(status)
 
 
 def run(arguments: list[str]) -> int:
@@ -28,7 +35,7 @@ def run(arguments: list[str]) -> int:
     from cyclopts import CycloptsError
 
     try:
-        _app()(arguments, exit_on_error=False, print_error=False)
+        _app(next(iter(arguments), None))(arguments, exit_on_error=False, print_error=False)
         sys.stdout.flush()
     except CycloptsError as error:
         note(f"mirada: {error}")
@@ -42,15 +49,10 @@ def run(arguments: list[str]) -> int:
     return 0
 
 
-def _app() -> "App":
+def _app(first: str | None) -> "App":
     from cyclopts import App
 
     import mirada
-    from mirada.cli.ask import ask
-    from mirada.cli.bench import bench
-    from mirada.cli.plan import plan
-    from mirada.cli.serve import serve
-    from mirada.cli.verify import verify
 
     app = App(
         name="mirada",
@@ -59,8 +61,8 @@ def _app() -> "App":
         version=lambda: str(mirada.__version__),
         result_action="return_value",
     )
-    for command in (ask, plan, serve, bench, verify):
-        app.command(command)
+    for name in [first] if first in COMMANDS else COMMANDS:  # making a command's flags takes time
+        app.command(getattr(importlib.import_module(f"mirada.cli.{name}"), name))
     return app
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from mirada.cli.flags import DEFAULT_MODEL, check_settings, given, with_flags
 from mirada.cli.question import messages_for
 from mirada.cli.terminal import harmless
+from mirada.core.errors import RequestError
 from mirada.core.settings import Settings
 
 _SHOWN_TIMES = 12
@@ -44,8 +45,12 @@ def plan(
 
     check_settings(flags)
     settings = Settings.from_keywords(given(Settings, flags))
-    messages = messages_for(question, files, system, settings, decode=False)
-    report = Frontend(model, settings, offline=True).prompts.plan(Chat(messages=messages))
+    messages = messages_for(question, files, system, settings, check=False)
+    try:
+        report = Frontend(model, settings, offline=True).prompts.plan(Chat(messages=messages))
+    except RequestError:
+        messages_for(question, files, system, settings)  # if a file is at fault, this names it
+        raise
     print(json_format.dumps(report) if json else harmless("\n".join(_lines(report, files))))
 
 

@@ -10,23 +10,20 @@ from mirada.core.settings import Settings
 
 
 def messages_for(
-    question: str, files: Sequence[str], system: str | None, settings: Settings, decode: bool = True
+    question: str, files: Sequence[str], system: str | None, settings: Settings, check: bool = True
 ) -> list[dict[str, Any]]:
-    """The files go first. With `decode`, a damaged picture is refused here, before the wait for the model."""
+    """The files go first. With `check`, a bad one is refused here, before the wait for the model."""
     limits = Limits.from_setting(settings.media_limits)
-    content = [*(_part(file, limits, decode) for file in files), {"type": "text", "text": question}]
+    content = [*(_part(file, limits, check) for file in files), {"type": "text", "text": question}]
     opening = [{"role": "system", "content": system}] if system else []
     return [*opening, {"role": "user", "content": content}]
 
 
-def _part(file: str, limits: Limits, decode: bool) -> dict[str, Any]:
+def _part(file: str, limits: Limits, check: bool) -> dict[str, Any]:
     from mirada.media.identify import identify
-    from mirada.media.image import ImageItem
 
     try:
-        modality, data = identify(file, limits)
-        if decode and modality == "image":
-            ImageItem(data, limits).decode()
+        modality, data = identify(file, limits, check)
     except RequestError as error:
         raise RequestError(str(error) if show(file) in str(error) else f"{show(file)}: {error}") from None
     return {"type": modality, modality: data}

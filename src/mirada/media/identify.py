@@ -8,14 +8,19 @@ from mirada.media.sources import Content, Source, content_of
 from mirada.media.video import open_video
 
 
-def identify(source: Source, limits: Limits = DEFAULT_LIMITS) -> tuple[str, Content]:
-    """The modality, and the content to pass on, known to open. An animation in an image's format is an image."""
+def identify(source: Source, limits: Limits = DEFAULT_LIMITS, check: bool = True) -> tuple[str, Content]:
+    """The modality, and the content to pass on. An animation in an image's format is an image.
+
+    With `check`, an image is known to decode and a video to open. Without, what is no image passes for a video.
+    """
     content = content_of(source, limits)
     if is_image(content, limits):
-        ImageItem(content, limits)
+        if check:
+            ImageItem(content, limits).decode()
         return "image", content
     try:
-        open_video(content, limits)
+        if check:
+            open_video(content, limits)
     except RequestError as error:
         raise RequestError(f"not an image in a known format ({', '.join(FORMATS)}); as a video: {error}") from None
     return "video", content
