@@ -1,6 +1,7 @@
 """`mirada plan`"""
 
 import json as json_format
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -40,6 +41,7 @@ def plan(
     json
         Print the plan as JSON.
     """
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start a thread for each core, for nothing
     from mirada.prompt.frontend import Frontend
     from mirada.prompt.inputs import Chat
 

@@ -8,8 +8,7 @@ import re
 import time
 from collections.abc import Callable
 from pathlib import Path
-from urllib.parse import unquote_to_bytes, urlsplit
-from urllib.request import url2pathname
+from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 from mirada.core.checks import show
 from mirada.core.errors import RequestError
@@ -68,7 +67,7 @@ def _decode_data_url(url: str) -> bytes:
 
 
 def path_of(name: str) -> Path:
-    return Path(url2pathname(urlsplit(name).path) if name.lower().startswith("file://") else name).expanduser()
+    return Path(unquote(urlsplit(name).path) if name.lower().startswith("file://") else name).expanduser()
 
 
 def _read_file(name: str, limits: Limits) -> bytes:
