@@ -181,4 +181,4 @@ def test_refusals_name_their_cause(built, verify, monkeypatch, tmp_path):
     monkeypatch.setattr(verifier, "total_memory", lambda: 1000)
     assert "the reference needs" in refusal(built("qwen2"))
     monkeypatch.setitem(sys.modules, "torchvision", None)
-    assert "pip install 'mirada[verify]'" in refusal(built("qwen2"))
+    assert "run pip install '.[verify]' in Mirada's folder" in refusal(built("qwen2"))

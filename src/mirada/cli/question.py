@@ -5,7 +5,7 @@ from typing import Any
 
 from mirada.core.checks import show
 from mirada.core.errors import RequestError
-from mirada.core.limits import Limits
+from mirada.core.limits import DEFAULT_LIMITS, Limits
 from mirada.core.settings import Settings
 
 
@@ -14,16 +14,17 @@ def messages_for(
 ) -> list[dict[str, Any]]:
     """The files go first. With `check`, a bad one is refused here, before the wait for the model."""
     limits = Limits.from_setting(settings.media_limits)
-    content = [*(_part(file, limits, check) for file in files), {"type": "text", "text": question}]
+    media = (read_file(file, limits, check) for file in files)
+    content = [*({"type": kind, kind: data} for kind, data in media), {"type": "text", "text": question}]
     opening = [{"role": "system", "content": system}] if system else []
     return [*opening, {"role": "user", "content": content}]
 
 
-def _part(file: str, limits: Limits, check: bool) -> dict[str, Any]:
+def read_file(file: str, limits: Limits = DEFAULT_LIMITS, check: bool = True) -> tuple[str, Any]:
+    """Its modality and content. A refusal names the file."""
     from mirada.media.identify import identify
 
     try:
-        modality, data = identify(file, limits, check)
+        return identify(file, limits, check)
     except RequestError as error:
         raise RequestError(str(error) if show(file) in str(error) else f"{show(file)}: {error}") from None
-    return {"type": modality, modality: data}

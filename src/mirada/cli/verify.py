@@ -4,8 +4,9 @@ import importlib.util
 from typing import Any
 
 from mirada.cli.flags import check_settings, given, with_flags
-from mirada.core.checks import check_setting, show
-from mirada.core.errors import MiradaError, RequestError
+from mirada.cli.question import read_file
+from mirada.core.checks import check_setting
+from mirada.core.errors import MiradaError
 from mirada.core.settings import Settings
 
 # The arithmetic is float32, and both sides read the checkpoint's own weights, tokenizer and template.
@@ -33,8 +34,8 @@ def verify(model: str, /, *files: str, tolerance: float = 1e-3, **flags: Any) ->
     check_setting.positive("tolerance", tolerance)
     for package in ("transformers", "torchvision"):
         if not importlib.util.find_spec(package):
-            raise MiradaError(f"verify needs {package}: pip install 'mirada[verify]'")
-    media = [_read(file) for file in files]
+            raise MiradaError(f"verify needs {package}: run pip install '.[verify]' in Mirada's folder")
+    media = [read_file(file) for file in files]
 
     from mirada.verify import run
 
@@ -42,12 +43,3 @@ def verify(model: str, /, *files: str, tolerance: float = 1e-3, **flags: Any) ->
     print(report, flush=True)
     if report.mismatches:
         raise MiradaError(f"{model} does not match the reference")
-
-
-def _read(file: str) -> tuple[str, Any]:
-    from mirada.media.identify import identify
-
-    try:
-        return identify(file)
-    except RequestError as error:
-        raise RequestError(str(error) if show(file) in str(error) else f"{show(file)}: {error}") from None
