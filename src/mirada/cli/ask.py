@@ -46,9 +46,9 @@ def ask(question: str, /, *files: str, model: str = DEFAULT_MODEL, system: str |
     settings, sampling = given(Settings, flags), given(SamplingParams, flags)
     sampling.setdefault("max_tokens", max(DEFAULT_MAX_TOKENS, sampling.get("min_tokens", 0)))
     # All that can be refused without the model is refused before the wait for it.
-    check_settings(flags)
+    checked = check_settings(flags)
     SamplingParams(**sampling)
-    messages = messages_for(question, files, system, Settings.from_keywords(settings))
+    messages = messages_for(question, files, system, checked)
 
     started = time.perf_counter()
     from mirada.engine.async_llm import AsyncLLM

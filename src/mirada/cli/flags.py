@@ -50,9 +50,9 @@ def given(source: type[Any], flags: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def check_settings(flags: Mapping[str, Any]) -> None:
+def check_settings(flags: Mapping[str, Any]) -> Settings:
     """As the engine will, but without the wait for it."""
-    Settings.from_keywords(given(Settings, flags) | {name: flags.get(name) for name in compatibility.NAMES})
+    return Settings.from_keywords(given(Settings, flags) | {name: flags.get(name) for name in compatibility.NAMES})
 
 
 def as_arguments(values: Mapping[str, Any]) -> list[str]:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from mirada.cli.flags import DEFAULT_MODEL, check_settings, given, with_flags
+from mirada.cli.flags import DEFAULT_MODEL, check_settings, with_flags
 from mirada.cli.question import messages_for
 from mirada.cli.terminal import harmless
 from mirada.core.errors import RequestError
@@ -45,8 +45,7 @@ def plan(
     from mirada.prompt.frontend import Frontend
     from mirada.prompt.inputs import Chat
 
-    check_settings(flags)
-    settings = Settings.from_keywords(given(Settings, flags))
+    settings = check_settings(flags)
     messages = messages_for(question, files, system, settings, check=False)
     try:
         report = Frontend(model, settings, offline=True).prompts.plan(Chat(messages=messages))

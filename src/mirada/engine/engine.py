@@ -64,7 +64,7 @@ class Engine:
         network, identity = load_model(front, config, ops)
         largest = min(context, largest_item(self._prompts.options)) * front.layout.output_parts
         self._budgets = size_budgets(config, ops, network, context, largest)
-        self._room = self._prompts.room = Room(context, self._budgets.blocks * self._budgets.block_size)
+        room = self._prompts.room = Room(context, self._budgets.blocks * self._budgets.block_size)
         runner = Runner(ops, network, self._budgets, context, config.enforce_eager)
         self._loop = StepLoop(Scheduler(self._budgets), runner, self._media.put_output if disk else None)
         self._media.in_memory = self._loop.output_of
@@ -75,7 +75,7 @@ class Engine:
         self._sequence_ids, self._request_ids = itertools.count(), itertools.count()
         self._pool = ThreadPoolExecutor(min(MOST_MEDIA_THREADS, 2 * usable_cores()), "mirada-media")
         self._close = weakref.finalize(self, _stop, self._loop, self._pool, self._media)  # also at exit
-        logger.info("%s on %s; context %d, KV cache %d tokens", model, ops.description, context, self._room.kv_cache)
+        logger.info("%s on %s; context %d, KV cache %d tokens", model, ops.description, context, room.kv_cache)
 
     def __enter__(self) -> Self:
         return self
@@ -136,7 +136,7 @@ class Engine:
         streamed: bool = False,
     ) -> Request:
         # The last token of an answer is never computed, so it needs no room in the KV cache.
-        room = min(self._room.context, self._room.kv_cache + 1) - len(prompt.token_ids)
+        room = self._prompts.room.prompt + 1 - len(prompt.token_ids)
         ends = self._defaults.end_tokens.union(params.stop_token_ids or ())
         spellings = [spelling for word in params.bad_words or () for spelling in _spellings(word)]
         words = (self._tokenizer.encode(spelling, add_special_tokens=False) for spelling in spellings)

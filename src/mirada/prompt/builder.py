@@ -85,12 +85,7 @@ class PromptBuilder:
         return text, media
 
     def _draft(self, parsed: Parsed, go_on: Callable[[], None]) -> Draft:
-        fields, media, timings, add_special_tokens = (
-            parsed.fields,
-            parsed.media,
-            parsed.timings,
-            parsed.add_special_tokens,
-        )
+        fields, media, timings = parsed.fields, parsed.media, parsed.timings
         text, given, salt = fields.get("prompt"), fields.get("prompt_token_ids"), fields.get("cache_salt")
         check.that(isinstance(text, str) or (text is None and given is not None), "prompt", "a string", text)
         ids = None if given is None else self._read_ids(given)
@@ -104,13 +99,13 @@ class PromptBuilder:
         self._check_counts([item.plan.type for item in items])
 
         def text_tokens() -> int:
-            return len(self._tokenizer.encode(str(text), add_special_tokens) if ids is None else ids)
+            return len(self._tokenizer.encode(str(text), parsed.add_special_tokens) if ids is None else ids)
 
         def expand() -> Expanded:
             self._fit(items, options, text_tokens)
             if ids is not None:
                 return self._checked(*self._expand_ids(ids, items))
-            return self._checked(*self._expand_text(str(text), items, add_special_tokens))
+            return self._checked(*self._expand_text(str(text), items, parsed.add_special_tokens))
 
         shown, bindings = text and text.replace(JOINER, ""), [entry.bind for entry in opened]
         return Draft(self._layout, self.room, self.media_ids, expand, bindings, shown, salt, timings)
