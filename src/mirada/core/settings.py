@@ -73,6 +73,10 @@ class Settings:
     """Options for the model's media processor, such as max_pixels, do_image_splitting or fps."""
     media_io_kwargs: dict[str, Any] | None = None
     """Which frames of a video are read, such as {"video": {"num_frames": 8}}."""
+    tool_call_parser: str | None = None
+    """The format in which the model writes tool calls. By default, its family's."""
+    reasoning_parser: str | None = None
+    """The format in which the model writes its thinking, or none. By default, its family's."""
 
     def __post_init__(self) -> None:
         check.choice("dtype", self.dtype, DTYPES)
@@ -90,7 +94,15 @@ class Settings:
             check.integer(name, value, 1)
         for name, value in self._given("threads"):
             check.integer(name, value, 1, 1024)
-        for name, value in self._given("revision", "tokenizer", "quantization", "chat_template", "cache_dir"):
+        for name, value in self._given(
+            "revision",
+            "tokenizer",
+            "quantization",
+            "chat_template",
+            "cache_dir",
+            "tool_call_parser",
+            "reasoning_parser",
+        ):
             check.that(isinstance(value, str), name, "a string", value)
         for name, value in self._given(
             "hf_overrides", "media_limits", "limit_mm_per_prompt", "mm_processor_kwargs", "media_io_kwargs"
@@ -105,6 +117,10 @@ class Settings:
         check.names("limit_mm_per_prompt key", self.limit_mm_per_prompt or (), MODALITIES)
         for modality, limit in (self.limit_mm_per_prompt or {}).items():
             check.integer(f"limit_mm_per_prompt.{modality}", limit, 0)
+
+    @property
+    def limits(self) -> Limits:
+        return Limits.from_setting(self.media_limits)
 
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> Self:

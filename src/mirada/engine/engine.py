@@ -7,7 +7,6 @@ import random
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 from mirada.core.checks import check_request, check_setting
@@ -19,6 +18,7 @@ from mirada.core.timings import Timings
 from mirada.engine.completion import Completion
 from mirada.engine.defaults import read_defaults
 from mirada.engine.loop import StepLoop
+from mirada.engine.metrics import Metric
 from mirada.engine.request import Listener, Request
 from mirada.ops.select import select_ops
 from mirada.prompt.budget import largest_item
@@ -38,12 +38,6 @@ logger = logging.getLogger(__name__)
 MOST_MEDIA_THREADS = 8
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Metric:
-    name: str
-    value: float
 
 
 class Engine:
@@ -95,16 +89,7 @@ class Engine:
         return SamplingParams(**self._defaults.sampling)
 
     def get_metrics(self) -> list[Metric]:
-        scheduler = self._loop.scheduler
-        values = {
-            "num_requests_running": len(scheduler.running),
-            "num_requests_waiting": len(scheduler.waiting),
-            "kv_cache_usage_perc": 1 - scheduler.pool.available / scheduler.pool.total,
-            "num_preemptions": scheduler.preemptions,
-            "encoder_units": scheduler.encoder.units_encoded,
-            **{name: self._loop.counts[name] for name in ("prompt_tokens", "generation_tokens", "prefix_cache_hits")},
-        }
-        return [Metric(f"mirada:{name}", value) for name, value in values.items()]
+        return self._loop.metrics()
 
     def _in_pool(self, work: Callable[[], T]) -> Future[T]:
         try:

@@ -14,6 +14,7 @@ from mirada.core.media import Encoded, Unit
 from mirada.core.prompt import Floats
 from mirada.core.step import Step, StepResult
 from mirada.engine.completion import Completion
+from mirada.engine.metrics import Metric
 from mirada.engine.request import Request
 from mirada.runner.runner import Runner
 from mirada.scheduler.scheduler import Scheduler
@@ -47,6 +48,18 @@ class StepLoop:
             raise EngineStoppedError(
                 self._stop_reason or "the engine does not survive a fork; make one in this process"
             )
+
+    def metrics(self) -> list[Metric]:
+        scheduler = self.scheduler
+        values = {
+            "num_requests_running": len(scheduler.running),
+            "num_requests_waiting": len(scheduler.waiting),
+            "kv_cache_usage_perc": 1 - scheduler.pool.available / scheduler.pool.total,
+            "num_preemptions": scheduler.preemptions,
+            "encoder_units": scheduler.encoder.units_encoded,
+            **{name: self.counts[name] for name in ("prompt_tokens", "generation_tokens", "prefix_cache_hits")},
+        }
+        return [Metric(f"mirada:{name}", value) for name, value in values.items()]
 
     def output_of(self, key: bytes) -> Encoded | None:
         """Whoever holds the result keeps it alive, whatever the loop evicts later."""

@@ -8,7 +8,6 @@ from typing import Any
 from mirada.core.checks import check_request as check
 from mirada.core.checks import is_int
 from mirada.core.errors import CheckpointError, RequestError
-from mirada.core.limits import Limits
 from mirada.core.media import MediaPlan
 from mirada.core.prompt import Prompt
 from mirada.core.settings import Settings
@@ -40,7 +39,7 @@ class PromptBuilder:
         self.options = Options(layout, layout.default_options).over(
             settings.mm_processor_kwargs, settings.media_io_kwargs
         )
-        self._limits, self._pruning = Limits.from_setting(settings.media_limits), settings.video_pruning_rate or 0.0
+        self._limits, self._pruning = settings.limits, settings.video_pruning_rate or 0.0
         self._most_items = {"limit_mm_per_prompt": settings.limit_mm_per_prompt or {}, "the model": layout.most_items}
         self._reader = MessageReader(layout)
         self._media_runs = re.compile("|".join(f"(?:{re.escape(token)})++" for token in layout.media_tokens))
