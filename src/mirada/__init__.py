@@ -7,10 +7,21 @@ if TYPE_CHECKING:
     from mirada.core.errors import MiradaError
     from mirada.core.outputs import CompletionOutput, Logprob, RequestOutput
     from mirada.core.sampling import SamplingParams
+    from mirada.core.structured import RepetitionDetectionParams, StructuredOutputsParams
     from mirada.engine.async_llm import AsyncLLM
     from mirada.engine.llm import LLM
 
-__all__ = ["LLM", "AsyncLLM", "CompletionOutput", "Logprob", "MiradaError", "RequestOutput", "SamplingParams"]
+__all__ = [
+    "LLM",
+    "AsyncLLM",
+    "CompletionOutput",
+    "Logprob",
+    "MiradaError",
+    "RepetitionDetectionParams",
+    "RequestOutput",
+    "SamplingParams",
+    "StructuredOutputsParams",
+]
 
 _HOMES = {
     "LLM": "engine.llm",
@@ -18,6 +29,7 @@ _HOMES = {
     "SamplingParams": "core.sampling",
     "MiradaError": "core.errors",
     **dict.fromkeys(("CompletionOutput", "Logprob", "RequestOutput"), "core.outputs"),
+    **dict.fromkeys(("RepetitionDetectionParams", "StructuredOutputsParams"), "core.structured"),
 }
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-FinishReason = Literal["stop", "length", "abort"]
+FinishReason = Literal["stop", "length", "abort", "repetition", "error"]
 
 
 @dataclass(slots=True)
@@ -28,7 +28,8 @@ class CompletionOutput:
     logprobs: list[Logprobs] | None = None
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
-    """The stop string or stop token that ended the answer; None for the model's own end token."""
+    """The stop string or stop token that ended the answer; None for the model's own end token.
+    After "repetition" it is "repetition_detected", and after "error" it says why the constraint could not be met."""
 
     def finished(self) -> bool:
         return self.finish_reason is not None

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from mirada.core.checks import check_request as check
 from mirada.core.checks import is_int
+from mirada.core.structured import RepetitionDetectionParams, StructuredOutputsParams, checked_copy
 
 MAX_N = 128
 MAX_LOGPROBS = 20
@@ -57,6 +58,10 @@ class SamplingParams:
     """Choose among these tokens only."""
     bad_words: list[str] | None = None
     """Words that the answer must not spell out."""
+    structured_outputs: StructuredOutputsParams | dict[str, Any] | None = None
+    """The shape of the answer: one of json, json_object, regex, choice and grammar."""
+    repetition_detection: RepetitionDetectionParams | dict[str, Any] | None = None
+    """End an answer that loops: max_pattern_size, min_pattern_size and min_count."""
 
     def __post_init__(self) -> None:
         check.integer("n", self.n, 1, MAX_N)
@@ -86,6 +91,10 @@ class SamplingParams:
             check.that(self.allowed_token_ids, "allowed_token_ids", "at least one token", self.allowed_token_ids)
         if self.logit_bias is not None:
             self.logit_bias = _biases(self.logit_bias)
+        if (shape := self.structured_outputs) is not None:
+            self.structured_outputs = checked_copy(StructuredOutputsParams, "structured_outputs", shape)
+        if (loops := self.repetition_detection) is not None:
+            self.repetition_detection = checked_copy(RepetitionDetectionParams, "repetition_detection", loops)
 
     def clone(self, **changes: Any) -> Self:
         """A checked copy that shares nothing with this one."""

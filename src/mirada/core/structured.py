@@ -1,0 +1,112 @@
+"""The shape that an answer must have, and the loops that end one."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from mirada.core.checks import check_request as check
+from mirada.core.errors import RequestError
+
+MAX_CONSTRAINT_LENGTH = 1 << 18  # characters of a schema, a regex, a grammar, or all choices together
+MAX_SCHEMA_DEPTH = 64
+MAX_PATTERN_SIZE = 4096
+
+KINDS = ("json", "regex", "choice", "grammar", "json_object")
+
+T = TypeVar("T", "StructuredOutputsParams", "RepetitionDetectionParams")
+
+
+@dataclass
+class StructuredOutputsParams:
+    """Exactly one of the first five is given."""
+
+    json: Any = None
+    """A JSON schema: a dict, its JSON text, or a pydantic model class. It is kept as text."""
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    """In Lark's syntax or GBNF."""
+    json_object: bool | None = None
+    """Any JSON object."""
+    disable_any_whitespace: bool = False
+    """JSON on one line, with a space after each comma and colon and no other."""
+    disable_additional_properties: bool = False
+    """An object that lists properties has no others, unless its schema says so."""
+    whitespace_pattern: str | None = None
+    """A regex for the whitespace between the parts of JSON."""
+    structural_tag: None = None
+    """vLLM's, and refused."""
+
+    def __post_init__(self) -> None:
+        if self.structural_tag is not None:
+            raise RequestError("structured_outputs.structural_tag is not supported; use grammar", "structural_tag")
+        for name in ("disable_any_whitespace", "disable_additional_properties"):
+            check.flag(f"structured_outputs.{name}", getattr(self, name))
+        if self.json_object is not None:
+            check.flag("structured_outputs.json_object", self.json_object)
+            self.json_object = self.json_object or None
+        kinds = [kind for kind in KINDS if getattr(self, kind) is not None]
+        check.that(len(kinds) == 1, "structured_outputs", "exactly one of " + ", ".join(KINDS), kinds)
+        if self.json is not None:
+            self.json = _schema_text(self.json)
+        if self.choice is not None:
+            valid = isinstance(self.choice, list | tuple) and all(isinstance(one, str) for one in self.choice)
+            check.that(valid and self.choice, "structured_outputs.choice", "a list of strings", self.choice)
+            self.choice = list(self.choice)
+            _check_text("choice", "|".join(self.choice))
+        for name in ("regex", "grammar", "whitespace_pattern"):
+            if getattr(self, name) is not None:
+                _check_text(name, getattr(self, name))
+
+    @property
+    def kind(self) -> str:
+        return next(kind for kind in KINDS if getattr(self, kind) is not None)
+
+
+@dataclass
+class RepetitionDetectionParams:
+    """Ends an answer whose last tokens are one pattern, `min_count` times over."""
+
+    max_pattern_size: int = 0
+    """In tokens; 0 turns the check off."""
+    min_pattern_size: int = 0
+    min_count: int = 0
+
+    def __post_init__(self) -> None:
+        check.integer("repetition_detection.max_pattern_size", self.max_pattern_size, 0, MAX_PATTERN_SIZE)
+        check.integer("repetition_detection.min_pattern_size", self.min_pattern_size, 0, self.max_pattern_size)
+        check.integer("repetition_detection.min_count", self.min_count, 2 if self.max_pattern_size else 0, 2**31)
+
+
+def checked_copy(kind: type[T], name: str, given: Any) -> T:
+    """Of an instance, or of a dict of its fields, in which null means absent."""
+    if isinstance(given, kind):
+        return dataclasses.replace(given)
+    check.that(isinstance(given, Mapping), name, f"a {kind.__name__} or a dict of its fields", given)
+    check.names(f"{name} field", given, [field.name for field in dataclasses.fields(kind)])
+    return kind(**{key: value for key, value in given.items() if value is not None})
+
+
+def _check_text(name: str, text: Any) -> None:
+    name = f"structured_outputs.{name}"
+    check.that(isinstance(text, str), name, "a string", text)
+    check.that(len(text) <= MAX_CONSTRAINT_LENGTH, name, f"at most {MAX_CONSTRAINT_LENGTH} characters long", len(text))
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise RequestError(f"{name} has a lone surrogate, which is not text", name) from None
+
+
+def _schema_text(given: Any) -> str:
+    """Text cannot be changed behind our back, and is cheap to copy and to look up."""
+    name = "structured_outputs.json"
+    schema = given.model_json_schema() if hasattr(given, "model_json_schema") else given
+    check.that(isinstance(schema, str | dict), name, "a JSON schema: a dict, a string or a pydantic model", given)
+    try:
+        text = schema if isinstance(schema, str) else json.dumps(schema, ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"{name} is not JSON: {error}", name) from None
+    _check_text("json", text)
+    return text
