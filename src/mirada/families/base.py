@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 from mirada.checkpoint.files import Checkpoint
 from mirada.core.media import ImageProbe, MediaPlan, Placement, Unit, VideoProbe
 from mirada.core.prompt import Positions
+from mirada.families.replies import ReplyFormat
 from mirada.layers.config import DecoderConfig
 from mirada.media.image import Picture
 
@@ -45,6 +46,8 @@ class Layout:
     """Other tokens that frame media. Typed in a message, these and all of the above are ordinary text."""
     shown_tokens: ClassVar[tuple[str, ...]] = ()
     """Special tokens that carry meaning in an answer, such as those around a box, and are never skipped."""
+    replies: ClassVar[ReplyFormat] = ReplyFormat()
+    """How the family writes tool calls and thinking."""
 
     most_items: ClassVar[Mapping[str, int]] = {}
     """For each modality of which the model takes only so many in a prompt."""

@@ -1,6 +1,7 @@
 """All of a model that planning needs: no weights, and no torch."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from mirada.checkpoint.files import Checkpoint
 from mirada.core.errors import RequestError, SettingError
 from mirada.core.settings import Settings
 from mirada.families.registry import family_of
+from mirada.families.replies import ReplyFormat
 from mirada.prompt.builder import PromptBuilder
 from mirada.prompt.cache import MediaCache
 from mirada.prompt.draft import Room
@@ -28,9 +30,22 @@ class Frontend:
             )
         source = Checkpoint(settings.tokenizer, offline=offline) if settings.tokenizer else self.checkpoint
         template = _given_template(settings) or template_source(source) or template_source(self.checkpoint)
+        replies = self.layout.replies.override(settings.tool_call_parser, settings.reasoning_parser)
         with _as_setting_error():
-            self.tokenizer = Tokenizer(source, template, self.layout.shown_tokens)
+            self.tokenizer = Tokenizer(source, template, (*self.layout.shown_tokens, *replies.markers))
+            self.replies = _for_template(replies, self.tokenizer, asked=settings.reasoning_parser is not None)
             self.prompts = PromptBuilder(self.layout, self.tokenizer, Room(self.context, self.context), settings, cache)
+
+
+def _for_template(replies: ReplyFormat, tokenizer: Tokenizer, asked: bool) -> ReplyFormat:
+    """A checkpoint thinks if its template can start an answer with a thought, even the empty one that turns thinking
+    off. The vocabulary says nothing: checkpoints that never think have the markers too."""
+    thinking = replies.thinking
+    if thinking is not None and tokenizer.chat_template is not None:
+        openings = [tokenizer.template().reply_opening(enable_thinking=wish) for wish in (False, True)]
+        asked = asked or any(thinking.opening in opening for opening in openings)
+        thinking = dataclasses.replace(thinking, turn=openings[1].partition(thinking.opening)[0].strip())
+    return dataclasses.replace(replies, thinking=thinking if asked else None)
 
 
 def _given_template(settings: Settings) -> str | None:

@@ -27,6 +27,7 @@ PROMPT_KEYS = (
 @dataclass(frozen=True, kw_only=True)
 class Chat:
     messages: Any
+    tools: Sequence[Mapping[str, Any]] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template: str | None = None

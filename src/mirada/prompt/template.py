@@ -65,12 +65,24 @@ class ChatTemplate:
     def takes_parts(self) -> bool:
         return self._shows([{"type": "text", "text": _MARK}])
 
+    def reply_opening(self, **variables: Any) -> str:
+        """What the template writes to start an answer."""
+        question = [{"role": "user", "content": self._text(_MARK)}]
+        without, whole = self._try(question, False, variables), self._try(question, True, variables)
+        return whole.removeprefix(without) if whole.startswith(without) else whole.rpartition(_MARK)[2]
+
+    def _text(self, text: str) -> object:
+        return text if self.takes_strings else [{"type": "text", "text": text}]
+
+    def _try(self, messages: Sequence[Message], answer: bool = True, variables: Mapping[str, Any] | None = None) -> str:
+        try:
+            return self.render(messages, answer, variables=variables)
+        except RequestError:
+            return ""
+
     def _shows(self, content: object) -> bool:
         """Given the form that it does not expect, a template fails, drops the text, or prints the list."""
-        try:
-            text = self.render([{"role": "user", "content": content}])
-        except RequestError:
-            return False
+        text = self._try([{"role": "user", "content": content}])
         return _MARK in text and f"'{_MARK}'" not in text and f'"{_MARK}"' not in text
 
 

@@ -1,0 +1,29 @@
+"""What shared code asks of a format for tool calls."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from mirada.families.replies.stream import Parser, Stream
+
+Tool = Mapping[str, Any]
+"""`{"type": "function", "function": {"name": ..., "parameters": ...}}`"""
+
+
+class ToolFormat(Protocol):
+    @property
+    def opening(self) -> str:
+        """The text that starts a call."""
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """All of the markup that a vocabulary may have as special tokens."""
+
+    def read(self, stream: Stream, functions: Mapping[str, Any], index: int) -> Parser[str | None]:
+        """Reads what follows an opening. `functions` are by name. Returns None after a call, and otherwise the text
+        that it took."""
+
+    def write(self, name: str, arguments: Any) -> str:
+        """A call as the model would write it."""
+
+    def grammar(self, tools: Sequence[Tool], parallel: bool) -> str:
+        """In llguidance's Lark: one call, or if `parallel`, at least one."""

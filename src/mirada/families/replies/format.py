@@ -1,0 +1,94 @@
+"""A model's two formats together, their names in settings, and the reader of one answer."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from mirada.core.checks import check_setting
+from mirada.families.replies.calls import Tool, ToolFormat
+from mirada.families.replies.json_calls import JsonCalls
+from mirada.families.replies.stream import Content, Parser, Piece, Stream
+from mirada.families.replies.thinking import Thinking
+
+TOOL_FORMATS: Mapping[str, ToolFormat] = dict.fromkeys(("hermes", "qwen", "qwen25"), JsonCalls())
+THINKING_FORMATS: Mapping[str, Thinking | None] = {
+    **dict.fromkeys(("qwen3", "qwen3-thinking", "deepseek_r1", "deepseek-r1"), Thinking()),
+    "none": None,
+}
+
+
+class ReplyReader:
+    """Takes one answer apart. Joined, its pieces are the same however the text is split."""
+
+    def __init__(self, stream: Stream, parser: Parser[None]) -> None:
+        self._stream, self._parser = stream, parser
+
+    def feed(self, text: str) -> list[Piece]:
+        self._stream.add(text)
+        next(self._parser, None)
+        found, self._stream.pieces = self._stream.pieces, []
+        return _joined(found)
+
+    def finish(self) -> list[Piece]:
+        """What was kept back."""
+        self._stream.ended = True
+        return self.feed("")
+
+
+@dataclass(frozen=True)
+class ReplyFormat:
+    tools: ToolFormat = TOOL_FORMATS["hermes"]
+    thinking: Thinking | None = THINKING_FORMATS["qwen3"]
+    """On a `Layout`, how the family would think. On a `Frontend`, None unless this checkpoint does."""
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return (*self.tools.markers, *((self.thinking.opening, self.thinking.closing) if self.thinking else ()))
+
+    def override(self, tool_call_parser: str | None, reasoning_parser: str | None) -> Self:
+        tools, thinking = self.tools, self.thinking
+        if tool_call_parser is not None:
+            check_setting.choice("tool_call_parser", tool_call_parser, TOOL_FORMATS)
+            tools = TOOL_FORMATS[tool_call_parser]
+        if reasoning_parser is not None:
+            check_setting.choice("reasoning_parser", reasoning_parser, THINKING_FORMATS)
+            thinking = THINKING_FORMATS[reasoning_parser]
+        return type(self)(tools, thinking)
+
+    def starts_thinking(self, prompt_tail: str) -> bool:
+        """Whether the prompt ends inside a thought."""
+        return self.thinking is not None and self.thinking.is_open(prompt_tail)
+
+    def may_think(self, prompt_tail: str) -> bool:
+        """Whether the answer may open a thought: the prompt has neither opened nor closed one."""
+        return self.thinking is not None and self.thinking.may_open(prompt_tail)
+
+    def reader(self, prompt: str, tools: Sequence[Tool]) -> ReplyReader:
+        """With no tools, their markup is ordinary content."""
+        stream, functions = Stream(), {tool["function"]["name"]: tool["function"] for tool in tools}
+        return ReplyReader(stream, self._read(stream, prompt, functions))
+
+    def _read(self, stream: Stream, prompt: str, functions: Mapping[str, Any]) -> Parser[None]:
+        space, calls = "", 0
+        if self.thinking and ((is_open := self.starts_thinking(prompt)) or self.may_think(prompt)):
+            space = yield from self.thinking.read(stream, is_open)
+        if not functions:
+            yield from stream.rest(space)
+            return
+        while (before := (yield from stream.text_until(self.tools.opening, Content, space))) is not None:
+            space, taken = "", (yield from self.tools.read(stream, functions, calls))
+            if taken is None:
+                calls += 1
+                yield from stream.space()
+            else:
+                stream.pieces.append(Content(before + self.tools.opening + taken))
+
+
+def _joined(pieces: Sequence[Piece]) -> list[Piece]:
+    """Neighbours of one kind become one piece."""
+    joined: list[Piece] = []
+    for _, group in itertools.groupby(pieces, lambda piece: (type(piece), getattr(piece, "index", None))):
+        run: list[Any] = list(group)
+        joined.append(run[0] if len(run) == 1 else replace(run[0], text="".join(piece.text for piece in run)))
+    return joined
