@@ -13,8 +13,6 @@ NOT_BUILT: dict[str, object] = {
     **dict.fromkeys(("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"), 1),
     **dict.fromkeys(("enable_expert_parallel", "enable_eplb", "enable_dbo"), False),
     "speculative_config": {},
-    "allowed_local_media_path": "",
-    "allowed_media_domains": [],
 }
 # These choose between ways to the same answer.
 WITHOUT_EFFECT = (

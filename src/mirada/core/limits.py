@@ -1,11 +1,12 @@
-"""The most that a request may bring. Only the engine's `media_limits` setting changes these, never a request."""
+"""The most that a request may bring, and from where. Only the engine's settings change these, never a request."""
 
-import dataclasses
 from dataclasses import dataclass
 from typing import Any, Self
 
 from mirada.core.checks import check_setting
 from mirada.core.errors import RequestError
+
+KEYS = ("bytes", "pixels", "frames", "seconds", "items", "fetch_seconds", "fetch_bytes")
 
 
 @dataclass(frozen=True)
@@ -19,10 +20,18 @@ class Limits:
     seconds: int = 24 * 3600
     items: int = 4096
     """In one prompt."""
+    fetch_seconds: int = 30
+    """For a download. Where `hosts` is set, for all of a request's downloads together."""
+    fetch_bytes: int = 256 << 20
+    """Where `hosts` is set, of all of a request's downloads together."""
+    folder: str | None = None
+    """The setting allowed_local_media_path, with its links resolved."""
+    hosts: tuple[str, ...] | None = None
+    """The setting allowed_media_domains."""
 
     @classmethod
     def from_setting(cls, given: dict[str, Any] | None) -> Self:
-        check_setting.names("key of media_limits", given or (), [field.name for field in dataclasses.fields(cls)])
+        check_setting.names("key of media_limits", given or (), KEYS)
         for name, value in (given or {}).items():
             check_setting.integer(f"media_limits.{name}", value, 1)
         return cls(**(given or {}))

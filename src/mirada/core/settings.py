@@ -1,9 +1,11 @@
 """The engine's settings, declared once: keyword arguments and flags both come from this class."""
 
 import dataclasses
+import functools
 import os
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 from mirada.core import compatibility
@@ -58,7 +60,11 @@ class Settings:
     limit_mm_per_prompt: dict[str, Any] | None = None
     """Most items of each kind in a prompt, such as {"image": 4}. By default, as many as fit."""
     media_limits: dict[str, Any] | None = None
-    """Changes the limits on an item's bytes, pixels, frames and seconds, and on a prompt's items."""
+    """Changes the limits on an item's bytes, pixels, frames and seconds, on a prompt's items, and on downloads."""
+    allowed_local_media_path: str | None = None
+    """The only folder from which media files are read; "" for none. By default any file, but none for a server."""
+    allowed_media_domains: list[str] | None = None
+    """The only hosts from which media is fetched; [] for all public ones, which is a server's default."""
     mm_processor_cache_gb: float = 4
     """GiB for resized media. 0 also turns off recognising a file, or a uuid, that was seen before."""
     cache_dir: str | None = None
@@ -100,6 +106,7 @@ class Settings:
             "quantization",
             "chat_template",
             "cache_dir",
+            "allowed_local_media_path",
             "tool_call_parser",
             "reasoning_parser",
         ):
@@ -109,6 +116,12 @@ class Settings:
         ):
             check.that(isinstance(value, dict), name, "a dict", value)
         Limits.from_setting(self.media_limits)
+        for name, value in self._given("allowed_local_media_path"):
+            check.that(not value or _real_folder(value), name, "a folder", value)
+        for name, value in self._given("allowed_media_domains"):
+            check.that(isinstance(value, list | tuple), name, "a list of hosts", value)
+            for host in value:
+                check.that(_is_host(host), f"each of {name}", "a host, with no scheme, port or wildcard", host)
         check.number("mm_processor_cache_gb", self.mm_processor_cache_gb, 0)
         check.positive("cache_dir_gb", self.cache_dir_gb)
         for name, value in self._given("video_pruning_rate"):
@@ -118,9 +131,14 @@ class Settings:
         for modality, limit in (self.limit_mm_per_prompt or {}).items():
             check.integer(f"limit_mm_per_prompt.{modality}", limit, 0)
 
-    @property
+    @functools.cached_property
     def limits(self) -> Limits:
-        return Limits.from_setting(self.media_limits)
+        folder, hosts = self.allowed_local_media_path, self.allowed_media_domains
+        return dataclasses.replace(
+            Limits.from_setting(self.media_limits),
+            folder=folder and _real_folder(folder),
+            hosts=None if hosts is None else tuple(host.lower().strip("[]") for host in hosts),
+        )
 
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> Self:
@@ -133,6 +151,20 @@ class Settings:
 
     def _given(self, *names: str) -> list[tuple[str, Any]]:
         return [(name, getattr(self, name)) for name in names if getattr(self, name) is not None]
+
+
+def _real_folder(name: str) -> str:
+    """Empty if there is none."""
+    try:
+        path = Path(name).expanduser().resolve()
+        return str(path) if path.is_dir() else ""
+    except (OSError, ValueError, RuntimeError):
+        return ""
+
+
+def _is_host(value: object) -> bool:
+    name, ipv6 = r"\w[\w.-]*", r"\[?[\da-f]*:[\da-f]*:[\da-f:.]*\]?"
+    return isinstance(value, str) and bool(re.fullmatch(f"{name}|{ipv6}", value, re.IGNORECASE))
 
 
 def _plain(name: str, value: Any) -> Any:
