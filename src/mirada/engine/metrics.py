@@ -1,0 +1,9 @@
+"""What the engine counts."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    value: float
