@@ -17,7 +17,7 @@ from mirada.families.precomputed import is_precomputed, read_precomputed
 from mirada.families.registry import family_of
 from tests.driving import noise
 from tests.prompting import IMAGE, QWEN, VIDEO, processor, reference_video, tiny_folder
-from tests.test_server import about, refusal, serving
+from tests.serving import about, refusal, serving
 from tests.test_tensors import npy, saved
 
 PARAMS = SamplingParams(max_tokens=3, temperature=0, logprobs=0, prompt_logprobs=0, ignore_eos=True)

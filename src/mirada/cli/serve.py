@@ -27,15 +27,16 @@ def serve(
     """
     settings, name = given(Settings, flags), served_model_name or model
     check_settings(flags)
-    if missing := [package for package in ("fastapi", "uvicorn") if not importlib.util.find_spec(package)]:
+    if missing := [package for package in ("starlette", "uvicorn") if not importlib.util.find_spec(package)]:
         raise MiradaError(f"the server needs {' and '.join(missing)}: run pip install '.[server]' in Mirada's folder")
     from mirada.server.app import create_app
     from mirada.server.listener import HttpServer, listen, url_of
 
     with listen(host, port) as listener:
-        from mirada.engine.async_llm import AsyncLLM
+        from mirada.server.service import Service
+        from mirada.server.settings import ServerSettings
 
-        with AsyncLLM(model, **settings) as engine:
-            server = HttpServer(create_app(engine, name))
+        with Service(model, ServerSettings(served_model_name=[name]), **settings) as engine:
+            server = HttpServer(create_app(engine))
             print(f"Serving {name} at {url_of(listener)}/v1", flush=True)
             server.run([listener])

@@ -3,8 +3,7 @@
 import json
 from typing import Any, NoReturn
 
-from fastapi import Request
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
 
 from mirada.core.checks import check_request as check
 from mirada.core.errors import RequestError

@@ -1,12 +1,25 @@
 """Errors in OpenAI's shape."""
 
-from typing import Any
+import contextlib
 
-from fastapi import Request, Response
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from typing_extensions import TypedDict
 
-from mirada.core.errors import EngineStoppedError, RequestError
-from mirada.server.transport import json_response
+from mirada.core.errors import EngineStoppedError, MiradaError, RequestError
+from mirada.server.transport import Events, json_response
+
+
+class Error(TypedDict):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorReply(TypedDict):
+    error: Error
 
 
 class HttpError(RequestError):
@@ -17,7 +30,7 @@ class HttpError(RequestError):
         self.status, self.code = status, code
 
 
-def error_body(error: Exception) -> dict[str, Any]:
+def error_body(error: Exception) -> ErrorReply:
     refused = isinstance(error, RequestError)
     return {
         "error": {
@@ -38,3 +51,14 @@ async def error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, EngineStoppedError):
         return json_response(error_body(error), 503)
     return json_response(error_body(RuntimeError("the server failed; its log has the cause")), 500)
+
+
+async def with_error_event(events: Events) -> Events:
+    """Once a stream has begun, its status is gone, so an error becomes its last event."""
+    async with contextlib.aclosing(events):
+        yield await anext(events)
+        try:
+            async for values in events:
+                yield values
+        except MiradaError as error:
+            yield [error_body(error)]

@@ -1,0 +1,3 @@
+from mirada.server.route import Route
+
+ROUTES: list[Route] = []

@@ -1,0 +1,62 @@
+"""The routes that generate nothing: models, tokens and caches."""
+
+from typing import Literal
+
+from typing_extensions import TypedDict
+
+from mirada.server.call import Call
+from mirada.server.route import Route
+from mirada.server.service import Service
+
+
+class ModelCard(TypedDict):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    max_model_len: int
+
+
+class ModelList(TypedDict):
+    object: Literal["list"]
+    data: list[ModelCard]
+
+
+class Success(TypedDict):
+    success: bool
+
+
+async def models(service: Service, call: Call) -> ModelList:
+    """The model, under each of its names."""
+    return {"object": "list", "data": [await one_model(service, call, name) for name in service.names]}
+
+
+async def one_model(service: Service, call: Call, model: str) -> ModelCard:
+    """The model of this name."""
+    name = service.name_for(model)
+    return {
+        "id": name,
+        "object": "model",
+        "created": service.started,
+        "owned_by": "mirada",
+        "max_model_len": service.context,
+    }
+
+
+async def reset_prefix_cache(service: Service, call: Call) -> Success:
+    """Forgets the KV of earlier prompts."""
+    return {"success": await service.reset_prefix_cache()}
+
+
+async def reset_mm_cache(service: Service, call: Call) -> Success:
+    """Forgets the media seen so far, and its uuids."""
+    await service.reset_mm_cache()
+    return {"success": True}
+
+
+ROUTES = [
+    Route("GET", "/v1/models", models, reply=ModelList),
+    Route("GET", "/v1/models/{model:path}", one_model, reply=ModelCard),
+    Route("POST", "/reset_prefix_cache", reset_prefix_cache, reply=Success),
+    Route("POST", "/reset_mm_cache", reset_mm_cache, reply=Success),
+]

@@ -1,0 +1,80 @@
+"""What all request bodies share."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+
+from mirada.core.checks import check_request as check
+from mirada.core.checks import show
+from mirada.core.errors import RequestError
+
+
+def _with_unread(schema: dict[str, Any], body: type["Body"]) -> None:
+    schema["properties"] |= {name: {"description": "Ignored."} for name in body.ignored}
+    for name, harmless in body.refused.items():
+        schema["properties"][name] = {"description": "Not supported.", "enum": [None, *harmless]}
+
+
+class Body(BaseModel):
+    """A JSON object whose keys are all known. Null means absent."""
+
+    model_config = ConfigDict(
+        strict=True, extra="forbid", frozen=True, use_attribute_docstrings=True, json_schema_extra=_with_unread
+    )
+
+    ignored: ClassVar[tuple[str, ...]] = ()
+    """The peers' fields that cannot change an answer."""
+    refused: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+    """The peers' fields that cannot be honoured, with the values that ask for nothing."""
+
+    @classmethod
+    def read(cls, given: dict[str, Any]) -> Self:
+        try:
+            return cls.model_validate(given)
+        except ValidationError as failure:
+            raise _refusal(failure.errors(), given) from None
+
+    def given(self, *names: str) -> dict[str, Any]:
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        fields, own = present(given), [field.alias or name for name, field in cls.model_fields.items()]
+        check.names("field", fields, [*own, *cls.ignored, *cls.refused])
+        for name, harmless in cls.refused.items():
+            if name in fields and present(fields[name]) not in harmless:
+                raise RequestError(f"{name} is not supported by this server", name)
+        return {name: fields[name] for name in own if name in fields}
+
+
+def present(value: Any) -> Any:
+    return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
+
+
+def _refusal(errors: list[ErrorDetails], given: dict[str, Any]) -> RequestError:
+    """A union gives an error for each of its members. The one that got furthest into the value says most."""
+    steps, error = max(((_steps(error, given), error) for error in errors), key=lambda pair: len(pair[0]))
+    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:100]}" for step in steps).removeprefix(".")
+    if isinstance(own := error.get("ctx", {}).get("error"), RequestError):
+        return RequestError(f"{path}: {own}" if path else str(own), ".".join(filter(None, (path, own.field))))
+    if error["type"] == "missing":
+        return RequestError(f"{path} is required", path)
+    wanted = (other["msg"] for other in errors if _steps(other, given) == steps)
+    wanted = (text.removeprefix("Input should be ").partition(" or instance of ")[0] for text in wanted)
+    return RequestError(f"{path} must be {' or '.join(dict.fromkeys(wanted))}, not {show(error['input'])}", path)
+
+
+def _steps(error: ErrorDetails, value: Any) -> list[int | str]:
+    """The error's place, without the names of union members that pydantic puts in it."""
+    steps = []
+    for step in error["loc"]:
+        if step in value if isinstance(value, dict) else isinstance(value, list) and isinstance(step, int):
+            steps.append(step)
+            value = value[step]
+    absent = error["type"] == "missing" and steps[-1:] != list(error["loc"][-1:])
+    return [*steps, error["loc"][-1]] if absent else steps

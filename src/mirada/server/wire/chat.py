@@ -1,0 +1,104 @@
+"""The body of a chat completion."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, NotRequired
+
+from pydantic import SkipValidation, WithJsonSchema
+from typing_extensions import TypedDict
+
+from mirada.prompt.messages import ROLES
+from mirada.server.wire.base import Body
+from mirada.server.wire.sampling import GenerationBody, Json
+
+# The engine checks messages and tools. These types only describe them.
+
+
+class Part(TypedDict):
+    """Its content stands under the name of its type, as in {"type": "image_url", "image_url": {"url": ...}}."""
+
+    type: str
+    text: NotRequired[str | None]
+    image_url: NotRequired[str | Json | None]
+    video_url: NotRequired[str | Json | None]
+    uuid: NotRequired[str | None]
+
+
+class Message(TypedDict):
+    role: Annotated[str, WithJsonSchema({"enum": list(ROLES)})]
+    content: NotRequired[str | list[str | Part] | None]
+    tool_calls: NotRequired[list[Json] | None]
+    tool_call_id: NotRequired[str | None]
+    reasoning: NotRequired[str | None]
+
+
+class Function(TypedDict):
+    name: str
+    description: NotRequired[str | None]
+    parameters: NotRequired[Json | None]
+
+
+class Tool(TypedDict):
+    type: Literal["function"]
+    function: Function
+
+
+class FunctionName(Body):
+    name: str
+
+
+class NamedTool(Body):
+    type: Literal["function"]
+    function: FunctionName
+
+
+class Conversation(Body):
+    """All that decides a chat's prompt."""
+
+    messages: SkipValidation[list[Message]]
+    tools: SkipValidation[list[Tool] | None] = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: Json | None = None
+    mm_processor_kwargs: Json | None = None
+    media_io_kwargs: Json | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    """Given to the chat template. "none" turns thinking off where the template can."""
+
+    def options(self) -> dict[str, Any]:
+        """Keyword arguments of `AsyncLLM.chat`."""
+        options = self.given("tools", "add_generation_prompt", "continue_final_message")
+        variables = self.given("reasoning_effort")
+        if variables:
+            variables["enable_thinking"] = self.reasoning_effort != "none"
+        if self.continue_final_message:
+            options.setdefault("add_generation_prompt", False)
+        variables |= self.chat_template_kwargs or {}
+        return options | self.given("mm_processor_kwargs", "media_io_kwargs") | {"chat_template_kwargs": variables}
+
+
+class ChatBody(Conversation, GenerationBody):
+    max_completion_tokens: int | None = None
+    """Wins over max_tokens."""
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+    tool_choice: Literal["none", "auto", "required"] | NamedTool | None = None
+    parallel_tool_calls: bool | None = None
+    include_reasoning: bool | None = None
+    echo: bool | None = None
+    """With continue_final_message, the reply begins with the text that it continues."""
+
+    ignored: ClassVar[tuple[str, ...]] = (
+        *GenerationBody.ignored,
+        *("metadata", "safety_identifier", "service_tier", "prediction", "stream_reasoning"),
+        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    )
+    refused: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        **GenerationBody.refused,
+        **dict.fromkeys(("chat_template", "audio", "moderation", "web_search_options", "documents"), ()),
+        **dict.fromkeys(("store", "add_special_tokens"), (False,)),
+        "functions": ([],),
+        "function_call": ("none", "auto"),
+        "modalities": (["text"],),
+        "verbosity": ("medium",),
+        "separate_reasoning": (True,),
+    }

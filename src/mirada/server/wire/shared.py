@@ -1,0 +1,76 @@
+"""The parts that the replies of several routes have."""
+
+from collections.abc import Iterable
+from typing import Any, NotRequired
+
+from typing_extensions import TypedDict  # pydantic cannot read the standard one before Python 3.12
+
+from mirada.core.outputs import Logprobs, RequestOutput
+
+LEAST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+class CachedTokens(TypedDict):
+    cached_tokens: int
+
+
+class Usage(TypedDict):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: CachedTokens
+
+
+class MediaEntry(TypedDict):
+    type: str
+    tokens: int
+    source_size: list[int]
+    size: list[int]
+    units: int
+    warnings: list[str]
+    box_scale: NotRequired[list[int]]
+    timestamps: NotRequired[list[float]]
+    temporal_factor: NotRequired[float]
+    units_encoded: NotRequired[int]
+
+
+class RankedLogprob(TypedDict):
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+PromptLogprobs = list[dict[str, RankedLogprob] | None]
+
+
+def usage_of(outputs: Iterable[RequestOutput]) -> Usage:
+    prompt = completion = cached = 0
+    for output in outputs:
+        prompt, cached = prompt + len(output.prompt_token_ids), cached + output.num_cached_tokens
+        completion += sum(len(answer.token_ids) for answer in output.outputs)
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": cached},
+    }
+
+
+def media_and_timings(output: RequestOutput) -> Any:
+    return {"media": output.media, "timings": output.timings}
+
+
+def finite(logprob: float) -> float:
+    return max(LEAST_LOGPROB, logprob)
+
+
+def prompt_logprobs_of(positions: Iterable[Logprobs | None]) -> PromptLogprobs:
+    return [
+        None
+        if entries is None
+        else {
+            str(token): {"logprob": finite(e.logprob), "rank": e.rank, "decoded_token": e.decoded_token}
+            for token, e in entries.items()
+        }
+        for entries in positions
+    ]
