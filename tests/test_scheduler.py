@@ -158,7 +158,7 @@ class World:
 
 def budgets_of(**changes):
     usual = {"blocks": 64, "block_size": 4, "sequences": 8, "step_tokens": 8, "encoder_step_tokens": 4}
-    return Budgets(**usual | {"encoder_cache_bytes": 100, "prefix_caching": True} | changes)
+    return Budgets(**usual | {"encoder_cache_bytes": 100, "prefix_caching": True, "tokens_beside_streams": 64} | changes)
 
 
 def random_world(rng):
@@ -167,6 +167,7 @@ def random_world(rng):
         block_size=rng.choice([2, 4]),
         sequences=rng.choice([1, 3, 8]),
         step_tokens=rng.choice([1, 2, 5, 16, 64]),
+        tokens_beside_streams=rng.choice([1, 3, 64]),
         encoder_step_tokens=rng.choice([1, 4, 12]),
         encoder_cache_bytes=rng.choice([0, 6, 100]),
         prefix_caching=rng.random() < 0.8,
@@ -277,3 +278,15 @@ def test_blocks_that_were_touched_are_used_before_new_ones():
         world.add(prompt_of([[token] * 9]), 2)
         run_until(world, lambda: not world.jobs)
     assert {block for block, _ in world.kv} == set(range(math.ceil(10 / 4)))
+
+
+def test_a_prompt_takes_smaller_chunks_while_a_stream_waits_for_them():
+    def chunks(world):
+        return [len(chunk.token_ids) for chunk in world.scheduler.schedule().chunks]
+
+    alone, beside = (World(budgets_of(step_tokens=16, tokens_beside_streams=3), random.Random(0)) for _ in range(2))
+    beside.add(prompt_of([[1]]), 20)
+    beside.step()
+    for world in (alone, beside):
+        world.add(prompt_of([[2] * 30]), 1)
+    assert (chunks(alone), chunks(beside)) == ([16], [1, 3])

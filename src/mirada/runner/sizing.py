@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 ENCODER_CACHE_BYTES = 256 << 20
 CPU_KV_BYTES = 4 << 30
 # On a CPU, larger steps are no faster per token, and every running stream waits for them.
-CPU_STEP_TOKENS, CPU_ENCODER_TOKENS = 256, 64
+CPU_STEP_TOKENS, CPU_TOKENS_BESIDE_STREAMS, CPU_ENCODER_TOKENS = 256, 80, 64
 GPU_STEP_TOKENS = 4096
 GPU_WORKING_BYTES = 2 << 30
 
@@ -48,6 +48,7 @@ def size_budgets(settings: Settings, ops: Ops, model: Model, context: int, large
         block_size=settings.block_size,
         sequences=settings.max_num_seqs,
         step_tokens=min(step_tokens, settings.max_num_seqs * context),
+        tokens_beside_streams=settings.max_num_batched_tokens or (CPU_TOKENS_BESIDE_STREAMS if on_cpu else step_tokens),
         encoder_step_tokens=min(step_tokens, CPU_ENCODER_TOKENS) if on_cpu else step_tokens,
         encoder_cache_bytes=max(ENCODER_CACHE_BYTES, largest_rows * model.decoder.config.width * ops.dtype.itemsize),
         prefix_caching=settings.enable_prefix_caching,

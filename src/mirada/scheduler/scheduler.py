@@ -24,6 +24,8 @@ class Budgets:
     block_size: int
     sequences: int
     step_tokens: int
+    tokens_beside_streams: int
+    """Prompt tokens in a step that a decoding sequence waits for."""
     encoder_step_tokens: int
     encoder_cache_bytes: int
     prefix_caching: bool
@@ -55,9 +57,11 @@ class Scheduler:
         self._grow()
         self._admit()
         step, room = Step(), self.budgets.step_tokens
+        if streams := sum(sequence.is_decoding for sequence in self.running):
+            room = min(room, streams + self.budgets.tokens_beside_streams)
         ahead: dict[Sequence, list[Unit]] = {}
         # Decoding goes first, so that a long prompt does not pause the streams that came after it.
-        for sequence in sorted(self.running, key=lambda sequence: sequence.pending > 1):
+        for sequence in sorted(self.running, key=lambda sequence: not sequence.is_decoding):
             self._skip_cached(sequence)
             ahead[sequence] = self._units_ahead(sequence)
             if room and self.encoder.has(ahead[sequence]):
