@@ -19,7 +19,6 @@ from PIL import Image, ImageOps
 
 from mirada.core.errors import RequestError
 from mirada.core.limits import Limits
-from mirada.media import sources
 from mirada.media.identify import identify
 from mirada.media.image import ImageItem
 from mirada.media.video import open_video
@@ -364,7 +363,6 @@ def test_bad_urls(site, path, message):
 
 
 @pytest.mark.parametrize("path", ["/endless", "/stalls"])
-def test_slow_urls(site, monkeypatch, path):
-    monkeypatch.setattr(sources, "FETCH_SECONDS", 0.3)
-    with pytest.raises(RequestError, match=r"longer than 0.3 s|timed out"):
-        ImageItem(site + path)
+def test_slow_urls(site, path):
+    with pytest.raises(RequestError, match=r"longer than 0.3 s"):
+        ImageItem(site + path, Limits(fetch_seconds=0.3))

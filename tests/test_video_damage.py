@@ -217,7 +217,7 @@ def test_a_playlist_opens_no_url():
 
 def test_no_file_stays_open(tmp_path, monkeypatch):
     opened, real = [], video_container.open_file
-    monkeypatch.setattr(video_container, "open_file", lambda content: opened.append(real(content)) or opened[-1])
+    monkeypatch.setattr(video_container, "open_file", lambda *given: opened.append(real(*given)) or opened[-1])
     path = tmp_path / "a.mp4"
     path.write_bytes(wiped(clip(30, options=INTRA), range(20, 30)))
     video = open_video(path)

@@ -1,7 +1,6 @@
 """Opens an image file by its content, under our limit on pixels in place of Pillow's."""
 
 import contextlib
-import io
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, BinaryIO
@@ -10,7 +9,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from mirada.core.errors import RequestError
 from mirada.core.limits import Limits
-from mirada.media.sources import Content
+from mirada.media.sources import Content, open_file
 
 # Pillow knows more, but some of those run other programs.
 _PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "ICO", "JPEG2000")
@@ -70,7 +69,7 @@ def open_image(file: BinaryIO, limits: Limits) -> Image.Image:
 def is_image(content: Content, limits: Limits) -> bool:
     """By its header alone."""
     try:
-        with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as file:
+        with open_file(content, limits) as file:
             if not _is_heif(file):
                 open_image(file, limits)
     except (RequestError, OSError) as error:  # any other fault is an image's, which `ImageItem` names

@@ -1,7 +1,6 @@
 """Opens a video file with FFmpeg, which may read that file and nothing else."""
 
 import contextlib
-import io
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
@@ -9,12 +8,11 @@ import av
 from av.container import InputContainer
 from av.stream import Discard, Disposition
 
-from mirada.core.checks import show
 from mirada.core.errors import RequestError
 from mirada.core.limits import Limits
 from mirada.core.media import Size
 from mirada.media.image_file import HEIF_BRANDS
-from mirada.media.sources import Content
+from mirada.media.sources import Content, open_file
 from mirada.media.video_item import check_size
 
 # FFmpeg knows more, but some of those are playlists that name other files and URLs.
@@ -52,7 +50,7 @@ class Track(NamedTuple):
 
 @contextlib.contextmanager
 def open_track(content: Content, limits: Limits) -> Iterator[Track]:
-    with open_file(content) as file, _open_container(file) as container:
+    with open_file(content, limits) as file, _open_container(file) as container:
         stream = _main_stream(container)
         check_size(Size(stream.width, stream.height), limits)
         for other in container.streams:
@@ -75,13 +73,6 @@ class _Reader:
             return self._file.seek(offset, whence)
         except (OSError, ValueError, OverflowError):
             return -1
-
-
-def open_file(content: Content) -> BinaryIO:
-    try:
-        return io.BytesIO(content) if isinstance(content, bytes) else content.open("rb", buffering=0)
-    except OSError as error:
-        raise RequestError(f"cannot read {show(str(content))}: {error.strerror}") from None
 
 
 def _open_container(file: BinaryIO) -> InputContainer:

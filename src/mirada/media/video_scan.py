@@ -9,8 +9,8 @@ import numpy as np
 import numpy.typing as npt
 from av.stream import Discard
 
-from mirada.media.sources import Content
-from mirada.media.video_container import READ_ERRORS, Track, open_file
+from mirada.media.sources import Content, open_file
+from mirada.media.video_container import READ_ERRORS, Track
 from mirada.media.video_item import check_count
 from mirada.media.video_matroska import read_blocks
 
@@ -69,7 +69,7 @@ def scan_blocks(track: Track, content: Content) -> Scan | None:
     head = list(itertools.islice(track.packets(), _SAMPLE))
     if len(head) < _SAMPLE or head[0].pos is None:
         return None
-    with open_file(content) as file:
+    with open_file(content, track.limits) as file:
         found = read_blocks(file, head[0].pos, track.limits)
     if found is None or not found[1] or found[0][:_SAMPLE].tolist() != [packet.pts for packet in head]:
         return None

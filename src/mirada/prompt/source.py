@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import dataclasses
+import functools
 import hashlib
 import threading
 from collections.abc import Callable, Iterator
@@ -18,6 +20,7 @@ from mirada.core.timings import Timings
 from mirada.media.image import ImageItem, Picture
 from mirada.media.sources import content_of, is_source, read_source
 from mirada.media.stamp import Stamp
+from mirada.media.urls import Downloads
 from mirada.media.video import ProbeChanged, VideoItem, open_video
 from mirada.prompt.cache import MediaCache, Probe
 
@@ -37,6 +40,10 @@ class Reading:
     salt: str | None
     go_on: Callable[[], None]
     """Raises once nobody wants the request any more."""
+
+    @functools.cached_property
+    def downloads(self) -> Downloads:
+        return Downloads(self.go_on)
 
 
 class Source:
@@ -66,6 +73,7 @@ class Source:
         """Lets go of what was fetched, to fetch it again when it is needed."""
         if self._is_file:
             self._content = self._opened = self._digest = None
+            self._reading.downloads.nbytes = self._reading.downloads.seconds = 0  # a request sheds all its items
 
     def snapshot(self) -> Any:
         """An origin with today's content, whatever the user does later to what they gave."""
@@ -118,11 +126,13 @@ class Source:
 
     def _fetch(self) -> bytes | Stamp:
         read = content_of if self._modality == "video" else read_source
-        content = read(self._origin, self._reading.limits, self._reading.go_on)
+        content = read(self._origin, self._reading.limits, self._reading.downloads)
         if not isinstance(content, Path):
             return content
         stamp = Stamp.of(content)
-        return read_source(content) if stamp.size <= HASHED_BYTES else stamp
+        if stamp.size > HASHED_BYTES:
+            return stamp
+        return read_source(content, dataclasses.replace(self._reading.limits, bytes=2 * HASHED_BYTES))  # it may grow
 
     @contextlib.contextmanager
     def _decoding(self) -> Iterator[None]:

@@ -1,14 +1,11 @@
-"""Keeps clients from making the engine read the server's files, fetch from its network, or take embeddings unasked."""
+"""Keeps clients from sending embeddings or processed pixels to a server that was not told to take them."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from mirada.core.checks import show
 from mirada.core.errors import RequestError
 from mirada.families.precomputed import DATA_NAMES
 
-# Any other string in a media part counts as a source, so a spelling that the engine learns later is refused too.
-_NOT_SOURCES = ("type", "text", "detail", "format", "uuid")
 _EMBEDDING_PARTS = ("image_embeds", "video_embeds")
 
 
@@ -25,16 +22,10 @@ def _guard_part(part: dict[str, Any], name: str, enable_mm_embeds: bool) -> None
     if (kind := part.get("type")) in _EMBEDDING_PARTS:
         if not enable_mm_embeds:
             raise RequestError(f"{name}: {kind} needs a server with enable_mm_embeds (--enable-mm-embeds)", name)
-        tensors = part.get(kind)  # its strings are base64, and never opened
-        url = tensors.get("url") if isinstance(tensors, dict) else None
-        part = {**part, str(kind): None, "url": [part.get("url"), url]}
+        part = {**part, str(kind): None}
     if key := next((key for key in _keys(part) if key in DATA_NAMES), None):
         wanted = f"a part of type {' or '.join(_EMBEDDING_PARTS)}, on a server with enable_mm_embeds"
         raise RequestError(f"{name}: {key} belongs in the data of {wanted}", name)
-    for source in _sources(part):
-        if source[:5].lower() != "data:":
-            wanted = "this server takes media only as data URLs (data:image/png;base64,...)"
-            raise RequestError(f"{name}: {wanted}, not {show(source)}", name)
 
 
 def _keys(value: Any) -> Iterator[str]:
@@ -45,13 +36,3 @@ def _keys(value: Any) -> Iterator[str]:
     elif isinstance(value, list):
         for item in value:
             yield from _keys(item)
-
-
-def _sources(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict):
-        yield from _sources([item for key, item in value.items() if key not in _NOT_SOURCES])
-    elif isinstance(value, list):
-        for item in value:
-            yield from _sources(item)

@@ -1,0 +1,298 @@
+"""Nothing here can look up a name or reach any socket but the mock's, even if a guard is broken: see `network`."""
+
+import base64
+import contextlib
+import gzip
+import http.server
+import io
+import shutil
+import socket
+import ssl
+import subprocess
+import threading
+import time
+import tracemalloc
+import zlib
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mirada import LLM
+from mirada.core.errors import RequestError
+from mirada.core.settings import Settings
+from mirada.media import addresses, download
+from mirada.media.addresses import CannotFetch, allowed_addresses, is_public
+from mirada.media.sources import read_source
+from mirada.media.urls import Downloads, show_source
+from tests.driving import noise
+
+pytestmark = pytest.mark.timeout(25)  # less than a download may take
+
+BODY = bytes(range(256)) * 10_000
+OK = b"HTTP/1.0 200 OK\r\n"
+WAITS = {"/silent": b"", "/headers": OK + b"x: ", "/drip": OK + b"\r\n"}
+
+
+def ok(body, encoding="identity"):
+    return OK + f"content-encoding: {encoding}\r\n\r\n".encode() + body
+
+
+class Site(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.seen.append(self.headers)
+        with contextlib.suppress(OSError):
+            if self.path == "/silent":
+                self.rfile.read()
+            elif self.path in WAITS:
+                self.wfile.write(WAITS[self.path])
+                while self.wfile.write(b"x"):
+                    time.sleep(0.01)
+            elif self.path.startswith("/to/"):  # with a body that never ends
+                self.wfile.write(f"HTTP/1.0 302 Found\r\nlocation: {self.path[4:]}\r\n\r\n".encode())
+                self.rfile.read()
+            else:
+                self.wfile.write(self.server.reply)
+        self.server.left.set()
+
+
+@pytest.fixture(autouse=True)
+def network(monkeypatch):
+    """Every name under .test is loopback."""
+    state = SimpleNamespace(ports=set(), lookups=[], names={}, answering=threading.Event())
+    state.answering.set()
+    numeric, connect = socket.getaddrinfo, socket.socket.connect
+
+    def resolve(host, port, *_, **__):
+        name = host.decode() if isinstance(host, bytes) else host
+        state.lookups.append(name)
+        state.answering.wait()
+        found = state.names.get(name, ["127.0.0.1" if name.endswith(".test") else name])
+        return [numeric(each, port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)[0] for each in found]
+
+    def connect_to_mock(self, address):
+        if address[0] != "127.0.0.1" or address[1] not in state.ports:
+            raise ConnectionRefusedError("not the mock")
+        connect(self, address)
+
+    monkeypatch.setattr(socket, "getaddrinfo", resolve)
+    monkeypatch.setattr(socket.socket, "connect", connect_to_mock)
+    monkeypatch.setattr(socket, "getfqdn", str)
+    monkeypatch.setattr("httpx._utils.getproxies", lambda: state.proxies)
+    state.proxies = {}
+    yield state
+    state.answering.set()
+    for thread in threading.enumerate():
+        if thread.name == "mirada-download":
+            thread.join()
+
+
+@contextlib.contextmanager
+def serving(network, context=None):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Site) as server:
+        if context:
+            server.socket = context.wrap_socket(server.socket, server_side=True)
+        server.seen, server.left, server.reply = [], threading.Event(), ok(BODY)
+        server.url = lambda host, path="/": f"http{'s' * bool(context)}://{host}:{server.server_port}{path}"
+        network.ports.add(server.server_port)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+@pytest.fixture
+def site(network):
+    with serving(network) as server:
+        yield server
+
+
+def limits(hosts, **media_limits):
+    return Settings(allowed_media_domains=hosts, media_limits=media_limits).limits
+
+
+# From IANA's registries of special-purpose addresses.
+NOT_PUBLIC = """0.0.0.0 0.1.2.3 10.0.0.1 100.64.0.0 100.127.255.255 127.0.0.1 127.255.0.1 169.254.1.1 172.16.0.0
+172.31.255.255 192.0.0.8 192.0.0.192 192.0.2.1 192.88.99.1 192.168.1.1 198.18.0.1 198.51.100.1 203.0.113.1 224.0.0.1
+239.1.1.1 240.0.0.1 255.255.255.255 :: ::1 ::127.0.0.1 ::ffff:0:10.0.0.1 64:ff9b:1::1 100::1 2001::1 2001:db8::1
+2002:7f00:1:: 3fff::1 5f00::1 fc00::1 fd12::1 fe80::1 fe80::1%1 fec0::1 ff02::1 ff0e::1"""
+PUBLIC = "9.255.255.255 11.0.0.0 100.63.255.255 100.128.0.0 172.15.255.255 172.32.0.0 223.255.255.255 2600::1 2a00::1"
+
+
+@pytest.mark.parametrize(("listed", "public"), [(NOT_PUBLIC, False), (PUBLIC, True)], ids=["special", "public"])
+def test_which_addresses_are_public(listed, public):
+    for address in listed.split():
+        for prefix in [""] if ":" in address else ["", "::ffff:", "64:ff9b::"]:
+            assert is_public(prefix + address) is public, prefix + address
+
+
+def test_every_address_of_a_name_is_checked(network):
+    network.names = {"a.test": ["11.0.0.1", "2600::1"], "b.test": ["11.0.0.1", "10.0.0.1"]}
+    assert allowed_addresses("a.test", []) == network.names["a.test"]
+    assert allowed_addresses("b.test", ["b.test"]) == network.names["b.test"]
+    with pytest.raises(CannotFetch, match="not public"):
+        allowed_addresses("b.test", [])
+
+
+@pytest.mark.parametrize(
+    "host", ["127.0.0.1", "a.test", "2130706433", "0x7f.1", "0177.1", "0177.0.0.1", "127.1", "[::ffff:127.0.0.1]"]
+)
+def test_loopback_is_refused_however_it_is_spelled(site, host):
+    with pytest.raises(RequestError, match=r"not public|not a valid URL"):
+        read_source(site.url(host), limits([]))
+    assert not site.seen
+
+
+def test_a_list_allows_only_its_hosts(site, network):
+    allowed = limits(["A.test", "bücher.test"])
+    for host in ("b.test", "www.a.test", "a.test.b.test", "a.test@b.test", "127.0.0.1"):
+        with pytest.raises(RequestError, match="not in allowed_media_domains"):
+            read_source(site.url(host), allowed)
+    assert not site.seen and not network.lookups
+    assert read_source(site.url("a.TEST"), allowed) == read_source(site.url("bücher.test"), allowed) == BODY
+
+
+def test_the_checked_address_is_the_one_connected_to(site, network, monkeypatch):
+    monkeypatch.setattr(addresses, "is_public", lambda _: True)
+    network.names["a.test"] = ["127.0.0.2", "127.0.0.1"]  # the first refuses
+    assert read_source(site.url("me:word@a.test"), limits([])) == BODY
+    assert network.lookups.count("a.test") == 1
+    assert site.seen[0]["host"] == f"a.test:{site.server_port}"
+    assert site.seen[0]["authorization"] == "Basic " + base64.b64encode(b"me:word").decode()
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
+def test_tls_goes_by_the_name(network, tmp_path, monkeypatch):
+    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out cert -subj /CN=a"
+    names = ["-addext", "subjectAltName=DNS:a.test,IP:127.0.0.1"]
+    subprocess.run([*make.split(), *names], cwd=tmp_path, check=True, capture_output=True)
+    context, asked = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), []
+    context.load_cert_chain(tmp_path / "cert", tmp_path / "key")
+    context.sni_callback = lambda _, name, __: asked.append(name)
+    allowed = limits(["a.test", "b.test"])
+    with serving(network, context) as site:
+        with pytest.raises(RequestError, match="certificate verify failed"):
+            read_source(site.url("a.test"), allowed)
+        monkeypatch.setattr(download, "_ssl_context", lambda: ssl.create_default_context(cafile=tmp_path / "cert"))
+        assert read_source(site.url("a.test"), allowed) == BODY
+        with pytest.raises(RequestError, match="Hostname mismatch"):
+            read_source(site.url("a.test", "/to/" + site.url("b.test")), allowed)
+        assert asked == ["a.test"] * 3 + ["b.test"]
+        site.left.clear()
+        with pytest.raises(TimeoutError):
+            read_source(site.url("a.test", "/silent"), allowed, leaving(lambda: len(site.seen) == 3))
+        assert site.left.wait(20)
+
+
+def test_every_redirect_is_checked(site, network, tmp_path):
+    with serving(network) as other:
+        url = site.url("me:word@a.test", "/to//to/" + other.url("b.test"))
+        with pytest.raises(RequestError, match=r"redirects to 'http://b.test.* not in allowed_media_domains"):
+            read_source(url, limits(["a.test"]))
+        assert not other.seen
+        assert read_source(url, limits(["a.test", "b.test"])) == BODY
+        assert "authorization" not in other.seen[0]
+    for hosts in (None, ["a.test"]):
+        for target in (f"file://a.test{tmp_path}", site.url("a.test").replace("http", "ws")):
+            with pytest.raises(RequestError, match="only http and https"):
+                read_source(site.url("a.test", "/to/" + target), limits(hosts))
+        assert read_source(site.url("a.test", "/to/" * 10 + "/"), limits(hosts)) == BODY
+        with pytest.raises(RequestError, match="more than 10 redirects"):
+            read_source(site.url("a.test", "/to/" * 11 + "/"), limits(hosts))
+
+
+def test_a_proxy_is_used_only_without_a_guard(site, network):
+    with serving(network) as proxy:
+        network.proxies, proxy.reply = {"http": proxy.url("127.0.0.1")}, ok(b"proxied")
+        assert read_source(site.url("a.test"), limits(["a.test"])) == BODY
+        assert read_source(site.url("a.test"), limits(None)) == b"proxied"
+
+
+@pytest.mark.parametrize("hosts", [None, [], ["a.test"]])
+@pytest.mark.parametrize("scheme", ["http", "ftp", " http", "file"])
+def test_errors_show_no_credentials(site, hosts, scheme):
+    site.reply = b"HTTP/1.0 404 No\r\n\r\n"
+    for user in ("me:hidden", "hidden", "me:hidden/hidden", "me:hidden@hidden", "me:hidden#", "me:hidden\n"):
+        with pytest.raises(RequestError) as caught:
+            read_source(scheme + site.url(f"{user}@a.test", "/none/a?key=hidden")[4:], limits(hosts))
+        assert "hidden" not in str(caught.value) and "a.test" in str(caught.value)
+    assert show_source("https://a.test/b@2x.png") == "'https://a.test/b@2x.png'"
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from([*"[]:@/?#%.\\ \0\né\ud800", "a.test", "xn--", "::1", "1", "99999"]), max_size=7))
+def test_any_url_is_refused_in_one_line(pieces):
+    with pytest.raises(RequestError) as caught:
+        read_source("http://" + "".join(pieces), limits([]))
+    assert "\n" not in str(caught.value)
+
+
+def test_compressed_replies(site):
+    for encoding, compress in {"gzip": gzip.compress, "deflate": zlib.compress}.items():
+        site.reply = ok(compress(BODY), encoding)
+        assert read_source(site.url("a.test")) == BODY
+    for reply, message in {ok(gzip.compress(BODY)[:-9], "gzip"): "cut off", ok(b"x", "br"): "not supported"}.items():
+        site.reply = reply
+        with pytest.raises(RequestError, match=message):
+            read_source(site.url("a.test"))
+    site.reply = ok(gzip.compress(bytes(50 << 20)), "gzip")
+    tracemalloc.start()
+    try:
+        with pytest.raises(RequestError, match=r"media_limits\.bytes"):
+            read_source(site.url("a.test"), limits(None, bytes=1 << 20))
+        assert tracemalloc.get_traced_memory()[1] < 10 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def leaving(when):
+    def go_on():
+        if when():
+            raise TimeoutError
+
+    return Downloads(go_on)
+
+
+@pytest.mark.parametrize("hosts", [None, ["a.test"]])
+@pytest.mark.parametrize("path", WAITS)
+def test_leaving_hangs_up(site, hosts, path):
+    with pytest.raises(TimeoutError):
+        read_source(site.url("a.test", path), limits(hosts), leaving(lambda: site.seen))
+    assert site.left.wait(20)
+
+
+@pytest.mark.parametrize("path", WAITS)
+def test_a_requests_downloads_share_one_deadline(site, path):
+    with pytest.raises(RequestError, match=r"downloads take longer than 30 s .*media_limits.fetch_seconds"):
+        read_source(site.url("a.test", path), limits(["a.test"]), Downloads(seconds=29.8))
+
+
+def test_a_slow_lookup_holds_nobody(site, network):
+    network.answering.clear()
+    with pytest.raises(RequestError, match="it takes longer than 1 s"):
+        read_source(site.url("a.test"), limits(["a.test"], fetch_seconds=1))
+    with pytest.raises(TimeoutError):
+        read_source(site.url("b.test"), limits(None), leaving(lambda: "b.test" in network.lookups))
+    network.answering.set()
+    for thread in threading.enumerate():
+        if thread.name == "mirada-download":
+            thread.join()
+    assert not site.seen
+
+
+def test_the_engine_bounds_a_requests_downloads(site, tiny_smolvlm):
+    noise(1).save(file := io.BytesIO(), "png")
+    site.reply, most = ok(file.getvalue()), {"fetch_bytes": 2 * file.tell()}
+
+    def prompt(*hosts):
+        return {"prompt": "<image>" * len(hosts), "multi_modal_data": {"image": list(map(site.url, hosts))}}
+
+    with LLM(tiny_smolvlm, threads=1, allowed_media_domains=["a.test"], media_limits=most) as llm:
+        with pytest.raises(RequestError, match="allowed_media_domains"):
+            llm.plan(prompt("b.test"))
+        assert not site.seen
+        with pytest.raises(RequestError, match=r"media_limits\.fetch_bytes"):
+            llm.plan(prompt("a.test", "a.test", "a.test"))
+        assert len(llm.plan(prompt("a.test", "a.test"))["media"]) == 2
