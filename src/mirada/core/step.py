@@ -3,10 +3,16 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+import numpy as np
+import numpy.typing as npt
+
 from mirada.core.media import Placement, Unit
 from mirada.core.outputs import Logprobs
 from mirada.core.prompt import Floats
 from mirada.core.sampling import SamplingParams
+
+Mask = npt.NDArray[np.uint8]
+"""A set of tokens: token t is bit t % 8 of byte t // 8."""
 
 
 @dataclass(slots=True)
@@ -20,6 +26,8 @@ class Draw:
     seen: set[int]
     """The tokens of the prompt and the answer, if there is a repetition penalty."""
     generated: Counter[int]
+    mask: Mask | None = None
+    """The tokens that a constraint allows; there is at least one."""
 
 
 @dataclass(slots=True)

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 from mirada.core.checks import check_request as check
 from mirada.core.errors import RequestError
+from mirada.core.schema import model_schema
 
 MAX_CONSTRAINT_LENGTH = 1 << 18  # characters of a schema, a regex, a grammar, or all choices together
-MAX_SCHEMA_DEPTH = 64
 MAX_PATTERN_SIZE = 4096
 
 KINDS = ("json", "regex", "choice", "grammar", "json_object")
@@ -102,7 +102,7 @@ def _check_text(name: str, text: Any) -> None:
 def _schema_text(given: Any) -> str:
     """Text cannot be changed behind our back, and is cheap to copy and to look up."""
     name = "structured_outputs.json"
-    schema = given.model_json_schema() if hasattr(given, "model_json_schema") else given
+    schema = model_schema(given) if hasattr(given, "model_json_schema") else given
     check.that(isinstance(schema, str | dict), name, "a JSON schema: a dict, a string or a pydantic model", given)
     try:
         text = schema if isinstance(schema, str) else json.dumps(schema, ensure_ascii=False, allow_nan=False)

@@ -76,8 +76,10 @@ class AsyncLLM(Engine):
         *,
         priority: int = 0,
         stream: bool = True,
+        tools: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
+        chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
         media_io_kwargs: Mapping[str, Any] | None = None,
@@ -85,8 +87,10 @@ class AsyncLLM(Engine):
     ) -> Stream:
         chat = Chat(
             messages=messages,
+            tools=tools,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
+            chat_template=chat_template,
             chat_template_kwargs=chat_template_kwargs,
             mm_processor_kwargs=mm_processor_kwargs,
             media_io_kwargs=media_io_kwargs,
@@ -132,9 +136,11 @@ class AsyncLLM(Engine):
 
         def prepare(parsed: Parsed) -> Request:
             prompt = self._prompts.draft(parsed, go_on).finish()
-            return self._request(prompt, parsed.timings, checked, mailbox.put, priority, name, streamed)
+            return self._request(prompt, parsed.timings, checked, grammar, mailbox.put, priority, name, streamed)
 
         try:
+            compiling = self._compile(checked)
+            grammar = await asyncio.wrap_future(compiling) if compiling else None
             request = mailbox.request = await self._off_the_loop(given, prepare)
             self._loop.submit([request])
             if mailbox.aborted:

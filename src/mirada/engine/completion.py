@@ -2,6 +2,8 @@
 
 from mirada.core.outputs import CompletionOutput, FinishReason, Logprobs
 from mirada.core.step import ChunkResult
+from mirada.core.structured import RepetitionDetectionParams
+from mirada.engine.repetition import Repetition
 from mirada.prompt.detokenizer import Detokenizer
 from mirada.prompt.tokenizer import Tokenizer
 from mirada.scheduler.sequence import Sequence
@@ -14,6 +16,8 @@ class Completion:
         self._detokenizer = Detokenizer(tokenizer, self._params.skip_special_tokens)
         self._stops = list(self._params.stop or ())
         self._overlap = max(map(len, self._stops), default=1) - 1  # what may yet turn out to begin a stop string
+        loops = self._params.repetition_detection
+        self._repetition = Repetition(loops) if isinstance(loops, RepetitionDetectionParams) else None
         self._text = ""
         self._token_ids: list[int] = []
         self._logprobs: list[Logprobs] = []
@@ -58,11 +62,19 @@ class Completion:
             self._append(self._detokenizer.add(token))
         if self.finish_reason:
             return
-        if ends:
+        constraint = self.sequence.constraint
+        loops = self._repetition and self._repetition.loops_with(token)
+        if constraint and constraint.failure:
+            self._stop_reason = f"structured_outputs failed: {constraint.failure}"
+            self.finish_reason = "error"
+        elif ends or (constraint and constraint.complete):
             self._stop_reason = token if asked else None
             self.finish("stop")
         elif len(self._token_ids) >= self._most_tokens:
             self.finish("length")
+        elif loops and len(self._token_ids) >= self._params.min_tokens:
+            self._stop_reason = "repetition_detected"
+            self.finish("repetition")
 
     def _append(self, text: str) -> None:
         """Stops at the stop string that is completed first."""

@@ -1,5 +1,6 @@
 """Puts the parts together: a checkpoint and settings in, a running step loop out."""
 
+import functools
 import itertools
 import logging
 import os
@@ -14,12 +15,16 @@ from mirada.core.machine import usable_cores
 from mirada.core.prompt import Prompt
 from mirada.core.sampling import SamplingParams
 from mirada.core.settings import Settings
+from mirada.core.structured import StructuredOutputsParams
 from mirada.core.timings import Timings
 from mirada.engine.completion import Completion
 from mirada.engine.defaults import read_defaults
+from mirada.engine.grammar import Grammar, Grammars
+from mirada.engine.guide import Guide, Thinking
 from mirada.engine.loop import StepLoop
 from mirada.engine.metrics import Metric
 from mirada.engine.request import Listener, Request
+from mirada.engine.vocabulary import Vocabulary
 from mirada.ops.select import select_ops
 from mirada.prompt.budget import largest_item
 from mirada.prompt.cache import MediaCache
@@ -36,6 +41,7 @@ from mirada.scheduler.sequence import Sequence
 logger = logging.getLogger(__name__)
 
 MOST_MEDIA_THREADS = 8
+PROMPT_TAIL_TOKENS = 64
 
 T = TypeVar("T")
 
@@ -54,6 +60,11 @@ class Engine:
         self._tokenizer, self._prompts, context = front.tokenizer, front.prompts, front.context
         self._vocabulary = front.layout.decoder.vocabulary
         self._defaults = read_defaults(front.checkpoint, self._tokenizer.eos_token_id, self._vocabulary)
+        self._replies, thought = front.replies, front.replies.thinking
+        markers = (thought.opening, thought.closing) if thought else None
+        self._grammars = Grammars(
+            functools.partial(Vocabulary, self._tokenizer, self._vocabulary, self._defaults.end_tokens, markers)
+        )
 
         network, identity = load_model(front, config, ops)
         largest = min(context, largest_item(self._prompts.options)) * front.layout.output_parts
@@ -68,7 +79,7 @@ class Engine:
         self._seeds = random.Random(int(config.seed))
         self._sequence_ids, self._request_ids = itertools.count(), itertools.count()
         self._pool = ThreadPoolExecutor(min(MOST_MEDIA_THREADS, 2 * usable_cores()), "mirada-media")
-        self._close = weakref.finalize(self, _stop, self._loop, self._pool, self._media)  # also at exit
+        self._close = weakref.finalize(self, _stop, self._loop, self._pool, self._media, self._grammars)  # also at exit
         logger.info("%s on %s; context %d, KV cache %d tokens", model, ops.description, context, room.kv_cache)
 
     def __enter__(self) -> Self:
@@ -110,11 +121,16 @@ class Engine:
             check_request.that(highest < self._vocabulary, name, f"token ids below {self._vocabulary}", highest)
         return params
 
+    def _compile(self, params: SamplingParams) -> Future[Grammar] | None:
+        shape = params.structured_outputs
+        return self._grammars.compile(shape) if isinstance(shape, StructuredOutputsParams) else None
+
     def _request(
         self,
         prompt: Prompt,
         timings: Timings,
         params: SamplingParams,
+        grammar: Grammar | None,
         listener: Listener,
         priority: int,
         request_id: str | None = None,
@@ -123,6 +139,7 @@ class Engine:
         # The last token of an answer is never computed, so it needs no room in the KV cache.
         room = self._prompts.room.prompt + 1 - len(prompt.token_ids)
         ends = self._defaults.end_tokens.union(params.stop_token_ids or ())
+        stops = frozenset(params.stop_token_ids or ()) if params.ignore_eos else ends
         spellings = [spelling for word in params.bad_words or () for spelling in _spellings(word)]
         words = (self._tokenizer.encode(spelling, add_special_tokens=False) for spelling in spellings)
         bad_words = tuple(word for word in words if word and word[-1] < self._vocabulary)
@@ -131,9 +148,15 @@ class Engine:
         for index in range(params.n):
             own = params if index == 0 else params.clone(prompt_logprobs=None)
             numbers = random.Random(f"{seed}/{index}")
-            sequence = Sequence(next(self._sequence_ids), prompt, own, numbers, priority, ends, bad_words)
+            guide = Guide(grammar, stops, self._thinking(prompt)) if grammar else None
+            sequence = Sequence(next(self._sequence_ids), prompt, own, numbers, priority, ends, bad_words, guide)
             completions.append(Completion(index, sequence, self._tokenizer, min(room, params.max_tokens or room)))
         return Request(request_id or str(next(self._request_ids)), prompt, completions, listener, streamed, timings)
+
+    def _thinking(self, prompt: Prompt) -> Thinking:
+        spelled = b"".join(map(self._tokenizer.token_bytes, prompt.token_ids[-PROMPT_TAIL_TOKENS:]))
+        tail = spelled.decode(errors="replace")
+        return "begun" if self._replies.starts_thinking(tail) else "possible" if self._replies.may_think(tail) else "no"
 
     def _reset_prefix_cache(self) -> bool:
         self._loop.call(self._loop.scheduler.pool.forget_all)
@@ -144,10 +167,11 @@ class Engine:
         self._loop.call(self._loop.scheduler.encoder.forget_all)
 
 
-def _stop(loop: StepLoop, pool: ThreadPoolExecutor, media: MediaCache) -> None:
+def _stop(loop: StepLoop, pool: ThreadPoolExecutor, media: MediaCache, grammars: Grammars) -> None:
     loop.stop()
     pool.shutdown(wait=False)
     media.clear()
+    grammars.close()
 
 
 def _spellings(word: str) -> set[str]:

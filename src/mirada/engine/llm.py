@@ -11,6 +11,7 @@ from mirada.core.prompt import Prompt
 from mirada.core.sampling import SamplingParams
 from mirada.engine.engine import Engine
 from mirada.engine.feed import Feed, naming
+from mirada.engine.grammar import Grammar
 from mirada.engine.request import Listener, Request
 from mirada.prompt.inputs import Chat, Parsed, as_request, is_conversation
 
@@ -39,24 +40,28 @@ class LLM(Engine):
         *,
         use_tqdm: bool = True,
         priority: Sequence[int] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
         media_io_kwargs: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
     ) -> list[RequestOutput]:
         """As `generate`, for one conversation in OpenAI's form or a list of them."""
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         chats = [
             Chat(
                 messages=conversation,
+                tools=tools,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
                 chat_template=chat_template,
                 chat_template_kwargs=chat_template_kwargs,
                 mm_processor_kwargs=mm_processor_kwargs,
                 media_io_kwargs=media_io_kwargs,
+                cache_salt=cache_salt,
             )
             for conversation in (messages if several else [messages])
         ]
@@ -84,14 +89,18 @@ class LLM(Engine):
         all_params = _for_each("sampling_params", params, len(inputs))
         priorities = _for_each("priority", 0 if priority is None else priority, len(inputs))
         parsed: list[Parsed] = []
+        grammars: list[Grammar | None] = []
         sent: dict[Any, Any] = {}
         for index, given in enumerate(inputs):
             with naming(index, len(inputs)):
                 all_params[index] = self._checked(all_params[index], priorities[index])
                 parsed.append(self._prompts.parse(given, sent))
+                compiling = self._compile(all_params[index])
+                grammars.append(compiling.result() if compiling else None)
 
         def start(index: int, prompt: Prompt, listener: Listener) -> Request:
-            return self._request(prompt, parsed[index].timings, all_params[index], listener, priorities[index])
+            timings = parsed[index].timings
+            return self._request(prompt, timings, all_params[index], grammars[index], listener, priorities[index])
 
         feed = Feed(self._loop, self._in_pool, self._prompts, parsed, most_open=2 * self._budgets.sequences)
         outputs: dict[int, RequestOutput] = {}

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from mirada.core.outputs import Logprob, Logprobs
-from mirada.core.step import Draw
+from mirada.core.step import Draw, Mask
 from mirada.ops.interface import Ops
 
 COLDEST = 1e-5  # below this temperature, sampling is greedy
+# For each byte of a mask, what to add to the logits of its eight tokens.
+_MASK_BIASES = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
 
 
 def sample(ops: Ops, logits: Tensor, draws: Sequence[Draw]) -> tuple[list[int], list[Logprobs | None]]:
@@ -61,10 +63,24 @@ def _adjust(logits: Tensor, draw: Draw) -> None:
         counts = logits.new_tensor(list(draw.generated.values()))
         logits[indices(draw.generated)] -= params.frequency_penalty * counts + params.presence_penalty
     banned = draw.banned
-    if params.allowed_token_ids:
+    if draw.mask is not None:
+        biases = _MASK_BIASES.take(_narrowed(draw.mask, params.allowed_token_ids, banned, len(logits)), axis=0)
+        logits += torch.from_numpy(biases.ravel()[: len(logits)]).to(logits.device)
+    elif params.allowed_token_ids:
         # If every allowed token is banned just now, one of them is still better than a token that is never allowed.
         allowed = indices(set(params.allowed_token_ids).difference(banned) or params.allowed_token_ids)
         values = logits[allowed]
         logits.fill_(-torch.inf)[allowed] = values
     elif banned:
         logits[indices(banned)] = -torch.inf
+
+
+def _narrowed(mask: Mask, allowed: list[int] | None, banned: list[int], size: int) -> Mask:
+    """The constraint comes first: a list that would leave it no token gives way."""
+    for tokens, wanted in ((allowed, True), (banned, False)):
+        if tokens:
+            flags = np.full(size, not wanted)
+            flags[tokens] = wanted
+            narrower = mask & np.packbits(flags, bitorder="little")
+            mask = narrower if narrower.any() else mask
+    return mask

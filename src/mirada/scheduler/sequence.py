@@ -4,10 +4,24 @@ import hashlib
 import random
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from mirada.core.prompt import Prompt
 from mirada.core.sampling import SamplingParams
-from mirada.core.step import Chunk, ChunkResult, Draw
+from mirada.core.step import Chunk, ChunkResult, Draw, Mask
+
+
+class Constraint(Protocol):
+    """Which tokens may come next. It hears each token of the answer once, even across a pre-emption."""
+
+    complete: bool
+    """Nothing more can follow."""
+    failure: str | None
+    """Why the answer can neither go on nor end."""
+
+    def mask(self) -> Mask: ...
+
+    def advance(self, token: int) -> None: ...
 
 
 @dataclass(eq=False)
@@ -22,6 +36,7 @@ class Sequence:
     end_tokens: frozenset[int] = frozenset()
     """Banned until the answer has `min_tokens`."""
     bad_words: tuple[list[int], ...] = ()
+    constraint: Constraint | None = None
 
     tokens: list[int] = field(init=False)
     computed: int = 0
@@ -45,6 +60,10 @@ class Sequence:
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.computed == len(self.tokens) - 1 >= len(self.prompt.token_ids)
 
     @property
     def skippable(self) -> int:
@@ -85,6 +104,8 @@ class Sequence:
         for token in result.token_ids:
             self._generated[token] += 1
             self._seen.add(token)
+            if self.constraint:
+                self.constraint.advance(token)
 
     def _draw(self) -> Draw:
         generated = len(self.tokens) - len(self.prompt.token_ids)
@@ -95,4 +116,5 @@ class Sequence:
         ]
         if generated < self.params.min_tokens:
             banned += self.end_tokens
-        return Draw(self.params, self.random.random(), banned, self._seen, self._generated)
+        mask = self.constraint.mask() if self.constraint else None
+        return Draw(self.params, self.random.random(), banned, self._seen, self._generated, mask)

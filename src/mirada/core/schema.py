@@ -1,0 +1,149 @@
+"""Restates a JSON schema in terms that a grammar can enforce. The result may allow less, but never more."""
+
+import json
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from mirada.core.checks import check_request as check
+from mirada.core.errors import RequestError
+
+MAX_SCHEMA_DEPTH = 64
+FIELD = "structured_outputs.json"
+
+Schema = dict[str, Any]
+
+_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+_DIRECT = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+# These say how a value is stored or shown, and nothing of its spelling.
+_HINTS = ("password", "binary", "path", "file-path", "directory-path", "int32", "int64", "float", "double")
+_UUIDS = tuple(f"uuid{version}" for version in range(1, 9))
+_DECIMAL_START = r"^(?!^[-+.]*$)[+-]?0*"  # of the patterns that pydantic 2.12 gives a Decimal
+
+
+def model_schema(model: Any) -> Any:
+    """Of a pydantic model. Left to itself, pydantic may describe a Decimal as any string."""
+    pydantic = sys.modules.get("pydantic")
+    if not (pydantic and isinstance(model, type) and issubclass(model, pydantic.BaseModel)):
+        return model.model_json_schema()
+    usual = pydantic.json_schema.GenerateJsonSchema
+
+    def decimal_schema(generator: Any, field: Schema) -> Schema:
+        number = usual.decimal_schema(generator, field).get("anyOf", [{"type": "number"}])[0]
+        return _decimal(number, field.get("max_digits"), field.get("decimal_places"))
+
+    return model.model_json_schema(schema_generator=type("Generator", (usual,), {"decimal_schema": decimal_schema}))
+
+
+def enforceable(text: str, closed: bool) -> Schema:
+    """With `closed`, an object that lists properties has no others unless it says so."""
+    try:
+        root = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"{FIELD} is not JSON: {error}", FIELD) from None
+    check.that(isinstance(root, dict), FIELD, "a JSON object", root)
+    level = [root]
+    for _ in range(MAX_SCHEMA_DEPTH):
+        inner = (one for outer in level for one in (outer.values() if isinstance(outer, dict) else outer))
+        level = [one for one in inner if isinstance(one, dict | list)]
+    if level:
+        raise RequestError(f"{FIELD} is nested more than {MAX_SCHEMA_DEPTH} deep", FIELD)
+    if "x-guidance" in root:
+        raise RequestError(f"{FIELD}: x-guidance is not supported; use whitespace_pattern", FIELD)
+    for schema in _schemas(root):
+        _restate_decimals(schema)
+        _restate_tagged_union(schema, root)
+        if schema.get("format") in _HINTS:
+            del schema["format"]
+        elif schema.get("format") in _UUIDS and "pattern" not in schema:
+            schema.update(format="uuid", pattern=f"^.{{14}}{schema['format'][-1]}.{{4}}[89ab]")
+        if schema.get("uniqueItems") is False:
+            del schema["uniqueItems"]
+        if closed and ("properties" in schema or "patternProperties" in schema):
+            schema.setdefault("additionalProperties", False)
+    return dict(root)
+
+
+def _schemas(schema: Any) -> Iterator[Schema]:
+    """Parents first, so that a parent may still change its children."""
+    if not isinstance(schema, dict):
+        return
+    yield schema
+    for key, value in list(schema.items()):
+        if key in _BY_NAME and isinstance(value, dict):
+            for child in value.values():
+                yield from _schemas(child)
+        elif key in _DIRECT:
+            for child in value if isinstance(value, list) else [value]:
+                yield from _schemas(child)
+
+
+def _restate_tagged_union(schema: Schema, root: Schema) -> None:
+    """Branches that must each give their own tag exclude one another, so `anyOf` is as strict as `oneOf`."""
+    discriminator, branches = schema.get("discriminator"), schema.get("oneOf")
+    tag = discriminator.get("propertyName") if isinstance(discriminator, dict) else None
+    if not (isinstance(tag, str) and isinstance(branches, list)) or "anyOf" in schema:
+        return
+    targets = [_resolved(branch, root) for branch in branches]
+    for target in targets:
+        if "properties" in target and isinstance(required := target.get("required", []), list) and tag not in required:
+            target["required"] = [*required, tag]
+    schema["anyOf"] = schema.pop("oneOf")
+
+
+def _resolved(schema: Any, root: Schema) -> Schema:
+    if isinstance(schema, dict) and isinstance(path := schema.get("$ref"), str):
+        schema = root
+        for key in path.split("/")[1:]:
+            schema = schema.get(key) if isinstance(schema, dict) else None
+    return schema if isinstance(schema, dict) else {}
+
+
+def _restate_decimals(schema: Schema) -> None:
+    match schema.get("anyOf"):
+        case [{"type": "number"} as number, text, *others] if digits := _decimal_digits(text):
+            schema["anyOf"] = [_decimal(number, *digits), *others]
+    if digits := _decimal_digits(schema):
+        schema["pattern"] = _decimal({}, *digits)["pattern"]
+
+
+def _decimal_digits(schema: Any) -> tuple[int | None, int | None] | None:
+    """The most digits and the most decimal places, if this is a Decimal whose pattern looks ahead."""
+    pattern = schema.get("pattern") if isinstance(schema, dict) else None
+    if not (isinstance(pattern, str) and pattern.startswith(_DECIMAL_START)):
+        return None
+    counts = [int(count) for count in re.findall(r"\\d\{0,(\d{1,4})\}", pattern)]
+    if "(?=" not in pattern:
+        return None, counts[0] if counts else None
+    if len(counts) == 3:
+        return counts[0] + counts[2], counts[2]
+    return (counts[0], None) if counts else None
+
+
+def _decimal(number: Schema, digits: int | None, places: int | None) -> Schema:
+    """Only a number can be held to bounds, and only a string keeps every digit."""
+    if digits is None:
+        splits = [(None, places)]
+    elif places is None:
+        splits = [(whole, digits - whole) for whole in range(min(digits, 64) + 1)]
+    else:
+        splits = [(max(0, digits - places), min(digits, places))]  # type: ignore[list-item]
+    if set(number) <= {"type"}:
+        return {"type": "string", "pattern": f"^-?(?:{'|'.join(_spelling(*split) for split in splits)})$"}
+    return {"anyOf": [{"allOf": [number, _within(*split)]} for split in splits]}
+
+
+def _spelling(whole: int | None, places: int | None) -> str:
+    fraction = "" if places == 0 else rf"\.[0-9]{{1,{places or ''}}}"
+    if whole == 0:
+        return f"0{fraction}"
+    return f"(?:0|[1-9][0-9]{{0,{'' if whole is None else whole - 1}}})(?:{fraction})?"
+
+
+def _within(whole: int | None, places: int | None) -> Schema:
+    """The number passes through a float, which keeps 15 digits."""
+    limits: Schema = {} if places is None else {"multipleOf": float(f"1e-{min(places, 6)}")}
+    if whole is not None:
+        limits |= {"exclusiveMinimum": -(10 ** min(whole, 15)), "exclusiveMaximum": 10 ** min(whole, 15)}
+    return limits
