@@ -6,6 +6,7 @@ import re
 import torch
 import transformers
 
+from tests.tiny.replies import REPLY_TOKENS, with_tools
 from tests.tiny.shared import (
     CHATML,
     CHATML_TOKENS,
@@ -37,22 +38,34 @@ QWEN25_TOWER = TOWER | {"depth": 3, "window_size": 56, "fullatt_block_indexes": 
 QWEN3_TOWER = TOWER | {"depth": 4, "num_position_embeddings": 36, "deepstack_visual_indexes": [0, 2]}
 
 
-def _tokenizer():
-    return byte_tokenizer([*CHATML_TOKENS, *MARKS.values()], eos_token="<|im_end|>", pad_token="<|endoftext|>")
+def _tokenizer(thinking):
+    tokenizer = byte_tokenizer([*CHATML_TOKENS, *MARKS.values()], eos_token="<|im_end|>", pad_token="<|endoftext|>")
+    if thinking:
+        tokenizer.add_tokens(REPLY_TOKENS)  # not special, as in the published vocabularies
+    return tokenizer
 
 
-def language_model(name, base, **changes):
-    tokenizer = _tokenizer()
-    tokenizer.chat_template = template(*CHATML)
+def language_model(name, base, thinking=None, **changes):
+    """`thinking` is "hybrid", "always" or "never". Any of them gives a template that also has a place for tools."""
+    tokenizer = _tokenizer(thinking)
+    tokenizer.chat_template = with_tools(thinking) if thinking else template(*CHATML)
     config = getattr(transformers, f"{name}Config")(**text_config(tokenizer, **CONTEXT | base | changes))
     return getattr(transformers, f"{name}ForCausalLM")(config), tokenizer
 
 
 def vision_model(
-    name, base, tower, tie_word_embeddings=False, vision=None, image_processor=None, video_processor=None, **changes
+    name,
+    base,
+    tower,
+    tie_word_embeddings=False,
+    vision=None,
+    image_processor=None,
+    video_processor=None,
+    thinking=None,
+    **changes,
 ):
     """`changes` are to the text config, and `vision` and the two processors to theirs."""
-    tokenizer = _tokenizer()
+    tokenizer = _tokenizer(thinking)
     config = getattr(transformers, f"{name}Config")(
         text_config=text_config(tokenizer, **CONTEXT | base | changes),
         vision_config=tower | (vision or {}),
@@ -70,7 +83,7 @@ def vision_model(
         image_processor=transformers.Qwen2VLImageProcessorPil(**image | (image_processor or {})),
         video_processor=video_class(**video | (video_processor or {})),
         tokenizer=tokenizer,
-        chat_template=CHAT,
+        chat_template=with_tools(thinking) if thinking else CHAT,
     )
     return getattr(transformers, f"{name}ForConditionalGeneration")(config), processor
 

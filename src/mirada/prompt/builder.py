@@ -24,6 +24,7 @@ from mirada.prompt.options import BUDGET, Options, present
 from mirada.prompt.placement import Expansion, Placeholder, Slot, expand_ids, expand_text
 from mirada.prompt.source import Reading
 from mirada.prompt.tokenizer import JOINER, Tokenizer
+from mirada.prompt.tools import checked_tools
 
 MAX_CHARACTERS_PER_TOKEN = 128  # text longer than this many times the context is refused without tokenising it
 MAX_PLANNED_TOKENS = 2_000_000  # media beyond this, and beyond the context, is refused without counting it exactly
@@ -41,7 +42,7 @@ class PromptBuilder:
         )
         self._limits, self._pruning = settings.limits, settings.video_pruning_rate or 0.0
         self._most_items = {"limit_mm_per_prompt": settings.limit_mm_per_prompt or {}, "the model": layout.most_items}
-        self._reader = MessageReader(layout)
+        self._reader = MessageReader(layout, layout.replies.override(settings.tool_call_parser, None).tools)
         self._media_runs = re.compile("|".join(f"(?:{re.escape(token)})++" for token in layout.media_tokens))
         self.media_ids = tokenizer.convert_tokens_to_ids(layout.media_tokens)
         if None in self.media_ids:
@@ -75,8 +76,12 @@ class PromptBuilder:
 
     def _render(self, chat: Chat) -> tuple[str, list[MediaInput]]:
         template = self._tokenizer.template(chat.chat_template)
-        messages, media = self._reader.read(chat.messages, template)
-        variables = self._reader.as_plain_text(present("chat_template_kwargs", chat.chat_template_kwargs))
+        plain = self._reader.as_plain_text
+        tools = [plain(tool, f"tools[{index}]") for index, tool in enumerate(checked_tools(chat.tools))]
+        messages, media = self._reader.read(chat.messages, tools, template)
+        variables = plain(present("chat_template_kwargs", chat.chat_template_kwargs), "chat_template_kwargs")
+        if tools and template.takes_tools:
+            variables["tools"] = tools
         text = template.render(messages, chat.add_generation_prompt, chat.continue_final_message, variables)
         for modality, placeholder in self._layout.placeholders.items():
             if text.count(placeholder) < sum(item.modality == modality for item in media):

@@ -8,12 +8,17 @@ from mirada.core.checks import check_request as check
 from mirada.core.checks import show
 from mirada.core.errors import RequestError
 from mirada.families.base import Layout
+from mirada.families.replies.calls import Tool, ToolFormat
+from mirada.prompt.fitting import Content, fit_to_template
 from mirada.prompt.items import MediaInput
 from mirada.prompt.template import ChatTemplate, Message
 from mirada.prompt.tokenizer import JOINER
+from mirada.prompt.tools import past_calls
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 MAX_DEPTH = 64
+_READ_APART = ("content", "refusal", "tool_calls", "function_call")
+_REASONING = ("reasoning", "reasoning_content")  # clients and templates each know one or the other
 _MODALITY_OF_PART = {
     "image_url": "image",
     "image_pil": "image",
@@ -28,54 +33,78 @@ _MODALITY_OF_PART = {
 
 
 class MessageReader:
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
+    def __init__(self, layout: Layout, calls: ToolFormat) -> None:
+        self._layout, self._calls = layout, calls
         reserved = {*layout.placeholders.values(), *layout.media_tokens, *layout.markers}
         self._reserved = re.compile("|".join(map(re.escape, sorted(reserved))) or "(?!)")
         self._openings = tuple({token[:length] for token in reserved for length in range(1, len(token))})
 
-    def read(self, messages: Any, template: ChatTemplate) -> tuple[list[Message], list[MediaInput]]:
+    def read(
+        self, messages: Any, tools: Sequence[Tool], template: ChatTemplate
+    ) -> tuple[list[Message], list[MediaInput]]:
+        """`tools` are plain text already."""
         valid = isinstance(messages, list | tuple) and messages and all(isinstance(m, Mapping) for m in messages)
         check.that(valid, "messages", "a list of at least one dict with a role and content", messages)
         media: list[MediaInput] = []
-        return [self._message(m, f"messages[{index}]", template, media) for index, m in enumerate(messages)], media
+        read = [self._message(message, f"messages[{index}]", media) for index, message in enumerate(messages)]
+        fitted = fit_to_template(read, tools, template, self._calls)
+        return [{**message, "content": self._content(message["content"], template)} for message in fitted], media
 
-    def as_plain_text(self, value: Any, depth: int = 0) -> Any:
+    def as_plain_text(self, value: Any, name: str, depth: int = 0) -> Any:
         """A copy in which no string can spell one of the model's media tokens, even joined to the next string."""
         if depth > MAX_DEPTH:
-            raise RequestError(f"a message or template variable is nested more than {MAX_DEPTH} deep")
+            raise RequestError(f"{name} is nested more than {MAX_DEPTH} deep", name)
         if isinstance(value, str):
             text = self._reserved.sub(lambda match: match[0][0] + JOINER + match[0][1:], value)
             bare = text.rstrip()  # a template may trim what follows
             return bare + JOINER * bare.endswith(self._openings) + text[len(bare) :]
         if isinstance(value, Mapping):
-            return {self.as_plain_text(key): self.as_plain_text(item, depth + 1) for key, item in value.items()}
-        return [self.as_plain_text(item, depth + 1) for item in value] if isinstance(value, list | tuple) else value
+            return {self.as_plain_text(k, name): self.as_plain_text(v, name, depth + 1) for k, v in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.as_plain_text(item, name, depth + 1) for item in value]
+        return value
 
-    def _message(self, message: Message, name: str, template: ChatTemplate, media: list[MediaInput]) -> Message:
+    def _message(self, message: Message, name: str, media: list[MediaInput]) -> Message:
         check.choice(f"{name}.role", message.get("role"), ROLES)
-        rest = self.as_plain_text({key: v for key, v in message.items() if key != "content" and v is not None})
+        check.that(message.get("audio") is None, f"{name}.audio", "null", message.get("audio"))
+        rest = {key: value for key, value in message.items() if key not in _READ_APART and value is not None}
         if rest["role"] == "developer":  # OpenAI's newer name, which templates would drop or print
             rest["role"] = "system"
+        for key in ("refusal", *_REASONING):
+            check.that(isinstance(message.get(key), str | None), f"{name}.{key}", "a string", message.get(key))
+        if thought := next(filter(None, map(message.get, _REASONING)), None):
+            rest |= dict.fromkeys(_REASONING, thought)
+        if calls := past_calls(message, name):
+            rest["tool_calls"] = calls
         content = "" if message.get("content") is None else message["content"]
         check.that(isinstance(content, str | list | tuple), f"{name}.content", "a string or a list of parts", content)
-        given: Sequence[Any] = [content] if isinstance(content, str) else content or [""]
-        parts = [self._part(part, f"{name}.content[{index}]", media) for index, part in enumerate(given)]
-        if template.takes_parts and not (isinstance(content, str) and template.takes_strings):
-            return {**rest, "content": parts}
-        texts = [part["text"] if "text" in part else self._layout.placeholders[part["type"]] for part in parts]
-        return {**rest, "content": "\n".join(texts)}
+        if refusal := message.get("refusal"):
+            content = [*([content] if isinstance(content, str) else content), refusal] if content else refusal
+        if content and not isinstance(content, str):
+            parts = [self._part(part, f"{name}.content[{index}]", media) for index, part in enumerate(content)]
+            return {**self.as_plain_text(rest, name), "content": parts}
+        return {**self.as_plain_text({**rest, "content": content or ""}, name)}
+
+    def _content(self, content: Content, template: ChatTemplate) -> Content:
+        """In the form that the template takes."""
+        if isinstance(content, str):
+            as_part = template.takes_parts and not template.takes_strings
+            return [{"type": "text", "text": content}] if as_part else content
+        if template.takes_parts:
+            return content
+        placeholders = self._layout.placeholders
+        return "\n".join(part["text"] if "text" in part else placeholders[part["type"]] for part in content)
 
     def _part(self, part: Any, name: str, media: list[MediaInput]) -> dict[str, str]:
         if isinstance(part, str):
-            return {"type": "text", "text": self.as_plain_text(part)}
+            return {"type": "text", "text": self.as_plain_text(part, name)}
         check.that(isinstance(part, Mapping), name, "a dict with a type", part)
         fields = {key: value for key, value in part.items() if value is not None}
         kind = fields.pop("type", None)
-        check.choice(f"{name}.type", kind, ("text", *_MODALITY_OF_PART))
-        if kind == "text":
-            check.that(isinstance(fields.get("text"), str), f"{name}.text", "a string", fields.get("text"))
-            return self._part(fields["text"], name, media)
+        check.choice(f"{name}.type", kind, ("text", "refusal", *_MODALITY_OF_PART))
+        if kind in ("text", "refusal"):
+            check.that(isinstance(fields.get(kind), str), f"{name}.{kind}", "a string", fields.get(kind))
+            return self._part(fields[kind], name, media)
         modality = _MODALITY_OF_PART[kind]
         require_modality(self._layout, modality, name)
         data = fields.pop(kind, None)

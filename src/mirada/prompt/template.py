@@ -65,14 +65,54 @@ class ChatTemplate:
     def takes_parts(self) -> bool:
         return self._shows([{"type": "text", "text": _MARK}])
 
+    @functools.cached_property
+    def takes_system(self) -> bool:
+        return _MARK in self._try([self._turn("system", _MARK), self._turn("user")])
+
+    @functools.cached_property
+    def takes_later_system(self) -> bool:
+        return _MARK in self._try([self._turn("system"), self._turn("system", _MARK), self._turn("user")])
+
+    @functools.cached_property
+    def takes_tools(self) -> bool:
+        parameters = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}, "required": ["a"]}
+        tool = {"type": "function", "function": {"name": _MARK, "description": "a", "parameters": parameters}}
+        return _MARK in self._try([self._turn("user")], variables={"tools": [tool]})
+
+    @functools.cached_property
+    def takes_calls(self) -> bool:
+        return _MARK in self._exchange({"a": _MARK}, self._text("a"))
+
+    @functools.cached_property
+    def takes_unparsed_calls(self) -> bool:
+        return _MARK in self._exchange(_MARK, self._text("a"))
+
+    @functools.cached_property
+    def takes_results(self) -> bool:
+        """A template that knows no calls may print any role, but its model has never seen this one."""
+        return self.takes_calls and _MARK in self._exchange({}, self._text(_MARK))
+
+    @functools.cached_property
+    def takes_result_parts(self) -> bool:
+        return _is_bare(self._exchange({}, [{"type": "text", "text": _MARK}]))
+
     def reply_opening(self, **variables: Any) -> str:
         """What the template writes to start an answer."""
-        question = [{"role": "user", "content": self._text(_MARK)}]
+        question = [self._turn("user", _MARK)]
         without, whole = self._try(question, False, variables), self._try(question, True, variables)
         return whole.removeprefix(without) if whole.startswith(without) else whole.rpartition(_MARK)[2]
 
     def _text(self, text: str) -> object:
         return text if self.takes_strings else [{"type": "text", "text": text}]
+
+    def _turn(self, role: str, text: str = "a") -> Message:
+        return {"role": role, "content": self._text(text)}
+
+    def _exchange(self, arguments: object, result: object) -> str:
+        call_id = "a" * 9  # some templates insist on this length
+        call = {"id": call_id, "type": "function", "function": {"name": "f", "arguments": arguments}}
+        answer = {"role": "tool", "tool_call_id": call_id, "name": "f", "content": result}
+        return self._try([self._turn("user"), {**self._turn("assistant", ""), "tool_calls": [call]}, answer])
 
     def _try(self, messages: Sequence[Message], answer: bool = True, variables: Mapping[str, Any] | None = None) -> str:
         try:
@@ -81,9 +121,12 @@ class ChatTemplate:
             return ""
 
     def _shows(self, content: object) -> bool:
-        """Given the form that it does not expect, a template fails, drops the text, or prints the list."""
-        text = self._try([{"role": "user", "content": content}])
-        return _MARK in text and f"'{_MARK}'" not in text and f'"{_MARK}"' not in text
+        return _is_bare(self._try([{"role": "user", "content": content}]))
+
+
+def _is_bare(text: str) -> bool:
+    """Given a form of content that it does not expect, a template fails, drops the text, or prints the list."""
+    return _MARK in text and f"'{_MARK}'" not in text and f'"{_MARK}"' not in text
 
 
 def _marked(message: Message) -> Message:

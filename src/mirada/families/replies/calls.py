@@ -1,8 +1,12 @@
 """What shared code asks of a format for tool calls."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
+from mirada.core.checks import show
+from mirada.core.errors import RequestError
+from mirada.core.schema import FIELD, enforceable
 from mirada.families.replies.stream import Parser, Stream
 
 Tool = Mapping[str, Any]
@@ -27,3 +31,13 @@ class ToolFormat(Protocol):
 
     def grammar(self, tools: Sequence[Tool], parallel: bool) -> str:
         """In llguidance's Lark: one call, or if `parallel`, at least one."""
+
+
+def arguments_schema(function: Mapping[str, Any]) -> dict[str, Any]:
+    """What a grammar holds a function's arguments to: an object, with no keys but those that the schema names."""
+    parameters = {**(function.get("parameters") or {"properties": {}}), "type": "object"}
+    try:
+        return enforceable(json.dumps(parameters), closed=True)
+    except RequestError as error:
+        field = f"tools: the parameters of {show(function['name'])}"
+        raise RequestError(str(error).replace(FIELD, field, 1), "tools") from None

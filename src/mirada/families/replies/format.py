@@ -11,7 +11,7 @@ from mirada.families.replies.json_calls import JsonCalls
 from mirada.families.replies.stream import Content, Parser, Piece, Stream
 from mirada.families.replies.thinking import Thinking
 
-TOOL_FORMATS: Mapping[str, ToolFormat] = dict.fromkeys(("hermes", "qwen", "qwen25"), JsonCalls())
+TOOL_FORMATS: Mapping[str, ToolFormat] = dict.fromkeys(("hermes", "qwen", "qwen25", "qwen3_json"), JsonCalls())
 THINKING_FORMATS: Mapping[str, Thinking | None] = {
     **dict.fromkeys(("qwen3", "qwen3-thinking", "deepseek_r1", "deepseek-r1"), Thinking()),
     "none": None,
@@ -71,8 +71,8 @@ class ReplyFormat:
 
     def _read(self, stream: Stream, prompt: str, functions: Mapping[str, Any]) -> Parser[None]:
         space, calls = "", 0
-        if self.thinking and ((is_open := self.starts_thinking(prompt)) or self.may_think(prompt)):
-            space = yield from self.thinking.read(stream, is_open)
+        if self.thinking:
+            space = yield from self.thinking.read(stream, prompt)
         if not functions:
             yield from stream.rest(space)
             return

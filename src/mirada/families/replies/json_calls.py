@@ -6,13 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mirada.families.replies.calls import Tool
+from mirada.families.replies.calls import Tool, arguments_schema
 from mirada.families.replies.stream import Arguments, Call, Content, Parser, Stream
 
 _IN_STRING = re.compile(r'[^"\\]+')
 _BETWEEN_STRINGS = re.compile(r'[^"{}\[\]<]+')
 _SCALAR = re.compile(r"[\w.+-]+")
 _LONGEST_ESCAPE = len(r"\u0000")
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}  # as templates write calls
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class JsonCalls:
         ]
         for index, tool in enumerate(tools):
             head = literal(literal(tool["function"]["name"]) + ', "arguments": ')
-            schema = tool["function"].get("parameters") or {"type": "object", "additionalProperties": False}
+            schema = arguments_schema(tool["function"]) | {"x-guidance": _ONE_LINE}
             rules += [f"function_{index}: {head} arguments_{index}", f"arguments_{index}: %json {json.dumps(schema)}"]
         return "\n".join(rules)
 

@@ -22,12 +22,16 @@ class Thinking:
         begun = self._begun(prompt)
         return not (prompt.rstrip().endswith((self.opening, self.closing)) if begun is None else begun.strip())
 
-    def read(self, stream: Stream, is_open: bool) -> Parser[str]:
+    def read(self, stream: Stream, prompt: str) -> Parser[str]:
         """Returns the whitespace that it took from an answer with no thought."""
-        space = yield from stream.space()
-        if not (yield from stream.skip(self.opening)) and not is_open:
-            return space
-        yield from stream.space()
+        is_open = self.is_open(prompt)
+        if not is_open and not self.may_open(prompt):
+            return ""
+        if not is_open or prompt.rstrip().endswith(self.opening):  # or else the answer goes on in mid-sentence
+            space = yield from stream.space()
+            if not (yield from stream.skip(self.opening)) and not is_open:
+                return space
+            yield from stream.space()
         yield from stream.text_until(self.closing, Reasoning)
         yield from stream.space()
         return ""

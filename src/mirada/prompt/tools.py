@@ -1,0 +1,86 @@
+"""Checks the tools of a request and the calls in its history, both in OpenAI's shape."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from mirada.core.checks import check_request as check
+from mirada.core.errors import RequestError
+from mirada.families.replies.calls import Tool
+
+MAX_TOOLS = 512
+MAX_NAME_LENGTH = 128
+_NAME = re.compile(rf"[\w.:/-]{{1,{MAX_NAME_LENGTH}}}")
+
+
+def checked_tools(tools: Any) -> list[Tool]:
+    if tools is None:
+        return []
+    check.that(isinstance(tools, list | tuple), "tools", "a list", tools)
+    check.that(len(tools) <= MAX_TOOLS, "tools", f"at most {MAX_TOOLS} in number", len(tools))
+    names = set()
+    for index, tool in enumerate(tools):
+        function, field = _function(tool, f"tools[{index}]"), f"tools[{index}].function"
+        name, parameters = function["name"], function.get("parameters")
+        check.that(_NAME.fullmatch(name), f"{field}.name", f"1 to {MAX_NAME_LENGTH} letters, digits or _.:/-", name)
+        check.that(name not in names, f"{field}.name", "a name that no other tool has", name)
+        names.add(name)
+        for key, kind, wanted in (
+            ("description", str, "a string"),
+            ("parameters", dict, "a JSON schema"),
+            ("strict", bool, "true or false"),
+        ):
+            check.that(isinstance(function.get(key), kind | None), f"{field}.{key}", wanted, function.get(key))
+        given = (parameters or {}).get("type", "object")
+        check.that(
+            "object" in (given if isinstance(given, list) else [given]), f"{field}.parameters.type", "object", given
+        )
+        _require_json(tool, f"tools[{index}]")
+    return list(tools)
+
+
+def past_calls(message: Mapping[str, Any], name: str) -> list[dict[str, Any]]:
+    """As templates expect them: with the arguments as a dict, unless they are text that is no JSON object."""
+    given = message.get("tool_calls")
+    check.that(isinstance(given, list | tuple | None), f"{name}.tool_calls", "a list", given)
+    calls = {f"{name}.tool_calls[{index}]": call for index, call in enumerate(given or ())}
+    if not calls and message.get("function_call") is not None:  # OpenAI's older form
+        calls = {f"{name}.function_call": {"type": "function", "function": message["function_call"]}}
+    check.that(not calls or message["role"] == "assistant", f"{name}.role", "assistant, for calls", message["role"])
+    return [_past_call(call, field) for field, call in calls.items()]
+
+
+def _past_call(call: Any, field: str) -> dict[str, Any]:
+    if hasattr(call, "model_dump"):  # as the openai package returned it
+        call = call.model_dump()
+    function = _function(call, field)
+    arguments = function.get("arguments")
+    check.that(isinstance(arguments, str | dict | None), f"{field}.function.arguments", "JSON text", arguments)
+    _require_json(arguments, f"{field}.function.arguments")
+    arguments = _parsed(arguments) if isinstance(arguments, str) else arguments or {}
+    return {**call, "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _parsed(arguments: str) -> Any:
+    try:
+        value = json.loads(arguments.strip() or "{}")
+    except (ValueError, RecursionError):
+        return arguments
+    return value if isinstance(value, dict) else {} if value is None else arguments
+
+
+def _function(entry: Any, field: str) -> Mapping[str, Any]:
+    check.that(isinstance(entry, Mapping), field, "a dict with a type and a function", entry)
+    check.that(entry.get("type") in (None, "function"), f"{field}.type", "function", entry.get("type"))
+    function: Mapping[str, Any] = entry.get("function")
+    check.that(isinstance(function, Mapping), f"{field}.function", "a dict with a name", function)
+    check.that(isinstance(function.get("name"), str), f"{field}.function.name", "a string", function.get("name"))
+    return function
+
+
+def _require_json(value: Any, field: str) -> None:
+    try:
+        json.dumps(value, ensure_ascii=False).encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"{field} is not JSON: {error}", field) from None
