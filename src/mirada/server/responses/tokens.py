@@ -1,0 +1,69 @@
+"""Which of an answer's tokens are its thinking, and which are its text."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+
+from mirada.families.replies import Call, Content, Piece, ReplyFormat, ReplyReader
+from mirada.prompt.detokenizer import Detokenizer
+from mirada.prompt.tokenizer import Tokenizer
+from mirada.server.wire.chat_reply import TokenLogprob
+
+
+def count_reasoning(replies: ReplyFormat, tokenizer: Tokenizer, prompt: str, tokens: Sequence[int]) -> int:
+    """The tokens between the markers of the thought."""
+    is_open = replies.starts_thinking(prompt)
+    if replies.thinking is None or not (is_open or replies.may_think(prompt)):
+        return 0
+    spellings = list(map(tokenizer.token_bytes, tokens))
+    text, opening = b"".join(spellings), replies.thinking.opening.encode()
+    opens = text.lstrip().startswith(opening)
+    if not opens and not is_open:
+        return 0
+    start = text.index(opening) + len(opening) if opens else 0
+    end = start + len(text[start:].partition(replies.thinking.closing.encode())[0])
+    spans = itertools.pairwise(itertools.accumulate(map(len, spellings), initial=0))
+    return sum(max(first, start) < min(last, end) for first, last in spans)
+
+
+class TextLogprobs:
+    """Reads the answer again token by token, so the result does not depend on how many tokens came at once."""
+
+    def __init__(self, reader: ReplyReader, detokenizer: Detokenizer, parallel: bool) -> None:
+        self._reader, self._detokenizer, self._parallel = reader, detokenizer, parallel
+        self._waiting: list[tuple[TokenLogprob, int]] = []
+        """Tokens that the reader keeps back, each with its number of characters."""
+        self._calls, self._in_text = 0, False
+        self._found: defaultdict[int, list[TokenLogprob]] = defaultdict(list)
+
+    def add(self, tokens: Sequence[int], logprobs: Sequence[TokenLogprob], last: bool) -> None:
+        for token, logprob in zip(tokens, logprobs, strict=True):
+            text = self._detokenizer.add(token)
+            self._waiting.append((logprob, len(text)))
+            self._sort(self._reader.feed(text))
+        if last:
+            self._sort(self._reader.feed(self._detokenizer.finish()) + self._reader.finish())
+
+    def take(self, calls: int) -> list[TokenLogprob]:
+        """The new ones of the text that follows that many calls."""
+        return self._found.pop(calls, [])
+
+    def _sort(self, pieces: Sequence[Piece]) -> None:
+        for piece in pieces:
+            if isinstance(piece, Content):
+                start = 0 if self._in_text else self._start_of(piece.text)
+                self._found[self._calls] += [logprob for logprob, _ in self._waiting[start:]]
+                self._waiting = []
+            elif isinstance(piece, Call) and (self._parallel or not self._calls):
+                self._calls += 1
+            self._in_text = isinstance(piece, Content)
+        if pieces:
+            self._waiting = []
+
+    def _start_of(self, text: str) -> int:
+        """The tokens before it were markers. One with no characters is the start of the next character."""
+        start, missing = len(self._waiting), len(text)
+        while start and (missing > 0 or not self._waiting[start - 1][1]):
+            start -= 1
+            missing -= self._waiting[start][1]
+        return start

@@ -1,0 +1,126 @@
+"""The body of a request for a response."""
+
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import AfterValidator, Field
+
+from mirada.core.errors import RequestError
+from mirada.core.sampling import MAX_LOGPROBS
+from mirada.server.wire.base import Body
+from mirada.server.wire.responses_input import TO_FIRST_ERROR, InputItem, of_type
+from mirada.server.wire.sampling import Json
+
+
+def _finite(schema: Json) -> Json:
+    """The reply repeats it, and a number such as 1e999 could not be written."""
+    try:
+        json.dumps(schema, allow_nan=False)
+    except ValueError:
+        raise RequestError("a number is too large") from None
+    return schema
+
+
+_Schema = Annotated[Json, AfterValidator(_finite)]
+
+
+class FunctionTool(Body):
+    type: Literal["function"]
+    name: str
+    description: str | None = None
+    parameters: _Schema | None = None
+    strict: bool | None = None
+
+    ignored = ("output_schema", "defer_loading", "async")
+    refused: ClassVar[Mapping[str, tuple[Any, ...]]] = {"allowed_callers": (["direct"],)}
+
+
+class NamedFunction(Body):
+    type: Literal["function"]
+    name: str
+
+
+class TextFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    name: str = "response"
+    json_schema: _Schema | None = Field(None, alias="schema")
+    description: str | None = None
+    strict: bool | None = None
+    """A schema is always enforced."""
+
+
+class TextOptions(Body):
+    format: TextFormat = TextFormat(type="text", schema=None)
+
+    refused: ClassVar[Mapping[str, tuple[Any, ...]]] = {"verbosity": ("medium",)}
+
+
+class ReasoningOptions(Body):
+    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+
+    ignored = ("summary", "generate_summary")  # the whole thought is given
+    refused: ClassVar[Mapping[str, tuple[Any, ...]]] = {"context": ("auto",), "mode": ("standard",), "experimental": ()}
+
+
+class AsInChat(Body):
+    """The fields that a chat completion has under the same name."""
+
+    model: str | None = None
+    stream: bool | None = None
+    parallel_tool_calls: bool = True
+    include_reasoning: bool | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    repetition_detection: Json | None = None
+    logit_bias: dict[str, float] | None = None
+    min_tokens: int | None = None
+    stop: str | Annotated[list[str], TO_FIRST_ERROR] | None = None
+    stop_token_ids: Annotated[list[int], TO_FIRST_ERROR] | None = None
+    ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    structured_outputs: Json | None = None
+    chat_template_kwargs: Json | None = None
+    mm_processor_kwargs: Json | None = None
+    media_io_kwargs: Json | None = None
+    priority: int | None = None
+    cache_salt: str | None = None
+
+
+class ResponsesBody(AsInChat):
+    input: str | Annotated[list[InputItem], TO_FIRST_ERROR]
+    instructions: str | None = None
+    tools: Annotated[list[Annotated[FunctionTool, of_type("function")]], TO_FIRST_ERROR] = Field(default_factory=list)
+    tool_choice: Annotated[Literal["none", "auto", "required"] | NamedFunction, of_type("function")] = "auto"
+    text: TextOptions = TextOptions()
+    reasoning: ReasoningOptions = ReasoningOptions()
+    max_output_tokens: int | None = None
+    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    include: Annotated[list[str], TO_FIRST_ERROR] = Field(default_factory=list)
+    """Only "message.output_text.logprobs" adds anything."""
+    metadata: dict[str, str] = Field(default_factory=dict)
+
+    ignored: ClassVar[tuple[str, ...]] = (
+        *("store", "stream_options", "max_tool_calls", "user", "safety_identifier", "service_tier", "storage_routing"),
+        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "request_id", "session_id"),
+    )
+    refused: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        **dict.fromkeys(("previous_response_id", "conversation", "prompt", "background_options", "moderation"), ()),
+        **dict.fromkeys(("access_programs", "image", "previous_input_messages", "thinking_token_budget"), ()),
+        **dict.fromkeys(("vllm_xargs", "kv_transfer_params", "ec_transfer_params", "mm_payload"), ()),
+        **dict.fromkeys(("background", "enable_response_messages", "return_mm_kwargs", "watermarking"), (False,)),
+        "context_management": ([],),
+        "truncation": ("disabled",),
+        "spaces_between_special_tokens": (True, False),  # our tokenizers never add any
+    }
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return "message.output_text.logprobs" in self.include
