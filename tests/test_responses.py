@@ -177,27 +177,30 @@ def history():
         {"type": "message", "id": "msg_1", "status": "completed", "role": "assistant", "content": answer},
         {"type": "function_call", "call_id": "a", "name": "weather", "arguments": '{"city": "Oslo"}'},
         {"role": "assistant", "content": [{"type": "refusal", "refusal": "No"}]},
-        {"type": "function_call_output", "call_id": "a", "output": [text, image | {"detail": "auto"}]},
+        {"type": "function_call_output", "call_id": "a", "output": [text, image | {"detail": "original"}]},
     ]
 
 
 def test_items_mean_what_a_chat_means(served, post):
     text, video = {"type": "text", "text": "Look"}, film()[0]
-    low, auto = ({"type": "image_url", "image_url": {"url": data_url(), "detail": d}} for d in ("low", "auto"))
+    clip, question = video["content"]
+    low, high = ({"type": "image_url", "image_url": {"url": data_url(), "detail": d}} for d in ("low", "high"))
     call = {"id": "a", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
     messages = [
         {"role": "system", "content": "Be brief"},
         {"role": "developer", "content": "Help"},
         {"role": "user", "content": [text, low]},
         {"role": "assistant", "reasoning": "Hm", "content": "SoNo", "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": "a", "content": [text, auto]},
+        {"role": "tool", "tool_call_id": "a", "content": [text, high]},
         video,
     ]
     tool = {"type": "function", "function": {key: value for key, value in WEATHER.items() if key != "type"}}
     only_a = {"logit_bias": {str(served.engine.get_tokenizer().encode("a")[0]): 100}}
     chat = served.post(messages=messages, tools=[tool], max_tokens=3, logprobs=True, **only_a).json()
     fields = {"instructions": "Be brief", "tools": [WEATHER], "max_output_tokens": 3, **LOGPROBS, **only_a}
-    response = whole(post(input=[*history(), video], **fields))
+    response = whole(
+        post(input=[*history(), video | {"content": [clip | {"type": "input_video"}, question]}], **fields)
+    )
     assert response["usage"]["input_tokens"] == chat["usage"]["prompt_tokens"]
     assert planned(response["media"]) == planned(chat["media"])
     ours, theirs = response["output"][0]["content"][0]["logprobs"], chat["choices"][0]["logprobs"]["content"]
@@ -261,6 +264,9 @@ REFUSED = [
     ({"truncation": "auto"}, "truncation"),
     ({"input": None}, "input"),
     ({"input": []}, "input"),
+    ({"input": [{}] * 10_001}, "input"),
+    ({"metadata": dict.fromkeys(range(257), "a")}, "metadata"),
+    ({"tools": [WEATHER | {"parameters": {"properties": {"a": {"type": "no"}}}}], "tool_choice": "required"}, "tools"),
     ({"max_output_tokens": 0}, "max_output_tokens"),
     ({"temperature": -1}, "temperature"),
     ({"top_logprobs": 10**6}, "top_logprobs"),

@@ -23,7 +23,7 @@ def count_reasoning(replies: ReplyFormat, tokenizer: Tokenizer, prompt: str, tok
     start = text.index(opening) + len(opening) if opens else 0
     end = start + len(text[start:].partition(replies.thinking.closing.encode())[0])
     spans = itertools.pairwise(itertools.accumulate(map(len, spellings), initial=0))
-    return sum(max(first, start) < min(last, end) for first, last in spans)
+    return sum(first < end and (first >= start or last > start) for first, last in spans)
 
 
 class TextLogprobs:

@@ -24,6 +24,8 @@ class Translation:
         self._names["response_format.json_schema"] = "text.format"
         if body.structured_outputs is None and body.text.format.type != "text":
             self._names |= {"structured_outputs": "text.format", "structured_outputs.json": "text.format.schema"}
+        if body.tool_choice not in ("auto", "none"):
+            self._names["structured_outputs.grammar"] = "tools"
 
     def chat(self) -> ChatBody:
         body, form, choice = self._body, self._body.text.format, self._body.tool_choice
@@ -49,7 +51,7 @@ class Translation:
     def respell(self, error: RequestError) -> None:
         error.args = (_PATH.sub(lambda path: self._spelled(path[0]), str(error)),)
         if error.field:
-            error.field = "input" if error.field == "messages" else self._spelled(error.field)
+            error.field = "input" if error.field in ("messages", "prompt") else self._spelled(error.field)
 
     def _spelled(self, path: str) -> str:
         steps = _STEP.split(path, _MOST_STEPS)

@@ -4,13 +4,28 @@ import json
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, SkipValidation
 
 from mirada.core.errors import RequestError
 from mirada.core.sampling import MAX_LOGPROBS
+from mirada.prompt.tools import MAX_TOOLS
 from mirada.server.wire.base import Body
 from mirada.server.wire.responses_input import TO_FIRST_ERROR, InputItem, of_type
 from mirada.server.wire.sampling import Json
+
+MAX_ITEMS = 10_000
+MAX_METADATA = 256
+
+
+def _at_most(limit: int) -> BeforeValidator:
+    """Entries are checked on the event loop, so they are counted first."""
+
+    def counted(given: Any) -> Any:
+        if isinstance(given, list | dict) and len(given) > limit:
+            raise RequestError(f"{len(given)} entries are more than the limit of {limit}")
+        return given
+
+    return BeforeValidator(counted)
 
 
 def _finite(schema: Json) -> Json:
@@ -79,7 +94,7 @@ class AsInChat(Body):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     repetition_detection: Json | None = None
-    logit_bias: dict[str, float] | None = None
+    logit_bias: SkipValidation[dict[str, float] | None] = None
     min_tokens: int | None = None
     stop: str | Annotated[list[str], TO_FIRST_ERROR] | None = None
     stop_token_ids: Annotated[list[int], TO_FIRST_ERROR] | None = None
@@ -95,9 +110,11 @@ class AsInChat(Body):
 
 
 class ResponsesBody(AsInChat):
-    input: str | Annotated[list[InputItem], TO_FIRST_ERROR]
+    input: Annotated[str | Annotated[list[InputItem], TO_FIRST_ERROR], _at_most(MAX_ITEMS)]
     instructions: str | None = None
-    tools: Annotated[list[Annotated[FunctionTool, of_type("function")]], TO_FIRST_ERROR] = Field(default_factory=list)
+    tools: Annotated[list[Annotated[FunctionTool, of_type("function")]], TO_FIRST_ERROR, _at_most(MAX_TOOLS)] = Field(
+        default_factory=list
+    )
     tool_choice: Annotated[Literal["none", "auto", "required"] | NamedFunction, of_type("function")] = "auto"
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
@@ -105,7 +122,7 @@ class ResponsesBody(AsInChat):
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     include: Annotated[list[str], TO_FIRST_ERROR] = Field(default_factory=list)
     """Only "message.output_text.logprobs" adds anything."""
-    metadata: dict[str, str] = Field(default_factory=dict)
+    metadata: Annotated[dict[str, str], _at_most(MAX_METADATA)] = Field(default_factory=dict)
 
     ignored: ClassVar[tuple[str, ...]] = (
         *("store", "stream_options", "max_tool_calls", "user", "safety_identifier", "service_tier", "storage_routing"),

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, SkipValidation, wit
 from typing_extensions import TypedDict
 
 from mirada.core.checks import check_request as check
+from mirada.core.checks import show
 from mirada.core.errors import RequestError
 from mirada.server.wire.base import Body
 from mirada.server.wire.sampling import Json
@@ -49,11 +50,14 @@ class InputPart(TypedDict):
 
 def _as_chat_part(part: Any) -> Json:
     """The engine checks the rest."""
-    check.that(isinstance(part, dict), "type", "given in an object", part)
+    if not isinstance(part, dict):
+        raise RequestError(f"a part must be an object with a type, not {show(part)}")
     check.choice("type", part.get("type"), _AS_CHAT_PART)
     if part.get("file_id") is not None:
         raise RequestError("file_id is not supported by this server; send a URL or a data URL", "file_id")
     kept = {key: value for key, value in part.items() if key != "prompt_cache_breakpoint"}
+    if kept.get("detail") == "original":  # the model's own limits on size still hold
+        kept["detail"] = "high"
     return kept | {"type": _AS_CHAT_PART[part["type"]]}
 
 
