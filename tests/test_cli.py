@@ -172,7 +172,7 @@ def test_serve_answers_until_ctrl_c(start, tiny_llama):
     request = {"model": "small", "messages": [{"role": "user", "content": "Hi"}], "ignore_eos": True}
     assert httpx.post(f"{url}/chat/completions", json=request, timeout=60).json()["usage"]["total_tokens"] == 50
     server.send_signal(signal.SIGINT)
-    assert "Traceback" not in server.communicate()[1] and server.returncode == 130
+    assert "Traceback" not in server.communicate()[1] and server.returncode == 0
 
 
 def test_ctrl_c_ends_a_download_that_never_would(start, tmp_path):

@@ -1,42 +1,69 @@
 """`mirada serve`"""
 
 import importlib.util
-from typing import Any
+import inspect
+import os
+from typing import Annotated, Any
 
-from mirada.cli.flags import check_settings, given, with_flags
-from mirada.core.errors import MiradaError
+from cyclopts import Parameter
+
+from mirada.cli.flags import Command, check_settings, given, with_flags
+from mirada.cli.signals import winding_down
+from mirada.cli.terminal import note
+from mirada.core.errors import MiradaError, SettingError
 from mirada.core.settings import Settings
+from mirada.server.settings import ServerSettings
+
+CLOSING_SECONDS = 15  # beyond the shutdown timeout, for a step or a thread that does not end
+
+_PACKAGES = ("starlette", "uvicorn", "pydantic", "prometheus_client")
+_KEY_VARIABLES = ("MIRADA_API_KEY", "VLLM_API_KEY")
 
 
+def _with_vllms_lists(command: Command) -> Command:
+    """Several values may follow one flag, and origins may be a JSON list."""
+    signature, annotations = inspect.signature(command), command.__annotations__
+    for name in ("api_key", "served_model_name", "allowed_origins", "allowed_media_domains"):
+        spelling = Parameter(consume_multiple=True, json_list=name == "allowed_origins")
+        annotations[name] = Annotated[annotations[name], spelling]
+    parameters = [parameter.replace(annotation=annotations[name]) for name, parameter in signature.parameters.items()]
+    command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    return command
+
+
+@_with_vllms_lists
 @with_flags(Settings, "Engine settings")
-def serve(
-    model: str, /, *, host: str = "127.0.0.1", port: int = 8000, served_model_name: str | None = None, **flags: Any
-) -> None:
-    """Serve a model over OpenAI's chat API.
+@with_flags(ServerSettings, "Server settings")
+def serve(model: str, /, **flags: Any) -> None:
+    """Serve a model over the HTTP interfaces of OpenAI, vLLM and SGLang.
 
     Parameters
     ----------
     model
         A hub name or a folder.
-    host
-        The address to listen on. Anyone who can reach it can use the server.
-    port
-        0 takes any free port.
-    served_model_name
-        The name that clients ask for. By default, MODEL as it was typed.
     """
-    settings, name = given(Settings, flags), served_model_name or model
+    own = given(ServerSettings, flags)
+    server_settings = ServerSettings(**own if "api_key" in own else own | {"api_key": _key_from_environment()})
     check_settings(flags)
-    if missing := [package for package in ("starlette", "uvicorn") if not importlib.util.find_spec(package)]:
+    if missing := [package for package in _PACKAGES if not importlib.util.find_spec(package)]:
         raise MiradaError(f"the server needs {' and '.join(missing)}: run pip install '.[server]' in Mirada's folder")
-    from mirada.server.app import create_app
-    from mirada.server.listener import HttpServer, listen, url_of
+    from mirada.server.listener import HttpServer, is_loopback, listen, url_of
 
-    with listen(host, port) as listener:
+    with listen(server_settings.host, server_settings.port) as listener:
+        if not server_settings.api_key and not is_loopback(listener.getsockname()[0]):
+            note(f"Warning: anyone who can reach {url_of(listener)} can use this server. Set MIRADA_API_KEY.")
+        from mirada.server.app import create_app
         from mirada.server.service import Service
-        from mirada.server.settings import ServerSettings
 
-        with Service(model, ServerSettings(served_model_name=[name]), **settings) as engine:
-            server = HttpServer(create_app(engine))
-            print(f"Serving {name} at {url_of(listener)}/v1", flush=True)
-            server.run([listener])
+        with Service(model, server_settings, **given(Settings, flags)) as service:
+            server = HttpServer(create_app(service))
+            with winding_down(server.stop, server_settings.shutdown_timeout + CLOSING_SECONDS):
+                print(f"Serving {service.names[0]} at {url_of(listener)}/v1", flush=True)
+                server.run([listener])
+
+
+def _key_from_environment() -> list[str] | None:
+    name = next((name for name in _KEY_VARIABLES if name in os.environ), None)
+    if name and not os.environ[name]:
+        raise SettingError(f"{name} is empty; give it a key, or unset it")
+    return [os.environ[name]] if name else None

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import queue
 import threading
-from collections import Counter
+import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future
 from typing import TypeVar
@@ -14,7 +14,7 @@ from mirada.core.media import Encoded, Unit
 from mirada.core.prompt import Floats
 from mirada.core.step import Step, StepResult
 from mirada.engine.completion import Completion
-from mirada.engine.metrics import Metric
+from mirada.engine.metrics import Metric, Recorder
 from mirada.engine.request import Request
 from mirada.runner.runner import Runner
 from mirada.scheduler.scheduler import Scheduler
@@ -29,7 +29,8 @@ class StepLoop:
     def __init__(self, scheduler: Scheduler, runner: Runner, keep: Keep | None = None) -> None:
         """`keep` is given each unit's output as it is made."""
         self.scheduler = scheduler
-        self.counts: Counter[str] = Counter()
+        self._recorder = Recorder()
+        self._last_token: dict[int, float] = {}  # when, by sequence
         self._runner, self._keep, self._outputs = runner, keep, runner.encoder.outputs
         self._interrupt_encoder: Callable[[], None] = runner.encoder.interrupt
         self._encoding_for: Collection[Request] = ()
@@ -51,15 +52,13 @@ class StepLoop:
 
     def metrics(self) -> list[Metric]:
         scheduler = self.scheduler
-        values = {
+        gauges = {
             "num_requests_running": len(scheduler.running),
             "num_requests_waiting": len(scheduler.waiting),
             "kv_cache_usage_perc": 1 - scheduler.pool.available / scheduler.pool.total,
-            "num_preemptions": scheduler.preemptions,
-            "encoder_units": scheduler.encoder.units_encoded,
-            **{name: self.counts[name] for name in ("prompt_tokens", "generation_tokens", "prefix_cache_hits")},
         }
-        return [Metric(f"mirada:{name}", value) for name, value in values.items()]
+        counts = {"num_preemptions": scheduler.preemptions, "encoder_units": scheduler.encoder.units_encoded}
+        return self._recorder.read(gauges, counts)
 
     def output_of(self, key: bytes) -> Encoded | None:
         """Whoever holds the result keeps it alive, whatever the loop evicts later."""
@@ -101,11 +100,9 @@ class StepLoop:
             self._waiters.update(waiters)
         self._commands.put(command)
 
-    def _forget(self, waiter: Callable[[MiradaError], None]) -> bool:
+    def _forget(self, waiter: Callable[[MiradaError], None]) -> None:
         with self._lock:
-            known = waiter in self._waiters
             self._waiters.discard(waiter)
-        return known
 
     # ---- On the loop's thread
 
@@ -141,23 +138,26 @@ class StepLoop:
         failures = self.scheduler.update(step, result)
         self._account(step, result, waiting)
         changed: dict[Request, None] = {}
+        now = time.perf_counter()
         for chunk, outcome in zip(step.chunks, result.chunks, strict=True):
             request, completion = self._scheduled[chunk.sequence]
-            first = bool(outcome.token_ids) and chunk.end == len(request.prompt.token_ids)
-            if first and completion is request.completions[0]:
-                self.counts.update(prompt_tokens=chunk.end, prefix_cache_hits=completion.sequence.cached_tokens)
-            self.counts["generation_tokens"] += len(outcome.token_ids)
-            completion.add(outcome)
-            if completion.finish_reason:
-                self._unschedule(completion)
             if outcome.token_ids:
                 request.timings.token()
                 changed[request] = None
+                last, self._last_token[chunk.sequence] = self._last_token.get(chunk.sequence), now
+                self._recorder.tokens(len(outcome.token_ids), last and now - last)
+                if last is None and completion is request.completions[0]:
+                    self._recorder.prefilled(request)
+            completion.add(outcome)
+            if completion.finish_reason:
+                self._unschedule(completion)
+        # A listener wakes a thread that wants the GIL, so none is called until all outputs are made.
+        news = [(request, request.output()) for request in changed if request.streamed and not request.finished]
         for request in changed:
             if request.finished:
                 self._end(request, None)
-            elif request.streamed:
-                request.listener(request.output())
+        for request, output in news:
+            request.listener(output)
         for request, reason in [(self._scheduled[s.id][0], why) for s, why in failures if s.id in self._scheduled]:
             self._end(request, RequestError(f"the media could not be encoded: {reason}"))
 
@@ -193,11 +193,14 @@ class StepLoop:
         for completion in request.completions:
             if completion.sequence.id in self._scheduled:
                 self._unschedule(completion)
-                completion.finish("abort")
-        outcome = error or request.output()
-        if self._forget(request.listener):
-            request.listener(outcome)
+                completion.finish("error" if error else "abort")
+        if request.listener in self._waiters:
+            output = request.output()
+            self._recorder.ended(output)
+            self._forget(request.listener)
+            request.listener(error or output)
 
     def _unschedule(self, completion: Completion) -> None:
         del self._scheduled[completion.sequence.id]
+        self._last_token.pop(completion.sequence.id, None)
         self.scheduler.remove(completion.sequence)

@@ -1,26 +1,79 @@
 """Reads a request's JSON, within limits."""
 
+import asyncio
+import codecs
 import json
+import json.scanner
+from collections.abc import AsyncIterator
 from typing import Any, NoReturn
 
 from starlette.requests import ClientDisconnect, Request
 
 from mirada.core.checks import check_request as check
 from mirada.core.errors import RequestError
+from mirada.server.call import Call
 from mirada.server.errors import HttpError
 
 MAX_BODY_BYTES = 64 << 20
 MAX_DEPTH = 32
 MAX_SEPARATORS = 1_000_000  # parsed, a body of nothing but tiny values takes twenty times its size
+BODY_SECONDS = 30.0
+BYTES_PER_EXTRA_SECOND = 256 << 10
+SMALL_BODY = 256 << 10
 
 
 async def read_object(request: Request) -> dict[str, Any]:
-    data = await _read_bytes(request)
-    if sum(map(data.count, (b",", b"[", b"{"))) > MAX_SEPARATORS:
-        raise HttpError(413, f"the body has more than the limit of {MAX_SEPARATORS} commas and opening brackets")
+    decoder, texts, separators = codecs.getincrementaldecoder("utf-8-sig")(), [], 0
+    try:
+        async for piece in _pieces(request):
+            separators += sum(map(piece.count, (b",", b"[", b"{")))
+            if separators > MAX_SEPARATORS:
+                message = f"the body has more than the limit of {MAX_SEPARATORS} commas and opening brackets"
+                raise HttpError(413, message)
+            texts.append(decoder.decode(piece, final=not piece))
+    except UnicodeDecodeError:
+        raise RequestError("the body is not valid JSON: it is not UTF-8") from None
+    text = "".join(texts)
+    del texts
+    if len(text) <= SMALL_BODY:
+        return _parse(text, interruptible=False)
+    await asyncio.sleep(0.005)  # joining and parsing each hold the GIL for a copy; others get a turn between them
+    return await asyncio.to_thread(_parse, text, interruptible=True)
+
+
+async def _pieces(request: Request) -> AsyncIterator[bytes]:
+    """The last one is empty."""
+    call: Call = request.scope["call"]
+
+    def hold(size: int) -> None:
+        if size > MAX_BODY_BYTES:
+            raise HttpError(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes")
+        call.hold(size)
+
+    hold(int(request.headers.get("content-length", 0)))
+    stream, size, deadline = request.stream(), 0, asyncio.get_running_loop().time() + BODY_SECONDS
+    try:
+        while True:
+            async with asyncio.timeout_at(deadline + size / BYTES_PER_EXTRA_SECOND):
+                piece = await anext(stream)
+            hold(size := size + len(piece))
+            yield piece
+            if not piece:
+                return
+    except ClientDisconnect:
+        raise RequestError("the body was cut off") from None
+    except TimeoutError:
+        allowed = f"{BODY_SECONDS:g} seconds, and one more for every {BYTES_PER_EXTRA_SECOND} bytes"
+        raise HttpError(408, f"the body took longer than the limit of {allowed}") from None
+
+
+def _parse(text: str, interruptible: bool) -> dict[str, Any]:
+    decoder: Any = json.JSONDecoder(parse_constant=_refuse_constant)
+    if interruptible:  # the scanner in C keeps the GIL to the end, which can be seconds away
+        decoder.scan_once = json.scanner.py_make_scanner(decoder)  # type: ignore[attr-defined]
     too_deep = RequestError(f"the body is nested deeper than the limit of {MAX_DEPTH}")
     try:
-        body = json.loads(data, parse_constant=_refuse_constant)
+        body: dict[str, Any] = decoder.decode(text)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
@@ -28,22 +81,7 @@ async def read_object(request: Request) -> dict[str, Any]:
     check.that(isinstance(body, dict), "the body", "a JSON object", body)
     if _depth(body) > MAX_DEPTH:
         raise too_deep
-    return dict(body)
-
-
-async def _read_bytes(request: Request) -> bytearray:
-    too_large = HttpError(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    data = bytearray()
-    try:
-        async for piece in request.stream():
-            data += piece
-            if len(data) > MAX_BODY_BYTES:
-                raise too_large
-    except ClientDisconnect:
-        raise RequestError("the body was cut off") from None
-    return data
+    return body
 
 
 def _refuse_constant(name: str) -> NoReturn:

@@ -1,16 +1,51 @@
 """One HTTP request, as the log and the queue see it."""
 
+import re
 import uuid
+from collections import Counter
 
 from mirada.core.outputs import RequestOutput
+from mirada.server.exporter import Exporter
+from mirada.server.queue import Queue
+
+_SAFE_ID = re.compile(r"[\w.:@=+/-]{1,128}", re.ASCII)
 
 
 class Call:
-    def __init__(self) -> None:
-        self.id = uuid.uuid4().hex
+    def __init__(self, asked_id: str, queue: Queue, exporter: Exporter) -> None:
+        self.id = asked_id if _SAFE_ID.fullmatch(asked_id) else uuid.uuid4().hex
+        self.exporter, self._queue = exporter, queue
+        self._sequences = self._bytes = 0
+        self._counts: Counter[str] = Counter()
+        self._reasons: set[str] = set()
 
     def reserve(self, sequences: int) -> None:
         """Takes places in the queue until the reply has been sent, or raises a 429."""
+        self._queue.sequences.grow(self._sequences, self._sequences + sequences)
+        self._sequences += sequences
+
+    def hold(self, size: int) -> None:
+        """Likewise for a body that is now known to have at least this many bytes."""
+        if size > self._bytes:
+            self._queue.bytes.grow(self._bytes, size)
+            self._bytes = size
+
+    def release(self) -> None:
+        self._queue.sequences.used -= self._sequences
+        self._queue.bytes.used -= self._bytes
+        self._sequences = self._bytes = 0
 
     def note(self, output: RequestOutput) -> None:
         """Counts a finished output toward the log line."""
+        self._counts.update(
+            prompt_tokens=len(output.prompt_token_ids),
+            cached_tokens=output.num_cached_tokens,
+            output_tokens=sum(len(answer.token_ids) for answer in output.outputs),
+        )
+        self._counts.update(f"{item['type']}s" for item in output.media)
+        self._reasons.update(str(answer.finish_reason) for answer in output.outputs)
+
+    def summary(self) -> str:
+        """Holds nothing that the client wrote but its id."""
+        finish = {"finish": ",".join(sorted(self._reasons))} if self._reasons else {}
+        return " ".join(f"{name}={value}" for name, value in {"id": self.id, **self._counts, **finish}.items())

@@ -25,9 +25,16 @@ class ErrorReply(TypedDict):
 class HttpError(RequestError):
     """A refusal whose status is not 400."""
 
-    def __init__(self, status: int, message: str, field: str | None = None, code: str | None = None) -> None:
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        field: str | None = None,
+        code: str | None = None,
+        headers: dict[str, str] | None = None,
+    ) -> None:
         super().__init__(message, field)
-        self.status, self.code = status, code
+        self.status, self.code, self.headers = status, code, headers
 
 
 def error_body(error: Exception) -> ErrorReply:
@@ -46,8 +53,10 @@ async def error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):  # from the router
         refusal = RequestError(f"{error.detail}: {request.method} {request.url.path[:200]}")
         return json_response(error_body(refusal), error.status_code, error.headers)
+    if isinstance(error, HttpError):
+        return json_response(error_body(error), error.status, error.headers)
     if isinstance(error, RequestError):
-        return json_response(error_body(error), error.status if isinstance(error, HttpError) else 400)
+        return json_response(error_body(error), 400)
     if isinstance(error, EngineStoppedError):
         return json_response(error_body(error), 503)
     return json_response(error_body(RuntimeError("the server failed; its log has the cause")), 500)

@@ -1,10 +1,17 @@
 """The routes that probes and dashboards read."""
 
 from starlette.responses import Response
+from typing_extensions import TypedDict
 
+import mirada
 from mirada.server.call import Call
+from mirada.server.exporter import CONTENT_TYPE
 from mirada.server.route import Route
 from mirada.server.service import Service
+
+
+class Version(TypedDict):
+    version: str
 
 
 async def health(service: Service, call: Call) -> Response:
@@ -13,4 +20,20 @@ async def health(service: Service, call: Call) -> Response:
     return Response()
 
 
-ROUTES = [Route("GET", "/health", health)]
+async def metrics(service: Service, call: Call) -> Response:
+    """Metrics in Prometheus's text format."""
+    return Response(call.exporter.text(), media_type=CONTENT_TYPE)
+
+
+async def version(service: Service, call: Call) -> Version:
+    """Mirada's version."""
+    return {"version": mirada.__version__}
+
+
+ROUTES = [
+    Route("GET", "/health", health),
+    Route("GET", "/ping", health),
+    Route("POST", "/ping", health),
+    Route("GET", "/metrics", metrics, reply=str),
+    Route("GET", "/version", version, reply=Version),
+]

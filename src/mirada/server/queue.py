@@ -1,0 +1,29 @@
+"""Bounds on the work that the server has taken on. Used on the event loop only."""
+
+from mirada.server.errors import HttpError
+
+RETRY_SECONDS = 1
+
+
+class Bound:
+    def __init__(self, limit: int, unit: str, setting: str, status_if_never: int) -> None:
+        self.used = 0
+        self._limit, self._status_if_never = limit, status_if_never
+        self._unit, self._setting = unit, setting
+
+    def grow(self, held: int, wanted: int) -> None:
+        """Raises one request's share, or refuses it."""
+        size = f"{self._limit} {self._unit} ({self._setting})"
+        if wanted > self._limit:
+            message = f"the request has {wanted} {self._unit}, but the whole queue holds {size}"
+            raise HttpError(self._status_if_never, message)
+        if self.used - held + wanted > self._limit:
+            message, headers = f"the queue of {size} is full; try again", {"retry-after": str(RETRY_SECONDS)}
+            raise HttpError(429, message, code="rate_limit_exceeded", headers=headers)
+        self.used += wanted - held
+
+
+class Queue:
+    def __init__(self, sequences: int, size: int) -> None:
+        self.sequences = Bound(sequences, "sequences", "max_num_queued_reqs", 400)
+        self.bytes = Bound(size, "bytes", "max_queued_bytes", 413)
