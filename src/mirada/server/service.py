@@ -1,17 +1,39 @@
 """The engine as the routes use it."""
 
+import asyncio
 import os
 import time
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from mirada.core.checks import show
-from mirada.engine.async_llm import AsyncLLM
+from mirada.core.sampling import SamplingParams
+from mirada.core.timings import Timings
+from mirada.engine.async_llm import AsyncLLM, Stream
 from mirada.families.replies import ReplyFormat
+from mirada.prompt.inputs import Chat, Parsed
+from mirada.prompt.items import MediaInput
+from mirada.prompt.messages import require_modality
 from mirada.server.errors import HttpError
 from mirada.server.settings import ServerSettings
 
 # In Python, media may come from anywhere. A client's may not.
 _GUARDS: dict[str, Any] = {"allowed_local_media_path": "", "allowed_media_domains": []}
+
+T = TypeVar("T")
+
+
+@dataclass
+class RawPrompt:
+    """A prompt without a template. Unlike the engine's dict, it lets each media item have a name and options."""
+
+    fields: Mapping[str, Any]
+    """Some of PROMPT_KEYS, other than media."""
+    media: Sequence[MediaInput] = ()
+    add_special_tokens: bool = True
+    accepted: bool = False
+    """Set once it has passed every check."""
 
 
 class Service(AsyncLLM):
@@ -19,6 +41,7 @@ class Service(AsyncLLM):
         super().__init__(model, **_GUARDS | {name: value for name, value in settings.items() if value is not None})
         self.server, self.started = server, int(time.time())
         self.names = server.served_model_name or [os.fspath(model)]
+        self.model, self.vocabulary, self.layout = os.fspath(model), self._vocabulary, self._prompts.options.layout
         self.context = self._prompts.room.context
         self.sampling_defaults = self._defaults.sampling
         """The fields of `SamplingParams` that the checkpoint sets."""
@@ -33,3 +56,33 @@ class Service(AsyncLLM):
             message = f"this server has the model {show(self.names[0])}, not {show(asked)}"
             raise HttpError(404, message, "model", "model_not_found")
         return asked or self.names[0]
+
+    def complete(self, prompt: RawPrompt, params: SamplingParams, name: str, priority: int, stream: bool) -> Stream:
+        return self._stream(prompt, params, name, priority, stream)
+
+    async def abort_all(self) -> None:
+        for name in list(self._open):
+            await self.abort(name)
+
+    async def chat_token_ids(self, chat: Chat) -> list[int]:
+        """As they are billed, whether they fit the context or not."""
+
+        def read(parsed: Parsed) -> list[int]:
+            draft = self._prompts.draft(parsed)
+            ids, _ = draft.expand()
+            return ids if len(ids) == draft.tokens else draft.finish().token_ids  # pruning depends on the pixels
+
+        return await self._off_the_loop(chat, read)
+
+    async def _off_the_loop(self, given: Any, work: Callable[[Parsed], T]) -> T:
+        if not isinstance(given, RawPrompt):
+            return await super()._off_the_loop(given, work)
+
+        def prepare() -> T:
+            for item in given.media:
+                require_modality(self.layout, item.modality, item.name)
+            return work(Parsed(given.fields, given.media, given.add_special_tokens, Timings()))
+
+        result = await (asyncio.wrap_future(self._in_pool(prepare)) if given.media else asyncio.to_thread(prepare))
+        given.accepted = True
+        return result

@@ -1,0 +1,127 @@
+"""Runs the prompts of one HTTP request together, as one stream."""
+
+import asyncio
+import contextlib
+import dataclasses
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mirada.core.checks import check_request as check
+from mirada.core.errors import RequestError
+from mirada.core.outputs import CompletionOutput, Logprobs, RequestOutput
+from mirada.core.sampling import SamplingParams
+from mirada.server.call import Call
+from mirada.server.service import RawPrompt, Service
+
+MAX_PROMPTS = 256
+MAX_LISTED_TOKENS = 1_000_000  # each prompt gets its own copy of the lists in the sampling parameters
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    prompt: RawPrompt
+    params: SamplingParams
+    priority: int
+    scores_only: bool
+    """No answer is wanted. The engine always makes one token, which is dropped."""
+
+
+def listed_prompts(field: str, given: Any) -> tuple[list[dict[str, Any]], bool]:
+    """Each prompt as the engine takes it, and whether they came as a batch. The engine checks the token ids."""
+    valid = isinstance(given, str) or (isinstance(given, list) and given)
+    check.that(valid, field, "a string, token ids, or a list of either", given)
+    batched = isinstance(given, list) and isinstance(given[0], str | list)
+    prompts = given if batched else [given]
+    if len(prompts) > MAX_PROMPTS:
+        raise RequestError(f"{field} has {len(prompts)} prompts, more than the limit of {MAX_PROMPTS}", field)
+    for index, prompt in enumerate(prompts):
+        check.that(isinstance(prompt, str | list), f"{field}[{index}]", "a string or token ids", prompt)
+    return [{"prompt" if isinstance(one, str) else "prompt_token_ids": one} for one in prompts], batched
+
+
+async def run_batch(
+    service: Service, call: Call, jobs: Sequence[Job], field: str, stream: bool
+) -> AsyncGenerator[dict[int, RequestOutput], None]:
+    """Gives the outputs that have changed, by prompt. Without `stream`, there is one item, with all of them.
+
+    Nothing comes before every prompt is accepted. The first failure aborts the rest. `field` holds the prompts.
+    """
+    _check_lists([job.params for job in jobs])
+    call.reserve(sum(job.params.n for job in jobs))
+    news: dict[int, RequestOutput] = {}
+    failures: list[Exception] = []
+    changed, unfinished = asyncio.Event(), set(range(len(jobs)))
+
+    async def follow(index: int, job: Job) -> None:
+        try:
+            outputs = service.complete(job.prompt, job.params, job.id, job.priority, stream and not job.scores_only)
+            with _naming(field, index, len(jobs)):
+                async with contextlib.aclosing(outputs):
+                    async for output in outputs:
+                        if output.finished or _is_scored(output):
+                            news[index] = _unanswered(output) if job.scores_only else output
+                            changed.set()
+                        if output.finished:
+                            call.note(news[index])
+                            unfinished.remove(index)
+        except Exception as error:
+            failures.append(error)
+            changed.set()
+
+    tasks = [asyncio.create_task(follow(index, job)) for index, job in enumerate(jobs)]
+    try:
+        while unfinished or news or failures:
+            await changed.wait()
+            changed.clear()
+            if failures:
+                raise failures[0]
+            if not unfinished or (stream and all(jobs[index].prompt.accepted for index in unfinished)):
+                latest = dict(sorted(news.items()))
+                news.clear()
+                yield latest
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+
+
+def prompt_scores(output: RequestOutput) -> list[Logprobs | None]:
+    """One for each token of the prompt: None for the first, and for those that an abort left out."""
+    scores = output.prompt_logprobs or []
+    return [*scores, *[None] * (len(output.prompt_token_ids) - len(scores))]
+
+
+def likeliest(entries: Logprobs, count: int) -> list[int]:
+    return sorted(entries, key=lambda token: entries[token].rank)[:count]
+
+
+def _check_lists(params: Sequence[SamplingParams]) -> None:
+    for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+        total = sum(len(getattr(one, name) or ()) for one in params)
+        check.that(total <= MAX_LISTED_TOKENS, name, f"at most {MAX_LISTED_TOKENS} tokens over all prompts", total)
+
+
+@contextlib.contextmanager
+def _naming(field: str, index: int, count: int) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        place = f"{field}[{index}]" if count > 1 else field
+        ours = {None: place, "prompt": place, "prompt_token_ids": place, "request_id": "rid"}
+        message = f"{place}: {error}" if count > 1 else str(error)
+        raise RequestError(message, ours.get(error.field, error.field)) from None
+
+
+def _is_scored(output: RequestOutput) -> bool:
+    """One of the `n` answers may begin before the first, which scores the prompt, has read all of it."""
+    return output.prompt_logprobs is None or len(output.prompt_logprobs) == len(output.prompt_token_ids)
+
+
+def _unanswered(output: RequestOutput) -> RequestOutput:
+    answers = [
+        CompletionOutput(one.index, "", [], finish_reason="abort" if one.finish_reason == "abort" else "length")
+        for one in output.outputs
+    ]
+    return dataclasses.replace(output, outputs=answers)

@@ -1,0 +1,136 @@
+"""From the body of SGLang's /generate to a job for each prompt."""
+
+import copy
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from mirada.core.checks import check_request as check
+from mirada.core.errors import RequestError
+from mirada.core.sampling import MAX_LOGPROBS, SamplingParams
+from mirada.prompt.items import MediaInput
+from mirada.prompt.options import present
+from mirada.server.batch import Job, listed_prompts
+from mirada.server.service import RawPrompt
+from mirada.server.wire.sglang import GenerateBody, GenerateSampling
+
+MAX_RID_LENGTH = 1024
+_LONGEST_PATH = 4096
+
+_BASE64 = re.compile(r"[A-Za-z0-9+/_=\s-]+")
+_RENAMED = {"min_new_tokens": "min_tokens", "sampling_seed": "seed", "no_stop_trim": "include_stop_str_in_output"}
+_CONSTRAINTS = {"json_schema": "json", "regex": "regex", "ebnf": "grammar"}
+
+
+@dataclass(frozen=True)
+class GenerateJob(Job):
+    scored_from: int | None
+    """The first token of the prompt whose logprob is reported."""
+
+
+class Jobs:
+    def __init__(self, body: GenerateBody, default_id: str, enable_mm_embeds: bool) -> None:
+        if body.text is None and body.input_ids is None:
+            raise RequestError("text or input_ids is required", "text")
+        self.field = "text" if body.input_ids is None else "input_ids"
+        prompts, self._batched = listed_prompts(self.field, getattr(body, self.field))
+        self._body, self._count, self._default_id, self._embeds = body, len(prompts), default_id, enable_mm_embeds
+        self._items: dict[str, list[MediaInput]] = {}  # by place, so that what the prompts share is read once
+        self._sampled: dict[str, tuple[SamplingParams, bool]] = {}
+        self.all = [self._job(index, fields) for index, fields in enumerate(prompts)]
+        self.n = self.all[0].params.n
+        if any(job.params.n != self.n for job in self.all):
+            raise RequestError("sampling_params must have the same n for every prompt", "sampling_params")
+        check.that(len({job.id for job in self.all}) == self._count, "rid", "different for every prompt", body.rid)
+        self.listed = self._batched or self.n > 1
+        """Whether the reply is a list."""
+
+    def _own(self, field: str, index: int, default: Any = None) -> tuple[str, Any]:
+        """The place and the value of a field for one prompt."""
+        value = getattr(self._body, field)
+        if self._batched and isinstance(value, list) and value:
+            if len(value) != self._count:
+                raise RequestError(f"{field} has {len(value)} entries for {self._count} prompts", field)
+            field, value = f"{field}[{index}]", value[index]
+        return field, default if value is None else value
+
+    def _job(self, index: int, fields: dict[str, Any]) -> GenerateJob:
+        name, salt = self._own("cache_salt", index, "")
+        check.that(isinstance(salt, str), name, "a string", salt)
+        fields |= {"cache_salt": salt or None} | self._body.given("mm_processor_kwargs", "media_io_kwargs")
+        media = []
+        for modality in ("image", "video", "audio"):
+            name, given = self._own(f"{modality}_data", index)
+            if name not in self._items:
+                self._items[name] = list(self._media(modality, name, given))
+            media += self._items[name]
+        name, given = self._own("sampling_params", index, {})
+        if name not in self._sampled:
+            self._sampled[name] = _sampling(name, given)
+        params, scores_only = self._sampled[name]
+        logprobs, start = self._logprobs(index)
+        params = copy.copy(params)  # `clone` would check long lists again for each prompt
+        params.logprobs, params.prompt_logprobs = logprobs, None if start is None else logprobs
+        priority = -(self._body.priority or 0)
+        return GenerateJob(self._id(index), RawPrompt(fields, media), params, priority, scores_only, start)
+
+    def _logprobs(self, index: int) -> tuple[int | None, int | None]:
+        wanted = self._own("return_logprob", index, False)
+        count, start = self._own("top_logprobs_num", index, 0), self._own("logprob_start_len", index, -1)
+        check.flag(*wanted)
+        check.integer(*count, 0, MAX_LOGPROBS)
+        check.integer(*start, -1)
+        return (count[1], None if start[1] == -1 else start[1]) if wanted[1] else (None, None)
+
+    def _id(self, index: int) -> str:
+        name, rid = self._own("rid", index, "")
+        valid = isinstance(rid, str) and len(rid) <= MAX_RID_LENGTH
+        check.that(valid, name, f"a string of at most {MAX_RID_LENGTH} characters", rid)
+        shared = self._batched and (name == "rid" or not rid)
+        return f"{rid or self._default_id}{f'_{index}' if shared else ''}"
+
+    def _media(self, modality: str, name: str, given: Any) -> Iterator[MediaInput]:
+        if isinstance(given, list):
+            for index, item in enumerate(given):
+                yield from self._media(modality, f"{name}[{index}]", item)
+        elif isinstance(given, dict) and "url" in given:
+            options = present(name, given)
+            url, _ = options.pop("url", None), options.pop("content_hash", None)
+            check.that(isinstance(url, str), f"{name}.url", "a string", url)
+            options |= present(f"{name}.preprocess_kwargs", options.pop("preprocess_kwargs", None))
+            yield MediaInput(modality, _source(url), name, options)
+        elif isinstance(given, dict):
+            if not self._embeds:
+                needs = "processed pixels and embeddings need a server with enable_mm_embeds (--enable-mm-embeds)"
+                raise RequestError(f"{name} has no url, and {needs}", name)
+            yield MediaInput(modality, given, name)
+        elif given is not None:
+            check.that(isinstance(given, str), name, "a URL, base64, or a dict with a url", given)
+            yield MediaInput(modality, _source(given), name)
+
+
+def _source(text: str) -> str:
+    """Bare base64 becomes a data URL. That of a JPEG begins with a slash, as a path does."""
+    like_path = text.startswith("/") and not text.startswith("/9j/") and len(text) <= _LONGEST_PATH
+    return f"data:;base64,{text}" if not like_path and _BASE64.fullmatch(text[:_LONGEST_PATH]) else text
+
+
+def _sampling(name: str, given: Any) -> tuple[SamplingParams, bool]:
+    """And whether no answer is wanted. As in SGLang, the checkpoint's defaults do not apply."""
+    check.that(isinstance(given, dict), name, "a dict", given)
+    try:
+        fields = GenerateSampling.read(given).given(*GenerateSampling.model_fields)
+        most = fields.pop("max_new_tokens", None if "max_new_tokens" in given else 128)
+        check.integer("max_new_tokens", most or 0, 0)
+        check.integer("min_new_tokens", fields.get("min_new_tokens", 0), 0, 2**31 if most is None else most)
+        shapes = {ours: fields.pop(theirs, "") for theirs, ours in _CONSTRAINTS.items()}
+        shapes = {kind: shape for kind, shape in shapes.items() if shape != ""}
+        if len(shapes) > 1:
+            raise RequestError("only one of json_schema, regex and ebnf may be given")
+        fields = {_RENAMED.get(field, field): value for field, value in fields.items()}
+        return SamplingParams(
+            **fields, max_tokens=1 if most == 0 else most, structured_outputs=shapes or None
+        ), most == 0
+    except RequestError as error:
+        raise RequestError(f"{name}: {error}", f"{name}.{error.field}" if error.field else name) from None

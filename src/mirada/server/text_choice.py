@@ -1,0 +1,88 @@
+"""One choice of a text completion, in as many pieces as it arrives."""
+
+from collections.abc import Iterator, Sequence
+
+from mirada.core.outputs import CompletionOutput, Logprobs, RequestOutput
+from mirada.prompt.detokenizer import Detokenizer
+from mirada.prompt.tokenizer import Tokenizer
+from mirada.server.batch import likeliest, prompt_scores
+from mirada.server.wire.completions import CompletionBody, TextChoice, TextLogprobs
+from mirada.server.wire.shared import finite, prompt_logprobs_of
+
+_Placed = tuple[int, Logprobs | None, int]
+"""A token, its logprobs, and where it begins in the text."""
+
+
+class ChoiceWriter:
+    def __init__(self, index: int, body: CompletionBody, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:
+        self._index, self._body, self._tokenizer = index, body, tokenizer
+        self._detokenizer = Detokenizer(tokenizer, skip_special_tokens)
+        self._characters = self._tokens = self._offset = 0
+        self._begun = self._ended = False
+
+    def piece(self, output: RequestOutput, answer: CompletionOutput) -> TextChoice | None:
+        """What the answer has gained, if anything."""
+        text, tokens = answer.text[self._characters :], answer.token_ids[self._tokens :]
+        if self._ended or not (text or tokens or answer.finished()):
+            return None
+        choice: TextChoice = {
+            "index": self._index,
+            "text": text,
+            "logprobs": None,
+            "finish_reason": answer.finish_reason,
+        }
+        placed = [] if self._begun else self._open(choice, output)
+        if self._body.logprobs is not None:
+            for token, entries in zip(tokens, (answer.logprobs or [])[self._tokens :], strict=True):
+                placed.append((token, entries, self._offset))
+                self._offset += len(self._detokenizer.add(token))
+            choice["logprobs"] = self._logprobs(placed, self._body.logprobs)
+        if answer.finished():
+            choice["stop_reason"] = answer.stop_reason
+        if self._body.return_token_ids:
+            choice["token_ids"] = tokens
+        self._characters, self._tokens = len(answer.text), len(answer.token_ids)
+        self._begun, self._ended = True, answer.finished()
+        return choice
+
+    def _open(self, choice: TextChoice, output: RequestOutput) -> list[_Placed]:
+        """Adds what is said of the prompt, and gives the tokens that are echoed."""
+        ids, scores = output.prompt_token_ids, prompt_scores(output)
+        if self._body.return_token_ids:
+            choice["prompt_token_ids"] = ids
+        if (count := self._body.given("prompt_logprobs").get("prompt_logprobs")) is not None:
+            kept = (at and _kept(token, at, count) for token, at in zip(ids, scores, strict=True))
+            choice["prompt_logprobs"] = prompt_logprobs_of(kept)
+        if not self._body.echo:
+            return []
+        echoed = self._tokenizer.decode(ids) if output.prompt is None else output.prompt
+        choice["text"], self._offset = echoed + choice["text"], len(echoed)
+        return [] if self._body.logprobs is None else list(zip(ids, scores, self._offsets(ids, echoed), strict=True))
+
+    def _offsets(self, ids: Sequence[int], text: str) -> Iterator[int]:
+        """The tokenizer may have added special tokens and spaces, which take no room in the text."""
+        detokenizer, at = Detokenizer(self._tokenizer, skip_special_tokens=False), 0
+        for token in ids:
+            yield at
+            spelled = detokenizer.add(token)
+            if not text.startswith(spelled, at):
+                spelled = "" if token in self._tokenizer.skipped_ids else spelled.removeprefix(" ")
+            at = min(at + len(spelled), len(text))
+
+    def _logprobs(self, placed: Sequence[_Placed], count: int) -> TextLogprobs:
+        def top(token: int, entries: Logprobs) -> dict[str, float]:
+            spelled: dict[str, float] = {}
+            for entry in _kept(token, entries, count).values():  # of those spelt alike, the likeliest stays
+                spelled.setdefault(entry.decoded_token, finite(entry.logprob))
+            return spelled
+
+        return {
+            "tokens": [self._tokenizer.token_bytes(token).decode(errors="replace") for token, _, _ in placed],
+            "token_logprobs": [finite(entries[token].logprob) if entries else None for token, entries, _ in placed],
+            "top_logprobs": [top(token, entries) if entries else None for token, entries, _ in placed],
+            "text_offset": [offset for _, _, offset in placed],
+        }
+
+
+def _kept(token: int, entries: Logprobs, count: int) -> Logprobs:
+    return {other: entries[other] for other in (*likeliest(entries, count), token)}
