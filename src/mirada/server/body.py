@@ -70,6 +70,7 @@ async def _pieces(request: Request) -> AsyncIterator[bytes]:
 def _parse(text: str, interruptible: bool) -> dict[str, Any]:
     decoder: Any = json.JSONDecoder(parse_constant=_refuse_constant)
     if interruptible:  # the scanner in C keeps the GIL to the end, which can be seconds away
+        decoder.object_pairs_hook = lambda pairs: {key: value for key, value in pairs}  # noqa: C416 (so does dict)
         decoder.scan_once = json.scanner.py_make_scanner(decoder)  # type: ignore[attr-defined]
     too_deep = RequestError(f"the body is nested deeper than the limit of {MAX_DEPTH}")
     try:
