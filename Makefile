@@ -14,7 +14,7 @@ demo: $(VENV)/installed
 	$(BIN)/mirada ask "Describe this picture in one sentence." build/demo.png
 
 test: $(VENV)/installed-for-tests
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 long: $(VENV)/installed-for-tests
 	$(BIN)/python -m pytest -m long

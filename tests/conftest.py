@@ -19,3 +19,24 @@ def tiny_llama(tmp_path_factory) -> Path:
 @pytest.fixture(scope="session")
 def tiny_smolvlm(tmp_path_factory) -> Path:
     return _tiny("smolvlm", tmp_path_factory)
+
+
+@pytest.fixture
+def say(served, monkeypatch):
+    """Makes the model give that text, every time. A token is a byte or a marker."""
+
+    from mirada.runner import sampler
+
+    real = sampler.sample
+
+    def script(text):
+        tokens, state = served.engine.get_tokenizer().encode(text + "<|im_end|>"), {"at": 0}
+
+        def sample(ops, logits, draws):
+            logits[:, tokens[state["at"] % len(tokens)]] += 1000
+            state["at"] += 1
+            return real(ops, logits, draws)
+
+        monkeypatch.setattr(sampler, "sample", sample)
+
+    return script

@@ -10,8 +10,8 @@ from PIL import Image, ImageOps
 from tests import tiny
 from tests.clips import LOSSLESS, clip, remuxed
 from tests.driving import noise
-from tests.test_images import heic, png_claiming, saved
 from tests.serving import refusal, serving
+from tests.test_images import heic, png_claiming, saved
 
 SCENE = noise(1, 6, 4).resize((96, 64), Image.Resampling.BICUBIC)
 GREY = SCENE.convert("L")

@@ -152,7 +152,7 @@ def test_token_ids_in_an_array():
 
 def test_placeholders_elsewhere_are_ordinary_text_too(llm):
     template = "{{ messages[0].content | trim }}{{ messages[0].name }}{{ extra | tojson }}"
-    messages = [{"role": "tool", "name": "<image>", "content": "<image> <  "}]
+    messages = [{"role": "user", "name": "<image>", "content": "<image> <  "}]
     output = chat(llm, messages, chat_template=template, chat_template_kwargs={"extra": {"<image>": ["<image>"]}})
     assert llm.get_tokenizer().decode(output.prompt_token_ids) == '<image> <<image>{"<image>": ["<image>"]}'
     assert count(llm, output) == 0

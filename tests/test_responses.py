@@ -36,23 +36,6 @@ def served(folder):
         yield served
 
 
-@pytest.fixture
-def say(served, monkeypatch):
-    """Makes the model give that text, every time. A token is a byte or a marker."""
-
-    def script(text):
-        tokens, real, state = served.engine.get_tokenizer().encode(text + "<|im_end|>"), sampler.sample, {"at": 0}
-
-        def sample(ops, logits, draws):
-            logits[:, tokens[state["at"] % len(tokens)]] += 1000
-            state["at"] += 1
-            return real(ops, logits, draws)
-
-        monkeypatch.setattr(sampler, "sample", sample)
-
-    return script
-
-
 @pytest.fixture(scope="module")
 def post(served):
     with httpx.Client(timeout=60) as client:

@@ -158,7 +158,9 @@ class World:
 
 def budgets_of(**changes):
     usual = {"blocks": 64, "block_size": 4, "sequences": 8, "step_tokens": 8, "encoder_step_tokens": 4}
-    return Budgets(**usual | {"encoder_cache_bytes": 100, "prefix_caching": True, "tokens_beside_streams": 64} | changes)
+    return Budgets(
+        **usual | {"encoder_cache_bytes": 100, "prefix_caching": True, "tokens_beside_streams": 64} | changes
+    )
 
 
 def random_world(rng):

@@ -12,12 +12,14 @@ import openai
 import pytest
 
 from mirada import LLM, SamplingParams
-from mirada.media import image
+from mirada.cli.picture import draw_picture
 from mirada.runner.encoder import EncoderRunner
 from mirada.runner.runner import Runner
 from mirada.server import body
 from tests.clips import clip
 from tests.serving import HELLO, about, data_url, film, jpeg_frames, photo, planned, refusal, serving, wait_until
+
+FILES = "allowed_local_media_path"
 
 
 @pytest.fixture(scope="module")
@@ -166,9 +168,9 @@ def test_nulls_and_fields_that_ask_for_nothing_are_accepted(served):
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
-        ({"tool_choice": "required"}, "tool_choice"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"functions": [{"name": "f"}]}, "functions"),
+        ({"stream_options": {"include_usage": 1}}, "stream_options.include_usage"),
+        ({"messages": HELLO * 10_001}, "messages"),
         ({"chat_template": "{{ 1 }}"}, "chat_template"),
         ({"temprature": 1}, "temprature"),
         ({"temperature": -1}, "temperature"),
@@ -197,7 +199,7 @@ def test_a_bad_field_is_a_400_that_names_it(served, fields, param, stream):
 def test_no_value_of_any_field_gives_a_500(served):
     names = [*SamplingParams.__dataclass_fields__, "model", "messages", "stream", "stream_options", "top_logprobs"]
     names += ["max_completion_tokens", "priority", "cache_salt", "mm_processor_kwargs", "chat_template_kwargs"]
-    names += ["add_generation_prompt", "continue_final_message", "response_format"]
+    names += ["add_generation_prompt", "continue_final_message", "response_format", "tools", "tool_choice", "regex"]
     values = [True, -1, 10**400, 1.5, "", "\ud800", [], [[]], ["\ud800"], [None], {"\ud800": {}}, {"messages": 1}]
     bodies = [{name: value} for name in names for value in values]
     for value in values:
@@ -228,15 +230,13 @@ SPELLINGS = [
 
 
 @pytest.mark.parametrize("spell", SPELLINGS)
-def test_only_data_urls_reach_the_engine(served, spell, tmp_path, monkeypatch):
+def test_a_client_reaches_neither_the_servers_files_nor_its_loopback(served, spell, tmp_path):
     assert served.post(messages=about(spell(data_url()))).status_code == 200
-    read = []
-    monkeypatch.setattr(image, "read_source", read.append)
-    path = tmp_path / "own.png"
-    for source in (str(path), path.as_uri(), f"{served.url}/health", " data:,x"):
+    draw_picture(0).save(path := tmp_path / "own.png")
+    sources = {str(path): FILES, path.as_uri(): FILES, f"{served.url}/health": "allowed_media_domains"}
+    for source, setting in sources.items():
         error = refusal(served.post(messages=[*HELLO, *about(spell(source))]))
-        assert "data URLs" in error["message"] and error["param"] == "messages[1].content[0]"
-    assert not read
+        assert setting in error["message"] and error["param"] == "messages[1].content[0]"
 
 
 @pytest.mark.parametrize(
@@ -318,7 +318,7 @@ def test_a_video_is_not_read_from_the_servers_disk(served, tmp_path):
     (path := tmp_path / "own.mp4").write_bytes(clip())
     parts = [{"type": "video_url", "video_url": {"url": str(path)}}, {"type": "video", "video": path.as_uri()}]
     for part in parts:
-        assert "data URLs" in refusal(served.post(messages=about(part)))["message"]
+        assert FILES in refusal(served.post(messages=about(part)))["message"]
 
 
 @pytest.mark.parametrize(
@@ -338,7 +338,7 @@ def test_a_plan_is_what_is_billed(served, fields):
 
 def test_a_plan_is_guarded_like_a_chat(served, tmp_path):
     part = {"type": "image_url", "image_url": {"url": str(tmp_path / "own.png")}}
-    assert "data URLs" in refusal(served.plan(messages=about(part)))["message"]
+    assert FILES in refusal(served.plan(messages=about(part)))["message"]
     assert refusal(served.plan(temprature=1))["param"] == "temprature"
 
 

@@ -118,7 +118,7 @@ def test_tokenising_from_many_threads(tiny_llama):
         assert list(pool.map(encode, texts)) == list(map(encode, texts))
 
 
-@pytest.mark.timeout(30)  # less than a download may take
+@pytest.mark.timeout(25)  # less than a download may take
 @pytest.mark.parametrize("way", ["abort", "cancel"])
 def test_leaving_stops_an_endless_download_and_text_does_not_wait_for_it(tiny_smolvlm, way):
     asked, dropped = threading.Semaphore(0), threading.Semaphore(0)

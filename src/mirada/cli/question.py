@@ -3,18 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
-from mirada.core.checks import show
 from mirada.core.errors import RequestError
 from mirada.core.limits import DEFAULT_LIMITS, Limits
 from mirada.core.settings import Settings
+from mirada.media.urls import show_source
 
 
 def messages_for(
     question: str, files: Sequence[str], system: str | None, settings: Settings, check: bool = True
 ) -> list[dict[str, Any]]:
     """The files go first. With `check`, a bad one is refused here, before the wait for the model."""
-    limits = Limits.from_setting(settings.media_limits)
-    media = (read_file(file, limits, check) for file in files)
+    media = (read_file(file, settings.limits, check) for file in files)
     content = [*({"type": kind, kind: data} for kind, data in media), {"type": "text", "text": question}]
     opening = [{"role": "system", "content": system}] if system else []
     return [*opening, {"role": "user", "content": content}]
@@ -27,4 +26,5 @@ def read_file(file: str, limits: Limits = DEFAULT_LIMITS, check: bool = True) ->
     try:
         return identify(file, limits, check)
     except RequestError as error:
-        raise RequestError(str(error) if show(file) in str(error) else f"{show(file)}: {error}") from None
+        name = show_source(file)
+        raise RequestError(str(error) if name in str(error) else f"{name}: {error}") from None

@@ -12,12 +12,11 @@ from mirada.cli.signals import winding_down
 from mirada.cli.terminal import note
 from mirada.core.errors import MiradaError, SettingError
 from mirada.core.settings import Settings
-from mirada.server.settings import ServerSettings
+from mirada.server.settings import KEY_VARIABLES, ServerSettings
 
 CLOSING_SECONDS = 15  # beyond the shutdown timeout, for a step or a thread that does not end
 
 _PACKAGES = ("starlette", "uvicorn", "pydantic", "prometheus_client")
-_KEY_VARIABLES = ("MIRADA_API_KEY", "VLLM_API_KEY")
 
 
 def _with_vllms_lists(command: Command) -> Command:
@@ -63,7 +62,7 @@ def serve(model: str, /, **flags: Any) -> None:
 
 
 def _key_from_environment() -> list[str] | None:
-    name = next((name for name in _KEY_VARIABLES if name in os.environ), None)
+    name = next((name for name in KEY_VARIABLES if name in os.environ), None)
     if name and not os.environ[name]:
         raise SettingError(f"{name} is empty; give it a key, or unset it")
     return [os.environ[name]] if name else None

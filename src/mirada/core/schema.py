@@ -16,6 +16,8 @@ Schema = dict[str, Any]
 
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _DIRECT = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+# These allow anything, but llguidance refuses them beside a reference that recurs.
+_REMARKS = ("discriminator", "deprecated", "example")
 # These say how a value is stored or shown, and nothing of its spelling.
 _HINTS = ("password", "binary", "path", "file-path", "directory-path", "int32", "int64", "float", "double")
 _UUIDS = tuple(f"uuid{version}" for version in range(1, 9))
@@ -25,7 +27,7 @@ _DECIMAL_START = r"^(?!^[-+.]*$)[+-]?0*"  # of the patterns that pydantic 2.12 g
 def model_schema(model: Any) -> Any:
     """Of a pydantic model. Left to itself, pydantic may describe a Decimal as any string."""
     pydantic = sys.modules.get("pydantic")
-    if not (pydantic and isinstance(model, type) and issubclass(model, pydantic.BaseModel)):
+    if not (pydantic and pydantic.BaseModel in getattr(model, "__mro__", ())):
         return model.model_json_schema()
     usual = pydantic.json_schema.GenerateJsonSchema
 
@@ -54,6 +56,8 @@ def enforceable(text: str, closed: bool) -> Schema:
     for schema in _schemas(root):
         _restate_decimals(schema)
         _restate_tagged_union(schema, root)
+        for key in [key for key in schema if key in _REMARKS or key.startswith("x-")]:
+            del schema[key]
         if schema.get("format") in _HINTS:
             del schema["format"]
         elif schema.get("format") in _UUIDS and "pattern" not in schema:
@@ -123,12 +127,13 @@ def _decimal_digits(schema: Any) -> tuple[int | None, int | None] | None:
 
 def _decimal(number: Schema, digits: int | None, places: int | None) -> Schema:
     """Only a number can be held to bounds, and only a string keeps every digit."""
+    splits: list[tuple[int | None, int | None]]
     if digits is None:
         splits = [(None, places)]
     elif places is None:
         splits = [(whole, digits - whole) for whole in range(min(digits, 64) + 1)]
     else:
-        splits = [(max(0, digits - places), min(digits, places))]  # type: ignore[list-item]
+        splits = [(max(0, digits - places), min(digits, places))]
     if set(number) <= {"type"}:
         return {"type": "string", "pattern": f"^-?(?:{'|'.join(_spelling(*split) for split in splits)})$"}
     return {"anyOf": [{"allOf": [number, _within(*split)]} for split in splits]}

@@ -1,21 +1,23 @@
 """The asyncio interface: answers stream, and can be aborted."""
 
 import asyncio
-import contextlib
 import os
 import uuid
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from mirada.core.checks import show
-from mirada.core.errors import MiradaError, RequestError
+from mirada.core.errors import RequestError
 from mirada.core.outputs import CompletionOutput, RequestOutput
 from mirada.core.sampling import SamplingParams
 from mirada.engine.engine import Engine
+from mirada.engine.mailbox import Mailbox
 from mirada.engine.request import Request
+from mirada.media.urls import is_web_url
 from mirada.prompt.inputs import Chat, Parsed, as_request
 
 T = TypeVar("T")
+GoOn = Callable[[], None]
 
 Stream = AsyncGenerator[RequestOutput, None]
 """Each output holds the whole answer so far, so a slow reader skips some and loses nothing.
@@ -26,35 +28,10 @@ class _Aborted(Exception):
     """Ends a request that is still being prepared."""
 
 
-class _Mailbox:
-    """The latest word from the step loop."""
-
-    def __init__(self) -> None:
-        self._loop, self._changed = asyncio.get_running_loop(), asyncio.Event()
-        self._latest: RequestOutput | MiradaError | None = None
-        self.request: Request | None = None
-        self.aborted = False
-
-    def put(self, outcome: RequestOutput | MiradaError) -> None:
-        with contextlib.suppress(RuntimeError):  # the reader's event loop has closed
-            self._loop.call_soon_threadsafe(self._deliver, outcome)
-
-    def _deliver(self, outcome: RequestOutput | MiradaError) -> None:
-        self._latest = outcome
-        self._changed.set()
-
-    async def take(self) -> RequestOutput:
-        await self._changed.wait()
-        self._changed.clear()
-        if not isinstance(self._latest, RequestOutput):
-            raise self._latest or AssertionError
-        return self._latest
-
-
 class AsyncLLM(Engine):
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         super().__init__(model, **settings)
-        self._open: dict[str, _Mailbox] = {}
+        self._open: dict[str, Mailbox] = {}
 
     def generate(
         self,
@@ -101,7 +78,7 @@ class AsyncLLM(Engine):
     async def plan(self, prompt: Any, **chat_options: Any) -> dict[str, Any]:
         """What a prompt, or a conversation with the options of `chat`, would cost."""
         request = as_request(prompt, chat_options)
-        return await self._off_the_loop(request, lambda parsed: self._prompts.draft(parsed).report())
+        return await self._off_the_loop(request, lambda parsed, go_on: self._prompts.draft(parsed, go_on).report())
 
     async def abort(self, request_id: str) -> None:
         """The request's stream ends with the finish reason "abort". An unknown id is ignored."""
@@ -127,21 +104,16 @@ class AsyncLLM(Engine):
         checked, name = self._checked(params, priority), request_id or uuid.uuid4().hex
         if name in self._open:
             raise RequestError(f"request_id {show(name)} is already in use", "request_id")
-        mailbox = self._open[name] = _Mailbox()
+        mailbox = self._open[name] = Mailbox()
 
-        def go_on() -> None:
-            self._loop.check_health()
-            if mailbox.aborted:
-                raise _Aborted
-
-        def prepare(parsed: Parsed) -> Request:
+        def prepare(parsed: Parsed, go_on: GoOn) -> Request:
             prompt = self._prompts.draft(parsed, go_on).finish()
             return self._request(prompt, parsed.timings, checked, grammar, mailbox.put, priority, name, streamed)
 
         try:
             compiling = self._compile(checked)
             grammar = await asyncio.wrap_future(compiling) if compiling else None
-            request = mailbox.request = await self._off_the_loop(given, prepare)
+            request = mailbox.request = await self._off_the_loop(given, prepare, lambda: mailbox.aborted)
             self._loop.submit([request])
             if mailbox.aborted:
                 self._loop.abort(request)
@@ -151,16 +123,28 @@ class AsyncLLM(Engine):
             answers = [CompletionOutput(index, "", [], finish_reason="abort") for index in range(checked.n)]
             output = RequestOutput(name, None, [], None, answers, finished=True)
         finally:
-            mailbox.aborted = True  # which also ends any work on its media
             del self._open[name]
             if mailbox.request:
                 self._loop.abort(mailbox.request)
                 mailbox.request = None  # the two refer to each other, and the request holds pixels
         yield output
 
-    async def _off_the_loop(self, given: Any, work: Callable[[Parsed], T]) -> T:
-        """Only media goes to its pool, so that text never waits behind a slow download."""
-        parsed = await asyncio.to_thread(self._prompts.parse, given)
-        if parsed.media:
-            return await asyncio.wrap_future(self._in_pool(lambda: work(parsed)))
-        return await asyncio.to_thread(work, parsed)
+    async def _off_the_loop(
+        self, given: Any, work: Callable[[Parsed, GoOn], T], aborted: Callable[[], bool] = lambda: False
+    ) -> T:
+        """Text does not wait behind media, nor media behind a download. The work ends if its caller leaves."""
+        left = False
+
+        def go_on() -> None:
+            self._loop.check_health()
+            if left or aborted():
+                raise _Aborted
+
+        try:
+            parsed = given if isinstance(given, Parsed) else await asyncio.to_thread(self._prompts.parse, given)
+            if not parsed.media:
+                return await asyncio.to_thread(work, parsed, go_on)
+            downloads = any(is_web_url(item.data) for item in parsed.media)
+            return await asyncio.wrap_future(self._in_pool(lambda: work(parsed, go_on), downloads))
+        finally:
+            left = True

@@ -6,7 +6,7 @@ import logging
 import os
 import random
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
@@ -41,6 +41,7 @@ from mirada.scheduler.sequence import Sequence
 logger = logging.getLogger(__name__)
 
 MOST_MEDIA_THREADS = 8
+DOWNLOAD_THREADS = 16
 PROMPT_TAIL_TOKENS = 64
 
 T = TypeVar("T")
@@ -79,7 +80,9 @@ class Engine:
         self._seeds = random.Random(int(config.seed))
         self._sequence_ids, self._request_ids = itertools.count(), itertools.count()
         self._pool = ThreadPoolExecutor(min(MOST_MEDIA_THREADS, 2 * usable_cores()), "mirada-media")
-        self._close = weakref.finalize(self, _stop, self._loop, self._pool, self._media, self._grammars)  # also at exit
+        self._downloads = ThreadPoolExecutor(DOWNLOAD_THREADS, "mirada-download")
+        pools = self._pool, self._downloads
+        self._close = weakref.finalize(self, _stop, self._loop, pools, self._media, self._grammars)  # also at exit
         logger.info("%s on %s; context %d, KV cache %d tokens", model, ops.description, context, room.kv_cache)
 
     def __enter__(self) -> Self:
@@ -102,9 +105,9 @@ class Engine:
     def get_metrics(self) -> list[Metric]:
         return self._loop.metrics()
 
-    def _in_pool(self, work: Callable[[], T]) -> Future[T]:
+    def _in_pool(self, work: Callable[[], T], downloads: bool = False) -> Future[T]:
         try:
-            return self._pool.submit(work)
+            return (self._downloads if downloads else self._pool).submit(work)
         except RuntimeError:
             self._loop.check_health()  # the engine was closed meanwhile
             raise
@@ -167,9 +170,10 @@ class Engine:
         self._loop.call(self._loop.scheduler.encoder.forget_all)
 
 
-def _stop(loop: StepLoop, pool: ThreadPoolExecutor, media: MediaCache, grammars: Grammars) -> None:
+def _stop(loop: StepLoop, pools: Iterable[ThreadPoolExecutor], media: MediaCache, grammars: Grammars) -> None:
     loop.stop()
-    pool.shutdown(wait=False)
+    for pool in pools:
+        pool.shutdown(wait=False)
     media.clear()
     grammars.close()
 

@@ -1,20 +1,20 @@
 """Compiles the shape that a request asks for. llguidance is imported only when one does."""
 
-import json
-import re
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from mirada.core.errors import EngineStoppedError, RequestError
-from mirada.core.schema import enforceable
 from mirada.core.step import Mask
 from mirada.core.structured import StructuredOutputsParams
+from mirada.engine import grammar_trial
+from mirada.engine.lark import as_lark, one_line
 from mirada.engine.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -22,10 +22,9 @@ if TYPE_CHECKING:
 
 CACHED_GRAMMARS = 16
 COMPILING_THREADS = 2
-# llguidance follows references by recursion, and the longest chain that a request can hold overflows a usual stack.
-_STACK_BYTES = 512 << 20
+TRIED_ABOVE = 2048  # characters; a shorter grammar compiles faster than a process starts
+SECONDS_PER_TOKEN = 0.25  # of processor time, for work that llguidance does not count
 _SETTING_STACK = threading.Lock()
-WHITESPACE = r" |\n[ \t]{0,20}"
 _WORK_PER_TOKEN = {"step_lexer_fuel": 200_000, "step_max_items": 50_000, "max_items_in_row": 2000}
 # Otherwise a fixed text gets one tokenisation, which may hold a special, a banned or a disallowed token.
 _ANY_TOKENISATION = '\n%llguidance {"no_forcing": true}\n'
@@ -59,7 +58,7 @@ class Grammars:
             done.set_result(grammar)
             return done
         with _SETTING_STACK:
-            usual = threading.stack_size(_STACK_BYTES)  # the pool starts its threads as work arrives
+            usual = threading.stack_size(grammar_trial.STACK_BYTES)  # the pool starts its threads as work arrives
             try:
                 return self._pool.submit(lambda: self._cached(key) or self._compile(key, shape))
             except RuntimeError as error:
@@ -87,8 +86,11 @@ class Grammars:
         from llguidance import LLMatcher, LLParserLimits
 
         vocabulary, field = self.vocabulary(), f"structured_outputs.{shape.kind}"
+        lark = as_lark(shape) + _ANY_TOKENISATION
+        if len(lark) > TRIED_ABOVE and not grammar_trial.compiles_in_time(lark):
+            raise RequestError(f"{field} is too complex to compile in {grammar_trial.SECONDS} s", field)
         limits = LLParserLimits(**_WORK_PER_TOKEN, verbose_errors=False, precompute_large_lexemes=True)
-        matcher = LLMatcher(vocabulary.llguidance, _lark(shape) + _ANY_TOKENISATION, log_level=0, limits=limits)
+        matcher = LLMatcher(vocabulary.llguidance, lark, log_level=0, limits=limits)
         first, _, failure = look_ahead(matcher.deep_copy(), vocabulary)
         if failure:
             raise RequestError(f"{field} cannot be enforced: {failure}", field)
@@ -100,51 +102,15 @@ class Grammars:
         return grammar
 
 
-def look_ahead(matcher: "LLMatcher", vocabulary: Vocabulary) -> tuple[Mask, bool, str | None]:
-    """The text tokens that may come next, whether the text may end here, and why neither, if so."""
+def look_ahead(matcher: "LLMatcher", vocabulary: Vocabulary, *taken: int) -> tuple[Mask, bool, str | None]:
+    """After `taken`: the text tokens that may come next, whether the text may end here, and why neither, if so."""
+    started = time.thread_time()
+    for token in taken:
+        matcher.consume_token(token)
     may_end = matcher.is_accepting()
     tokens = np.frombuffer(matcher.compute_bitmask(), np.uint8, len(vocabulary.text)) & vocabulary.text
     if matcher.is_error():
-        return tokens, False, _one_line(matcher.get_error().replace("NoExtensionBias", _DEAD_END))
+        return tokens, False, one_line(matcher.get_error().replace("NoExtensionBias", _DEAD_END))
+    if time.thread_time() - started > SECONDS_PER_TOKEN:
+        return tokens, False, f"it is too complex: one token took over {SECONDS_PER_TOKEN} s"
     return tokens, may_end, None if may_end or tokens.any() else _DEAD_END
-
-
-def _one_line(message: str) -> str:
-    """Without the lines that quote the grammar."""
-    lines = [line for line in message.splitlines() if not re.match(r"\s*(\d* ?\||\^|<)", line)]
-    words = re.sub(r"^at \d+\(\d+\): ", "", " ".join(" ".join(lines).split()))
-    short = words if len(words) <= 400 else f"{words[:200]} ... {words[-200:]}"
-    return "".join(letter if letter.isprintable() else "?" for letter in short.partition(" Enable 'coerce")[0])
-
-
-def _lark(shape: StructuredOutputsParams) -> str:
-    from llguidance import regex_to_lark
-
-    if shape.regex is not None:
-        return f"start: /{regex_to_lark(shape.regex)}/" if shape.regex else 'start: ""'
-    if shape.choice is not None:
-        literals = " | ".join(json.dumps(one, ensure_ascii=False) for one in shape.choice)
-        return "start: CHOICE\nCHOICE: " + literals.replace("\x7f", r"\u007f")
-    if shape.grammar is not None:
-        return _from_grammar(shape.grammar)
-    schema = enforceable('{"type": "object"}' if shape.json_object else shape.json, shape.disable_additional_properties)
-    return "start: %json " + json.dumps(schema | {"x-guidance": _spacing(shape)})
-
-
-def _spacing(shape: StructuredOutputsParams) -> dict[str, Any]:
-    if shape.disable_any_whitespace:
-        return {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-    pattern = WHITESPACE if shape.whitespace_pattern is None else shape.whitespace_pattern
-    return {"whitespace_pattern": pattern} if pattern else {"whitespace_flexible": False}
-
-
-def _from_grammar(text: str) -> str:
-    from llguidance.gbnf_to_lark import gbnf_to_lark
-
-    field = "structured_outputs.grammar"
-    if not re.search(r"^[ \t]*root\s*::=", text, re.MULTILINE):
-        return text
-    try:
-        return gbnf_to_lark(text)
-    except Exception as error:  # it raises no narrower class
-        raise RequestError(f"{field} is not valid GBNF: {_one_line(str(error))}", field) from None

@@ -66,8 +66,7 @@ class Guide:
 
     def _match(self, token: int) -> None:
         if self._next.any():
-            self._matcher.consume_token(token)
-            self._next, self._may_end, self.failure = look_ahead(self._matcher, self._vocabulary)
+            self._next, self._may_end, self.failure = look_ahead(self._matcher, self._vocabulary, token)
         self.complete = self._may_end and not self._next.any()
         if self.failure:
             self._grammar.spoiled = True

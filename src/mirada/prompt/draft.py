@@ -70,6 +70,10 @@ class Draft:
             "media": [item.billed.report() for item in self._items],
         }
 
+    def token_ids(self) -> list[int]:
+        """Touches pixels only where pruning depends on them."""
+        return self._ids if self.tokens == len(self._ids) else self.finish().token_ids
+
     def check(self) -> None:
         """Raises now what `finish` would raise later."""
         self.room.check(self.tokens)

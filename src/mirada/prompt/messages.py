@@ -16,6 +16,7 @@ from mirada.prompt.tokenizer import JOINER
 from mirada.prompt.tools import past_calls
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
+MAX_MESSAGES = 10_000
 MAX_DEPTH = 64
 _READ_APART = ("content", "refusal", "tool_calls", "function_call")
 _REASONING = ("reasoning", "reasoning_content")  # clients and templates each know one or the other
@@ -30,6 +31,7 @@ _MODALITY_OF_PART = {
     "audio_url": "audio",
     "input_audio": "audio",
 }
+PART_TYPES = ("text", "refusal", *_MODALITY_OF_PART)
 
 
 class MessageReader:
@@ -45,6 +47,7 @@ class MessageReader:
         """`tools` are plain text already."""
         valid = isinstance(messages, list | tuple) and messages and all(isinstance(m, Mapping) for m in messages)
         check.that(valid, "messages", "a list of at least one dict with a role and content", messages)
+        check.that(len(messages) <= MAX_MESSAGES, "messages", f"at most {MAX_MESSAGES} in number", len(messages))
         media: list[MediaInput] = []
         read = [self._message(message, f"messages[{index}]", media) for index, message in enumerate(messages)]
         fitted = fit_to_template(read, tools, template, self._calls)
@@ -101,7 +104,7 @@ class MessageReader:
         check.that(isinstance(part, Mapping), name, "a dict with a type", part)
         fields = {key: value for key, value in part.items() if value is not None}
         kind = fields.pop("type", None)
-        check.choice(f"{name}.type", kind, ("text", "refusal", *_MODALITY_OF_PART))
+        check.choice(f"{name}.type", kind, PART_TYPES)
         if kind in ("text", "refusal"):
             check.that(isinstance(fields.get(kind), str), f"{name}.{kind}", "a string", fields.get(kind))
             return self._part(fields[kind], name, media)

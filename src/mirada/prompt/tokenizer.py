@@ -78,6 +78,9 @@ class Tokenizer:
         find = self._backend.token_to_id
         return find(tokens) if isinstance(tokens, str) else [find(token) for token in tokens]
 
+    def convert_ids_to_tokens(self, ids: Sequence[int]) -> list[str | None]:
+        return [self._backend.id_to_token(token) for token in ids]
+
     def template(self, source: str | None = None) -> ChatTemplate:
         """The model's chat template, or the one given."""
         if source is not None:

@@ -1,6 +1,5 @@
 """The engine as the routes use it."""
 
-import asyncio
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +9,7 @@ from typing import Any, TypeVar
 from mirada.core.checks import show
 from mirada.core.sampling import SamplingParams
 from mirada.core.timings import Timings
-from mirada.engine.async_llm import AsyncLLM, Stream
+from mirada.engine.async_llm import AsyncLLM, GoOn, Stream
 from mirada.families.replies import ReplyFormat
 from mirada.prompt.inputs import Chat, Parsed
 from mirada.prompt.items import MediaInput
@@ -66,23 +65,16 @@ class Service(AsyncLLM):
 
     async def chat_token_ids(self, chat: Chat) -> list[int]:
         """As they are billed, whether they fit the context or not."""
+        return await self._off_the_loop(chat, lambda parsed, go_on: self._prompts.draft(parsed, go_on).token_ids())
 
-        def read(parsed: Parsed) -> list[int]:
-            draft = self._prompts.draft(parsed)
-            ids, _ = draft.expand()
-            return ids if len(ids) == draft.tokens else draft.finish().token_ids  # pruning depends on the pixels
-
-        return await self._off_the_loop(chat, read)
-
-    async def _off_the_loop(self, given: Any, work: Callable[[Parsed], T]) -> T:
+    async def _off_the_loop(
+        self, given: Any, work: Callable[[Parsed, GoOn], T], aborted: Callable[[], bool] = lambda: False
+    ) -> T:
         if not isinstance(given, RawPrompt):
-            return await super()._off_the_loop(given, work)
-
-        def prepare() -> T:
-            for item in given.media:
-                require_modality(self.layout, item.modality, item.name)
-            return work(Parsed(given.fields, given.media, given.add_special_tokens, Timings()))
-
-        result = await (asyncio.wrap_future(self._in_pool(prepare)) if given.media else asyncio.to_thread(prepare))
+            return await super()._off_the_loop(given, work, aborted)
+        for item in given.media:
+            require_modality(self.layout, item.modality, item.name)
+        parsed = Parsed(given.fields, given.media, given.add_special_tokens, Timings())
+        result = await super()._off_the_loop(parsed, work, aborted)
         given.accepted = True
         return result

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from mirada.core.checks import check_setting as check
 from mirada.core.errors import SettingError
 
+KEY_VARIABLES = ("MIRADA_API_KEY", "VLLM_API_KEY")
 _ALWAYS_ON = ("enable_auto_tool_choice", "enable_prompt_tokens_details", "enable_request_id_headers")
 
 

@@ -1,17 +1,21 @@
 """The assistant's turn in a conversation: from a chat's body to its thinking, text and tool calls as they come."""
 
+import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from mirada.core.checks import check_request as check
 from mirada.core.checks import show
 from mirada.core.errors import RequestError
 from mirada.core.outputs import CompletionOutput, RequestOutput
 from mirada.core.sampling import MAX_LOGPROBS, SamplingParams
+from mirada.core.structured import StructuredOutputsParams
+from mirada.engine.lark import as_lark, either
 from mirada.families import replies
 from mirada.families.replies import Piece, ReplyReader
+from mirada.prompt.tools import checked_tools
 from mirada.server.call import Call
 from mirada.server.media_guard import guard_media
 from mirada.server.service import Service
@@ -67,26 +71,31 @@ class Turn:
         self._callable = _callable_tools(body)
         self._params = self._sampling()
 
+    @classmethod
+    async def of(cls, service: Service, body: ChatBody) -> Self:
+        """Off the event loop, since the checks grow with the body."""
+        return await asyncio.to_thread(cls, service, body)
+
+    def reader(self, output: RequestOutput) -> ReplyReader:
+        return self._service.replies.reader(output.prompt or "", self._callable)
+
     async def plan(self) -> dict[str, Any]:
         return await self._service.plan(self._body.messages, **self._body.options(), **self._body.given("cache_salt"))
 
     async def run(self, call: Call) -> AsyncGenerator[tuple[RequestOutput, list[News]], None]:
         """Without `stream`, there is one item: the finished output."""
-        body, followers = self._body, []
+        body, followers = self._body, list[_Follower]()
         call.reserve(self._params.n)
         options = body.options() | body.given("cache_salt", "priority")
         outputs = self._service.chat(body.messages, self._params, stream=bool(body.stream), **options)
-        async with contextlib.aclosing(outputs):
-            async for output in outputs:
-                if not followers:
-                    readers = (
-                        self._service.replies.reader(output.prompt or "", self._callable) for _ in output.outputs
-                    )
-                    followers = [_Follower(reader, body) for reader in readers]
-                if output.finished:
-                    call.note(output)
-                gained = (follower.news(answer) for follower, answer in zip(followers, output.outputs, strict=True))
-                yield output, [news for news in gained if news]
+        with self._naming_fields():
+            async with contextlib.aclosing(outputs):
+                async for output in outputs:
+                    followers = followers or [_Follower(self.reader(output), body) for _ in output.outputs]
+                    if output.finished:
+                        call.note(output)
+                    gained = (one.news(answer) for one, answer in zip(followers, output.outputs, strict=True))
+                    yield output, [news for news in gained if news]
 
     def logprobs(self, news: News) -> list[TokenLogprob] | None:
         """Of the new tokens."""
@@ -115,14 +124,40 @@ class Turn:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         if body.logprobs:
             own["logprobs"] = body.top_logprobs or 0
+        with self._naming_fields():
+            if grammar := self._call_grammar():
+                own["structured_outputs"] = {"grammar": grammar}
+            return body.sampling({"max_tokens": None, **self._service.sampling_defaults}, **own)
+
+    def _call_grammar(self) -> str | None:
+        """A response format describes the text, so it leaves the model free to call a tool instead."""
+        body, calls, shape = self._body, self._service.replies.tools, self._body.constraint()
+        parallel = body.parallel_tool_calls is not False and not isinstance(body.tool_choice, NamedTool)
+        described = body.response_format and body.response_format.constraint()
         if body.tool_choice == "required" or isinstance(body.tool_choice, NamedTool):
-            parallel = body.tool_choice == "required" and body.parallel_tool_calls is not False
-            own["structured_outputs"] = {"grammar": self._service.replies.tools.grammar(self._callable, parallel)}
-        return body.sampling({"max_tokens": None, **self._service.sampling_defaults}, **own)
+            if shape is not None and not described:
+                raise RequestError("tool_choice demands a call, so only response_format can go with it", "tool_choice")
+            return calls.grammar(self._callable, parallel)
+        if self._callable and described:
+            return either(as_lark(StructuredOutputsParams(**described)), calls.grammar(self._callable, parallel))
+        return None
+
+    @contextlib.contextmanager
+    def _naming_fields(self) -> Iterator[None]:
+        """The engine knows every constraint as structured_outputs."""
+        try:
+            yield
+        except RequestError as error:
+            field = error.field or ""
+            if not field.startswith("structured_outputs.") or self._body.given("structured_outputs"):
+                raise
+            spelled = next(iter(self._body.given("regex", "ebnf")), None)
+            spelled = spelled or ("tools" if field.endswith("grammar") else "response_format.json_schema.schema")
+            raise RequestError(str(error).replace(field, spelled), spelled) from None
 
 
 def _callable_tools(body: ChatBody) -> Sequence[Mapping[str, Any]]:
-    tools, choice = body.tools or [], body.tool_choice
+    tools, choice = checked_tools(body.tools), body.tool_choice
     if isinstance(choice, NamedTool):
         tools = [tool for tool in tools if tool["function"]["name"] == choice.function.name]
         if not tools:

@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import os
 import re
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from urllib.parse import urlsplit
 
 from mirada.cli.benchmark.client import BenchError
 from mirada.cli.signals import before_exit
+from mirada.server.settings import KEY_VARIABLES
 
 
 class Child:
@@ -22,7 +24,9 @@ class Child:
     def __enter__(self) -> Self:
         started = time.perf_counter()
         with contextlib.ExitStack() as stack:
-            self._process = stack.enter_context(subprocess.Popen(self._command, stdout=subprocess.PIPE, text=True))
+            keyless = {name: value for name, value in os.environ.items() if name not in KEY_VARIABLES}
+            process = subprocess.Popen(self._command, stdout=subprocess.PIPE, text=True, env=keyless)
+            self._process = stack.enter_context(process)
             stack.callback(self._process.kill)
             stack.enter_context(before_exit(self._process.kill))
             self.url = self._read_url()

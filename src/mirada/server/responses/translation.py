@@ -22,10 +22,6 @@ class Translation:
         self._names = dict.fromkeys(("max_tokens", "max_completion_tokens"), "max_output_tokens")
         self._names |= {"reasoning_effort": "reasoning.effort", "response_format": "text.format"}
         self._names["response_format.json_schema"] = "text.format"
-        if body.structured_outputs is None and body.text.format.type != "text":
-            self._names |= {"structured_outputs": "text.format", "structured_outputs.json": "text.format.schema"}
-        if body.tool_choice not in ("auto", "none"):
-            self._names["structured_outputs.grammar"] = "tools"
 
     def chat(self) -> ChatBody:
         body, form, choice = self._body, self._body.text.format, self._body.tool_choice

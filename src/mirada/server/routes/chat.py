@@ -16,18 +16,19 @@ from mirada.server.transport import EventStream
 from mirada.server.turn import News, Turn
 from mirada.server.wire.chat import ChatBody
 from mirada.server.wire.chat_reply import ChatChoice, ChatCompletion, Plan, Said, ToolCall
+from mirada.server.wire.sampling import StreamOptions
 from mirada.server.wire.shared import media_and_timings, prompt_logprobs_of, usage_of
 
 
 async def chat_completions(service: Service, call: Call, body: ChatBody) -> ChatCompletion | EventStream:
     """Answers a conversation."""
-    reply = _Reply(Turn(service, body), call, body)
+    reply = _Reply(await Turn.of(service, body), call, body)
     return EventStream(with_error_event(reply.chunks())) if body.stream else await reply.whole()
 
 
 async def plan(service: Service, call: Call, body: ChatBody) -> dict[str, Any]:
     """What a chat completion would cost, without running the model."""
-    turn = Turn(service, body)
+    turn = await Turn.of(service, body)
     call.reserve(1)
     return await turn.plan()
 
@@ -41,10 +42,8 @@ class _Reply:
         return self._finished(self._completion(map(self._choice, gained)), output, with_usage=True)
 
     async def chunks(self) -> AsyncGenerator[list[ChatCompletion], None]:
-        options = self._body.stream_options
-        with_usage, continuous = (
-            (bool(options.include_usage), options.continuous_usage_stats) if options else (False, False)
-        )
+        options = self._body.stream_options or StreamOptions()
+        with_usage, continuous = bool(options.include_usage), options.continuous_usage_stats
         async with contextlib.aclosing(self._turn.run(self._call)) as progress:
             async for output, gained in progress:
                 chunks = [self._completion([self._choice(news)]) for news in gained]  # many clients read one choice

@@ -1,5 +1,6 @@
 """Responses, of which nothing is stored."""
 
+import asyncio
 import contextlib
 import time
 from collections.abc import AsyncGenerator
@@ -7,7 +8,7 @@ from collections.abc import AsyncGenerator
 from mirada.core.errors import MiradaError, RequestError
 from mirada.core.outputs import RequestOutput
 from mirada.core.sampling import SamplingParams
-from mirada.families.replies import Content
+from mirada.families.replies import Content, ReplyReader
 from mirada.prompt.detokenizer import Detokenizer
 from mirada.server.call import Call
 from mirada.server.responses.output import Output
@@ -17,7 +18,6 @@ from mirada.server.route import Route
 from mirada.server.service import Service
 from mirada.server.transport import EventStream
 from mirada.server.turn import News, Turn
-from mirada.server.wire.chat import Tool
 from mirada.server.wire.responses import ResponsesBody
 from mirada.server.wire.responses_reply import Response, ResponseEvent, ResponseUsage
 from mirada.server.wire.shared import media_and_timings
@@ -39,12 +39,11 @@ class _Reply:
     async def events(self) -> AsyncGenerator[list[ResponseEvent], None]:
         translation, begun = Translation(self._body), False
         try:
-            chat = translation.chat()
-            turn = Turn(self._service, chat)
+            turn = await Turn.of(self._service, await asyncio.to_thread(translation.chat))
             async with contextlib.aclosing(turn.run(self._call)) as progress:
                 async for output, gained in progress:
                     if not begun:
-                        self._begin(output.prompt or "", [] if chat.tool_choice == "none" else chat.tools or [])
+                        self._begin(turn.reader(output))
                     for news in gained:
                         self._add(turn, news)
                     if output.finished:
@@ -59,13 +58,12 @@ class _Reply:
             self._end(self._failed(self._response, str(error)))
             yield self._output.take_events()
 
-    def _begin(self, prompt: str, tools: list[Tool]) -> None:
+    def _begin(self, reader: ReplyReader) -> None:
         service, body = self._service, self._body
         self._output.tell("created", response=self._response)
         self._output.tell("in_progress", response=self._response)
         if body.wants_logprobs:
             detokenizer = Detokenizer(service.get_tokenizer(), body.skip_special_tokens is not False)
-            reader = service.replies.reader(prompt, tools)
             self._output.logprobs = TextLogprobs(reader, detokenizer, body.parallel_tool_calls)
 
     def _add(self, turn: Turn, news: News) -> None:

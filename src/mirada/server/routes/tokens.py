@@ -33,6 +33,7 @@ class TokenizeBody(Conversation):
     """True by default for a prompt. A chat template writes its own."""
     return_token_strs: bool | None = None
 
+    alternatives = ("prompt", "messages")
     refused: ClassVar[Mapping[str, tuple[Any, ...]]] = dict.fromkeys(("chat_template", "documents"), ())
 
 
@@ -70,7 +71,7 @@ async def tokenize(service: Service, call: Call, body: TokenizeBody) -> Response
         ids = await service.chat_token_ids(Chat(messages=body.messages, **body.options()))
 
     def reply() -> Response:
-        spelled = [tokenizer._backend.id_to_token(token) or "" for token in ids] if body.return_token_strs else None
+        spelled = [text or "" for text in tokenizer.convert_ids_to_tokens(ids)] if body.return_token_strs else None
         return json_response(Tokenized(count=len(ids), max_model_len=service.context, tokens=ids, token_strs=spelled))
 
     return await asyncio.to_thread(reply)

@@ -11,7 +11,9 @@ from mirada.core.checks import show
 from mirada.core.errors import RequestError
 
 
-def _with_unread(schema: dict[str, Any], body: type["Body"]) -> None:
+def _describe_rest(schema: dict[str, Any], body: type["Body"]) -> None:
+    if body.alternatives:
+        schema["anyOf"] = [{"required": [name]} for name in body.alternatives]
     schema["properties"] |= {name: {"description": "Ignored."} for name in body.ignored}
     for name, harmless in body.refused.items():
         schema["properties"][name] = {"description": "Not supported.", "enum": [None, *harmless]}
@@ -21,9 +23,11 @@ class Body(BaseModel):
     """A JSON object whose keys are all known. Null means absent."""
 
     model_config = ConfigDict(
-        strict=True, extra="forbid", frozen=True, use_attribute_docstrings=True, json_schema_extra=_with_unread
+        strict=True, extra="forbid", frozen=True, use_attribute_docstrings=True, json_schema_extra=_describe_rest
     )
 
+    alternatives: ClassVar[tuple[str, ...]] = ()
+    """Optional fields of which the route needs one."""
     ignored: ClassVar[tuple[str, ...]] = ()
     """The peers' fields that cannot change an answer."""
     refused: ClassVar[Mapping[str, tuple[Any, ...]]] = {}

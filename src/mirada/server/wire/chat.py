@@ -3,26 +3,28 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, NotRequired
 
-from pydantic import SkipValidation, WithJsonSchema
+from pydantic import SkipValidation, WithJsonSchema, with_config
 from typing_extensions import TypedDict
 
-from mirada.prompt.messages import ROLES
+from mirada.prompt.messages import PART_TYPES, ROLES
 from mirada.server.wire.base import Body
 from mirada.server.wire.sampling import GenerationBody, Json
 
 # The engine checks messages and tools. These types only describe them.
 
 
+@with_config(extra="allow")
 class Part(TypedDict):
     """Its content stands under the name of its type, as in {"type": "image_url", "image_url": {"url": ...}}."""
 
-    type: str
+    type: Annotated[str, WithJsonSchema({"enum": list(PART_TYPES)})]
     text: NotRequired[str | None]
     image_url: NotRequired[str | Json | None]
     video_url: NotRequired[str | Json | None]
     uuid: NotRequired[str | None]
 
 
+@with_config(extra="allow")
 class Message(TypedDict):
     role: Annotated[str, WithJsonSchema({"enum": list(ROLES)})]
     content: NotRequired[str | list[str | Part] | None]
@@ -31,12 +33,14 @@ class Message(TypedDict):
     reasoning: NotRequired[str | None]
 
 
+@with_config(extra="allow")
 class Function(TypedDict):
     name: str
     description: NotRequired[str | None]
     parameters: NotRequired[Json | None]
 
 
+@with_config(extra="allow")
 class Tool(TypedDict):
     type: Literal["function"]
     function: Function

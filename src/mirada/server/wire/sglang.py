@@ -50,6 +50,8 @@ class GenerateSampling(Body):
 class GenerateBody(Body):
     """In a batch, a list has an entry for each prompt, and any other value holds for all of them."""
 
+    alternatives = ("text", "input_ids")
+
     # These are checked one prompt at a time, off the event loop.
     text: SkipValidation[str | list[str] | None] = None
     input_ids: SkipValidation[list[int] | list[list[int]] | None] = None
