@@ -8,7 +8,7 @@ from torch import Tensor
 from mirada.layers.config import MlpConfig, RotaryConfig
 from mirada.layers.loader import Loader
 from mirada.ops.activation import Activation
-from mirada.ops.interface import Ops, Projection
+from mirada.ops.interface import NormWeights, Ops, Projection
 
 
 class Linear:
@@ -34,12 +34,13 @@ class Norm:
     """A layer norm if `centred`, else an RMS norm."""
 
     def __init__(self, loader: Loader, width: int, eps: float, centred: bool = False) -> None:
-        self._ops, self._eps = loader.ops, eps
-        self._weight = loader.constant("weight", width)
-        self._bias = loader.constant("bias", width) if centred else None
+        self._ops = loader.ops
+        self.weights = NormWeights(
+            loader.constant("weight", width), loader.constant("bias", width) if centred else None, eps
+        )
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._ops.norm(x, self._weight, self._bias, self._eps)
+        return self._ops.norm(x, *self.weights)
 
 
 class Mlp:

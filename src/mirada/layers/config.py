@@ -64,6 +64,9 @@ class DecoderConfig:
     tied: bool
     qk_norm: bool = False
     experts: ExpertsConfig | None = None
+    window: int = 0
+    """How many of the latest tokens a query sees in `windowed_layers`."""
+    windowed_layers: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,8 +14,8 @@ from mirada.ops.interface import Batch, Cache
 
 
 class Attention:
-    def __init__(self, loader: Loader, config: DecoderConfig) -> None:
-        self._ops = loader.ops
+    def __init__(self, loader: Loader, config: DecoderConfig, window: int) -> None:
+        self._ops, self._window = loader.ops, window
         self._heads = (config.heads, config.kv_heads, config.kv_heads)
         self._scale = config.head_dim**-0.5 * config.rotary.gain**2
         self.cache_kind = FullCache(config.kv_heads, config.head_dim)
@@ -24,24 +24,22 @@ class Attention:
             for name, heads in zip(("q_proj", "k_proj", "v_proj"), self._heads, strict=True)
         ]
         self._qkv = Linear(loader.ops, projections)
-        self._out = Linear.load(loader, "o_proj", config.width, config.heads * config.head_dim, bias=config.output_bias)
+        self.out = Linear.load(loader, "o_proj", config.width, config.heads * config.head_dim, bias=config.output_bias)
         names = ("q_norm", "k_norm") if config.qk_norm else ()
-        self._norms = [Norm(loader.at(name), config.head_dim, config.eps) for name in names]
+        self._norms = [Norm(loader.at(name), config.head_dim, config.eps).weights for name in names]
 
-    def __call__(self, x: Tensor, rotary: Tensor, cache: Cache, batch: Batch, add_to: Tensor) -> Tensor:
-        queries, keys, values = self._qkv(x).view(x.shape[0], sum(self._heads), -1).split(self._heads, dim=1)
-        if self._norms:
-            queries, keys = self._norms[0](queries), self._norms[1](keys)
-        self._ops.rotate(queries, rotary)
-        self._ops.rotate(keys, rotary)
-        self._ops.store_kv(keys, values, cache, batch)
-        return self._out(self._ops.paged_attention(queries, cache, batch, self._scale).flatten(1), add_to)
+    def __call__(self, x: Tensor, rotary: Tensor, cache: Cache, batch: Batch) -> Tensor:
+        """What `out` takes."""
+        qkv = self._qkv(x).view(x.shape[0], sum(self._heads), -1).split(self._heads, dim=1)
+        queries = self._ops.prepare_attention(qkv, self._norms, rotary, cache, batch)
+        return self._ops.paged_attention(queries, cache, batch, self._scale, self._window).flatten(1)
 
 
 class DecoderLayer:
     def __init__(self, loader: Loader, config: DecoderConfig, index: int) -> None:
+        self._ops = loader.ops
         self._attention_norm = Norm(loader.at("input_layernorm"), config.width, config.eps)
-        self.attention = Attention(loader.at("self_attn"), config)
+        self.attention = Attention(loader.at("self_attn"), config, config.window * (index in config.windowed_layers))
         self._mlp_norm = Norm(loader.at("post_attention_layernorm"), config.width, config.eps)
         self._mlp: Mlp | MixtureOfExperts
         if config.experts and index in config.experts.layers:
@@ -50,8 +48,9 @@ class DecoderLayer:
             self._mlp = Mlp(loader.at("mlp"), config.mlp, config.width)
 
     def __call__(self, x: Tensor, rotary: Tensor, cache: Cache, batch: Batch) -> Tensor:
-        x = self.attention(self._attention_norm(x), rotary, cache, batch, add_to=x)
-        return self._mlp(self._mlp_norm(x), add_to=x)
+        attended = self.attention(self._attention_norm(x), rotary, cache, batch)
+        normed = self._ops.add_and_norm(attended, self.attention.out.matrix, x, self._mlp_norm.weights)
+        return self._mlp(normed, add_to=x)
 
 
 class Decoder:

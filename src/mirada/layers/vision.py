@@ -83,8 +83,8 @@ class VisionBlock:
             self._ops.rotate(queries, rotary)
             self._ops.rotate(keys, rotary)
         attended = self._ops.attention(queries, keys, values, starts, queries.shape[2] ** -0.5)
-        x = self._out(attended.flatten(1), add_to=x)
-        return self._mlp(self._mlp_norm(x), add_to=x)
+        normed = self._ops.add_and_norm(attended.flatten(1), self._out.matrix, x, self._mlp_norm.weights)
+        return self._mlp(normed, add_to=x)
 
 
 class VisionTower:

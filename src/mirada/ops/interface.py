@@ -45,6 +45,12 @@ class Projection:
     bias: Tensor | None = None
 
 
+class NormWeights(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+
+
 class Expert(NamedTuple):
     gate: Projection
     up: Projection
@@ -134,8 +140,11 @@ class Ops(ABC):
         """Writes [rows, kv heads, dim] to the batch's slots."""
 
     @abstractmethod
-    def paged_attention(self, queries: Tensor, cache: Cache, batch: Batch, scale: float) -> Tensor:
-        """[rows, heads, dim] -> the same: causal attention over the stored keys and values."""
+    def paged_attention(self, queries: Tensor, cache: Cache, batch: Batch, scale: float, window: int = 0) -> Tensor:
+        """[rows, heads, dim] -> the same: causal attention over the stored keys and values.
+
+        With a `window`, a row sees only that many of the latest tokens, its own included.
+        """
 
     @abstractmethod
     def attention(self, queries: Tensor, keys: Tensor, values: Tensor, starts: Tensor, scale: float) -> Tensor:
@@ -149,6 +158,25 @@ class Ops(ABC):
         top_p applies to what min_p and top_k leave, and tokens that tie with a kept one are kept. The number
         picks a token from the cumulative distribution in order of id.
         """
+
+    # ---- Runs of those, which a back end may fuse
+
+    def add_and_norm(self, x: Tensor, matrix: Matrix, add_to: Tensor, norm: NormWeights) -> Tensor:
+        """Adds x W + b to `add_to` in place, and returns the norm of the sum."""
+        return self.norm(self.linear(x, matrix, add_to=add_to), *norm)
+
+    def prepare_attention(
+        self, qkv: Sequence[Tensor], norms: Sequence[NormWeights], table: Tensor, cache: Cache, batch: Batch
+    ) -> Tensor:
+        """Normalises queries and keys if there are `norms`, turns both, and stores keys and values. Returns the
+        queries, and may overwrite `qkv`."""
+        queries, keys, values = qkv
+        if norms:
+            queries, keys = self.norm(queries, *norms[0]), self.norm(keys, *norms[1])
+        self.rotate(queries, table)
+        self.rotate(keys, table)
+        self.store_kv(keys, values, cache, batch)
+        return queries
 
     # ---- Replaying
 

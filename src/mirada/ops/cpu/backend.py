@@ -147,7 +147,7 @@ class CpuOps(Ops):
     def store_kv(self, keys: Tensor, values: Tensor, cache: Cache, batch: Batch) -> None:
         self._run(self._kernels.store_kv, keys, values, batch.slots, cache)
 
-    def paged_attention(self, queries: Tensor, cache: Cache, batch: Batch, scale: float) -> Tensor:
+    def paged_attention(self, queries: Tensor, cache: Cache, batch: Batch, scale: float, window: int = 0) -> Tensor:
         out = self._empty(queries.shape)
         sequences = (batch.starts, batch.lengths, batch.blocks, batch.block_size)
         self._run(self._kernels.paged_attention, queries, cache, *sequences, float(scale), out)

@@ -94,7 +94,7 @@ class ReferenceOps(Ops):
     def store_kv(self, keys: Tensor, values: Tensor, cache: Cache, batch: Batch) -> None:
         cast(Tensor, cache)[:, batch.slots] = torch.stack([keys, values])
 
-    def paged_attention(self, queries: Tensor, cache: Cache, batch: Batch, scale: float) -> Tensor:
+    def paged_attention(self, queries: Tensor, cache: Cache, batch: Batch, scale: float, window: int = 0) -> Tensor:
         out = torch.empty_like(queries, memory_format=torch.contiguous_format)
         spans = itertools.pairwise(batch.starts.tolist())
         for (first, last), length, blocks in zip(spans, batch.lengths.tolist(), batch.blocks, strict=True):
@@ -102,7 +102,8 @@ class ReferenceOps(Ops):
                 tokens = torch.arange(length, device=self.device)
                 slots = blocks[tokens // batch.block_size] * batch.block_size + tokens % batch.block_size
                 keys, values = cast(Tensor, cache)[:, slots]
-                visible = tokens <= tokens[first - last :, None]
+                ages = tokens[first - last :, None] - tokens
+                visible = (ages >= 0) & (ages < (window or length))
                 out[first:last] = _attend(queries[first:last], keys, values, visible, scale)
         return out
 
