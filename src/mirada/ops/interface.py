@@ -36,6 +36,16 @@ class Batch:
     block_size: int
 
 
+class Grid(NamedTuple):
+    """The values that 4-bit weights lie on: floor + step * code, for codes 0 to 15."""
+
+    steps: Tensor
+    """[outputs, inputs / group] float32"""
+    floors: Tensor
+    """[outputs, inputs / group] float32"""
+    group: int
+
+
 @dataclass(frozen=True)
 class Projection:
     """A linear map as a checkpoint stores it."""
@@ -43,6 +53,7 @@ class Projection:
     weight: Tensor
     """[outputs, inputs]"""
     bias: Tensor | None = None
+    grid: Grid | None = None
 
 
 class NormWeights(NamedTuple):
