@@ -17,6 +17,7 @@ Experts = NewType("Experts", object)
 """The packed weights of a layer's experts."""
 Cache = NewType("Cache", object)
 """One layer's keys and values, in the layout of the back end that made it."""
+Capture = Callable[[Callable[[], Any]], Callable[[], Any]]
 
 
 @dataclass(frozen=True)
@@ -193,6 +194,9 @@ class Ops(ABC):
 
     most_captured_rows = 0
     """Steps of up to this many rows are worth capturing."""
+    captures_any_work = False
+    """Whether a captured step may also hold torch calls, and rows of padding: those past the last of `Batch.starts`,
+    with slot -1. Such a step is run once while it is captured, so it must leave its inputs as they are."""
 
     def capture(self, step: Callable[[], Any]) -> Callable[[], Any]:
         """A faster way to call `step`, which must compute with these operations alone, from buffers that stay.
@@ -200,3 +204,24 @@ class Ops(ABC):
         Its result is valid until the next call of anything captured.
         """
         return step
+
+    def separate_capture(self) -> Capture:
+        """With `captures_any_work`: a `capture` whose results only its own replays overwrite.
+
+        A step returns a tensor or a sequence of them.
+        """
+        return self.capture
+
+    # ---- Working beside the device
+
+    steps_ahead = 0
+    """1 if operations return before they are done, so that the next step is worth launching meanwhile."""
+
+    def upload(self, values: Tensor, into: Tensor | None = None) -> Tensor:
+        """`values` on the device, without waiting for the work that is queued there. It may be `values` itself."""
+        return values.to(self.device) if into is None else into.copy_(values)
+
+    def download(self, tensors: Sequence[Tensor]) -> Callable[[], Sequence[Tensor]]:
+        """Starts to copy them to main memory. The result waits for that, and for all the work before it."""
+        copies = [tensor.cpu() for tensor in tensors]
+        return lambda: copies
