@@ -1,8 +1,13 @@
 """Checkpoints that many tests share. They are built once: copy one before changing it."""
 
+import os
 from pathlib import Path
 
 import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, which transformers and torch.compile may cause
 
 
 def _tiny(name, factory) -> Path:
