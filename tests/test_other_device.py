@@ -44,7 +44,7 @@ class PretendCuda(TorchFunctionMode):
 @pytest.fixture
 def pretend(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (3 << 30, 3 << 30))
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 0)
     monkeypatch.setattr(ReferenceOps, "claim_thread", lambda ops: ops.device == CUDA and PretendCuda().__enter__())

@@ -17,14 +17,17 @@ NOT_BUILT: dict[str, object] = {
 # These choose between ways to the same answer.
 WITHOUT_EFFECT = (
     "compilation_config",
-    "attention_backend",
-    "moe_backend",
     "all2all_backend",
     "eplb_config",
     "distributed_executor_backend",
     "enable_mm_processor_stats",
 )
 NAMES = (*NOT_BUILT, *WITHOUT_EFFECT)
+# The spellings of attention_backend and moe_backend that name a back end which exists here.
+BACKENDS = {
+    **dict.fromkeys(("auto", "triton", "triton_attn"), "triton"),
+    **dict.fromkeys(("flashinfer", "flashinfer_cutlass"), "flashinfer"),
+}
 
 
 def check_unread(keywords: dict[str, Any]) -> None:

@@ -57,6 +57,10 @@ class Settings:
     """Reuse the KV of prompts that begin alike."""
     enforce_eager: bool = False
     """Run every step op by op instead of replaying recorded ones."""
+    attention_backend: str = "auto"
+    """On a GPU: auto, triton, or flashinfer, which needs mirada[flashinfer]."""
+    moe_backend: str = "auto"
+    """The same choice, for mixtures of experts."""
     limit_mm_per_prompt: dict[str, Any] | None = None
     """Most items of each kind in a prompt, such as {"image": 4}. By default, as many as fit."""
     media_limits: dict[str, Any] | None = None
@@ -89,6 +93,10 @@ class Settings:
         check.choice("load_format", self.load_format, LOAD_FORMATS)
         device = re.fullmatch(r"auto|cpu|cuda(:\d{1,3})?", str(self.device))
         check.that(device, "device", "auto, cpu, cuda or cuda:N", self.device)
+        for name in ("attention_backend", "moe_backend"):
+            value = getattr(self, name)
+            named = isinstance(value, str) and re.fullmatch(r"\w{1,64}", value, re.ASCII)
+            check.that(named, name, "auto, triton or flashinfer", value)
         check.integer("seed", self.seed)
         check.integer("max_num_seqs", self.max_num_seqs, 1, 4096)
         check.integer("block_size", self.block_size, 16, 1024)

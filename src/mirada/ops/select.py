@@ -1,11 +1,16 @@
 """Chooses the back end for the settings and the machine."""
 
+import importlib
+import importlib.util
 import logging
 import os
+import shutil
+import sys
 
 import torch
 
-from mirada.core.checks import check_setting
+from mirada.core.checks import check_setting, show
+from mirada.core.compatibility import BACKENDS
 from mirada.core.errors import SettingError
 from mirada.core.machine import usable_cores
 from mirada.core.settings import Settings
@@ -15,15 +20,38 @@ from mirada.ops.reference import ReferenceOps
 
 logger = logging.getLogger(__name__)
 
+OLDEST_CARD = (8, 0)
+
 
 def select_ops(settings: Settings) -> Ops:
     device = _device(settings.device)
     named = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
-    if device.type == "cuda":
-        return ReferenceOps(device, named or (torch.bfloat16 if torch.cuda.is_bf16_supported() else torch.float16))
+    choose = _gpu_ops if device.type == "cuda" else _cpu_ops
+    return choose(settings, device, named, os.environ.get("MIRADA_KERNELS", ""))
+
+
+def _device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= (found := torch.cuda.device_count()):
+        raise SettingError(f"device is {name!r}, but PyTorch finds {found} CUDA devices; use device='cpu'")
+    return device
+
+
+def _cpu_ops(settings: Settings, device: torch.device, named: torch.dtype | None, kernels: str) -> Ops:
     available = [*instruction_sets(), "reference"]
-    kernels = os.environ.get("MIRADA_KERNELS") or available[0]
-    check_setting.choice("MIRADA_KERNELS", kernels, available)
+    kernels = kernels or available[0]
+    check_setting.choice("MIRADA_KERNELS", kernels, ["triton", *available])
+    if kernels == "triton":
+        check_setting.that(named != torch.bfloat16, "dtype", "float32 or float16 in Triton's interpreter", "bfloat16")
+        if "triton" in sys.modules and os.environ.get("TRITON_INTERPRET") != "1":
+            raise SettingError("MIRADA_KERNELS=triton on a CPU needs TRITON_INTERPRET=1 before Triton is imported")
+        if not importlib.util.find_spec("triton"):
+            raise SettingError("MIRADA_KERNELS is 'triton', but Triton is not installed")
+        os.environ["TRITON_INTERPRET"] = "1"
+        return _triton_ops(settings, device, named or torch.float32)
+    _ignore_backends(settings, "on a CPU")
     if kernels == "reference":
         if len(available) == 1:
             logger.warning("The native kernels were not built, so Mirada runs slowly. Reinstall with a C++ compiler.")
@@ -35,10 +63,63 @@ def select_ops(settings: Settings) -> Ops:
     return CpuOps(kernels, settings.threads or usable_cores(), integer=named != torch.float32)
 
 
-def _device(name: str) -> torch.device:
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    device = torch.device(name)
-    if device.type == "cuda" and (device.index or 0) >= (found := torch.cuda.device_count()):
-        raise SettingError(f"device is {name!r}, but PyTorch finds {found} CUDA devices; use device='cpu'")
-    return device
+def _gpu_ops(settings: Settings, device: torch.device, named: torch.dtype | None, kernels: str) -> Ops:
+    check_setting.choice("MIRADA_KERNELS", kernels or "triton", ["triton", "reference"])
+    capability = torch.cuda.get_device_capability(device)
+    dtype = named or (torch.bfloat16 if capability >= OLDEST_CARD else torch.float16)
+    if dtype == torch.float32:
+        torch.set_float32_matmul_precision("highest")  # no TF32; PyTorch has this only for the whole process
+    if kernels != "reference":
+        obstacle = _obstacle(capability)
+        if not obstacle:
+            return _triton_ops(settings, device, dtype)
+        if kernels:
+            raise SettingError(f"MIRADA_KERNELS is 'triton', but {obstacle}")
+        logger.warning("Mirada runs slowly, in plain PyTorch, because %s.", obstacle)
+    _ignore_backends(settings, "in plain PyTorch")
+    return ReferenceOps(device, dtype)
+
+
+def _obstacle(capability: tuple[int, int]) -> str:
+    """Why the Triton kernels cannot run on this card and machine, if so."""
+    if torch.version.hip:
+        return "the kernels are for NVIDIA's cards"
+    if capability < OLDEST_CARD:
+        return "the kernels need a card of sm_80 or newer, and this is sm_{}{}".format(*capability)
+    if not importlib.util.find_spec("triton"):
+        return "Triton is not installed (pip install triton)"
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton needs a C compiler (install gcc, or name one in CC)"
+    try:
+        import triton
+
+        triton.runtime.driver.active.get_current_target()  # builds a small C module, as launching does
+    except Exception as error:
+        return f"Triton cannot start; it needs a C compiler, Python's headers and libcuda: {show(error)}"
+    return ""
+
+
+def _triton_ops(settings: Settings, device: torch.device, dtype: torch.dtype) -> Ops:
+    attention = _module("attention_backend", settings.attention_backend, "attention")
+    experts = _module("moe_backend", settings.moe_backend, "experts")
+    from mirada.ops.cuda.backend import CudaOps
+
+    return CudaOps(device, dtype, importlib.import_module(attention), importlib.import_module(experts))
+
+
+def _module(setting: str, value: str, name: str) -> str:
+    """The module that the setting asks for."""
+    backend = BACKENDS.get(value.lower())
+    if backend is None:
+        logger.warning("%s=%s has no effect here: the choices are triton, which runs, and flashinfer.", setting, value)
+    if backend != "flashinfer":
+        return f"mirada.ops.cuda.{name}"
+    if not importlib.util.find_spec("flashinfer"):
+        raise SettingError(f"{setting} is {value!r}, which is not installed: pip install 'mirada[flashinfer]'")
+    return f"mirada.ops.cuda.flashinfer_{name}"
+
+
+def _ignore_backends(settings: Settings, where: str) -> None:
+    for name in ("attention_backend", "moe_backend"):
+        if getattr(settings, name).lower() != "auto":
+            logger.warning("%s has no effect %s.", name, where)

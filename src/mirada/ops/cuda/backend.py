@@ -17,6 +17,9 @@ class CudaOps(Ops):
         self, device: torch.device, dtype: torch.dtype, attention: Any = attention, experts: Any = experts
     ) -> None:
         """`attention` and `experts` are the modules that compute those."""
+        if device.type == "cuda":  # loading launches kernels too; see `claim_thread`
+            device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+            torch.cuda.set_device(device)
         self.device, self.dtype = device, dtype
         self._attention, self._experts = attention, experts
         card = torch.cuda.get_device_name(device) if device.type == "cuda" else "Triton's interpreter"
