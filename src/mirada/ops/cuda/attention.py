@@ -1,0 +1,135 @@
+"""Attention and its cache. Launches depend on shapes alone and read every bound on the device, so they can be captured.
+
+Rows past `starts[-1]` are padding: their slot is -1, they write nothing to the cache, and they give zeros.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from mirada.core.cache import CacheKind
+from mirada.ops.cuda import attention_kernels, cache_kernels
+from mirada.ops.interface import Batch, Cache, NormWeights
+
+LOG2_E = math.log2(math.e)
+MULTIPROCESSORS = 132  # of an H100; for other cards it is near enough
+MOST_SPLITS = 32
+HEADS_PER_PROGRAM = 8
+
+
+class KeysAndValues(NamedTuple):
+    """A layer's cache: [slots, kv heads, dim] each."""
+
+    keys: Tensor
+    values: Tensor
+
+
+class _Tiling(NamedTuple):
+    main: int
+    rest: int
+    """With `main`, the powers of two that hold a head's channels."""
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+def new_cache(kind: CacheKind, slots: int, dtype: torch.dtype, device: torch.device) -> Cache:
+    return Cache(KeysAndValues(*torch.empty(2, slots, kind.heads, kind.head_dim, dtype=dtype, device=device)))
+
+
+def store_kv(keys: Tensor, values: Tensor, cache: Cache, batch: Batch) -> None:
+    _prepare(keys, keys, values, keys, 0, (), keys, 0, cache, batch)  # with no query heads, and nothing to turn
+
+
+def prepare_attention(
+    qkv: Sequence[Tensor], norms: Sequence[NormWeights], table: Tensor, cache: Cache, batch: Batch
+) -> Tensor:
+    if any(norm.bias is not None for norm in norms):
+        raise NotImplementedError("The norms of queries and keys must be RMS norms, without a bias.")
+    queries, keys, values = qkv
+    out = queries.new_empty(queries.shape)
+    _prepare(queries, keys, values, out, out.shape[1], norms, table.contiguous(), table.shape[1] // 2, cache, batch)
+    return out
+
+
+def paged_attention(queries: Tensor, cache: Cache, batch: Batch, scale: float, window: int = 0) -> Tensor:
+    keys, values = cast(KeysAndValues, cache)
+    (rows, heads, dim), kv_heads, sequences = queries.shape, keys.shape[1], batch.lengths.shape[0]
+    group, thin = heads // kv_heads, rows <= sequences
+    tiling = _tiling(dim, queries.element_size(), group, 16 if thin else 128, True)
+    tokens = tiling.queries // group
+    # Several thin programs share a multiprocessor, and it takes that many to keep the memory busy.
+    room, busy = (4 * MULTIPROCESSORS, rows) if thin else (MULTIPROCESSORS, -(-rows // tokens))
+    longest = window + tokens if window else batch.blocks.shape[1] * batch.block_size
+    splits = max(1, min(room // max(1, busy * kv_heads), -(-longest // tiling.keys), MOST_SPLITS))
+    out = queries.new_empty(queries.shape)
+    shares = queries.new_empty(rows * heads * splits * (dim + 4) if splits > 1 else 1, dtype=torch.float32)
+    attention_kernels.attend[(rows // tokens + sequences + 1) * kv_heads, splits](
+        queries, keys, values, out, shares, batch.starts, batch.lengths, batch.blocks, *batch.blocks.stride(),
+        sequences, rows, scale * LOG2_E, *_strides(queries, keys, values), kv_heads, group, dim, tiling.main,
+        tiling.rest, batch.block_size, window, tiling.queries, tiling.keys,
+        num_warps=tiling.warps, num_stages=tiling.stages,
+    )  # fmt: skip
+    if splits > 1:
+        attention_kernels.merge[(rows * heads,)](
+            shares, out, splits, dim, _power_of_two(dim), _power_of_two(MOST_SPLITS)
+        )
+    return out
+
+
+def attention(queries: Tensor, keys: Tensor, values: Tensor, starts: Tensor, scale: float) -> Tensor:
+    (rows, heads, dim), kv_heads, segments = queries.shape, keys.shape[1], starts.shape[0] - 1
+    group = heads // kv_heads
+    tiling = _tiling(dim, queries.element_size(), group, 64 if rows <= 64 * segments else 128, False)
+    out = queries.new_empty(queries.shape)
+    # There are no shares, lengths or blocks: `out` and `starts` stand in for them, unread.
+    attention_kernels.attend[((rows // (tiling.queries // group) + segments + 1) * kv_heads,)](
+        queries, keys, values, out, out, starts, starts, starts, 0, 0, segments, rows, scale * LOG2_E,
+        *_strides(queries, keys, values), kv_heads, group, dim, tiling.main, tiling.rest, 0, 0, tiling.queries,
+        tiling.keys, num_warps=tiling.warps, num_stages=tiling.stages,
+    )  # fmt: skip
+    return out
+
+
+def _prepare(
+    queries: Tensor, keys: Tensor, values: Tensor, out: Tensor, heads: int, norms: Sequence[NormWeights],
+    table: Tensor, pairs: int, cache: Cache, batch: Batch,
+) -> None:  # fmt: skip
+    rows, kv_heads, dim = keys.shape
+    (q_weight, _, q_eps), (k_weight, _, k_eps) = norms or [(keys, None, 0.0)] * 2
+    cache_kernels.prepare[rows, -(-heads // HEADS_PER_PROGRAM) + -(-kv_heads // HEADS_PER_PROGRAM)](
+        queries, keys, values, out, *cast(KeysAndValues, cache), batch.slots, table, q_weight, k_weight, q_eps, k_eps,
+        *_strides(queries, keys, values), heads, kv_heads, dim, pairs, bool(norms), HEADS_PER_PROGRAM,
+        _power_of_two(pairs), _power_of_two(dim), num_warps=2,
+    )  # fmt: skip
+
+
+def _strides(queries: Tensor, keys: Tensor, values: Tensor) -> tuple[int, ...]:
+    """Between rows and between heads, for each."""
+    q, k, v = queries.stride(), keys.stride(), values.stride()
+    if not q[2] == k[2] == v[2] == 1:
+        raise ValueError("The channels of a head must be contiguous.")
+    return q[0], q[1], k[0], k[1], v[0], v[1]
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
+
+
+@functools.cache
+def _tiling(dim: int, itemsize: int, group: int, wanted: int, paged: bool) -> _Tiling:
+    """The tile nearest to `wanted` queries that fits in registers and shared memory."""
+    main = max(16, _power_of_two(dim + 1) // 2)
+    rest = max(16, _power_of_two(dim - main)) if dim > main else 0  # tl.dot takes no fewer than 16
+    if rest == main:
+        main, rest = 2 * main, 0
+    wide = main + rest > 128
+    if itemsize == 4:  # no tensor cores: the operands of a product are in registers
+        return _Tiling(main, rest, max(min(wanted, 32), _power_of_two(group)), 16 if wide else 32, 8, 1)
+    queries = max(min(wanted, 64 if wide else 128), _power_of_two(group))
+    return _Tiling(main, rest, queries, 32 if wide else 64, 8 if queries > 64 else 4, 3)
