@@ -62,6 +62,14 @@ def test_thinking_text_and_calls_come_apart_alike_streamed_and_not(served, say):
         assert summary(stream.get_final_completion().choices[0]) == summary(whole)
 
 
+@pytest.mark.parametrize(("text", "content"), [(call("weather", "Oslo"), None), ("<think>Hm</think>", None), ("", "")])
+def test_no_content_is_spelled_alike_streamed_and_not(served, say, text, content):
+    say(text)
+    assert served.chat(tools=TOOLS, max_tokens=200).choices[0].message.content == content
+    with served.sdk.chat.completions.stream(model="tiny", messages=HELLO, tools=TOOLS, max_tokens=200) as stream:
+        assert stream.get_final_completion().choices[0].message.content == content
+
+
 @pytest.mark.parametrize(
     ("fields", "thought", "calls", "reason"),
     [
@@ -135,6 +143,7 @@ UNENFORCEABLE = {"type": "object", "properties": {"a": {"type": "array", "unique
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "other"}}}, "tool_choice"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {}}}, "tool_choice.function.name"),
+        ({"tools": TOOLS, "tool_choice": {"type": "allowed_tools", "allowed_tools": {}}}, "tool_choice.allowed_tools"),
         ({"tools": TOOLS, "tool_choice": "required", "regex": "a"}, "tool_choice"),
         ({"tools": [tool("f", UNENFORCEABLE)], "tool_choice": "required"}, "tools"),
         ({"tools": [{"type": "function"}]}, "tools[0].function"),
@@ -148,7 +157,8 @@ UNENFORCEABLE = {"type": "object", "properties": {"a": {"type": "array", "unique
 )
 def test_a_refusal_names_the_field_as_the_client_spelled_it(served, fields, param, stream):
     error = refusal(served.post(**fields, stream=stream))
-    assert error["param"] == param and param in error["message"]
+    assert error["param"] == param and all(name in error["message"] for name in param.split(".", 1))
+    assert "Value error" not in error["message"]
 
 
 @pytest.fixture

@@ -163,6 +163,12 @@ def test_a_bad_prompt_fails_its_batch_before_the_first_byte(served, post, stream
         ("/v1/completions", {"prompt": "a", "suffix": "b"}, "suffix"),
         ("/v1/completions", {"prompt": "a", "best_of": 3}, "best_of"),
         ("/v1/completions", {"prompt": ["a"] * 200, "stop_token_ids": [1] * 6000}, "stop_token_ids"),
+        ("/v1/completions", {"prompt": "a", "regex": "("}, "regex"),
+        ("/v1/completions", {"prompt": "a", "ebnf": "\ud800"}, "ebnf"),
+        ("/generate", {"text": "a", "sampling_params": {"json_schema": "{"}}, "sampling_params.json_schema"),
+        ("/generate", {"text": "a", "sampling_params": {"sampling_seed": 2**70}}, "sampling_params.sampling_seed"),
+        ("/generate", {"text": ["a", "b"], "sampling_params": [{}, {"regex": "("}]}, "sampling_params[1].regex"),
+        ("/tokenize", {"prompt": "a", "tools": [{"function": {"name": "f"}}]}, "tools"),
         ("/generate", {}, "text"),
         ("/generate", {"text": ["a", "b"], "image_data": ["x"]}, "image_data"),
         ("/generate", {"text": ["a", "b"], "rid": ["x", "x"]}, "rid"),
@@ -181,6 +187,24 @@ def test_a_bad_prompt_fails_its_batch_before_the_first_byte(served, post, stream
 )
 def test_refusals_name_the_field(post, path, body, param):
     assert refusal(post(path, **body))["param"] == param
+
+
+@pytest.mark.parametrize(
+    ("path", "endless", "short"),
+    [
+        ("/v1/completions", {"prompt": "a", "max_tokens": 2000, "ignore_eos": True}, {"prompt": "a", "max_tokens": 1}),
+        (
+            "/generate",
+            {"text": "a", "sampling_params": {"max_new_tokens": 2000, "ignore_eos": True}},
+            {"text": "a", "sampling_params": SHORT},
+        ),
+    ],
+)
+def test_requests_may_share_an_id_header(served, path, endless, short):
+    client = httpx.Client(base_url=served.url, headers={"x-request-id": "trace"}, timeout=60)
+    with client, client.stream("POST", path, json=endless | {"stream": True}) as first:
+        assert (first.status_code, client.post(path, json=short).status_code) == (200, 200)
+    wait_until(lambda: served.metric("num_requests_running") == 0)
 
 
 def test_no_value_gives_a_500(post):

@@ -5,6 +5,7 @@ import contextlib
 import gzip
 import http.server
 import io
+import json
 import shutil
 import socket
 import ssl
@@ -15,6 +16,7 @@ import tracemalloc
 import zlib
 from types import SimpleNamespace
 
+import httpx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -26,6 +28,7 @@ from mirada.media import addresses, download
 from mirada.media.addresses import CannotFetch, allowed_addresses, is_public
 from mirada.media.sources import read_source
 from mirada.media.urls import Downloads, show_source
+from tests import serving as api
 from tests.driving import noise
 
 pytestmark = pytest.mark.timeout(25)  # less than a download may take
@@ -296,3 +299,20 @@ def test_the_engine_bounds_a_requests_downloads(site, tiny_smolvlm):
         with pytest.raises(RequestError, match=r"media_limits\.fetch_bytes"):
             llm.plan(prompt("a.test", "a.test", "a.test"))
         assert len(llm.plan(prompt("a.test", "a.test"))["media"]) == 2
+
+
+def test_a_server_hangs_up_for_a_client_that_leaves_and_fetches_for_the_next(site, network, tiny_smolvlm):
+    def asking(path):
+        return api.about({"type": "image_url", "image_url": site.url("a.test", path)})
+
+    noise(1).save(file := io.BytesIO(), "png")
+    site.reply = ok(file.getvalue())
+    with api.serving(tiny_smolvlm, {"max_num_queued_reqs": 1}, allowed_media_domains=["a.test"]) as served:
+        network.ports.add(port := httpx.URL(served.url).port)
+        content = json.dumps({"messages": asking("/drip")})
+        with socket.create_connection(("127.0.0.1", port)) as client:
+            head = f"POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(content)}\r\n\r\n"
+            client.sendall((head + content).encode())
+            api.wait_until(lambda: site.seen)
+        assert site.left.wait(20)
+        assert served.post(messages=asking("/")).json()["media"][0]["source_size"] == list(noise(1).size)

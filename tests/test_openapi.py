@@ -1,5 +1,6 @@
 """The OpenAPI description, tried by schemathesis: no request gives a 500, and every reply is as described."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -16,7 +17,8 @@ LOGPROBS = {"logprobs": True, "top_logprobs": 1, "prompt_logprobs": 1, "return_t
 
 @pytest.fixture(scope="module")
 def served(tiny_smolvlm):
-    with serving(tiny_smolvlm, max_model_len=512) as served:
+    # Only a listed host is ever looked up, so no URL that the fuzzer makes up leaves this process.
+    with serving(tiny_smolvlm, max_model_len=512, allowed_media_domains=["never-used.invalid"]) as served:
         yield served
 
 
@@ -40,6 +42,27 @@ def test_a_request_that_works_and_its_reply_are_as_described(served, path, body)
         schema = part["content"]["application/json"]["schema"] | {"components": description["components"]}
         jsonschema.Draft202012Validator(schema).validate(value)
         assert not jsonschema.Draft202012Validator(schema).is_valid({})
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/chat/completions", {"messages": photo(), "max_tokens": 3, "n": 2, **LOGPROBS}),
+        ("/v1/completions", {"prompt": "a", "logprobs": 1, "max_tokens": 2, "stream_options": {"include_usage": True}}),
+        ("/v1/responses", {"input": "Hello", "max_output_tokens": 3}),
+        ("/generate", {"text": ["a", "b"], "return_logprob": True, "sampling_params": {"max_new_tokens": 2}}),
+    ],
+)
+def test_each_event_of_a_stream_is_as_described(served, path, body):
+    description = httpx.get(f"{served.url}/openapi.json").json()
+    schema = description["paths"][path]["post"]["responses"]["200"]["content"]["text/event-stream"]["schema"]
+    data = schema["properties"]["data"]["anyOf"][-1]["contentSchema"] | {"components": description["components"]}
+    reply = httpx.post(served.url + path, json=body | {"stream": True}, timeout=60)
+    for lines in reply.text.removesuffix("\n\n").split("\n\n"):
+        event = dict(line.split(": ", 1) for line in lines.splitlines())
+        jsonschema.Draft202012Validator(schema).validate(event)
+        if event["data"] != "[DONE]":
+            jsonschema.Draft202012Validator(data).validate(json.loads(event["data"]))
 
 
 @pytest.mark.long

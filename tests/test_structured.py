@@ -191,6 +191,7 @@ def test_a_failing_matcher_ends_only_its_own_request(llm, monkeypatch):
         ({"json": {"x-guidance": {"lenient": True}}}, "x-guidance"),
         ({"json": {"$ref": "#"}}, "no token"),
         ({"regex": "(?=a)a"}, "look-around"),
+        ({"regex": "a\\"}, "backslash"),
         ({"regex": "a" * 300_000}, "characters"),
         ({"regex": "\ud800"}, "surrogate"),
         ({"grammar": "root ::= ("}, "GBNF"),
@@ -243,8 +244,9 @@ def steered(llm, monkeypatch, prompt, wishes, shape):
     """The answer of a model that takes each token of `wishes` in turn, if it may."""
     remaining, adjust = ids(llm, wishes), sampler._adjust
 
-    def wishing(logits, draw):
-        adjust(logits, draw)
+    def wishing(ops, rows, draws):
+        adjust(ops, rows, draws)
+        [logits] = rows
         while remaining and logits[remaining[0]] == -math.inf:
             del remaining[0]
         if remaining:

@@ -108,3 +108,27 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls():
 def test_a_refused_schema_names_its_function():
     with pytest.raises(RequestError, match="tools: the parameters of 'f'"):
         FORMAT.tools.grammar([{"function": {"name": "f", "parameters": {"x-guidance": {}}}}], True)
+
+
+A, B = ({"properties": {name: {"type": "integer"}}, "required": [name]} for name in "ab")
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"allOf": [A, B]},
+        A | {"anyOf": [B, {"required": ["c"]}]},
+        {"$defs": {"A": A}, "allOf": [{"$ref": "#/$defs/A"}, B]},
+        {"$defs": {"B": B}, "$ref": "#/$defs/B", **A},
+        A | {"required": ["a", "b"]},
+    ],
+)
+def test_properties_listed_in_several_places_do_not_shut_each_other_out(schema):
+    tools = [{"function": {"name": "f", "parameters": schema}}]
+    assert any(allows(call("f", text), tools=tools) for text in ('{"a": 1, "b": 2}', '{"b": 2, "a": 1}'))
+    assert not allows(call("f", '{"a": 1}'), tools=tools)
+
+
+def test_alternatives_stay_closed():
+    tools = [{"function": {"name": "f", "parameters": {"anyOf": [A, B]}}}]
+    assert allows(call("f", '{"b": 2}'), tools=tools) and not allows(call("f", '{"b": 2, "c": 3}'), tools=tools)

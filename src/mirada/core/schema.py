@@ -15,7 +15,8 @@ FIELD = "structured_outputs.json"
 Schema = dict[str, Any]
 
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
-_DIRECT = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+_COMBINING = ("allOf", "anyOf", "oneOf")
+_DIRECT = ("items", "prefixItems", "additionalItems", "additionalProperties", *_COMBINING)
 # These allow anything, but llguidance refuses them beside a reference that recurs.
 _REMARKS = ("discriminator", "deprecated", "example")
 # These say how a value is stored or shown, and nothing of its spelling.
@@ -39,7 +40,7 @@ def model_schema(model: Any) -> Any:
 
 
 def enforceable(text: str, closed: bool) -> Schema:
-    """With `closed`, an object that lists properties has no others unless it says so."""
+    """With `closed`, an object that lists all its properties in one place has no others unless it says so."""
     try:
         root = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -53,6 +54,7 @@ def enforceable(text: str, closed: bool) -> Schema:
         raise RequestError(f"{FIELD} is nested more than {MAX_SCHEMA_DEPTH} deep", FIELD)
     if "x-guidance" in root:
         raise RequestError(f"{FIELD}: x-guidance is not supported; use whitespace_pattern", FIELD)
+    partial = _partial(root) if closed else set()
     for schema in _schemas(root):
         _restate_decimals(schema)
         _restate_tagged_union(schema, root)
@@ -64,7 +66,7 @@ def enforceable(text: str, closed: bool) -> Schema:
             schema.update(format="uuid", pattern=f"^.{{14}}{schema['format'][-1]}.{{4}}[89ab]")
         if schema.get("uniqueItems") is False:
             del schema["uniqueItems"]
-        if closed and ("properties" in schema or "patternProperties" in schema):
+        if closed and _lists_properties(schema) and id(schema) not in partial:
             schema.setdefault("additionalProperties", False)
     return dict(root)
 
@@ -81,6 +83,35 @@ def _schemas(schema: Any) -> Iterator[Schema]:
         elif key in _DIRECT:
             for child in value if isinstance(value, list) else [value]:
                 yield from _schemas(child)
+
+
+def _lists_properties(schema: Schema) -> bool:
+    return "properties" in schema or "patternProperties" in schema
+
+
+def _partial(root: Schema) -> set[int]:
+    """The ids of the schemas that list only some of an object's properties. Closed, they would shut out the rest."""
+    found, waiting = set[int](), []
+    for schema in _schemas(root):
+        required, listed = schema.get("required"), schema.get("properties")
+        names = (name for name in required if isinstance(name, str)) if isinstance(required, list) else ()
+        unlisted = isinstance(listed, dict) and "patternProperties" not in schema and not set(names) <= set(listed)
+        if unlisted or _lists_properties(schema) + len(_joined(schema, root)) > 1:
+            waiting.append(schema)
+    while waiting:
+        if id(schema := waiting.pop()) not in found:
+            found.add(id(schema))
+            waiting += (part for choices in _joined(schema, root) for part in choices)
+    return found
+
+
+def _joined(schema: Schema, root: Schema) -> list[list[Schema]]:
+    """The other schemas that may list properties of the same object. One of each list applies."""
+    every, *some = (value if isinstance(value := schema.get(key), list) else [] for key in _COMBINING)
+    groups = [*([part] for part in every), *some, [_resolved(schema, root)] if "$ref" in schema else []]
+    keys = {"properties", "patternProperties", "$ref", *_COMBINING}
+    groups = [[part for part in group if isinstance(part, dict) and keys & part.keys()] for group in groups]
+    return [group for group in groups if group]
 
 
 def _restate_tagged_union(schema: Schema, root: Schema) -> None:

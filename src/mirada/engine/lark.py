@@ -23,6 +23,9 @@ def as_lark(shape: StructuredOutputsParams) -> str:
     from llguidance import regex_to_lark
 
     if shape.regex is not None:
+        if (len(shape.regex) - len(shape.regex.rstrip("\\"))) % 2:  # llguidance would drop it
+            field = "structured_outputs.regex"
+            raise RequestError(f"{field} ends with a backslash that escapes nothing", field)
         return f"start: /{regex_to_lark(shape.regex, 'd')}/" if shape.regex else 'start: ""'
     if shape.choice is not None:
         literals = " | ".join(json.dumps(one, ensure_ascii=False) for one in shape.choice)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from mirada.core.errors import RequestError
 from mirada.core.outputs import CompletionOutput, Logprobs, RequestOutput
 from mirada.core.sampling import SamplingParams
 from mirada.server.call import Call
+from mirada.server.errors import respelling
 from mirada.server.service import RawPrompt, Service
 
 MAX_PROMPTS = 256
@@ -26,6 +27,8 @@ class Job:
     priority: int
     scores_only: bool
     """No answer is wanted. The engine always makes one token, which is dropped."""
+    spellings: Mapping[str, str]
+    """The client's names for the fields of `params`, where they differ."""
 
 
 def listed_prompts(field: str, given: Any) -> tuple[list[dict[str, Any]], bool]:
@@ -57,7 +60,7 @@ async def run_batch(
     async def follow(index: int, job: Job) -> None:
         try:
             outputs = service.complete(job.prompt, job.params, job.id, job.priority, stream and not job.scores_only)
-            with _naming(field, index, len(jobs)):
+            with _naming(field, index, len(jobs)), respelling(job.spellings):
                 async with contextlib.aclosing(outputs):
                     async for output in outputs:
                         if output.finished or _is_scored(output):

@@ -14,6 +14,8 @@ _SAFE_ID = re.compile(r"[\w.:@=+/-]{1,128}", re.ASCII)
 class Call:
     def __init__(self, asked_id: str, queue: Queue, exporter: Exporter) -> None:
         self.id = asked_id if _SAFE_ID.fullmatch(asked_id) else uuid.uuid4().hex
+        self.unique_id = f"{self.id}-{uuid.uuid4().hex[:12]}" if self.id == asked_id else self.id
+        """Clients and proxies may give several requests one id, but the engine needs one for each."""
         self.exporter, self._queue = exporter, queue
         self._sequences = self._bytes = 0
         self._counts: Counter[str] = Counter()

@@ -1,6 +1,7 @@
 """Errors in OpenAI's shape."""
 
 import contextlib
+from collections.abc import Iterator, Mapping
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -35,6 +36,17 @@ class HttpError(RequestError):
     ) -> None:
         super().__init__(message, field)
         self.status, self.code, self.headers = status, code, headers
+
+
+@contextlib.contextmanager
+def respelling(names: Mapping[str, str]) -> Iterator[None]:
+    """Makes a refusal name its field as the client did. `names` go from the engine's spelling to the client's."""
+    try:
+        yield
+    except RequestError as error:
+        if error.field is None or error.field not in names:
+            raise
+        raise RequestError(str(error).replace(error.field, names[error.field], 1), names[error.field]) from None
 
 
 def error_body(error: Exception) -> ErrorReply:

@@ -71,7 +71,9 @@ def _operation(route: Route, schemas: dict[Any, Json]) -> Json:
             "contentMediaType": "application/json",
             "contentSchema": schemas[route.event]["schema"],
         }
-        content["text/event-stream"] = {"schema": {"type": "string"}, "x-itemSchema": {"properties": {"data": data}}}
+        fields = {"event": {"type": "string"}, "data": {"anyOf": [{"const": "[DONE]"}, data]}}
+        # OpenAPI 3.1 has no word for a stream's items. Tools read this schema as that of one event.
+        content["text/event-stream"] = {"schema": {"type": "object", "properties": fields, "required": ["data"]}}
     failure = {"application/json": schemas[ErrorReply]}
     operation: Json = {
         "summary": (inspect.getdoc(route.handler) or "").partition("\n")[0],

@@ -12,6 +12,7 @@ from mirada.core.sampling import MAX_LOGPROBS, SamplingParams
 from mirada.prompt.items import MediaInput
 from mirada.prompt.options import present
 from mirada.server.batch import Job, listed_prompts
+from mirada.server.errors import respelling
 from mirada.server.service import RawPrompt
 from mirada.server.wire.sglang import GenerateBody, GenerateSampling
 
@@ -21,6 +22,8 @@ _LONGEST_PATH = 4096
 _BASE64 = re.compile(r"[A-Za-z0-9+/_=\s-]+")
 _RENAMED = {"min_new_tokens": "min_tokens", "sampling_seed": "seed", "no_stop_trim": "include_stop_str_in_output"}
 _CONSTRAINTS = {"json_schema": "json", "regex": "regex", "ebnf": "grammar"}
+_SPELLINGS = {ours: theirs for theirs, ours in _RENAMED.items()}
+_SPELLINGS |= {f"structured_outputs.{ours}": theirs for theirs, ours in _CONSTRAINTS.items()}
 
 
 @dataclass(frozen=True)
@@ -72,8 +75,8 @@ class Jobs:
         logprobs, start = self._logprobs(index)
         params = copy.copy(params)  # `clone` would check long lists again for each prompt
         params.logprobs, params.prompt_logprobs = logprobs, None if start is None else logprobs
-        priority = -(self._body.priority or 0)
-        return GenerateJob(self._id(index), RawPrompt(fields, media), params, priority, scores_only, start)
+        priority, names = -(self._body.priority or 0), {ours: f"{name}.{theirs}" for ours, theirs in _SPELLINGS.items()}
+        return GenerateJob(self._id(index), RawPrompt(fields, media), params, priority, scores_only, names, start)
 
     def _logprobs(self, index: int) -> tuple[int | None, int | None]:
         wanted = self._own("return_logprob", index, False)
@@ -129,8 +132,8 @@ def _sampling(name: str, given: Any) -> tuple[SamplingParams, bool]:
         if len(shapes) > 1:
             raise RequestError("only one of json_schema, regex and ebnf may be given")
         fields = {_RENAMED.get(field, field): value for field, value in fields.items()}
-        return SamplingParams(
-            **fields, max_tokens=1 if most == 0 else most, structured_outputs=shapes or None
-        ), most == 0
+        with respelling(_SPELLINGS):
+            params = SamplingParams(**fields, max_tokens=1 if most == 0 else most, structured_outputs=shapes or None)
+        return params, most == 0
     except RequestError as error:
         raise RequestError(f"{name}: {error}", f"{name}.{error.field}" if error.field else name) from None

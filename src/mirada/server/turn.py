@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -17,6 +17,7 @@ from mirada.families import replies
 from mirada.families.replies import Piece, ReplyReader
 from mirada.prompt.tools import checked_tools
 from mirada.server.call import Call
+from mirada.server.errors import respelling
 from mirada.server.media_guard import guard_media
 from mirada.server.service import Service
 from mirada.server.wire.chat import ChatBody, NamedTool
@@ -79,6 +80,11 @@ class Turn:
     def reader(self, output: RequestOutput) -> ReplyReader:
         return self._service.replies.reader(output.prompt or "", self._callable)
 
+    @property
+    def is_all_text(self) -> bool:
+        """Whether an answer can have neither a thought nor a call."""
+        return not self._callable and self._service.replies.thinking is None
+
     async def plan(self) -> dict[str, Any]:
         return await self._service.plan(self._body.messages, **self._body.options(), **self._body.given("cache_salt"))
 
@@ -88,7 +94,7 @@ class Turn:
         call.reserve(self._params.n)
         options = body.options() | body.given("cache_salt", "priority")
         outputs = self._service.chat(body.messages, self._params, stream=bool(body.stream), **options)
-        with self._naming_fields():
+        with respelling(body.spellings()):
             async with contextlib.aclosing(outputs):
                 async for output in outputs:
                     followers = followers or [_Follower(self.reader(output), body) for _ in output.outputs]
@@ -124,7 +130,7 @@ class Turn:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         if body.logprobs:
             own["logprobs"] = body.top_logprobs or 0
-        with self._naming_fields():
+        with respelling(body.spellings()):
             if grammar := self._call_grammar():
                 own["structured_outputs"] = {"grammar": grammar}
             return body.sampling({"max_tokens": None, **self._service.sampling_defaults}, **own)
@@ -141,19 +147,6 @@ class Turn:
         if self._callable and described:
             return either(as_lark(StructuredOutputsParams(**described)), calls.grammar(self._callable, parallel))
         return None
-
-    @contextlib.contextmanager
-    def _naming_fields(self) -> Iterator[None]:
-        """The engine knows every constraint as structured_outputs."""
-        try:
-            yield
-        except RequestError as error:
-            field = error.field or ""
-            if not field.startswith("structured_outputs.") or self._body.given("structured_outputs"):
-                raise
-            spelled = next(iter(self._body.given("regex", "ebnf")), None)
-            spelled = spelled or ("tools" if field.endswith("grammar") else "response_format.json_schema.schema")
-            raise RequestError(str(error).replace(field, spelled), spelled) from None
 
 
 def _callable_tools(body: ChatBody) -> Sequence[Mapping[str, Any]]:

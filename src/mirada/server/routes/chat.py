@@ -36,6 +36,7 @@ async def plan(service: Service, call: Call, body: ChatBody) -> dict[str, Any]:
 class _Reply:
     def __init__(self, turn: Turn, call: Call, body: ChatBody) -> None:
         self._turn, self._call, self._body, self._created = turn, call, body, int(time.time())
+        self._not_only_text: set[int] = set()
 
     async def whole(self) -> ChatCompletion:
         *_, (output, gained) = [item async for item in self._turn.run(self._call)]
@@ -102,7 +103,11 @@ class _Reply:
             said["tool_calls"] = calls
         if thought:
             said["reasoning"] = said["reasoning_content"] = thought
-        if text or not (calls or thought):
+        if calls or thought:
+            self._not_only_text.add(news.answer.index)
+        # Clients join the pieces, so an empty one would turn a content of null into "".
+        settled = news.finish_reason or self._turn.is_all_text
+        if text or (settled and news.answer.index not in self._not_only_text):
             said["content"] = text
         elif news.opens:
             said["content"] = None

@@ -14,7 +14,7 @@ from mirada.core.outputs import RequestOutput
 from mirada.core.sampling import MAX_LOGPROBS
 from mirada.server.batch import Job, listed_prompts, run_batch
 from mirada.server.call import Call
-from mirada.server.errors import ErrorReply, with_error_event
+from mirada.server.errors import ErrorReply, respelling, with_error_event
 from mirada.server.route import Route
 from mirada.server.service import RawPrompt, Service
 from mirada.server.text_choice import ChoiceWriter
@@ -37,13 +37,17 @@ def _jobs(service: Service, call: Call, body: CompletionBody) -> list[Job]:
     if body.echo and body.logprobs is not None:
         check.integer("prompt_logprobs", asked := given.get("prompt_logprobs", 0), 0, MAX_LOGPROBS)
         own["prompt_logprobs"] = max(asked, body.logprobs)
-    params = body.sampling({**service.sampling_defaults, "max_tokens": 16}, **own)
+    with respelling(names := body.spellings()):
+        params = body.sampling({**service.sampling_defaults, "max_tokens": 16}, **own)
     check.that(body.best_of in (None, 1, params.n), "best_of", "1 or the same as n", body.best_of)
     prompts = [
         RawPrompt(fields | body.given("cache_salt"), add_special_tokens=body.add_special_tokens is not False)
         for fields in listed_prompts("prompt", body.prompt)[0]
     ]
-    return [Job(f"cmpl-{call.id}-{i}", one, params, body.priority or 0, scores_only) for i, one in enumerate(prompts)]
+    return [
+        Job(f"cmpl-{call.unique_id}-{index}", prompt, params, body.priority or 0, scores_only, names)
+        for index, prompt in enumerate(prompts)
+    ]
 
 
 class _Reply:

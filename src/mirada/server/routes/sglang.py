@@ -52,7 +52,7 @@ async def model_info(service: Service, call: Call) -> ModelInfo:
 class _Reply:
     def __init__(self, service: Service, call: Call, body: GenerateBody) -> None:
         self._body, self._tokenizer, self._began = body, service.get_tokenizer(), time.perf_counter()
-        self._jobs = Jobs(body, call.id, service.settings.enable_mm_embeds)
+        self._jobs = Jobs(body, call.unique_id, service.settings.enable_mm_embeds)
         self._progress = run_batch(service, call, self._jobs.all, self._jobs.field, bool(body.stream))
         self._sent: dict[int, tuple[int, bool]] = {}
 

@@ -61,6 +61,7 @@ async def tokenize(service: Service, call: Call, body: TokenizeBody) -> Response
     call.reserve(1)
     tokenizer = service.get_tokenizer()
     if body.prompt is not None:
+        check.that(not body.tools, "tools", "absent with a prompt, which has no place for them", body.tools)
         check.that(
             len(body.prompt) <= MAX_CHARACTERS, "prompt", f"at most {MAX_CHARACTERS} characters", len(body.prompt)
         )

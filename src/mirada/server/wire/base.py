@@ -62,7 +62,8 @@ def present(value: Any) -> Any:
 
 def _refusal(errors: list[ErrorDetails], given: dict[str, Any]) -> RequestError:
     """A union gives an error for each of its members. The one that got furthest into the value says most."""
-    steps, error = max(((_steps(error, given), error) for error in errors), key=lambda pair: len(pair[0]))
+    placed = ((_steps(error, given), error) for error in errors)
+    steps, error = max(placed, key=lambda pair: (len(pair[0]), pair[1]["type"] == "value_error"))
     path = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:100]}" for step in steps).removeprefix(".")
     if isinstance(own := error.get("ctx", {}).get("error"), RequestError):
         return RequestError(f"{path}: {own}" if path else str(own), ".".join(filter(None, (path, own.field))))

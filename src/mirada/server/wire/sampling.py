@@ -79,6 +79,12 @@ class GenerationBody(_Sampling):
         """`own` are the fields that this API spells in its own way."""
         return SamplingParams(**{**defaults, **self.given(*_TYPES), "structured_outputs": self.constraint(), **own})
 
+    def spellings(self) -> dict[str, str]:
+        """The engine knows every constraint as structured_outputs."""
+        names = {"json": "response_format.json_schema.schema", "regex": "regex"}
+        names["grammar"] = "tools" if self.ebnf is None else "ebnf"
+        return {} if self.given("structured_outputs") else {f"structured_outputs.{k}": v for k, v in names.items()}
+
     def constraint(self) -> Any:
         spellings = {
             "structured_outputs": self.given("structured_outputs").get("structured_outputs"),
