@@ -1,0 +1,87 @@
+"""Every family on the Triton kernels, against the reference operations on the CPU."""
+
+import subprocess
+import sys
+
+import pytest
+
+pytest.importorskip("triton")
+
+from mirada import LLM, SamplingParams
+from mirada.core.media import Size
+from mirada.media.dummy import dummy_image, dummy_video
+from tests import tiny
+from tests.triton_checks import DEVICE
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+
+# The interpreter takes milliseconds for each program, so there is one layer of each kind, and few tokens.
+ONE_LAYER = {"num_hidden_layers": 1}
+QWEN3_VL = {"num_hidden_layers": 2, "vision": {"depth": 1, "deepstack_visual_indexes": [0]}}
+FP8 = {"fp8": (16, 16)}
+MODELS = {
+    "llama": ("llama", ONE_LAYER, ()),
+    "qwen2": ("qwen2", ONE_LAYER, ()),
+    "qwen3": ("qwen3", ONE_LAYER, ()),
+    "qwen3-fp8": ("qwen3", ONE_LAYER | FP8, ()),
+    "qwen3_moe": ("qwen3_moe", ONE_LAYER, ()),
+    "qwen3_moe-fp8": ("qwen3_moe", ONE_LAYER | FP8, ()),
+    "smolvlm": ("smolvlm", {"side": 2, "text": ONE_LAYER, "image_processor": {"do_image_splitting": False}}, ["image"]),
+    "qwen2_vl": ("qwen2_vl", ONE_LAYER | {"vision": {"depth": 1}}, ["image"]),
+    "qwen2_5_vl": ("qwen2_5_vl", ONE_LAYER | {"vision": {"depth": 2}}, ["image"]),
+    "qwen3_vl": ("qwen3_vl", QWEN3_VL, ["video"]),
+    "qwen3_vl_moe": ("qwen3_vl_moe", QWEN3_VL | ONE_LAYER, ["image"]),
+}
+MEDIA = {"image": dummy_image(Size(84, 56)), "video": dummy_video(Size(64, 64), 2, 2.0)}
+PARAMS = SamplingParams(temperature=0, max_tokens=2, ignore_eos=True, logprobs=5, prompt_logprobs=5)
+
+
+def test_no_family_is_left_out():
+    assert {name for name, _, _ in MODELS.values()} == set(tiny.RECIPES)
+
+
+def answers(folder, prompts, **settings):
+    """Tokens, and every reported logprob by request, place and token."""
+    sizes = {"max_model_len": 128, "max_num_seqs": 2, "kv_cache_memory_bytes": 1 << 20}
+    with LLM(folder, dtype="float32", threads=1, **sizes, **settings) as llm:
+        outputs = llm.generate(prompts, PARAMS)
+        description = llm._loop._runner.ops.description
+    logprobs = {
+        (index, place, token): value.logprob
+        for index, output in enumerate(outputs)
+        for place, entry in enumerate([*output.prompt_logprobs[1:], *output.outputs[0].logprobs])
+        for token, value in entry.items()
+    }
+    return description, [output.outputs[0].token_ids for output in outputs], logprobs
+
+
+@pytest.mark.parametrize("eager", [False, True] if DEVICE.type == "cuda" else [True])
+@pytest.mark.parametrize("model", MODELS)
+def test_float32_equals_the_reference_operations(model, eager, tmp_path, monkeypatch):
+    name, options, modalities = MODELS[model]
+    folder = tiny.build(name, tmp_path, **options)
+    text = "".join(f"<{kind}>" if name == "smolvlm" else f"<|{kind}_pad|>" for kind in modalities) + "A?"
+    prompts = [{"prompt": text, "multi_modal_data": {kind: MEDIA[kind] for kind in modalities}}]
+    prompts += ["Why"] * (model == "qwen3")
+    monkeypatch.setenv("MIRADA_KERNELS", "reference")
+    _, expected_tokens, expected = answers(folder, prompts, device="cpu")
+    monkeypatch.setenv("MIRADA_KERNELS", "triton")
+    description, tokens, logprobs = answers(folder, prompts, device=DEVICE.type, enforce_eager=eager)
+    assert "Triton" in description
+    assert tokens == expected_tokens
+    assert logprobs == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_picture_needs_no_optional_package_and_a_cpu_no_triton(tiny_smolvlm, monkeypatch):
+    monkeypatch.delenv("MIRADA_KERNELS", raising=False)
+    script = """
+import sys
+sys.modules.update(dict.fromkeys(["av", "cyclopts", "hypothesis", "llguidance", "pydantic", "starlette"]))
+from PIL import Image
+from mirada import LLM, SamplingParams
+prompt = {"prompt": "<image>", "multi_modal_data": {"image": Image.new("RGB", (30, 30))}}
+LLM(sys.argv[1], device="cpu", threads=1).generate(prompt, SamplingParams(max_tokens=2))
+assert "triton" not in sys.modules
+import mirada.ops.cuda.backend
+"""
+    subprocess.run([sys.executable, "-c", script, tiny_smolvlm], check=True)
