@@ -88,8 +88,8 @@ def test_the_default_arithmetic_is_close_and_replays_to_the_bit(name, kernels, b
     *_, case = cases_of(name).values()
     with LLM(folder, device="cpu") as replaying, LLM(folder, device="cpu", enforce_eager=True) as eager:
         replayed, direct = (answer(llm, case, PARAMS, processor.as_images) for llm in (replaying, eager))
-        assert replaying._loop._runner._replays
-        assert not eager._loop._runner._replays
+        assert replaying._loop._runner._forward._layers
+        assert not eager._loop._runner._forward._layers
     assert replayed.logprobs == direct.logprobs
     kl = compare(replayed, processor, reference).scores.kl
     assert torch.stack([kl.mean(), kl[-PARAMS.max_tokens :].mean()]).max() <= 0.0005

@@ -11,7 +11,7 @@ import pytest
 from mirada.core.media import Placement, Unit
 from mirada.core.prompt import Positions, Prompt
 from mirada.core.sampling import SamplingParams
-from mirada.core.step import ChunkResult, StepResult
+from mirada.core.step import AWAITED, ChunkResult, StepResult
 from mirada.scheduler.scheduler import Budgets, Scheduler
 from mirada.scheduler.sequence import Sequence
 
@@ -48,24 +48,36 @@ def media_rows(placements):
 class Job:
     """A request, with what each of its KV slots must hold: a digest of all that comes before and at it."""
 
-    def __init__(self, number, prompt, answer_length, priority=0, scored=False):
+    def __init__(self, number, prompt, answer_length, priority=0, scored=False, foreseen=True):
+        """Unless its end is `foreseen`, the scheduler hears of it only after the last token, as with a stop token."""
         params = SamplingParams(prompt_logprobs=0 if scored else None)
         self.sequence = Sequence(number, prompt, params, random.Random(number), priority)
         self.prompt_length = len(prompt.token_ids)
+        self.length = self.prompt_length + answer_length
+        self.sequence.longest = self.length + (not foreseen)
+        self.sequence.constraint = self
+        self.heard = 0
         self.tokens, self.states, self.scored, self.draws = list(prompt.token_ids), [], [], []
         self.broken = any(identity(p.unit)[0] == BROKEN for p in prompt.placements)
         self.outcome = None
         rows, state = media_rows(prompt.placements), prompt.cache_salt
-        for at in range(self.prompt_length + answer_length - 1):
+        for at in range(self.sequence.longest - 1):
             position = prompt.positions.prompt[0, at] if at < self.prompt_length else at + prompt.positions.offset
             state = hash((state, self.tokens[at], float(position), rows.get(at)))
             self.states.append(state)
             if at + 1 == len(self.tokens):
                 self.tokens.append(state % 3)
 
+    def advance(self, token):
+        self.heard += 1
+
+    def mask(self):
+        return self.heard
+
 
 class World:
-    def __init__(self, budgets, rng):
+    def __init__(self, budgets, rng, ahead=False):
+        self.ahead, self.in_flight, self.drawn = ahead, None, {}
         self.budgets, self.rng, self.scheduler = budgets, rng, Scheduler(budgets)
         self.jobs, self.numbers, self.seen = {}, itertools.count(), Counter()
         self.kv, self.encoded, self.encoding, self.steps_left = {}, {}, [], 0
@@ -82,22 +94,36 @@ class World:
         self.scheduler.remove(self.jobs.pop(job.sequence.id).sequence)
 
     def step(self):
-        step = self.scheduler.schedule()
-        assert step.chunks or step.encode or not self.jobs, "idle while requests wait"
+        step, earlier = self.scheduler.schedule(), self.in_flight
+        assert step.chunks or step.encode or earlier or not self.jobs, "idle while requests wait"
         self.check_accounts(step)
         result = StepResult([])
         self.encode(step, result)
         self.decode(step, result)
-        for sequence, _ in self.scheduler.update(step, result):
+        for sequence, _ in self.scheduler.update_encoder(result):
             assert self.jobs[sequence.id].broken
             self.end(self.jobs[sequence.id], "failed")
-        for job in [job for job in self.jobs.values() if len(job.sequence.tokens) == len(job.tokens)]:
-            assert job.sequence.tokens == job.tokens
+        if earlier:
+            self.take_in(*earlier)
+        self.scheduler.restrict(step)
+        for chunk in step.chunks:
+            if chunk.draw and chunk.sequence in self.jobs:
+                assert chunk.draw.mask == chunk.end - self.jobs[chunk.sequence].prompt_length, "a stale constraint"
+        self.in_flight = (step, result) if step.chunks and self.ahead and self.rng.random() < 0.9 else None
+        if not self.in_flight:
+            self.take_in(step, result)
+
+    def take_in(self, step, result):
+        self.scheduler.advance(step, result.chunks)
+        for job in [job for job in self.jobs.values() if len(job.sequence.tokens) == job.length]:
+            assert job.sequence.tokens == job.tokens[: job.length]
             assert not job.broken
             wanted = job.sequence.params.prompt_logprobs is not None
             assert job.scored == list(range(1, job.prompt_length)) * wanted
             numbers = random.Random(job.sequence.id)
-            assert job.draws == [numbers.random() for _ in job.tokens[job.prompt_length :]]
+            draws = job.length - job.prompt_length + job.sequence.awaited
+            assert job.draws == [numbers.random() for _ in range(draws)]
+            self.seen["discarded"] += job.sequence.awaited
             assert job.sequence.cached_tokens < job.prompt_length
             self.seen["prefix hit"] += job.sequence.cached_tokens > 0
             self.end(job, "finished")
@@ -137,12 +163,15 @@ class World:
 
     def decode(self, step, result):
         """As in a layer, all rows are stored before any attends."""
-        size = self.budgets.block_size
+        size, drawn, self.drawn = self.budgets.block_size, self.drawn, {}
         for chunk in step.chunks:
             job, rows = self.jobs[chunk.sequence], media_rows(chunk.placements)
             assert all(p.unit.key in self.encoded and p.unit.key not in result.encoded for p in chunk.placements)
             state = job.states[chunk.start - 1] if chunk.start else job.sequence.prompt.cache_salt
             for at, token, position in zip(itertools.count(chunk.start), chunk.token_ids, chunk.positions[0]):
+                if token == AWAITED:
+                    token = drawn[chunk.sequence]
+                    self.seen["awaited" if len(chunk.token_ids) == 1 else "awaited after a pre-emption"] += 1
                 state = hash((state, token, float(position), rows.get(at)))
                 self.kv[chunk.blocks[at // size], at % size] = state
         for chunk in step.chunks:
@@ -153,6 +182,8 @@ class World:
             assert chunk.scored_ids == [job.tokens[at] for at in chunk.scored]
             job.scored += chunk.scored
             job.draws += [chunk.draw.uniform] if chunk.draw else []
+            if chunk.draw:
+                self.drawn[chunk.sequence] = read[-1] % 3
             result.chunks.append(ChunkResult([read[-1] % 3] if chunk.draw else [], [], [{} for _ in chunk.scored]))
 
 
@@ -163,7 +194,7 @@ def budgets_of(**changes):
     )
 
 
-def random_world(rng):
+def random_world(rng, ahead):
     budgets = Budgets(
         blocks=rng.choice([6, 9, 14, 40]),
         block_size=rng.choice([2, 4]),
@@ -174,7 +205,7 @@ def random_world(rng):
         encoder_cache_bytes=rng.choice([0, 6, 100]),
         prefix_caching=rng.random() < 0.8,
     )
-    return World(budgets, rng)
+    return World(budgets, rng, ahead)
 
 
 def add_random(world, priority):
@@ -187,7 +218,8 @@ def add_random(world, priority):
         prompt = prompt_of(pieces, rng.choice([None, None, None, "salt"]), rng.choice([1, 1, 1, 2]))
         if len(prompt.token_ids) <= room:
             answer = min(rng.randint(1, 14), room + 1 - len(prompt.token_ids))
-            return world.add(prompt, answer, priority=priority, scored=rng.random() < 0.2)
+            foreseen = len(prompt.token_ids) + answer > room or rng.random() < 0.5
+            return world.add(prompt, answer, priority=priority, scored=rng.random() < 0.2, foreseen=foreseen)
 
 
 def run_until(world, done, before_step=lambda: None, limit=5000):
@@ -199,11 +231,12 @@ def run_until(world, done, before_step=lambda: None, limit=5000):
     pytest.fail(f"a request starves, with {world.budgets}")
 
 
-def test_random_traffic():
+@pytest.mark.parametrize("ahead", [False, True])
+def test_random_traffic(ahead):
     seen = Counter()
     for seed in range(200):
         rng = random.Random(seed)
-        world = random_world(rng)
+        world = random_world(rng, ahead)
         for _ in range(60):
             for _ in range(rng.choice([0, 0, 0, 0, 0, 1, 3])):
                 add_random(world, priority=rng.choice([0, 0, 0, -1, 1]))
@@ -220,12 +253,13 @@ def test_random_traffic():
         seen += world.seen + Counter(preempted=world.scheduler.preemptions)
     # The traffic reaches every path.
     assert all(seen[event] > 100 for event in ("finished", "failed", "aborted", "preempted", "prefix hit", "evicted"))
+    assert all(bool(seen[event]) == ahead for event in ("awaited", "awaited after a pre-emption", "discarded"))
 
 
 @pytest.mark.parametrize("later", ["anything", "one token", "one new unit"])
 def test_later_arrivals_starve_nobody(later):
     for seed in range(60):
-        world = random_world(random.Random(seed))
+        world = random_world(random.Random(seed), ahead=seed % 2)
 
         def arrive(world=world):
             while len(world.scheduler.waiting) < 4:

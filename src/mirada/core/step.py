@@ -13,19 +13,21 @@ from mirada.core.sampling import SamplingParams
 
 Mask = npt.NDArray[np.uint8]
 """A set of tokens: token t is bit t % 8 of byte t // 8."""
+AWAITED = -1
+"""Stands for the token that the step before draws, if that step's result is not in yet."""
 
 
 @dataclass(slots=True)
 class Draw:
-    """How to choose the token after a chunk."""
+    """How to choose the token after a chunk. What depends on earlier tokens is complete only once they are all in."""
 
     params: SamplingParams
     uniform: float
     """The sequence's next random number, in [0, 1)."""
-    banned: list[int]
     seen: set[int]
     """The tokens of the prompt and the answer, if there is a repetition penalty."""
     generated: Counter[int]
+    banned: list[int] = field(default_factory=list)
     mask: Mask | None = None
     """The tokens that a constraint allows; there is at least one."""
 
@@ -37,6 +39,7 @@ class Chunk:
     sequence: int
     start: int
     token_ids: list[int]
+    """The last may be AWAITED."""
     positions: Floats
     """[axes, tokens]"""
     blocks: list[int]

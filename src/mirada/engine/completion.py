@@ -13,6 +13,7 @@ class Completion:
     def __init__(self, index: int, sequence: Sequence, tokenizer: Tokenizer, most_tokens: int) -> None:
         self.sequence, self._params = sequence, sequence.params
         self._index, self._tokenizer, self._most_tokens = index, tokenizer, most_tokens
+        sequence.longest = len(sequence.tokens) + most_tokens
         self._detokenizer = Detokenizer(tokenizer, self._params.skip_special_tokens)
         self._stops = list(self._params.stop or ())
         self._overlap = max(map(len, self._stops), default=1) - 1  # what may yet turn out to begin a stop string

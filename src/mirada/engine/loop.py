@@ -16,7 +16,7 @@ from mirada.core.step import Step, StepResult
 from mirada.engine.completion import Completion
 from mirada.engine.metrics import Metric, Recorder
 from mirada.engine.request import Request
-from mirada.runner.runner import Runner
+from mirada.runner.runner import Launch, Runner
 from mirada.scheduler.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
@@ -39,6 +39,7 @@ class StepLoop:
         self._stop_reason: str | None = None
         self._waiters: set[Callable[[MiradaError], None]] = set()  # all who must hear if the loop ends
         self._scheduled: dict[int, tuple[Request, Completion]] = {}
+        self._in_flight: Launch | None = None
         self._thread = threading.Thread(target=self._run, name="mirada-steps", daemon=True)
         self._thread.start()
 
@@ -110,9 +111,7 @@ class StepLoop:
         try:
             self._runner.ops.claim_thread()
             while not self._stop_reason:
-                step = self.scheduler.schedule()
-                self._execute(step)
-                self._obey(wait=not step)
+                self._obey(wait=not self._turn())
         except BaseException as error:
             logger.debug("The step loop died", exc_info=True)
             with self._lock:
@@ -120,6 +119,7 @@ class StepLoop:
         with self._lock:
             waiters, self._waiters = self._waiters, set()
         del self._runner  # the weights and the KV cache go with it
+        self._in_flight = None
         self._outputs.clear()
         self._interrupt_encoder = lambda: None
         for waiter in waiters:
@@ -131,16 +131,51 @@ class StepLoop:
             self._commands.get()()
             wait = False
 
-    def _execute(self, step: Step) -> None:
+    def _turn(self) -> bool:
+        """Launches a step, and takes in the one before it while the device works. Returns whether there was either."""
+        step, earlier = self.scheduler.schedule(), self._in_flight
+        launch = self._launch(step)
+        if earlier:
+            self._take_in(earlier)
+        self.scheduler.restrict(step)
+        self._runner.sample(launch)
+        self._in_flight = launch if self._runs_past(step) else None
+        if step.chunks and not self._in_flight:
+            self._take_in(launch)
+        return bool(step or earlier)
+
+    def _runs_past(self, step: Step) -> bool:
+        """Never past a first token: launching a step can take far longer than running it."""
+        return bool(self._runner.ops.steps_ahead and step.chunks) and all(
+            chunk.sequence in self._last_token or chunk.sequence not in self._scheduled
+            for chunk in step.chunks
+            if chunk.draw
+        )
+
+    def _launch(self, step: Step) -> Launch:
         waiting = {unit: self._requests(step.waiting.get(unit.key, ())) for unit in step.encode}
         self._encoding_for = {request for requests in waiting.values() for request in requests}
-        result = self._runner.run(step)  # an empty step too: it drops an encoding that nobody wants any more
-        failures = self.scheduler.update(step, result)
-        self._account(step, result, waiting)
+        launch = self._runner.run(step)  # an empty step too: it drops an encoding that nobody wants any more
+        if waiting:
+            failures = self.scheduler.update_encoder(launch.result)
+            self._account_encoder(step, launch.result, waiting)
+            for request, reason in [(self._scheduled[sequence.id][0], why) for sequence, why in failures]:
+                self._end(request, RequestError(f"the media could not be encoded: {reason}"))
+        return launch
+
+    def _take_in(self, launch: Launch) -> None:
+        step, result = launch.step, self._runner.wait(launch)
+        self.scheduler.advance(step, result.chunks)
         changed: dict[Request, None] = {}
+        charged: set[Request] = set()
         now = time.perf_counter()
         for chunk, outcome in zip(step.chunks, result.chunks, strict=True):
+            if chunk.sequence not in self._scheduled:
+                continue  # it ended while the step was in flight
             request, completion = self._scheduled[chunk.sequence]
+            if not request.timings.answering and request not in charged:
+                charged.add(request)
+                request.timings.prefill += result.decoder_seconds
             if outcome.token_ids:
                 request.timings.token()
                 changed[request] = None
@@ -158,14 +193,9 @@ class StepLoop:
                 self._end(request, None)
         for request, output in news:
             request.listener(output)
-        for request, reason in [(self._scheduled[s.id][0], why) for s, why in failures if s.id in self._scheduled]:
-            self._end(request, RequestError(f"the media could not be encoded: {reason}"))
 
-    def _account(self, step: Step, result: StepResult, waiting: dict[Unit, list[Request]]) -> None:
+    def _account_encoder(self, step: Step, result: StepResult, waiting: dict[Unit, list[Request]]) -> None:
         """An encoder call is shared out by tokens, and a unit's part among the requests that wait for it."""
-        for request in self._requests(chunk.sequence for chunk in step.chunks):
-            if not request.timings.answering:
-                request.timings.prefill += result.decoder_seconds
         served: set[Request] = set()
         tokens = sum(unit.tokens for unit in step.encode)
         for unit, requests in waiting.items():

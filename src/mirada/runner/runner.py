@@ -1,8 +1,13 @@
-"""One step on one device: encode, run the decoder, sample."""
+"""One step on one device: encode, run the decoder, sample.
+
+A step is `run`, then `sample`, then `wait`, and only the last waits for the device. The next step may be `run`
+before it, and takes the tokens that it awaits from the device's memory.
+"""
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import numpy.typing as npt
@@ -11,13 +16,28 @@ from torch import Tensor
 
 from mirada.core.step import Chunk, ChunkResult, Step, StepResult
 from mirada.layers.model import Model
-from mirada.ops.interface import Batch, Ops
+from mirada.ops.interface import Ops
 from mirada.runner import sampler
-from mirada.runner.buffers import StepBuffers
+from mirada.runner.buffers import Inputs, StepBuffers
 from mirada.runner.encoder import EncoderRunner
+from mirada.runner.forward import Forward
 from mirada.scheduler.scheduler import Budgets
 
 SCORED_ROWS = 32  # prompt tokens scored at once; each takes a row of logits
+
+
+@dataclass(slots=True)
+class Launch:
+    """A step that the device has been given."""
+
+    step: Step
+    result: StepResult
+    """The encoder's part is there at once, the decoder's after `wait`."""
+    started: float = 0
+    to_sample: tuple[Tensor, sampler.Draws] | None = None
+    tokens: Callable[[], Sequence[Tensor]] | None = None
+    logprobs: list[tuple[list[int], sampler.Scores]] = field(default_factory=list)
+    prompt_logprobs: list[tuple[ChunkResult, sampler.Scores]] = field(default_factory=list)
 
 
 class Runner:
@@ -27,66 +47,78 @@ class Runner:
         self._caches = [ops.new_cache(kind, budgets.blocks * budgets.block_size) for kind in self._decoder.cache_kinds]
         config, size = self._decoder.config, budgets.block_size
         blocks, axes = min(budgets.blocks, math.ceil(context / size)), 1 + max(config.rotary.axes)
-        self._buffers = StepBuffers(ops.device, budgets.step_tokens, budgets.sequences, blocks, size, axes)
-        self._replayed_rows = 0 if eager else ops.most_captured_rows
-        self._replay_input = ops.constant(torch.zeros(self._replayed_rows, config.width))
-        self._replays: dict[int, Callable[[], Tensor]] = {}
+        self._forward = Forward(ops, self._decoder, self._caches, budgets.sequences, eager)
+        rows, sequences = map(self._forward.padded, (budgets.step_tokens, budgets.sequences))
+        self._buffers = StepBuffers(ops, rows, sequences, blocks, size, axes)
+        self._last_draws: dict[int, int] = {}
+        self._encoder_seconds = self._waited_until = 0.0
 
     @torch.inference_mode()
-    def run(self, step: Step) -> StepResult:
-        result = StepResult([ChunkResult() for _ in step.chunks])
-        started = time.perf_counter()
+    def run(self, step: Step) -> Launch:
+        """All up to the logits."""
+        result, started = StepResult([ChunkResult() for _ in step.chunks]), time.perf_counter()
         self.encoder.run(step, result)
         result.encoder_seconds = time.perf_counter() - started
+        self._encoder_seconds += result.encoder_seconds
+        launch = Launch(step, result, self._decoder_clock())
         if step.chunks:
-            token_ids, batch = self._buffers.fill(step.chunks)
-            hidden = self._forward(*self._embed(token_ids, step.chunks), batch)
-            self._read_out(hidden, step.chunks, result.chunks)
-        result.decoder_seconds = time.perf_counter() - started - result.encoder_seconds
+            self._decode(step.chunks, launch)
+        return launch
+
+    @torch.inference_mode()
+    def sample(self, launch: Launch) -> None:
+        """Before the next `run`, and once the step's draws are complete."""
+        if launch.to_sample:
+            tokens, launch.logprobs = sampler.sample(self.ops, *launch.to_sample)
+            launch.to_sample, launch.tokens = None, self.ops.download([tokens])
+            self._forward.keep(tokens)
+
+    def wait(self, launch: Launch) -> StepResult:
+        result = launch.result
+        drawn = [outcome for chunk, outcome in zip(launch.step.chunks, result.chunks, strict=True) if chunk.draw]
+        for outcome, token in zip(drawn, launch.tokens()[0].tolist() if launch.tokens else (), strict=True):
+            outcome.token_ids.append(token)
+        for numbers, scores in launch.logprobs:
+            for number, entry in zip(numbers, scores(), strict=True):
+                drawn[number].logprobs.append(entry)
+        for outcome, scores in launch.prompt_logprobs:
+            outcome.prompt_logprobs += scores()
+        started, self._waited_until = max(launch.started, self._waited_until), self._decoder_clock()
+        result.decoder_seconds = self._waited_until - started  # steps that overlap share no time
         return result
 
     def export(self, key: bytes) -> npt.NDArray[np.float32]:
         """A unit's output as [parts, tokens, width], in main memory."""
         return torch.stack(self.encoder.outputs[key].parts).float().cpu().numpy()
 
-    def _embed(self, token_ids: Tensor, chunks: list[Chunk]) -> tuple[Tensor, list[Tensor]]:
-        """The decoder's input, and what media adds after its first layers: zeros in the rows of text."""
-        x, row = self._decoder.embed(token_ids), 0
-        additions: list[Tensor] = []
-        for chunk in chunks:
-            for placement in chunk.placements:
-                first, last = max(placement.start, chunk.start), min(placement.end, chunk.end)
-                to_unit, to_row = placement.offset - placement.start, row - chunk.start
-                encoded = placement.unit.encoded or self.encoder.outputs[placement.unit.key]
-                additions += [torch.zeros_like(x) for _ in encoded.additions[len(additions) :]]
-                for target, part in zip((x, *additions), encoded.parts, strict=False):
-                    target[first + to_row : last + to_row] = torch.as_tensor(part[first + to_unit : last + to_unit])
-            row += len(chunk.token_ids)
-        return x, additions
+    def _decoder_clock(self) -> float:
+        return time.perf_counter() - self._encoder_seconds
 
-    def _forward(self, x: Tensor, additions: list[Tensor], batch: Batch) -> Tensor:
-        rows = x.shape[0]
-        if rows > self._replayed_rows or additions:
-            return self._decoder(x, self._caches, batch, additions)
-        x = self._replay_input[:rows].copy_(x)
-        if rows not in self._replays:
-            self._replays[rows] = self.ops.capture(lambda: self._decoder(x, self._caches, batch))
-        return self._replays[rows]()
+    def _decode(self, chunks: list[Chunk], launch: Launch) -> None:
+        rows = sum([len(chunk.token_ids) for chunk in chunks])
+        inputs = self._buffers.fill(chunks, self._forward.padded(rows), self._last_draws)
+        draws = {chunk.sequence: chunk.draw for chunk in chunks if chunk.draw}
+        self._last_draws = {sequence: number for number, sequence in enumerate(draws)}
+        if self._forward.replays_whole(chunks):
+            logits = self._forward.logits(inputs)[:rows]
+        else:
+            hidden = self._forward.hidden(inputs, chunks, self.encoder.outputs)
+            self._score_prompts(hidden, launch)
+            if not draws:
+                return
+            logits = self._decoder.logits(_drawn(hidden, inputs, len(draws))).float()
+        launch.to_sample = logits, sampler.Draws(list(draws.values()), inputs.settings[: len(draws)])
 
-    def _read_out(self, hidden: Tensor, chunks: list[Chunk], results: list[ChunkResult]) -> None:
-        rows, draws, drawn, row = [], [], [], 0
-        for chunk, result in zip(chunks, results, strict=True):
+    def _score_prompts(self, hidden: Tensor, launch: Launch) -> None:
+        row = 0
+        for chunk, outcome in zip(launch.step.chunks, launch.result.chunks, strict=True):
             for first in range(0, len(chunk.scored), SCORED_ROWS):
                 ids, start = chunk.scored_ids[first : first + SCORED_ROWS], row + chunk.scored[first] - 1 - chunk.start
                 logits = self._decoder.logits(hidden[start : start + len(ids)]).float()
-                result.prompt_logprobs += sampler.score(logits, ids, [chunk.alternatives] * len(ids))
+                scores = sampler.score(self.ops, logits, self.ops.upload(torch.tensor(ids)), chunk.alternatives)
+                launch.prompt_logprobs.append((outcome, scores))
             row += len(chunk.token_ids)
-            if chunk.draw:
-                rows.append(row - 1)
-                draws.append(chunk.draw)
-                drawn.append(result)
-        if draws:
-            logits = self._decoder.logits(hidden if len(rows) == row else hidden[rows]).float()
-            for result, token, logprobs in zip(drawn, *sampler.sample(self.ops, logits, draws), strict=True):
-                result.token_ids.append(token)
-                result.logprobs += [logprobs] if logprobs else []
+
+
+def _drawn(hidden: Tensor, inputs: Inputs, draws: int) -> Tensor:
+    return hidden if draws == hidden.shape[0] else hidden.index_select(0, inputs.drawn_rows[:draws])

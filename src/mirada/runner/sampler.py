@@ -1,8 +1,13 @@
-"""From logits to tokens and logprobs. Each row is treated alone, so its result does not depend on the batch."""
+"""From logits to tokens and logprobs. Each row is treated alone, so its result does not depend on the batch.
 
-from collections.abc import Collection, Sequence
+Nothing here waits for the device, except a call of `Scores`.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -11,72 +16,104 @@ from mirada.core.step import Draw, Mask
 from mirada.ops.interface import Ops
 
 COLDEST = 1e-5  # below this temperature, sampling is greedy
-# For each byte of a mask, what to add to the logits of its eight tokens.
-_MASK_BIASES = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
+SETTINGS = 5
+
+Scores = Callable[[], list[Logprobs]]
 
 
-def sample(ops: Ops, logits: Tensor, draws: Sequence[Draw]) -> tuple[list[int], list[Logprobs | None]]:
-    """A token for each row of [rows, vocabulary], with logprobs where they are wanted. It overwrites `logits`."""
-    reported = [row for row, draw in enumerate(draws) if draw.params.logprobs is not None]
-    raw = logits[reported] if reported else logits
-    settings = []
-    for row, draw in enumerate(draws):
-        _adjust(logits[row], draw)
-        params = draw.params
-        temperature = params.temperature if params.temperature >= COLDEST else 0
-        settings.append((temperature, params.top_k, params.top_p, params.min_p, draw.uniform))
-    tokens: list[int] = ops.sample(logits, torch.from_numpy(np.array(settings, np.float64))).tolist()
-    logprobs: list[Logprobs | None] = [None] * len(draws)
-    if reported:
-        counts = [draws[row].params.logprobs or 0 for row in reported]
-        for row, entry in zip(reported, score(raw, [tokens[row] for row in reported], counts), strict=True):
-            logprobs[row] = entry
-    return tokens, logprobs
+class Draws(NamedTuple):
+    each: Sequence[Draw]
+    settings: Tensor
+    """[draws, SETTINGS] on the device: `settings_of` each."""
 
 
-def score(logits: Tensor, tokens: Sequence[int], counts: Sequence[int]) -> list[Logprobs]:
-    """For each row, the logprob of its token and of that many of the likeliest."""
-    entries = []
-    for row, token, count in zip(logits.log_softmax(dim=1), tokens, counts, strict=True):
-        entry = {token: Logprob(row[token].item(), 1 + int((row > row[token]).sum()))}
-        values, ids = row.topk(min(count, len(row)))
-        for rank, (value, other) in enumerate(zip(values.tolist(), ids.tolist(), strict=True), start=1):
-            entry[other] = Logprob(value, rank)
-        entries.append(entry)
+def settings_of(draw: Draw) -> tuple[float, ...]:
+    params = draw.params
+    temperature = params.temperature if params.temperature >= COLDEST else 0
+    return temperature, params.top_k, params.top_p, params.min_p, draw.uniform
+
+
+def sample(ops: Ops, logits: Tensor, draws: Draws) -> tuple[Tensor, list[tuple[list[int], Scores]]]:
+    """A token for each row of [rows, vocabulary], and groups of rows with their logprobs. It overwrites `logits`."""
+    by_count: dict[int, list[int]] = {}  # the order of tokens that tie depends on how many are asked for
+    for row, draw in enumerate(draws.each):
+        if draw.params.logprobs is not None:
+            by_count.setdefault(draw.params.logprobs, []).append(row)
+    indices = [ops.upload(torch.tensor(rows)) for rows in by_count.values()]
+    raw = [logits.index_select(0, index) for index in indices]
+    _adjust(ops, logits, draws.each)
+    tokens = ops.sample(logits, draws.settings)
+    groups = zip(by_count.items(), indices, raw, strict=True)
+    return tokens, [(rows, score(ops, own, tokens[index], count)) for (count, rows), index, own in groups]
+
+
+def score(ops: Ops, logits: Tensor, tokens: Tensor, count: int) -> Scores:
+    """For each row, the logprob of its token and of the `count` likeliest."""
+    logprobs = logits.log_softmax(dim=1)
+    own = logprobs.gather(1, tokens[:, None])
+    likeliest = logprobs.topk(min(count, logits.shape[1]))
+    wait = ops.download([tokens, own[:, 0], (logprobs > own).sum(dim=1), *likeliest])
+
+    def entries() -> list[Logprobs]:
+        return [
+            {token: Logprob(value, 1 + above)} | {other: Logprob(values[i], 1 + i) for i, other in enumerate(others)}
+            for token, value, above, values, others in zip(*(column.tolist() for column in wait()), strict=True)
+        ]
+
     return entries
 
 
-def _adjust(logits: Tensor, draw: Draw) -> None:
+class _Entries:
+    """Places in the logits with a number for each, gathered over all rows so that they are changed at once."""
+
+    def __init__(self) -> None:
+        self.rows: list[int] = []
+        self._tokens: list[npt.NDArray[np.int64]] = []
+        self._numbers: list[npt.NDArray[np.float32]] = []
+
+    def add(self, row: int, tokens: Collection[int], numbers: npt.ArrayLike) -> None:
+        self.rows.append(row)
+        self._tokens.append(np.fromiter(tokens, np.int64, len(tokens)))
+        self._numbers.append(np.full(len(tokens), numbers, np.float32))
+
+    def change(self, ops: Ops, logits: Tensor, how: Callable[[Tensor, Tensor], Tensor]) -> None:
+        """`how` is given the logits there and the numbers."""
+        if self.rows:
+            pairs = np.stack([np.repeat(self.rows, [len(t) for t in self._tokens]), np.concatenate(self._tokens)])
+            places = ops.upload(torch.from_numpy(pairs)).unbind()
+            logits[places] = how(logits[places], ops.upload(torch.from_numpy(np.concatenate(self._numbers))))
+
+
+def _adjust(ops: Ops, logits: Tensor, draws: Sequence[Draw]) -> None:
     """In vLLM's order: biases, then penalties. Masks are unaffected by either."""
-
-    def indices(tokens: Collection[int]) -> Tensor:
-        return torch.from_numpy(np.fromiter(tokens, np.int64, len(tokens))).to(logits.device)
-
-    params = draw.params
-    if params.logit_bias:
-        logits[indices(params.logit_bias)] += logits.new_tensor(list(params.logit_bias.values()))
-    if params.repetition_penalty != 1:
-        seen = indices(draw.seen)
-        values = logits[seen]
-        logits[seen] = torch.where(values > 0, values / params.repetition_penalty, values * params.repetition_penalty)
-    if draw.generated and (params.frequency_penalty or params.presence_penalty):
-        counts = logits.new_tensor(list(draw.generated.values()))
-        logits[indices(draw.generated)] -= params.frequency_penalty * counts + params.presence_penalty
-    banned = draw.banned
-    if draw.mask is not None:
-        biases = _MASK_BIASES.take(_narrowed(draw.mask, params.allowed_token_ids, banned, len(logits)), axis=0)
-        logits += torch.from_numpy(biases.ravel()[: len(logits)]).to(logits.device)
-    elif params.allowed_token_ids:
-        # If every allowed token is banned just now, one of them is still better than a token that is never allowed.
-        allowed = indices(set(params.allowed_token_ids).difference(banned) or params.allowed_token_ids)
-        values = logits[allowed]
-        logits.fill_(-torch.inf)[allowed] = values
-    elif banned:
-        logits[indices(banned)] = -torch.inf
+    biases, repeated, counted, banned = _Entries(), _Entries(), _Entries(), _Entries()
+    masks: dict[int, Mask] = {}
+    size = logits.shape[1]
+    for row, draw in enumerate(draws):
+        params = draw.params
+        if params.logit_bias:
+            biases.add(row, params.logit_bias, list(params.logit_bias.values()))
+        if params.repetition_penalty != 1:
+            repeated.add(row, draw.seen, params.repetition_penalty)
+        if draw.generated and (params.frequency_penalty or params.presence_penalty):
+            counts = np.fromiter(draw.generated.values(), np.float32)
+            counted.add(row, draw.generated, params.frequency_penalty * counts + params.presence_penalty)
+        if draw.mask is not None or params.allowed_token_ids:
+            mask = np.packbits(np.ones(size, bool), bitorder="little") if draw.mask is None else draw.mask
+            masks[row] = _narrowed(mask, params.allowed_token_ids, draw.banned, size)
+        elif draw.banned:
+            banned.add(row, draw.banned, -np.inf)
+    biases.change(ops, logits, torch.add)
+    repeated.change(ops, logits, lambda values, penalty: torch.where(values > 0, values / penalty, values * penalty))
+    counted.change(ops, logits, torch.sub)
+    banned.change(ops, logits, lambda _, lowest: lowest)
+    for row, mask in masks.items():
+        hidden = np.unpackbits(~mask, count=size, bitorder="little").view(bool)
+        logits[row].masked_fill_(ops.upload(torch.from_numpy(hidden)), -torch.inf)
 
 
 def _narrowed(mask: Mask, allowed: list[int] | None, banned: list[int], size: int) -> Mask:
-    """The constraint comes first: a list that would leave it no token gives way."""
+    """The constraint comes first, then the allowed tokens: a list that would leave no token gives way."""
     for tokens, wanted in ((allowed, True), (banned, False)):
         if tokens:
             flags = np.full(size, not wanted)

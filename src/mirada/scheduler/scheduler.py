@@ -2,6 +2,8 @@
 
 A sequence gets blocks for all its tokens when it is admitted, so a prompt never stalls half-way. Only
 decoding asks for more, and when there are none the last sequence in rank gives its blocks up and waits.
+
+A step may be scheduled before the tokens of the one before it are in. Every step that is scheduled must run, in order.
 """
 
 import bisect
@@ -10,7 +12,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from mirada.core.media import Unit
-from mirada.core.step import Chunk, Step, StepResult
+from mirada.core.step import Chunk, ChunkResult, Step, StepResult
 from mirada.scheduler.blocks import BlockPool
 from mirada.scheduler.encoder import EncoderAccounts
 from mirada.scheduler.sequence import Sequence
@@ -47,7 +49,7 @@ class Scheduler:
         bisect.insort(self.waiting, sequence, key=_RANK)
 
     def remove(self, sequence: Sequence) -> None:
-        """Between steps: the sequence has finished, failed or been aborted."""
+        """It has finished, failed or been aborted. Steps run in order, so its blocks are free at once."""
         del self._by_id[sequence.id]
         queue = self.running if sequence.blocks else self.waiting
         del queue[bisect.bisect_left(queue, sequence.rank, key=_RANK)]
@@ -57,31 +59,51 @@ class Scheduler:
         self._grow()
         self._admit()
         step, room = Step(), self.budgets.step_tokens
-        if streams := sum(sequence.is_decoding for sequence in self.running):
-            room = min(room, streams + self.budgets.tokens_beside_streams)
-        ahead: dict[Sequence, list[Unit]] = {}
+        streams: list[Sequence] = []
+        prompts: list[Sequence] = []
+        for sequence in self.running:
+            if sequence.length < sequence.longest:
+                (streams if sequence.is_decoding else prompts).append(sequence)
         # Decoding goes first, so that a long prompt does not pause the streams that came after it.
-        for sequence in sorted(self.running, key=lambda sequence: not sequence.is_decoding):
+        if streams:
+            step.chunks = [self._take(sequence, 1) for sequence in streams]
+            room = min(room - len(streams), self.budgets.tokens_beside_streams)
+        ahead: dict[Sequence, list[Unit]] = {}
+        for sequence in prompts:
             self._skip_cached(sequence)
             ahead[sequence] = self._units_ahead(sequence)
             if room and self.encoder.has(ahead[sequence]):
-                step.chunks.append(self._take(sequence, min(sequence.pending, room)))
+                step.chunks.append(self._take(sequence, room))
                 room -= len(step.chunks[-1].token_ids)
         wanted: dict[bytes, Unit] = {}
-        for unit in (unit for sequence in self.running for unit in ahead[sequence]):  # the encoder goes by rank
+        for unit in (unit for sequence in prompts for unit in ahead[sequence]):  # the encoder goes by rank
             if unit.key not in wanted or not unit.encoded:  # one request may hold an output that another lacks
                 wanted[unit.key] = unit
         step.encode, step.evict = self.encoder.plan(wanted)
-        for sequence in self.running if step.encode else ():
+        for sequence in prompts if step.encode else ():
             for key in {unit.key for unit in ahead[sequence] if not unit.encoded}:
                 step.waiting.setdefault(key, []).append(sequence.id)
         return step
 
-    def update(self, step: Step, result: StepResult) -> list[tuple[Sequence, str]]:
-        """Takes in a step's result. Returns the sequences whose media could not be encoded, with the reasons."""
+    def restrict(self, step: Step) -> None:
+        """Completes the step's draws, once the step before it has been passed to `advance`."""
+        for chunk in step.chunks:
+            if chunk.draw and (sequence := self._by_id.get(chunk.sequence)):
+                sequence.restrict(chunk.draw)
+
+    def advance(self, step: Step, outcomes: list[ChunkResult]) -> None:
+        """Takes in a step's tokens, except those of sequences that were removed meanwhile."""
+        size = self.budgets.block_size
+        for chunk, outcome in zip(step.chunks, outcomes, strict=True):
+            if outcome.token_ids and (sequence := self._by_id.get(chunk.sequence)):
+                sequence.advance(outcome)
+                known = len(sequence.tokens)
+                if known % size == 0 and sequence.computed >= known:  # the awaited token filled a block
+                    self._publish(sequence, known - 1, known)
+
+    def update_encoder(self, result: StepResult) -> list[tuple[Sequence, str]]:
+        """Before the next `schedule`. Returns the sequences whose media could not be encoded, with the reasons."""
         self.encoder.update(result)
-        for chunk, outcome in zip(step.chunks, result.chunks, strict=True):
-            self._by_id[chunk.sequence].advance(outcome)
         failures = []
         for sequence in self.running if result.failed else ():
             reasons = [result.failed[unit.key] for unit in self._units_ahead(sequence) if unit.key in result.failed]
@@ -157,16 +179,21 @@ class Scheduler:
         placements = sequence.prompt.placed_between(sequence.computed, sequence.computed + self.budgets.step_tokens)
         return [placement.unit for placement in placements]
 
-    def _take(self, sequence: Sequence, count: int) -> Chunk:
-        chunk, size = sequence.chunk(count), self.budgets.block_size
-        sequence.computed = chunk.end
+    def _take(self, sequence: Sequence, most: int) -> Chunk:
+        chunk = sequence.take(most)
         # A layer stores the KV of all rows before any row attends, so this very step can already share the blocks.
-        for index in range(chunk.start // size, chunk.end // size if self.budgets.prefix_caching else 0):
-            self.pool.publish(sequence.blocks[index], sequence.block_key(index, size))
+        if (known := min(sequence.computed, len(sequence.tokens))) > chunk.start:
+            self._publish(sequence, chunk.start, known)
         return chunk
 
+    def _publish(self, sequence: Sequence, start: int, end: int) -> None:
+        """The blocks that these tokens fill."""
+        size = self.budgets.block_size
+        for index in range(start // size, end // size if self.budgets.prefix_caching else 0):
+            self.pool.publish(sequence.blocks[index], sequence.block_key(index, size))
+
     def _blocks_for(self, sequence: Sequence) -> int:
-        return math.ceil(len(sequence.tokens) / self.budgets.block_size)
+        return math.ceil(min(sequence.length, sequence.longest - 1) / self.budgets.block_size)
 
     def _release(self, sequence: Sequence) -> None:
         for block in reversed(sequence.blocks):  # the tail is then evicted before the prefix that it needs

@@ -2,13 +2,16 @@
 
 import hashlib
 import random
+import sys
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from mirada.core.prompt import Prompt
+from mirada.core.prompt import Floats, Prompt
 from mirada.core.sampling import SamplingParams
-from mirada.core.step import Chunk, ChunkResult, Draw, Mask
+from mirada.core.step import AWAITED, Chunk, ChunkResult, Draw, Mask
+
+POSITIONS_AHEAD = 256  # worked out at once, since one costs as much as many
 
 
 class Constraint(Protocol):
@@ -37,10 +40,14 @@ class Sequence:
     """Banned until the answer has `min_tokens`."""
     bad_words: tuple[list[int], ...] = ()
     constraint: Constraint | None = None
+    longest: int = sys.maxsize
+    """The most tokens that it may reach. The last of them is never computed."""
 
     tokens: list[int] = field(init=False)
+    awaited: int = 0
+    """Tokens after those, which steps in flight are drawing."""
     computed: int = 0
-    """Tokens whose KV is stored, or will be once the step in flight ends."""
+    """Tokens whose KV is stored, or will be once the steps in flight end."""
     blocks: list[int] = field(default_factory=list)
     cached_tokens: int = 0
     """Prompt tokens that were never computed, thanks to the prefix cache."""
@@ -52,23 +59,24 @@ class Sequence:
         self._seen = set(self.tokens) if self.params.repetition_penalty != 1 else set()
         self._unscored = range(0) if self.params.prompt_logprobs is None else range(1, len(self.tokens))
         self._block_keys: list[bytes] = []
+        self._positions = 0, self.prompt.positions.prompt  # from that token on
 
     @property
     def rank(self) -> tuple[int, int]:
         return self.priority, self.id
 
     @property
-    def pending(self) -> int:
-        return len(self.tokens) - self.computed
+    def length(self) -> int:
+        return len(self.tokens) + self.awaited
 
     @property
     def is_decoding(self) -> bool:
-        return self.computed == len(self.tokens) - 1 >= len(self.prompt.token_ids)
+        return self.computed == len(self.tokens) + self.awaited - 1 >= len(self.prompt.token_ids)
 
     @property
     def skippable(self) -> int:
         """The tokens before the first one whose logits are needed; only those can come from the prefix cache."""
-        return (self._unscored.start if self._unscored else len(self.tokens)) - 1
+        return (self._unscored.start if self._unscored else self.length) - 1
 
     def block_key(self, index: int, size: int) -> bytes:
         """Covers all that the block's KV depends on: tokens, positions and media, in it and before it."""
@@ -81,40 +89,49 @@ class Sequence:
             self._block_keys.append(digest.digest())
         return self._block_keys[index]
 
-    def chunk(self, count: int) -> Chunk:
-        """The next `count` pending tokens."""
-        start, end = self.computed, self.computed + count
-        scored = range(max(self._unscored.start, start + 1), min(self._unscored.stop, end + 1))
+    def take(self, most: int) -> Chunk:
+        """Up to `most` of the next tokens, which count as computed from now on."""
+        start, length = self.computed, self.length
+        end = self.computed = min(start + most, length)
+        token_ids = self.tokens[start:end]
+        if end > len(self.tokens):
+            token_ids.append(AWAITED)
+        draw = None
+        if end == length:
+            draw = Draw(self.params, self.random.random(), self._seen, self._generated)
+            self.awaited += 1
+        scored, scored_ids = range(0), []
+        if self._unscored:
+            scored = range(max(self._unscored.start, start + 1), min(self._unscored.stop, end + 1))
+            scored_ids, self._unscored = self.tokens[scored.start : scored.stop], self._unscored[len(scored) :]
+        placements = self.prompt.placed_between(start, end) if start < len(self.prompt.token_ids) else ()
+        positions, alternatives = self._positions_between(start, end), self.params.prompt_logprobs or 0
         return Chunk(
-            sequence=self.id,
-            start=start,
-            token_ids=self.tokens[start:end],
-            positions=self.prompt.positions.between(start, end),
-            blocks=self.blocks,
-            placements=self.prompt.placed_between(start, end),
-            draw=self._draw() if end == len(self.tokens) else None,
-            scored=scored,
-            scored_ids=self.tokens[scored.start : scored.stop],
-            alternatives=self.params.prompt_logprobs or 0,
+            self.id, start, token_ids, positions, self.blocks, placements, draw, scored, scored_ids, alternatives
         )
 
     def advance(self, result: ChunkResult) -> None:
-        self._unscored = self._unscored[len(result.prompt_logprobs) :]
         self.tokens += result.token_ids
+        self.awaited -= len(result.token_ids)
         for token in result.token_ids:
             self._generated[token] += 1
             self._seen.add(token)
             if self.constraint:
                 self.constraint.advance(token)
 
-    def _draw(self) -> Draw:
+    def restrict(self, draw: Draw) -> None:
+        """Once all tokens before the draw are in."""
         generated = len(self.tokens) - len(self.prompt.token_ids)
-        banned = [
-            word[-1]
-            for word in self.bad_words
-            if len(word) - 1 <= generated and self.tokens[len(self.tokens) - len(word) + 1 :] == word[:-1]
-        ]
+        for word in self.bad_words:
+            if len(word) - 1 <= generated and self.tokens[len(self.tokens) - len(word) + 1 :] == word[:-1]:
+                draw.banned.append(word[-1])
         if generated < self.params.min_tokens:
-            banned += self.end_tokens
-        mask = self.constraint.mask() if self.constraint else None
-        return Draw(self.params, self.random.random(), banned, self._seen, self._generated, mask)
+            draw.banned += self.end_tokens
+        if self.constraint:
+            draw.mask = self.constraint.mask()
+
+    def _positions_between(self, start: int, end: int) -> Floats:
+        first, known = self._positions
+        if start < first or end > first + known.shape[1]:
+            first, known = self._positions = start, self.prompt.positions.between(start, end + POSITIONS_AHEAD)
+        return known[:, start - first : end - first]

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ import torch
 from torch import Tensor
 
 from mirada.ops.interface import Capture, Ops
+
+logger = logging.getLogger(__name__)
 
 
 class QueuedOps(Ops):
@@ -57,23 +60,40 @@ class _Graphs:
         self._device = device
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
         self._first: torch.cuda.CUDAGraph | None = None  # the pool lives only as long as one of its graphs
+        self._failed = False
 
+    @torch.inference_mode()  # always, since all captures update tensors that the first one made
     def __call__(self, step: Callable[[], Any]) -> Callable[[], Any]:
-        # Not `torch.cuda.graph`, which empties the allocator's cache each time, in the middle of serving.
-        graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
-        pool = torch.cuda.graph_pool_handle() if self._first is None else self._first.pool()
+        if self._failed:
+            return step
+        main = torch.cuda.current_stream(self._device)
         self._stream.wait_stream(main)
         with torch.cuda.stream(self._stream):
-            step()  # Triton compiles and cuBLAS sets itself up, which a capture forbids
-            torch.cuda.synchronize(self._device)
-            with _no_collection():
-                graph.capture_begin(pool=pool, capture_error_mode="thread_local")
-                try:
-                    result = step()
-                finally:
-                    graph.capture_end()
-        main.wait_stream(self._stream)
-        self._first = self._first or graph
+            try:
+                step()  # Triton compiles and cuBLAS sets itself up, which a capture forbids
+            finally:
+                self._stream.synchronize()
+            try:
+                return self._record(step)
+            except RuntimeError as error:
+                self._failed, reason = True, str(error.__context__ or error).partition("\n")[0]
+        logger.warning("A CUDA graph could not be captured, so such steps run slowly, op by op: %s", reason)
+        with contextlib.suppress(RuntimeError):
+            torch.zeros(1, device=self._device)  # the next launch may report that error once more
+        return step
+
+    def _record(self, step: Callable[[], Any]) -> Callable[[], Any]:
+        # Not `torch.cuda.graph`, which empties the allocator's cache each time, in the middle of serving.
+        graph = torch.cuda.CUDAGraph()
+        pool = torch.cuda.graph_pool_handle() if self._first is None else self._first.pool()
+        with _no_collection():
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+            try:
+                result = step()
+            finally:
+                graph.capture_end()
+        if self._first is None:
+            self._first = graph
 
         def replay(alive: object = step) -> Any:  # the graph points into the buffers that `step` holds
             graph.replay()

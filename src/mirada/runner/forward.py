@@ -1,0 +1,98 @@
+"""The decoder's pass over a step: replayed where the back end can, else operation by operation."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from mirada.core.media import Encoded
+from mirada.core.step import Chunk
+from mirada.layers.decoder import Decoder
+from mirada.ops.interface import Batch, Cache, Ops
+from mirada.runner.buffers import Inputs
+
+
+def bucket(rows: int) -> int:
+    """1, 2, 4 ... 64, and then also half-way between powers of two, since padding begins to cost."""
+    power = 1 << (rows - 1).bit_length()
+    return power if power <= 64 else math.ceil(rows / (power // 4)) * (power // 4)
+
+
+class Forward:
+    """Its results are valid until its next pass."""
+
+    def __init__(self, ops: Ops, decoder: Decoder, caches: Sequence[Cache], sequences: int, eager: bool) -> None:
+        self._ops, self._decoder, self._caches = ops, decoder, caches
+        self._replayed_rows = 0 if eager else ops.most_captured_rows
+        self._last_tokens = torch.zeros(sequences, dtype=torch.int32, device=ops.device)
+        self._whole: dict[int, Callable[[], Tensor]] = {}  # by rows
+        self._layers: dict[tuple[int, int], tuple[list[Tensor], Callable[[], Tensor]]] = {}  # by rows and parts
+
+    def padded(self, rows: int) -> int:
+        return bucket(rows) if self._is_graph(rows) else rows
+
+    def keep(self, tokens: Tensor) -> None:
+        """The tokens just drawn, for a pass that is launched before the host has them."""
+        if self._ops.steps_ahead:
+            self._last_tokens[: len(tokens)].copy_(tokens)
+
+    def replays_whole(self, chunks: list[Chunk]) -> bool:
+        """Whether `logits` serves: each row is text, and needed for a draw alone."""
+        return self._is_graph(len(chunks)) and all(
+            chunk.draw and len(chunk.token_ids) == 1 and not (chunk.placements or chunk.scored) for chunk in chunks
+        )
+
+    def logits(self, inputs: Inputs) -> Tensor:
+        """[rows, vocabulary] float32, in one replay from the token ids on."""
+        rows = len(inputs.token_ids)
+        if rows not in self._whole:
+            # Not a method, which would make a cycle and keep the device's memory until a collection.
+            decoder, caches, last = self._decoder, self._caches, self._last_tokens
+
+            def step() -> Tensor:
+                x = decoder.embed(_resolved(inputs.token_ids, last))
+                return decoder.logits(decoder(x, caches, inputs.batch)).float()
+
+            self._whole[rows] = self._ops.capture(step)
+        return self._whole[rows]()
+
+    def hidden(self, inputs: Inputs, chunks: list[Chunk], encoded: Mapping[bytes, Encoded]) -> Tensor:
+        """[rows, width]"""
+        token_ids = _resolved(inputs.token_ids, self._last_tokens) if self._ops.steps_ahead else inputs.token_ids
+        parts = self._with_media(self._decoder.embed(token_ids), chunks, encoded)
+        if len(token_ids) <= self._replayed_rows and (len(parts) == 1 or self._ops.captures_any_work):
+            return self._replay(parts, inputs.batch)
+        return self._decoder(parts[0], self._caches, inputs.batch, parts[1:])
+
+    def _is_graph(self, rows: int) -> bool:
+        return self._ops.captures_any_work and rows <= self._replayed_rows
+
+    def _with_media(self, x: Tensor, chunks: list[Chunk], outputs: Mapping[bytes, Encoded]) -> list[Tensor]:
+        """The decoder's input, and what media adds after its first layers: zeros in the rows of text."""
+        parts, row = [x], 0
+        for chunk in chunks:
+            for placement in chunk.placements:
+                first, last = max(placement.start, chunk.start), min(placement.end, chunk.end)
+                to_unit, to_row = placement.offset - placement.start, row - chunk.start
+                encoded = placement.unit.encoded or outputs[placement.unit.key]
+                parts += [torch.zeros_like(x) for _ in encoded.parts[len(parts) :]]
+                for target, part in zip(parts, encoded.parts, strict=False):
+                    values = torch.as_tensor(part[first + to_unit : last + to_unit])
+                    self._ops.upload(values, into=target[first + to_row : last + to_row])
+            row += len(chunk.token_ids)
+        return parts
+
+    def _replay(self, parts: list[Tensor], batch: Batch) -> Tensor:
+        key = parts[0].shape[0], len(parts)
+        if key not in self._layers:
+            decoder, caches, (x, *additions) = self._decoder, self._caches, [part.clone() for part in parts]
+            self._layers[key] = [x, *additions], self._ops.capture(lambda: decoder(x, caches, batch, additions))
+        buffers, replay = self._layers[key]
+        for buffer, part in zip(buffers, parts, strict=True):
+            buffer.copy_(part)  # after the capture, which may have run the layers on them
+        return replay()
+
+
+def _resolved(token_ids: Tensor, last_tokens: Tensor) -> Tensor:
+    return torch.where(token_ids < 0, last_tokens.index_select(0, (~token_ids).clamp(min=0)), token_ids)
