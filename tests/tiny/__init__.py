@@ -6,22 +6,33 @@ an engine that drops one of them would still match. Sizes are unequal, so that a
 
 from pathlib import Path
 
-from tests.tiny import llama, qwen, smolvlm
+from tests.tiny import awq, llama, qwen, smolvlm
 from tests.tiny.fp8 import dequantised, quantise
 from tests.tiny.shared import Recipe, edit_json, edit_weights, randomise
 
-__all__ = ["RECIPES", "Recipe", "build", "dequantised", "edit_json", "edit_weights"]
+__all__ = ["RECIPES", "Recipe", "awq", "build", "dequantised", "edit_json", "edit_weights"]
 
 RECIPES: dict[str, Recipe] = {**llama.RECIPES, **smolvlm.RECIPES, **qwen.RECIPES}
 
 
 def build(
-    name, folder, *, seed=0, dtype=None, shard_size="1GB", old_config=False, edit=None, fp8=None, **options
+    name,
+    folder,
+    *,
+    seed=0,
+    dtype=None,
+    shard_size="1GB",
+    old_config=False,
+    edit=None,
+    fp8=None,
+    awq_group=None,
+    **options,
 ) -> Path:
     """Writes a model with its tokenizer and processor. `options` go to the recipe, and most on to the config.
 
     `old_config` gives the spelling of transformers 4, which most published checkpoints still have. `edit`
-    changes the dict of stored tensors in place. `fp8` is the rows and columns of a block that shares one scale.
+    changes the dict of stored tensors in place. `fp8` is the rows and columns of a block that shares one scale, and
+    `awq_group` the inputs that do.
     """
     recipe, folder = RECIPES[name], Path(folder)
     model, processor = recipe.make(**options)
@@ -34,4 +45,6 @@ def build(
         edit_weights(folder, edit)
     if fp8:
         quantise(folder, fp8)
+    if awq_group:
+        awq.quantise(folder, awq_group)
     return folder

@@ -5,6 +5,7 @@ import hashlib
 import torch
 from torch import Tensor
 
+from mirada.checkpoint.codes import FourBit, Fp8
 from mirada.checkpoint.weights import Weights
 
 
@@ -33,6 +34,18 @@ class Fingerprinted(_View):
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         tensor = self._weights.read(name, shape)
-        self.digest.update(repr((name, shape, str(tensor.dtype))).encode())
-        self.digest.update(tensor.contiguous().view(torch.uint8).numpy().data)
+        self._hash(name, shape, tensor)
         return tensor
+
+    def read_matrix(self, name: str, shape: tuple[int, ...]) -> Tensor | Fp8 | FourBit:
+        matrix = self._weights.read_matrix(name, shape)
+        if isinstance(matrix, Fp8):
+            self._hash(name, shape, matrix.codes, matrix.scales)
+        else:
+            self._hash(name, shape, matrix.values if isinstance(matrix, FourBit) else matrix)
+        return matrix
+
+    def _hash(self, name: str, shape: tuple[int, ...], *tensors: Tensor) -> None:
+        for tensor in tensors:
+            self.digest.update(repr((name, shape, str(tensor.dtype))).encode())
+            self.digest.update(tensor.contiguous().view(torch.uint8).numpy().data)

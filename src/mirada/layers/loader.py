@@ -7,8 +7,9 @@ from typing import Self
 
 from torch import Tensor
 
+from mirada.checkpoint.codes import FourBit, Fp8
 from mirada.checkpoint.weights import Weights
-from mirada.ops.interface import Ops, Projection
+from mirada.ops.interface import Grid, Ops, Projection, Role
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,10 @@ class Loader:
     prefix: str = ""
     decoder: "Loader | None" = None
     """The loader for the decoder's tensors, where the encoder's are treated differently."""
+    role: Role | None = None
+
+    def with_role(self, role: Role | None) -> Self:
+        return dataclasses.replace(self, role=role)
 
     def for_decoder(self) -> "Loader":
         return dataclasses.replace(self.decoder or self, prefix=self.prefix)
@@ -37,7 +42,7 @@ class Loader:
     def tensor(self, name: str, *shape: int) -> Tensor:
         return self.weights.read(self.prefix + name, shape)
 
-    def stack(self, name: str, *shape: int) -> Iterator[Tensor]:
+    def stack(self, name: str, *shape: int) -> Iterator[Tensor | Fp8]:
         """The matrices of a [count, rows, columns] tensor, one at a time."""
         return self.weights.read_stack(self.prefix + name, shape)
 
@@ -46,5 +51,9 @@ class Loader:
 
     def projection(self, name: str, outputs: int, *inputs: int, bias: bool) -> Projection:
         """A convolution over whole patches is a projection too, of its flattened `inputs`."""
-        weight = self.tensor(f"{name}.weight", outputs, *inputs).flatten(1)
-        return Projection(weight, self.tensor(f"{name}.bias", outputs) if bias else None)
+        weight, grid = self.weights.read_matrix(f"{self.prefix}{name}.weight", (outputs, *inputs)), None
+        if isinstance(weight, FourBit):
+            weight, grid = weight.values, Grid(weight.steps, weight.floors, weight.group)
+        elif isinstance(weight, Tensor):
+            weight = weight.flatten(1)
+        return Projection(weight, self.tensor(f"{name}.bias", outputs) if bias else None, grid, role=self.role)

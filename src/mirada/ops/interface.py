@@ -3,14 +3,18 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NewType
+from typing import Any, Literal, NamedTuple, NewType
 
 import torch
 from torch import Tensor
 
+from mirada.checkpoint.codes import Fp8
 from mirada.core.cache import CacheKind
 from mirada.ops.activation import Activation
+from mirada.ops.memory import CardMemory
 
+Role = Literal["tower", "decoder", "vocabulary"]
+"""Where a matrix stands, which says how much precision it can spare. One without a role spares none."""
 Matrix = NewType("Matrix", object)
 """A packed weight. Only the back end that made it can read it."""
 Experts = NewType("Experts", object)
@@ -51,10 +55,16 @@ class Grid(NamedTuple):
 class Projection:
     """A linear map as a checkpoint stores it."""
 
-    weight: Tensor
-    """[outputs, inputs]"""
+    stored: Tensor | Fp8
+    """[outputs, inputs]. A back end that multiplies in FP8 reads this, and nothing is dequantised."""
     bias: Tensor | None = None
     grid: Grid | None = None
+    role: Role | None = None
+
+    @property
+    def weight(self) -> Tensor:
+        """[outputs, inputs], in a floating-point type of 16 bits or more."""
+        return self.stored.values if isinstance(self.stored, Fp8) else self.stored
 
 
 class NormWeights(NamedTuple):
@@ -74,6 +84,18 @@ class Routing(NamedTuple):
     """[rows, experts per row] int32"""
     weights: Tensor
     """[rows, experts per row] float32"""
+
+
+class Compilation(ABC):
+    """One that goes on beside the steps."""
+
+    @abstractmethod
+    def poll(self, idle: bool) -> Callable[..., Tensor] | None:
+        """Between steps, on their thread. Gives the compiled function once, or never if compiling fails."""
+
+    @abstractmethod
+    def cancel(self) -> None:
+        """From any thread."""
 
 
 class Ops(ABC):
@@ -105,6 +127,11 @@ class Ops(ABC):
 
     @abstractmethod
     def cache_bytes_per_token(self, kind: CacheKind) -> int: ...
+
+    @property
+    def memory(self) -> CardMemory | None:
+        """None where the device has only the main memory."""
+        return CardMemory(self.device) if self.device.type == "cuda" else None
 
     def claim_thread(self) -> None:  # noqa: B027
         """Called once, on the thread that will run the steps."""
@@ -177,6 +204,14 @@ class Ops(ABC):
         """Adds x W + b to `add_to` in place, and returns the norm of the sum."""
         return self.norm(self.linear(x, matrix, add_to=add_to), *norm)
 
+    def rotary_attention(self, qkv: Sequence[Tensor], table: Tensor | None, starts: Tensor, scale: float) -> Tensor:
+        """`attention`, with queries and keys turned first if there is a `table`. It may overwrite `qkv`."""
+        queries, keys, values = qkv
+        if table is not None:
+            self.rotate(queries, table)
+            self.rotate(keys, table)
+        return self.attention(queries, keys, values, starts, scale)
+
     def prepare_attention(
         self, qkv: Sequence[Tensor], norms: Sequence[NormWeights], table: Tensor, cache: Cache, batch: Batch
     ) -> Tensor:
@@ -196,7 +231,7 @@ class Ops(ABC):
     """Steps of up to this many rows are worth capturing."""
     captures_any_work = False
     """Whether a captured step may also hold torch calls, and rows of padding: those past the last of `Batch.starts`,
-    with slot -1. Such a step is run once while it is captured, so it must leave its inputs as they are."""
+    with slot -1. Such a step is run once while it is captured, so inputs that it changes must be filled after that."""
 
     def capture(self, step: Callable[[], Any]) -> Callable[[], Any]:
         """A faster way to call `step`, which must compute with these operations alone, from buffers that stay.
@@ -211,6 +246,15 @@ class Ops(ABC):
         A step returns a tensor or a sequence of them.
         """
         return self.capture
+
+    compiles = False
+
+    def compile(self, function: Callable[..., Tensor], example: Sequence[Any]) -> Compilation:
+        """With `compiles`: starts on `function(ops, *example)`, for any length of the tensors' first axes.
+
+        The compiled function takes the arguments after `ops`.
+        """
+        raise NotImplementedError
 
     # ---- Working beside the device
 

@@ -5,9 +5,9 @@ import json
 
 import torch
 
-from mirada.checkpoint.quantization import fp8_block
+from mirada.checkpoint.quantization import scheme_of
 from mirada.checkpoint.views import Fingerprinted, Skipped
-from mirada.checkpoint.weights import RandomWeights, StoredWeights
+from mirada.checkpoint.weights import RandomWeights, StoredWeights, Weights
 from mirada.core.errors import SettingError
 from mirada.core.settings import Settings
 from mirada.layers.loader import Loader
@@ -20,9 +20,14 @@ from mirada.prompt.frontend import Frontend
 def load_model(front: Frontend, settings: Settings, ops: Ops) -> tuple[Model, bytes]:
     """The model and, if there is a disk cache, a digest of all that its encoder's output depends on."""
     checkpoint, limits = front.checkpoint, settings.limit_mm_per_prompt or {}
-    block, dummy = fp8_block(checkpoint, settings.quantization), settings.load_format == "dummy"
-    weights = RandomWeights(settings.seed) if dummy else StoredWeights.open(checkpoint.weight_files(), block)
-    decoder, fingerprinted = Loader(ops, weights), Fingerprinted(weights)
+    scheme = scheme_of(checkpoint, settings.quantization)
+    weights: Weights
+    if settings.load_format == "dummy":  # published checkpoints quantise only the decoder
+        weights, decoder = RandomWeights(settings.seed), Loader(ops, RandomWeights(settings.seed, scheme))
+    else:
+        weights = StoredWeights.open(checkpoint.weight_files(), scheme)
+        decoder = Loader(ops, weights)
+    fingerprinted = Fingerprinted(weights)
     if all(limits.get(modality) == 0 for modality in front.layout.placeholders):
         loader = Loader(ReferenceOps(torch.device("meta"), ops.dtype), Skipped(weights), decoder=decoder)
     else:

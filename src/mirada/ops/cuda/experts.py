@@ -1,0 +1,117 @@
+"""A mixture of experts in four launches: group the rows, gate and up, down, and the weighted sum."""
+
+import operator
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mirada.ops.activation import Activation
+from mirada.ops.cuda.activations import activate
+from mirada.ops.cuda.matrices import Storage
+from mirada.ops.cuda.routing import grouped, route
+from mirada.ops.cuda.tiles import EXACT_TILE, Tile, operand, sum_parts, tile_product
+from mirada.ops.interface import Expert, Routing
+
+__all__ = ["experts", "pack_experts", "route"]
+
+# For few, some and many rows of an average expert.
+_PLAIN = (Tile(16, 64, 128, 4, 4), Tile(64, 128, 64, 4, 4), Tile(128, 128, 64, 8, 3))
+_FP8 = (Tile(16, 64, 128, 4, 4), Tile(64, 128, 128, 4, 3), Tile(64, 128, 128, 4, 3))
+_WIDENED = (Tile(16, 64, 128, 4, 4), Tile(64, 128, 64, 4, 3), Tile(64, 128, 64, 4, 3))
+_TILES = {torch.float8_e4m3fn: _FP8, torch.uint8: _WIDENED}
+
+
+class Stacks(NamedTuple):
+    gate_up: Storage
+    down: Storage
+
+
+def pack_experts(
+    experts: Iterable[Expert], dtype: torch.dtype, device: torch.device, alternating: bool = True
+) -> Stacks:
+    """Rows of gate and up alternate, so that a tile holds each beside its partner. If not, all of up come first."""
+    if not (count := operator.length_hint(experts)):
+        count = len(experts := list(experts))
+    for index, (gate, up, down) in enumerate(experts):
+        if any(part.bias is not None for part in (gate, up, down)):
+            raise ValueError("experts with biases are not supported on a GPU")
+        if index == 0:
+            stacks = Stacks(
+                Storage.empty([gate, up], dtype, device, count), Storage.empty([down], dtype, device, count)
+            )
+        hidden = stacks.down.weight.shape[2]
+        stacks.gate_up.at(index).fill(slice(0, None, 2) if alternating else slice(hidden, None), gate)
+        stacks.gate_up.at(index).fill(slice(1, None, 2) if alternating else slice(hidden), up)
+        stacks.down.at(index).fill(slice(None), down)
+    return stacks
+
+
+@triton.jit
+def _product(
+    x, x_scales, weight, scales, out, order, tiles, outputs, inputs, width, scales_stride,
+    PER_ROW: tl.constexpr, GATE: tl.constexpr,
+    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    """Row p of `out` is row p // PER_ROW of x times the weight of pair p's expert. GATE is an activation, or None."""
+    across = tl.cdiv(outputs, OUTPUTS)
+    tile, part = tiles + 3 * (tl.program_id(0) // across), tl.program_id(0) % across
+    expert, first, end = tl.load(tile).to(tl.int64), tl.load(tile + 1), tl.load(tile + 2)
+    if first < end:
+        inside = first + tl.arange(0, ROWS) < end
+        pairs = tl.load(order + first + tl.arange(0, ROWS), inside, other=0)
+        rows = (pairs // PER_ROW).to(tl.int64)
+        columns = part * OUTPUTS + tl.arange(0, OUTPUTS)
+        own_weight = weight + expert * outputs * inputs
+        steps = tl.cdiv(inputs, INPUTS)
+        if scales is None:
+            y = tile_product(
+                x, None, rows, inside, own_weight, None, columns, outputs, inputs, 0, steps, INPUTS, STAGES
+            )
+        else:
+            own_scales = scales + expert * scales_stride
+            y = tile_product(
+                x, x_scales, rows, inside, own_weight, own_scales, columns, outputs, inputs, 0, steps, INPUTS, STAGES
+            )
+        if GATE is None:
+            _store(out, y, pairs, inside, columns, width)
+        else:
+            gate, up = tl.split(tl.reshape(y, (ROWS, OUTPUTS // 2, 2)))
+            halves = part * (OUTPUTS // 2) + tl.arange(0, OUTPUTS // 2)
+            _store(out, activate(gate, GATE) * up, pairs, inside, halves, width)
+
+
+@triton.jit
+def _store(out, y, rows, row_inside, columns, width):
+    target = out + rows.to(tl.int64)[:, None] * width + columns[None, :]
+    tl.store(target, y.to(out.dtype.element_ty), row_inside[:, None] & (columns < width)[None, :])
+
+
+def experts(x: Tensor, experts: Stacks, activation: Activation, routing: Routing, add_to: Tensor) -> Tensor:
+    (rows, per_row), (count, width, hidden) = routing.chosen.shape, experts.down.weight.shape
+    if not rows:
+        return add_to
+    pairs = rows * per_row
+    size = (pairs > 16 * count) + (pairs > 96 * count)
+    tile = EXACT_TILE if x.dtype == torch.float32 else _TILES.get(experts.down.weight.dtype, _PLAIN)[size]
+    groups = grouped(routing.chosen, count, tile.rows)
+    inner, parts = x.new_empty((pairs, hidden)), x.new_empty((rows, per_row, width))
+    _multiply(x, experts.gate_up, inner, groups, per_row, activation, tile)
+    _multiply(inner, experts.down, parts, groups, 1, None, tile)
+    sum_parts(parts, routing.weights.contiguous(), None, add_to, add=True)
+    return add_to
+
+
+def _multiply(
+    x: Tensor, stack: Storage, out: Tensor, groups: tuple[Tensor, Tensor], per_row: int, gate: str | None, tile: Tile
+) -> None:
+    (weight, scales), (order, tiles) = stack, groups
+    _, outputs, inputs = weight.shape
+    _product[(tiles.shape[0] * -(-outputs // tile.outputs),)](
+        *operand(x, weight), weight, scales, out, order, tiles, outputs, inputs, out.shape[-1],
+        0 if scales is None else scales.stride(0), per_row, gate, tile.rows, tile.outputs, tile.inputs, tile.stages,
+        num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
