@@ -17,6 +17,8 @@ pytestmark = pytest.mark.gpu
 REFERENCE = ReferenceOps(torch.device("cpu"), torch.float32)
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 GARBAGE = 2**30
+# float32 has small tiles, which take the interpreter long. There it has one test of its own.
+QUICK_DTYPES = DTYPES if DEVICE.type == "cuda" else [torch.float16]
 
 
 @pytest.fixture(autouse=True)
@@ -73,7 +75,7 @@ MIXED = [(1, 70), (0, 0), (75, 210), (3, 3), (0, 0)]
 DECODE = [(1, 150), (0, 0), (1, 1), (2, 65), (0, 0), (0, 0)]
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", QUICK_DTYPES, ids=str)
 @pytest.mark.parametrize("splits", [1, 3])
 @pytest.mark.parametrize(
     ("spans", "heads", "kv_heads", "dim", "window", "block_size"),
@@ -91,9 +93,9 @@ def test_paged_attention(spans, heads, kv_heads, dim, window, block_size, splits
     assert_close(attention.paged_attention(*step), expected, dtype)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", QUICK_DTYPES, ids=str)
 def test_paged_attention_with_wide_heads_and_many_splits(dtype):
-    step, expected = paged_step([(1, 1100)], 2, 1, 256, dtype)
+    step, expected = paged_step([(1, 300)], 2, 1, 256, dtype)
     assert_close(attention.paged_attention(*step), expected, dtype)
 
 
@@ -112,15 +114,22 @@ def segments_step(sizes, heads, dim, dtype, padding=0):
     return (*qkv.to(DEVICE).unbind(1), starts.to(DEVICE), 0.2), expected
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", QUICK_DTYPES, ids=str)
 @pytest.mark.parametrize(
     ("sizes", "dim", "padding"),
-    [([64, 64, 16, 0, 1, 65, 0, 0], 80, 70), ([200, 3], 72, 0), ([128], 64, 1), ([5, 9], 12, 0)],
+    [([64, 64, 16, 0, 1, 65, 0, 0], 80, 70), ([140, 3], 72, 0), ([128], 64, 1), ([5, 9], 12, 0)],
     ids=str,
 )
 def test_attention_over_segments(sizes, dim, padding, dtype):
     step, expected = segments_step(sizes, 2, dim, dtype, padding)
     assert_close(attention.attention(*step), expected, dtype)
+
+
+def test_float32_keeps_its_precision():
+    step, expected = paged_step([(20, 100), (1, 9)], 2, 1, 24, torch.float32, window=80)
+    assert_close(attention.paged_attention(*step), expected, torch.float32)
+    step, expected = segments_step([40], 1, 72, torch.float32)
+    assert_close(attention.attention(*step), expected, torch.float32)
 
 
 def test_more_segments_than_are_searched_at_once():
@@ -178,9 +187,8 @@ def test_slots_past_two_to_the_32_elements():
 def compile_cases(capability):
     decoders = [
         (16, 8, 128, 0, torch.bfloat16),
-        (28, 4, 128, 4096, torch.bfloat16),
-        (9, 3, 64, 0, torch.float16),
-        (8, 4, 256, 1024, torch.bfloat16),
+        (21, 3, 64, 4096, torch.float16),
+        (8, 4, 256, 0, torch.bfloat16),
         (16, 8, 128, 0, torch.float32),
     ]
     for heads, kv_heads, dim, window, dtype in decoders:

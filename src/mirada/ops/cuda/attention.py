@@ -128,8 +128,11 @@ def _tiling(dim: int, itemsize: int, group: int, wanted: int, paged: bool) -> _T
     rest = max(16, _power_of_two(dim - main)) if dim > main else 0  # tl.dot takes no fewer than 16
     if rest == main:
         main, rest = 2 * main, 0
-    wide = main + rest > 128
+    width, least = main + rest, _power_of_two(group)
     if itemsize == 4:  # no tensor cores: the operands of a product are in registers
-        return _Tiling(main, rest, max(min(wanted, 32), _power_of_two(group)), 16 if wide else 32, 8, 1)
-    queries = max(min(wanted, 64 if wide else 128), _power_of_two(group))
-    return _Tiling(main, rest, queries, 32 if wide else 64, 8 if queries > 64 else 4, 3)
+        return _Tiling(main, rest, max(min(wanted, 32), least), 16 if width >= 128 else 32, 8, 1)
+    if width > 128:
+        return _Tiling(main, rest, max(min(wanted, 64), least), 32, 4, 3)
+    queries = max(wanted, least)
+    # Looking up blocks takes half of the stages. Thin tiles do without more, so that four share a multiprocessor.
+    return _Tiling(main, rest, queries, 64, 8 if queries > 64 else 4, 5 if paged and queries > 64 else 3)

@@ -54,8 +54,9 @@ def _accumulate(
     BLOCK: tl.constexpr, WINDOW: tl.constexpr, STEP: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
     """Adds tokens `begin` to `end` to the softmax. Unless MASKED, they are whole steps that every query sees."""
-    for base in range(begin, end, STEP):
-        tokens = base + tl.arange(0, STEP)
+    # From 0: with a computed start, Triton 3.8 loses the loads' alignment, and neither widens nor pipelines them.
+    for step in range(tl.cdiv(end - begin, STEP)):
+        tokens = begin + step * STEP + tl.arange(0, STEP)
         live = tokens < end
         if BLOCK > 0:
             block = tl.load(blocks + tokens // BLOCK * block_stride, mask=live, other=0)
