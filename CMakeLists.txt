@@ -20,7 +20,7 @@ function(add_kernels isa)
   set(name _kernels_${isa})
   nanobind_add_module(${name} NOMINSIZE ${SOURCES})
   target_compile_features(${name} PRIVATE cxx_std_17)
-  target_compile_definitions(${name} PRIVATE MIRADA_ISA=${isa} MIRADA_MODULE_NAME=${name})
+  target_compile_definitions(${name} PRIVATE MIRADA_ISA=${isa} MIRADA_ISA_HEADER="isa/${isa}.h" MIRADA_MODULE_NAME=${name})
   # Only the fused multiply-adds that the source spells out: results must not depend on inlining.
   target_compile_options(${name} PRIVATE -Wall -ffp-contract=off -fno-math-errno ${ARGN})
   # This pass makes GCC keep a second copy of a tile's sums, which then no longer fit the registers.
@@ -31,5 +31,8 @@ endfunction()
 
 add_kernels(generic)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|amd64|AMD64")
-  add_kernels(avx2 -mavx2 -mfma -mf16c)
+  add_kernels(avx2 -mavx2 -mfma)
+  add_kernels(avx512 -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_kernels(neon -march=armv8.2-a+dotprod)
 endif()

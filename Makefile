@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 # The folder is listed too, so that deleting a file rebuilds the kernels.
-SOURCES := pyproject.toml CMakeLists.txt csrc $(wildcard csrc/*)
+SOURCES := pyproject.toml CMakeLists.txt csrc $(wildcard csrc/* csrc/isa/*)
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint $(VENV)/pins.txt --editable
 
 .PHONY: demo test long lint

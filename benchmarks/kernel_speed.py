@@ -9,8 +9,9 @@ import torch
 from mirada.core.cache import FullCache
 from mirada.core.machine import usable_cores
 from mirada.ops.cpu import CpuOps, instruction_sets
-from mirada.ops.interface import Batch, Projection
+from mirada.ops.interface import Batch, Projection, Role
 
+BITS = {"float32": 32, "int16": 16, "int8": 8, "int4": 5}  # for each weight, with its share of the steps
 STREAMED_BYTES = 256 << 20  # more than any cache holds, so that few-row products read from memory
 
 
@@ -23,8 +24,8 @@ def best_time(ops: CpuOps, work: Callable[[], object]) -> float:
     return min(times)
 
 
-def time_linear(ops: CpuOps, outputs: int, inputs: int, word_bytes: int) -> None:
-    weight, size = Projection(torch.randn(outputs, inputs)), outputs * inputs * word_bytes
+def time_linear(ops: CpuOps, outputs: int, inputs: int, bits: int, role: Role) -> None:
+    weight, size = Projection(torch.randn(outputs, inputs), role=role), outputs * inputs * bits // 8
     matrices = [ops.pack([weight]) for _ in range(1 + STREAMED_BYTES // size)]
     cells = []
     for rows in (1, 8, 16, 256, 1024):
@@ -36,7 +37,7 @@ def time_linear(ops: CpuOps, outputs: int, inputs: int, word_bytes: int) -> None
             else f"{2 * rows * outputs * inputs / seconds / 1e9:.0f} GOP/s"
         )
         cells.append(f"{rows}: {rate}")
-    print(f"linear {outputs}x{inputs}, by rows  " + "  ".join(cells))
+    print(f"{role} {outputs}x{inputs}, by rows  " + "  ".join(cells))
 
 
 def time_attention(ops: CpuOps, rows: int, heads: int, dim: int) -> None:
@@ -64,13 +65,15 @@ def time_paged_attention(ops: CpuOps, rows: int, length: int, heads: int, kind: 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--float32", action="store_true")
-    integer = not parser.parse_args().float32
+    parser.add_argument("--precision", choices=BITS, default="int16")
+    precision = parser.parse_args().precision
     torch.set_num_threads(1)
-    ops = CpuOps(instruction_sets()[0], usable_cores(), integer)
+    ops = CpuOps(instruction_sets()[0], usable_cores(), precision)
     print(ops.description)
-    for outputs, inputs in [(576, 576), (576, 1536), (3072, 768), (768, 3072), (2048, 6144)]:
-        time_linear(ops, outputs, inputs, 2 if integer else 4)
+    for outputs, inputs in [(576, 576), (576, 1536), (2048, 6144)]:
+        time_linear(ops, outputs, inputs, BITS[precision], "decoder")
+    for outputs, inputs in [(3072, 768), (768, 3072)]:
+        time_linear(ops, outputs, inputs, max(8, BITS[precision]), "tower")
     time_attention(ops, 1024, 12, 64)
     time_attention(ops, 3520, 16, 64)
     for rows, length in [(1, 256), (1, 8000), (256, 1024)]:

@@ -31,6 +31,7 @@ def main() -> None:
     parser.add_argument("images", nargs="+", type=Path, metavar="IMAGE")
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--dtype", default="auto")
+    parser.add_argument("--quantization", nargs="+", default=["none"], help="any of none, int8 and int4")
     parser.add_argument("--question", default="Describe this picture in detail.")
     parser.add_argument("--max-tokens", type=int, default=64)
     parser.add_argument("--no-splitting", action="store_true", help="one tile for each picture")
@@ -38,17 +39,19 @@ def main() -> None:
     pictures = [Image.open(path).convert("RGB") for path in arguments.images]
     options = {"do_image_splitting": False} if arguments.no_splitting else {}
     params = SamplingParams(temperature=0, max_tokens=arguments.max_tokens)
-    with LLM(arguments.model, dtype=arguments.dtype) as llm:
-        answers = [answer(llm, ask(p, arguments.question, **options), params, score_prompt=False) for p in pictures]
-    checkpoint, scores = Checkpoint(arguments.model), []
+    checkpoint = Checkpoint(arguments.model)
     processor, reference = Processor(checkpoint), Reference(checkpoint)
-    for path, given in zip(arguments.images, answers, strict=True):
-        comparison = compare(given, processor, reference)
-        if comparison.faults:
-            sys.exit(f"{path}: {comparison.faults}")
-        scores.append(comparison.scores)
-        report(path.name, scores[-1:])
-    report("all", scores)
+    for name in arguments.quantization:
+        with LLM(arguments.model, dtype=arguments.dtype, quantization=None if name == "none" else name) as llm:
+            answers = [answer(llm, ask(p, arguments.question, **options), params, score_prompt=False) for p in pictures]
+        scores = []
+        for path, given in zip(arguments.images, answers, strict=True):
+            comparison = compare(given, processor, reference)
+            if comparison.faults:
+                sys.exit(f"{path}: {comparison.faults}")
+            scores.append(comparison.scores)
+            report(path.name, scores[-1:])
+        report(f"all, quantization {name}", scores)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,10 @@
 
 #include "kernels.h"
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace nb = nanobind;
 
 namespace MIRADA_ISA {
@@ -54,37 +58,38 @@ Heads heads_of(const Array<float, 3>& array) {
 bool alike(const Heads& a, const Heads& b) { return a.rows == b.rows && a.heads == b.heads && a.dim == b.dim; }
 
 Cache cache_of(const AnyDense& array, int64_t dim) {
-  require(array.ndim() == 5 && size(array, 0) > 0 &&
-              has_shape(array, {size(array, 0), size(array, 1), 2, round_up(dim, kPanel), kPanel}),
-          "a cache is [heads, pages, 2, head size rounded up to 16, 16]");
-  require(array.dtype() == kHalf || array.dtype() == nb::dtype<float>(), "a cache is float16 or float32");
-  return {array.data(), size(array, 1), size(array, 0), dim, array.dtype() == kHalf};
+  require(dim <= kMostDim, "a head has at most 1024 channels");
+  const bool integer = array.dtype() == nb::dtype<int32_t>();
+  require(integer || array.dtype() == nb::dtype<float>(), "a cache is int32 or float32");
+  require(array.ndim() == 4 && size(array, 0) > 0 &&
+              has_shape(array, {size(array, 0), size(array, 1), Cache::lines(dim, integer), kPanel}),
+          "a cache is [heads, pages, cache_lines(head size), 16]");
+  return {array.data(), size(array, 1), size(array, 0), dim, integer};
 }
 
 // A matrix with the arrays that it points into.
 struct OwnedMatrix {
-  AnyDense words;
-  Dense<float, 2> scales, bias;
+  Dense<int32_t, 4> words;
+  Dense<float, 3> scales, bias;
   Matrix view;
 
-  OwnedMatrix(AnyDense words, Dense<float, 2> scales, Dense<float, 2> bias, int64_t outputs, int64_t inputs)
-      : words(words), scales(scales), bias(bias), view{words.data(),
-                                                       scales.data(),
-                                                       bias.data(),
-                                                       size(scales, 0),
-                                                       outputs,
-                                                       inputs,
-                                                       words.dtype() == nb::dtype<int32_t>()} {
-    require(outputs > 0 && inputs > 0 && (view.parts == 1 || view.parts == 2),
+  OwnedMatrix(Dense<int32_t, 4> words, Dense<float, 3> scales, Dense<float, 3> bias, Packing packing, int64_t outputs)
+      : words(words), scales(scales), bias(bias), view{packing,     words.data(),   scales.data(),
+                                                       bias.data(), size(words, 1), outputs} {
+    require(outputs > 0 && outputs <= INT32_MAX && (view.parts == 1 || view.parts == 2),
             "Matrix: sizes must be positive, in one or two parts");
-    require(view.integer || words.dtype() == nb::dtype<float>(), "Matrix: words are int32 or float32");
-    require(has_shape(words, {view.parts, view.panels(), view.depth(), kPanel}),
-            "Matrix: words are [parts, panels, depth, 16]");
-    require(has_shape(scales, {view.parts, view.panels() * kPanel}) &&
-                has_shape(bias, {view.parts, view.panels() * kPanel}),
-            "Matrix: scales and bias are [parts, panels * 16]");
+    require(has_shape(words, {view.panels(), view.parts, view.lines, kPanel}),
+            "Matrix: words are [panels, parts, lines, 16]");
+    require(
+        has_shape(scales, {view.panels(), view.parts, kPanel}) && has_shape(bias, {view.panels(), view.parts, kPanel}),
+        "Matrix: scales and bias are [panels, parts, 16]");
   }
 };
+
+bool alike(const Matrix& a, const Matrix& b) {
+  return a.inputs == b.inputs && a.outputs == b.outputs && a.format == b.format && a.rotated == b.rotated &&
+         a.group == b.group;
+}
 
 struct OwnedExperts {
   std::vector<OwnedMatrix> owners;
@@ -92,12 +97,10 @@ struct OwnedExperts {
 
   OwnedExperts(const std::vector<OwnedMatrix>& ups, const std::vector<OwnedMatrix>& downs) : owners(ups) {
     require(!ups.empty() && ups.size() == downs.size(), "Experts: each expert needs both matrices");
-    const Matrix& first = ups[0].view;
     for (size_t i = 0; i < ups.size(); ++i) {
       owners.push_back(downs[i]);
       const Matrix &a = up.emplace_back(ups[i].view), &b = down.emplace_back(downs[i].view);
-      require(a.inputs == first.inputs && a.outputs == first.outputs && a.integer == first.integer &&
-                  b.inputs == a.outputs && b.outputs == a.inputs && b.integer == a.integer,
+      require(alike(a, up[0]) && alike(b, down[0]) && b.inputs == a.outputs && b.outputs == a.inputs,
               "Experts: all must have the same sizes and arithmetic");
     }
   }
@@ -122,16 +125,27 @@ class Kernels {
   }
 
   // NumPy has no bfloat16, so int16 stands for its bits.
-  void pack(nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu, nb::c_contig> source, const OwnedMatrix& matrix,
-            int64_t part, int64_t first) {
+  void pack(nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu, nb::c_contig> source,
+            std::optional<Array<const float, 2>> steps, std::optional<Array<const float, 2>> floors,
+            const OwnedMatrix& matrix, int64_t part, int64_t first) {
     const int64_t count = size(source, 0), width = size(source, 1);
     require(width == matrix.view.inputs && part >= 0 && part < matrix.view.parts && first >= 0 &&
                 first <= matrix.view.outputs - count,
             "pack: the source does not fit the matrix");
+    std::optional<Grid> grid;
+    if (steps || floors) {
+      require(matrix.view.format == Format::int4 && !matrix.view.rotated && steps && floors,
+              "pack: a grid is steps and floors, for int4 without rotation");
+      const int64_t groups = ceil_div(width, matrix.view.group);
+      require(has_shape(*steps, {count, groups}) && has_shape(*floors, {count, groups}),
+              "pack: a grid is [outputs, groups]");
+      grid = {rows_of(*steps), rows_of(*floors)};
+    }
     auto from = [&](auto element) {
       using T = const decltype(element);
       execute([&](Pool& pool) {
-        MIRADA_ISA::pack(pool, Rows<T>{static_cast<T*>(source.data()), count, width, width}, matrix.view, part, first);
+        MIRADA_ISA::pack(pool, Rows<T>{static_cast<T*>(source.data()), count, width, width}, grid ? &*grid : nullptr,
+                         matrix.view, part, first);
       });
     };
     if (source.dtype() == kHalf) return from(Half{});
@@ -142,6 +156,7 @@ class Kernels {
 
   void embed(const OwnedMatrix& table, Ints ids, Array<float, 2> out) {
     require(has_shape(out, {size(ids, 0), table.view.inputs}), "embed: out is [ids, width]");
+    require(table.view.format != Format::bytes, "embed: a table cannot be in bytes");
     submit(MIRADA_ISA::embed, table.view, ids.data(), rows_of(out));
   }
 
@@ -196,24 +211,27 @@ class Kernels {
   }
 
   void paged_attention(Array<float, 3> queries, AnyDense pages, Ints starts, Ints lengths,
-                       Array<const int32_t, 2> blocks, int64_t block_size, double scale, Array<float, 3> out) {
+                       Array<const int32_t, 2> blocks, int64_t block_size, double scale, int64_t window,
+                       Array<float, 3> out) {
     const Cache cache = cache_of(pages, size(queries, 2));
     require(alike(heads_of(queries), heads_of(out)) && size(queries, 1) % cache.heads == 0,
             "paged_attention: queries, cache and out must agree in size");
     require(size(starts, 0) == size(blocks, 0) + 1 && size(lengths, 0) == size(blocks, 0),
             "paged_attention: starts, lengths and blocks must describe the same sequences");
     require(block_size > 0 && block_size % kPanel == 0, "paged_attention: block_size must be a multiple of 16");
+    require(window >= 0, "paged_attention: window must not be negative");
     submit(MIRADA_ISA::paged_attention, heads_of(queries), cache,
-           Sequences{starts.data(), lengths.data(), rows_of(blocks), block_size}, scale, heads_of(out));
+           Sequences{starts.data(), lengths.data(), rows_of(blocks), block_size}, scale, window, heads_of(out));
   }
 
   void attention(Array<float, 3> queries, Array<float, 3> keys, Array<float, 3> values, Ints starts, double scale,
-                 Array<float, 3> out) {
+                 bool integer, Array<float, 3> out) {
     const Heads q = heads_of(queries), k = heads_of(keys);
     require(alike(q, heads_of(out)) && alike(k, heads_of(values)) && q.rows == k.rows && q.dim == k.dim &&
-                q.heads % k.heads == 0 && starts.size() > 0,
+                q.heads % k.heads == 0 && q.dim <= kMostDim && starts.size() > 0,
             "attention: queries, keys, values and out must agree in size");
-    submit(MIRADA_ISA::attention, q, k, heads_of(values), starts.data(), size(starts, 0) - 1, scale, heads_of(out));
+    submit(MIRADA_ISA::attention, q, k, heads_of(values), starts.data(), size(starts, 0) - 1, scale, integer,
+           heads_of(out));
   }
 
   void sample(Array<const float, 2> logits, Array<const double, 2> settings, Dense<int64_t, 1> tokens) {
@@ -248,7 +266,14 @@ class Kernels {
 nb::list instruction_sets() {
   nb::list names;
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) names.append("avx2");  // F16C is older than both
+  if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+    names.append("avx512");
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) names.append("avx2");
+#elif defined(__aarch64__) && defined(__APPLE__)
+  names.append("neon");
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) names.append("neon");
 #endif
   names.append("generic");
   return names;
@@ -269,14 +294,24 @@ void define(nb::class_<Kernels>& type, const char* name, Result (Kernels::*metho
 void define_module(nb::module_& module) {
   nb::set_leak_warnings(false);  // an engine that is alive at exit is no leak
   module.def("instruction_sets", instruction_sets);
+  module.def("cache_lines", Cache::lines);
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::none)
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("quick_gelu", Activation::quick_gelu);
+  nb::enum_<Format>(module, "Format")
+      .value("float32", Format::float32)
+      .value("int16", Format::int16)
+      .value("int8", Format::int8)
+      .value("int4", Format::int4)
+      .value("bytes", Format::bytes);
+  nb::class_<Packing>(module, "Packing")
+      .def(nb::init<Format, bool, int64_t, int64_t>())
+      .def_ro("lines", &Packing::lines);
   nb::class_<OwnedMatrix>(module, "Matrix")
-      .def(nb::init<AnyDense, Dense<float, 2>, Dense<float, 2>, int64_t, int64_t>(), nb::arg().noconvert(),
+      .def(nb::init<Dense<int32_t, 4>, Dense<float, 3>, Dense<float, 3>, Packing, int64_t>(), nb::arg().noconvert(),
            nb::arg().noconvert(), nb::arg().noconvert(), nb::arg(), nb::arg())
       .def_prop_ro("outputs", [](const OwnedMatrix& matrix) { return matrix.view.outputs; })
       .def_prop_ro("inputs", [](const OwnedMatrix& matrix) { return matrix.view.inputs; });

@@ -1,8 +1,10 @@
 // A mixture of experts. Rows are grouped by expert, so each expert's weights are read once, and all the
 // experts' panels are shared out among the threads as one job.
+#include <algorithm>
 #include <numeric>
 #include <utility>
 
+#include "functions.h"
 #include "product.h"
 
 namespace MIRADA_ISA {
@@ -13,16 +15,16 @@ struct Group {
   int64_t expert, first, count;
 };
 
-template <class Word>
 void multiply_groups(Pool& pool, const std::vector<Group>& groups, Rows<const float> x, const Matrix* matrices,
                      Activation activation, Rows<float> out) {
-  const Operand<Word> operand = operand_of<Word>(pool, x);
-  const int64_t panels = matrices->panels();
-  pool.run(groups.size() * panels, panel_grain(*matrices), [&](int64_t begin, int64_t end, int) {
+  const Operand operand = operand_of(pool, x, *matrices);
+  const int64_t panels = matrices->panels(), own = Product::spare_words(*matrices);
+  int32_t* spare = pool.spare.take<int32_t>(pool.threads() * own);
+  pool.run(groups.size() * panels, Product::panel_grain(*matrices), [&](int64_t begin, int64_t end, int thread) {
     for (int64_t task = begin; task < end; ++task) {
       const Group& group = groups[task / panels];
-      Product<Word>{operand, matrices[group.expert], activation, false, out}.run(group.first, group.count,
-                                                                                 task % panels);
+      const Product product{operand, matrices[group.expert], activation, false, out};
+      product.run(group.first, group.count, task % panels, spare + thread * own);
     }
   });
 }
@@ -76,9 +78,8 @@ void experts(Pool& pool, Rows<const float> x, Experts experts, Activation activa
     for (int64_t pair = begin * chosen.width; pair < end * chosen.width; ++pair)
       std::copy_n(x[pair / chosen.width], width, grouped[places[pair]]);
   });
-  const auto multiply = experts.up->integer ? multiply_groups<int32_t> : multiply_groups<float>;
-  multiply(pool, groups, {grouped.data, pairs, width, width}, experts.up, activation, hidden);
-  multiply(pool, groups, {hidden.data, pairs, inner, inner}, experts.down, Activation::none, grouped);
+  multiply_groups(pool, groups, {grouped.data, pairs, width, width}, experts.up, activation, hidden);
+  multiply_groups(pool, groups, {hidden.data, pairs, inner, inner}, experts.down, Activation::none, grouped);
   // Summed in the order of the row's own choices, so the result does not depend on the other rows.
   pool.run(x.count, grain, [&](int64_t begin, int64_t end, int) {
     for (int64_t row = begin; row < end; ++row)

@@ -18,6 +18,17 @@ MIRADA_INLINE Vec exp2(Vec x) {
   return sum * Vec((whole + 127) << 23);
 }
 
+// 2^(x + Bits) for x <= 0, within 1e-4 and never above 2^Bits + 1: enough for what is then rounded to so many bits.
+template <int Bits>
+MIRADA_INLINE Vec rough_exp2(Vec x) {
+  x = max(x, splat(-127.f - Bits));
+  const IntVec whole = round_to_int(x);
+  const Vec part = x - to_float(whole);
+  Vec sum = splat(5.500893e-2f);
+  for (float term : {0.24221096f, 0.69328293f, 1.f}) sum = multiply_add(sum, part, splat(term));
+  return sum * Vec((whole + (127 + Bits)) << 23);
+}
+
 MIRADA_INLINE Vec times_sigmoid(Vec x, Vec argument) { return x / (1.f + exp2(min(argument * -kLog2E, splat(126.f)))); }
 
 // x * Phi(x), with erfc from Abramowitz and Stegun, 7.1.26.

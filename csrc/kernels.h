@@ -31,25 +31,54 @@ struct Heads {
 // The rows of `width` values that make a task worth handing to another thread.
 inline int64_t row_grain(int64_t width) { return 1 + 8192 / (width + 1); }
 
-// ---- linear.cpp
+// ---- pack.cpp and linear.cpp
 
 enum class Activation { none, silu, gelu, gelu_tanh, quick_gelu };
 
-// A weight matrix in panels of 16 outputs: [parts, panels, depth, 16] words. A word is one float or, if
-// `integer`, two 16-bit integers for neighbouring inputs. Two parts are a gate and the matrix that it gates.
-struct Matrix {
-  void* words;
-  float* scales;      // [parts, panels * 16]
-  const float* bias;  // [parts, panels * 16]
-  int64_t parts, outputs, inputs;
-  bool integer;
-  int64_t panels() const { return ceil_div(outputs, kPanel); }
-  int64_t depth() const { return integer ? ceil_div(inputs, 2) : inputs; }
+// How weights are stored, and what they are multiplied with. formats.h has the layouts.
+enum class Format {
+  float32,
+  int16,  // with 16-bit activations, as are the next two
+  int8,
+  int4,
+  bytes,  // with 8-bit activations
 };
 
-// Writes `source` as the outputs of one part, from output `first` on.
+constexpr int64_t kRotated = 64;    // inputs that a rotation mixes
+constexpr int64_t kByteGroup = 32;  // inputs whose products, as bytes, are summed before they are widened
+
+// How one output's weights are stored.
+struct Packing {
+  Format format;
+  bool rotated;   // whether the weights, and so the activations, go through `rotate_blocks` first
+  int64_t group;  // for int4, the inputs that share a step and a floor
+  int64_t inputs;
+  int64_t padded;  // the inputs, with zeros up to what the format stores together
+  int64_t lines;
+
+  Packing(Format format, bool rotated, int64_t group, int64_t inputs);
+};
+
+// A weight matrix in panels of 16 outputs: [panels, parts, lines, 16] words of 32 bits. Two parts are a gate and the
+// matrix that it gates; their panels take turns, so that memory is read in order.
+struct Matrix : Packing {
+  int32_t* words;
+  float* scales;      // [panels, parts, 16]
+  const float* bias;  // [panels, parts, 16]
+  int64_t parts, outputs;
+
+  int64_t panels() const { return ceil_div(outputs, kPanel); }
+  int32_t* panel(int64_t index) const { return words + index * lines * kPanel; }
+};
+
+// Weights that are already on a grid of 16 values for each group of inputs: floor + step * (0 to 15).
+struct Grid {
+  Rows<const float> steps, floors;  // [outputs, groups]
+};
+
+// Writes `source` as the outputs of one part, from output `first` on. An int4 matrix without a grid finds its own.
 template <class T>
-void pack(Pool& pool, Rows<const T> source, const Matrix& matrix, int64_t part, int64_t first);
+void pack(Pool& pool, Rows<const T> source, const Grid* grid, const Matrix& matrix, int64_t part, int64_t first);
 void embed(Pool& pool, const Matrix& table, const int32_t* ids, Rows<float> out);
 // out = activation(x W + bias), times the second part's product if there is one; added to out if `accumulate`.
 void linear(Pool& pool, Rows<const float> x, const Matrix& matrix, Activation activation, bool accumulate,
@@ -84,11 +113,14 @@ void rotate(Pool& pool, Heads x, Rows<const float> table);
 
 // ---- attention.cpp
 
-// Keys and values in pages of 16 tokens: [heads, pages, 2, dim rounded up to 16, 16] floats or halves.
+constexpr int64_t kMostDim = 1024;  // of a head
+
+// Keys and values in pages of 16 tokens: [heads, pages, lines, 16] words. pages.h has the layout.
 struct Cache {
   void* data;
   int64_t pages, heads, dim;
-  bool half;
+  bool integer;
+  static int64_t lines(int64_t dim, bool integer) { return round_up(dim, kPanel) * (integer ? 1 : 2) + 3; }
 };
 
 // Sequence s has the rows starts[s] to starts[s + 1], which are the last of its lengths[s] tokens.
@@ -100,10 +132,12 @@ struct Sequences {
 };
 
 void store_kv(Pool& pool, Heads keys, Heads values, const int32_t* slots, const Cache& cache);
-void paged_attention(Pool& pool, Heads queries, const Cache& cache, const Sequences& sequences, float scale, Heads out);
+// A query sees the last `window` tokens, its own included, or with 0 all before it.
+void paged_attention(Pool& pool, Heads queries, const Cache& cache, const Sequences& sequences, float scale,
+                     int64_t window, Heads out);
 // Every row attends to all rows of its segment, starts[s] to starts[s + 1].
 void attention(Pool& pool, Heads queries, Heads keys, Heads values, const int32_t* starts, int64_t segments,
-               float scale, Heads out);
+               float scale, bool integer, Heads out);
 
 // ---- sample.cpp
 

@@ -57,6 +57,7 @@ class Pool {
   std::atomic<bool> skipping{false};
 
   Scratch operands;  // inputs rearranged for one kernel call
+  Scratch spare;     // panels of weights, widened
   Scratch work;      // intermediate results of one kernel call
 
  private:

@@ -19,6 +19,11 @@ struct Tile {
     Sum columns[kPanelVecs];
 #pragma GCC unroll 16
     for (int v = 0; v < kPanelVecs; ++v) columns[v] = load(right + v * kLanes);
+    add_columns(left, stride, columns);
+  }
+
+  template <class Left>
+  MIRADA_INLINE void add_columns(const Left* left, int64_t stride, const Sum* columns) {
 #pragma GCC unroll 16
     for (int r = 0; r < Rows; ++r) {
       const Sum value = Sum(splat(read<float>(left + r * stride)));  // a float broadcast needs no vector unit
@@ -27,11 +32,17 @@ struct Tile {
     }
   }
 
-  MIRADA_INLINE void save(float* to, int64_t stride) const {
+  // Calls use(row, first column, sums) for each vector.
+  template <class Use>
+  MIRADA_INLINE void each(const Use& use) const {
 #pragma GCC unroll 16
     for (int r = 0; r < Rows; ++r)
 #pragma GCC unroll 16
-      for (int v = 0; v < kPanelVecs; ++v) store(to + r * stride + v * kLanes, to_float(sums[r][v]));
+      for (int v = 0; v < kPanelVecs; ++v) use(r, v * kLanes, sums[r][v]);
+  }
+
+  MIRADA_INLINE void save(float* to, int64_t stride) const {
+    each([&](int row, int column, Sum sum) MIRADA_INLINED { store(to + row * stride + column, to_float(sum)); });
   }
 };
 

@@ -11,7 +11,7 @@ from mirada.ops.cpu import CpuOps, instruction_sets
 from mirada.ops.interface import Expert, Projection, Routing
 from mirada.ops.reference import ReferenceOps
 
-NATIVE = list(itertools.product(instruction_sets(), (False, True)))
+NATIVE = list(itertools.product(instruction_sets(), ("float32", "int16")))
 
 
 @pytest.fixture(autouse=True)
@@ -73,10 +73,11 @@ def test_experts(ops, rows, count, per_row, width, hidden):
     torch.testing.assert_close(target.double(), expected, rtol=0, atol=2e-3 if "integer" in ops.description else 1e-5)
 
 
-@pytest.mark.parametrize(("instruction_set", "integer"), NATIVE)
-def test_a_row_has_the_same_bits_alone_in_a_batch_and_replayed(instruction_set, integer):
+@pytest.mark.parametrize("precision", ["float32", "int16", "int8", "int4"])
+@pytest.mark.parametrize("instruction_set", instruction_sets())
+def test_a_row_has_the_same_bits_alone_in_a_batch_and_replayed(instruction_set, precision):
     experts, x, logits = make_experts(6, 70, 40), torch.randn(300, 70), torch.randn(300, 6)
-    many, one = CpuOps(instruction_set, 3, integer), CpuOps(instruction_set, 1, integer)
+    many, one = CpuOps(instruction_set, 3, precision), CpuOps(instruction_set, 1, precision)
     together, packed = mixed(many, many.pack_experts(experts), x, logits, 3), one.pack_experts(experts)
     row, scores, out = torch.empty(1, 70), torch.empty(1, 6), torch.empty(1, 70)
     replay = one.capture(lambda: one.experts(row, packed, "silu", one.route(scores, 3, True), out))
@@ -88,7 +89,7 @@ def test_a_row_has_the_same_bits_alone_in_a_batch_and_replayed(instruction_set, 
 
 @pytest.mark.parametrize("instruction_set", instruction_sets())
 def test_bad_arguments_are_refused(instruction_set):
-    ops = CpuOps(instruction_set, 2, True)
+    ops = CpuOps(instruction_set, 2, "int16")
     packed, x = ops.pack_experts(make_experts(3, 8, 4)), torch.zeros(1, 8)
     for chosen, given in [([[3]], x), ([[-1]], x), ([[0], [0]], x), ([[0]], torch.zeros(1, 9))]:
         with pytest.raises(ValueError, match="experts: "):

@@ -106,10 +106,8 @@ def _vision(**values):
 @pytest.mark.parametrize(
     ("name", "overrides", "key"),
     [
-        ("qwen2", {"use_sliding_window": True, "max_window_layers": 0, "layer_types": None}, "use_sliding_window"),
         ("qwen3", {"layer_types": ["full_attention"] * 2 + ["sliding_attention"]}, "layer_types"),
         ("qwen3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ("qwen3_moe", {"use_sliding_window": True, "max_window_layers": 3}, "use_sliding_window"),
         ("qwen3_moe", {"num_experts_per_tok": 7}, "num_experts_per_tok"),
         ("qwen2_vl", _text(use_sliding_window=True, max_window_layers=2, layer_types=None), "use_sliding_window"),
         ("qwen2_vl", _text(rope_parameters={"mrope_section": [2, 3, 4]}), "mrope_section"),

@@ -36,7 +36,7 @@ class Native:
 
     @functools.cache  # noqa: B019
     def on(self, threads):
-        return CpuOps(self.instruction_set, threads, self.integer)
+        return CpuOps(self.instruction_set, threads, "int16" if self.integer else "float32")
 
 
 @pytest.fixture(
@@ -207,26 +207,36 @@ def test_rotary(floats, rows, dim, pairs):
 HEADS = [(1, 1, 1), (4, 2, 6), (9, 3, 64), (2, 2, 72), (7, 1, 80)]  # query heads, key heads, size
 
 
-def attention_bound(queries, keys, values, scale):
-    """A score errs by some roundings of its size, and each weight then by as much in proportion."""
-    score = scale * queries.norm(dim=-1).max() * keys.norm(dim=-1).max()
-    return (4 * score + 8) * U * values.abs().max()
+def assert_attends(got, expected, queries, keys, values, scale, integer):
+    """A score errs by some roundings of its size, and each weight then by as much in proportion.
+
+    In integers, a value is rounded to 1/1023 of its largest channel, and a weight to 1/8192 of the largest in its span.
+    Those errors are many and independent, so their typical sum is checked beside their worst.
+    """
+    score, largest = scale * queries.norm(dim=-1).max() * keys.norm(dim=-1).max(), values.abs().max()
+    if not integer:
+        assert_within(got, expected, (4 * score + 8) * U * largest)
+        return
+    scores = 2 * score * STEP * math.sqrt(queries.shape[-1])
+    assert_within(got, expected, (scores + 2e-4 + 0.5 / 1023 + 256 * 0.5 / 8192) * largest)
+    assert (got - expected).square().mean().sqrt() <= math.sqrt((1023**-2 + 256 * 8192**-2) / 12) * largest
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), HEADS)
 @pytest.mark.parametrize("lengths", [[1], [0, 15, 0, 17, 16, 0], [257, 3], [600]], ids=str)
-def test_attention(floats, lengths, heads, kv_heads, dim):
+def test_attention(native, ops, lengths, heads, kv_heads, dim):
     queries, keys, values = (strided(sum(lengths), count, dim) for count in (heads, kv_heads, kv_heads))
     starts, scale = ints(0, *itertools.accumulate(lengths)), 2 * dim**-0.5
     expected = EXACT.attention(queries.double(), keys.double(), values.double(), starts, scale)
-    got = floats.attention(queries, keys, values, starts, scale)
-    assert_within(got, expected, attention_bound(queries, keys, values, scale))
+    got = ops.attention(queries, keys, values, starts, scale)
+    assert_attends(got, expected, queries, keys, values, scale, native.integer)
 
 
 class Sequences:
     """Random sequences in shuffled blocks."""
 
-    def __init__(self, lengths, heads, kv_heads, dim, block_size=16):
+    def __init__(self, lengths, heads, kv_heads, dim, block_size=16, window=0):
+        self.window = window
         self.lengths, self.kind, self.block_size, self.scale = lengths, FullCache(kv_heads, dim), block_size, dim**-0.5
         most = math.ceil(max(lengths) / block_size)
         self.blocks = torch.randperm(len(lengths) * most, dtype=torch.int32).view(len(lengths), most)
@@ -256,38 +266,43 @@ class Sequences:
         """Stores the tokens [start, end) of each sequence, and attends from them."""
         queries, keys, values = (ops.constant(self.rows(x, spans)) for x in (self.queries, self.keys, self.values))
         ops.store_kv(keys, values, cache, self.batch(spans))
-        return ops.paged_attention(queries, cache, self.batch(spans), self.scale)
+        return ops.paged_attention(queries, cache, self.batch(spans), self.scale, self.window)
 
     def whole(self, ops):
         return self.step(ops, self.new_cache(ops), [(0, length) for length in self.lengths])
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), HEADS)
-@pytest.mark.parametrize("block_size", [16, 48])
-def test_paged_attention(native, ops, block_size, heads, kv_heads, dim):
-    sequences = Sequences([1, 0, 17, 257, 49, 0], heads, kv_heads, dim, block_size)
-    got = sequences.whole(ops)
-    if native.integer:  # the cache is float16, and that is all the difference
-        sequences.keys, sequences.values = sequences.keys.half().float(), sequences.values.half().float()
-    bound = attention_bound(sequences.queries, sequences.keys, sequences.values, sequences.scale)
-    assert_within(got, sequences.whole(EXACT), bound)
+@pytest.mark.parametrize(("block_size", "window"), [(16, 0), (48, 0), (16, 1), (48, 21)])
+def test_paged_attention(native, ops, block_size, window, heads, kv_heads, dim):
+    sequences = Sequences([1, 0, 17, 257, 49, 0], heads, kv_heads, dim, block_size, window)
+    inputs = sequences.queries, sequences.keys, sequences.values, sequences.scale
+    assert_attends(sequences.whole(ops), sequences.whole(EXACT), *inputs, native.integer)
 
 
 def test_attention_with_extreme_scores_picks_the_best_key(native, ops):
-    sequences = Sequences([300], 2, 1, 6)
-    sequences.queries *= 1e18
-    sequences.keys, sequences.values = sequences.keys.half().float(), sequences.values.half().float()
-    assert sequences.whole(ops).equal(sequences.whole(EXACT).float())
-    arguments = (sequences.queries[0], sequences.keys[0], sequences.values[0])
-    expected = EXACT.attention(*(x.double() for x in arguments), ints(0, 300), 1.0)
-    assert ops.attention(*arguments, ints(0, 300), 1.0).equal(expected.float())
+    sequences = Sequences([300], 1, 1, 32)
+    sequences.keys /= sequences.keys.norm(dim=-1, keepdim=True)
+    sequences.queries = 1e18 * sequences.keys  # so each row's own key is by far the best
+    queries, keys, values = sequences.queries[0], sequences.keys[0], sequences.values[0]
+    bound = values.abs().amax(dim=-1, keepdim=True) * (0.5 / 1023 + 1e-6) * native.integer
+    assert_within(sequences.whole(ops), values, bound)
+    assert_within(ops.attention(queries, keys, values, ints(0, 300), 1.0), values, bound)
 
 
-def test_keys_and_values_beyond_float16_stay_finite(ops):
-    sequences = Sequences([20], 2, 1, 6)
-    sequences.keys *= 1e6
-    sequences.values *= 1e6
-    assert sequences.whole(ops).isfinite().all()
+@pytest.mark.parametrize("size", [1e-9, 1.0, 1e25])
+def test_a_span_of_equal_keys_and_values_does_not_overflow(ops, size):
+    """Every weight and every value is then as large as its integer can be."""
+    ones, values = torch.ones(600, 1, 8), torch.tensor([size, -size] * 4).repeat(600, 1, 1)
+    assert_within(ops.attention(ones, ones, values, ints(0, 600), 1.0), values, 1e-5 * size)
+
+
+def test_a_key_that_draws_all_attention_to_a_tiny_value_does_not_drown_the_others(ops):
+    """Trained models do this with their first token."""
+    queries, keys, values = torch.ones(256, 1, 16), torch.zeros(256, 1, 16), 1 + torch.rand(256, 1, 16)
+    keys[0], values[0] = 11 / 16, 1e-3
+    expected = EXACT.attention(queries.double(), keys.double(), values.double(), ints(0, 256), 1.0)
+    assert_within(ops.attention(queries, keys, values, ints(0, 256), 1.0), expected, 0.01 * expected)
 
 
 # ---- The same result
@@ -307,9 +322,9 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(native, threads):
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3])
-@pytest.mark.parametrize("block_size", [16, 48])
-def test_paged_attention_has_the_same_bits_chunked_and_whole(native, threads, block_size):
-    sequences, ops = Sequences([530, 270], 6, 2, 22, block_size), native.on(threads)
+@pytest.mark.parametrize(("block_size", "window"), [(16, 0), (48, 0), (16, 5), (16, 270)])
+def test_paged_attention_has_the_same_bits_chunked_and_whole(native, threads, block_size, window):
+    sequences, ops = Sequences([530, 270], 6, 2, 22, block_size, window), native.on(threads)
     whole, cache = sequences.whole(native.on(1)).split(sequences.lengths), sequences.new_cache(ops)
     # Prefills beside decode steps, each of them alone, and each of them across the end of a span of keys.
     ends = [(0, 0), (1, 100), (250, 100), (255, 101), (256, 269), (257, 269), (511, 269), (513, 270), (530, 270)]
@@ -437,7 +452,7 @@ BAD_VALUES = [
     ("store_kv", "slots", ints(0, -1, 2)),
     ("store_kv", "slots", ints(0, 1)),
     ("store_kv", "values", torch.ones(3, 1, 6)),
-    ("store_kv", "cache", np.zeros((2, 2, 2, 16, 16), np.int8)),
+    ("store_kv", "cache", np.zeros((2, 2, 19, 16), np.int8)),
     ("store_kv", "cache", np.zeros(64, np.float32)),
     ("paged_attention", "blocks", ints(0, 2)[None]),
     ("paged_attention", "blocks", ints(-1, 0)[None]),
@@ -448,6 +463,7 @@ BAD_VALUES = [
     ("paged_attention", "starts", ints(1, 3)),
     ("paged_attention", "block_size", 24),
     ("paged_attention", "block_size", 0),
+    ("paged_attention", "window", -1),
     ("paged_attention", "queries", torch.ones(3, 3, 6)),
     ("paged_attention", "queries", torch.ones(3, 4, 17)),
     ("attention", "starts", ints(0, 2, 1, 3)),

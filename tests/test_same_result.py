@@ -51,7 +51,8 @@ class Arithmetic:
     """Each request alone, whole, uncached, op by op, on one thread."""
 
     def engine(self, kind=LLM, **changes):
-        return kind(self.model, device="cpu", dtype=self.dtype, **PLAIN | changes)
+        precision = {"quantization" if self.dtype.startswith("int") else "dtype": self.dtype}
+        return kind(self.model, device="cpu", **precision | PLAIN | changes)
 
     def check(self, outputs):
         (exact, values), (wanted_exact, wanted_values) = numbers_of(outputs), numbers_of(self.expected)
@@ -63,7 +64,9 @@ def one_by_one(llm):
     return [llm.generate(prompt, params)[0] for prompt, params in zip(PROMPTS, PARAMS, strict=True)]
 
 
-@pytest.fixture(scope="module", params=["native-auto", "native-float32", "reference-float32"])
+@pytest.fixture(
+    scope="module", params=["native-auto", "native-int8", "native-int4", "native-float32", "reference-float32"]
+)
 def same(request, tiny_smolvlm):
     kernels, dtype = request.param.split("-")
     if kernels == "native" and not instruction_sets():

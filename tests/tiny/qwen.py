@@ -148,6 +148,7 @@ _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings":
 _BLOCK, _RAGGED_BLOCK = (16, 32), (20, 28)
 
 _COMMON = {"old-config": {"old_config": True}, "tied": {"tie_word_embeddings": True}}
+_WINDOW = {"window": {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}}
 _SPARSE = {"dense-layers": {"mlp_only_layers": [1]}, "sparse-step": {"decoder_sparse_step": 2}}
 _SQUARE = {"gate-up": {"moe_intermediate_size": HIDDEN // 2}, "down": {"moe_intermediate_size": HIDDEN}}
 
@@ -209,9 +210,9 @@ def _visual(name, base, tower, variants, twins=None):
 
 
 RECIPES = {
-    "qwen2": _text("Qwen2", {}, _COMMON | {"window-on-no-layer": {"use_sliding_window": True}}),
-    "qwen3": _text("Qwen3", QWEN3, QWEN3_VARIANTS),
-    "qwen3_moe": _text("Qwen3Moe", QWEN3 | EXPERTS | {"norm_topk_prob": True}, QWEN3_MOE_VARIANTS),
+    "qwen2": _text("Qwen2", {}, _COMMON | _WINDOW | {"window-on-no-layer": {"use_sliding_window": True}}),
+    "qwen3": _text("Qwen3", QWEN3, QWEN3_VARIANTS | _WINDOW),
+    "qwen3_moe": _text("Qwen3Moe", QWEN3 | EXPERTS | {"norm_topk_prob": True}, QWEN3_MOE_VARIANTS | _WINDOW),
     "qwen2_vl": _visual("Qwen2VL", SECTIONED, QWEN2_TOWER, QWEN2_VL_VARIANTS),
     "qwen2_5_vl": _visual("Qwen2_5_VL", SECTIONED, QWEN25_TOWER, QWEN25_VL_VARIANTS),
     "qwen3_vl": _visual("Qwen3VL", QWEN3 | INTERLEAVED, QWEN3_TOWER, QWEN3_VL_VARIANTS),

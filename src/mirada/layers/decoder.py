@@ -58,7 +58,7 @@ class Decoder:
         """`body` is the name, in each of its spellings, that the layers are under. The head is beside it."""
         loader = loader.for_decoder()
         self.config, self._ops = config, loader.ops
-        inner = loader.at(*body)
+        inner = loader.with_role("decoder").at(*body)
         self._embedding, self._head = _load_vocabulary(inner, loader, config)
         self._rotary = Rotary(loader.ops, config.rotary)
         self._layers = [DecoderLayer(inner.at(f"layers.{index}"), config, index) for index in range(config.layers)]
@@ -93,7 +93,10 @@ def _load_vocabulary(inner: Loader, outer: Loader, config: DecoderConfig) -> tup
     places = [(inner, "embed_tokens"), (outer, "lm_head")]
     if config.tied:
         places = [(loader, name) for loader, name in places if loader.has(f"{name}.weight")] or places[:1]
-    table, *head = (loader.projection(name, config.vocabulary, config.width, bias=False) for loader, name in places)
+    table, *head = (
+        loader.with_role("vocabulary").projection(name, config.vocabulary, config.width, bias=False)
+        for loader, name in places
+    )
     embedding = Linear(inner.ops, [table])
     shared = not head or (config.tied and torch.equal(head[0].weight, table.weight))
     return embedding, embedding if shared else Linear(inner.ops, head)

@@ -12,10 +12,16 @@ DEFAULTS = {"vocab_size": 151936, "intermediate_size": 22016, "max_position_embe
 def read_decoder(config: Config) -> DecoderConfig:
     config = config.over(DEFAULTS)
     decoder = llama.read_decoder(config)
+    window = config.count("sliding_window", 4096) if config.flag("use_sliding_window", False) else 0
+    windowed = _windowed_layers(config, decoder.layers, window)
+    return dataclasses.replace(decoder, qkv_bias=True, output_bias=False, window=window, windowed_layers=windowed)
+
+
+def _windowed_layers(config: Config, layers: int, window: int) -> frozenset[int]:
     kinds = config.get("layer_types")
-    full = kinds is None or kinds == ["full_attention"] * decoder.layers
-    config.require(full, "layer_types", "full_attention for each layer, as sliding windows are not supported")
-    windowed = config.flag("use_sliding_window", False) and kinds is None
-    windowed = windowed and min(config.integers("max_window_layers"), default=0) < decoder.layers
-    config.require(not windowed, "use_sliding_window", "false, as sliding windows are not supported")
-    return dataclasses.replace(decoder, qkv_bias=True, output_bias=False)
+    if kinds is None:
+        return frozenset(range(min(config.integers("max_window_layers"), default=0), layers) if window else ())
+    known = ["full_attention", "sliding_attention"][: 1 + bool(window)]
+    valid = isinstance(kinds, list) and len(kinds) == layers and all(kind in known for kind in kinds)
+    config.require(valid, "layer_types", f"{' or '.join(known)} for each layer")
+    return frozenset(index for index, kind in enumerate(kinds) if kind == "sliding_attention")

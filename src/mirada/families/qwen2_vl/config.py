@@ -46,6 +46,8 @@ def on_three_axes(
     order: Callable[[RotaryConfig, Sequence[int]], RotaryConfig],
     default: list[int],
 ) -> DecoderConfig:
+    windowed = decoder.window and decoder.windowed_layers  # the references of these families differ on it
+    text.require(not windowed, "use_sliding_window", "false in a vision model")
     rope, pairs = rope_section(text), decoder.head_dim // 2
     sections = rope.integers("mrope_section", default)
     valid = len(sections) == 3 and min(sections) > 0 and sum(sections) == pairs

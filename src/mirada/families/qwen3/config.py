@@ -24,9 +24,6 @@ def read_decoder(config: Config) -> DecoderConfig:
 
 def read_moe_decoder(config: Config) -> DecoderConfig:
     config = config.over(MOE_DEFAULTS)
-    # Here the window is on every layer, whatever max_window_layers and layer_types say.
-    windowed = config.flag("use_sliding_window", False)
-    config.require(not windowed, "use_sliding_window", "false, as sliding windows are not supported")
     decoder = _read(config)
     count = config.count("num_local_experts" if "num_local_experts" in config else "num_experts")
     config.require(config.count("num_experts_per_tok") <= count, "num_experts_per_tok", f"at most the {count} experts")
@@ -39,7 +36,8 @@ def read_moe_decoder(config: Config) -> DecoderConfig:
         activation=decoder.mlp.activation,
         renormalise=config.flag("norm_topk_prob"),
     )
-    return dataclasses.replace(decoder, experts=experts)
+    # Here a window is on every layer, whatever max_window_layers and layer_types say.
+    return dataclasses.replace(decoder, experts=experts, windowed_layers=frozenset(range(decoder.layers)))
 
 
 def _read(config: Config) -> DecoderConfig:

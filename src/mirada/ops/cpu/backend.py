@@ -7,17 +7,22 @@ from types import ModuleType
 from typing import Any, cast
 
 import numpy as np
-import numpy.typing as npt
 import torch
 from torch import Tensor
 
 from mirada.core.cache import CacheKind
 from mirada.ops.activation import Activation
-from mirada.ops.cpu.memory import Arena, aligned, untouched
+from mirada.ops.cpu.memory import aligned, untouched
+from mirada.ops.cpu.packing import PANEL, Packer, Precision
 from mirada.ops.cpu.recording import Buffers, OnlyViews
 from mirada.ops.interface import Batch, Cache, Expert, Experts, Matrix, Ops, Projection, Routing
 
-PANEL = 16
+_DESCRIPTIONS: dict[Precision, str] = {
+    "float32": "float32",
+    "int16": "16-bit integers",
+    "int8": "integers with 8-bit weights",
+    "int4": "integers with 4-bit weights",
+}
 
 
 def _module(instruction_set: str) -> ModuleType:
@@ -30,10 +35,6 @@ def instruction_sets() -> list[str]:
         return list(_module("generic").instruction_sets())
     except ModuleNotFoundError:
         return []
-
-
-def _panels(count: int) -> int:
-    return math.ceil(count / PANEL)
 
 
 @dataclass(frozen=True)
@@ -50,50 +51,37 @@ class _Replay:
 
 
 class CpuOps(Ops):
-    """Activations are float32. With `integer`, products are in 16-bit integers and the KV cache is float16."""
+    """Activations are float32 between operations. At any other precision, products and the KV cache are integers."""
 
     device = torch.device("cpu")
     dtype = torch.float32
     most_captured_rows = 64
 
-    def __init__(self, instruction_set: str, threads: int, integer: bool) -> None:
+    def __init__(self, instruction_set: str, threads: int, precision: Precision) -> None:
         self._module = _module(instruction_set)
         self._kernels = self._module.Kernels(threads)
         self._activations = {None if kind.name == "none" else kind.name: kind for kind in self._module.Activation}
-        self._integer = integer
-        self._cache_dtype = np.dtype(np.float16 if integer else np.float32)
-        self._arena = Arena()
+        self._integer = precision != "float32"
+        self._packer = Packer(self._module, self._kernels, precision)
         self._buffers = Buffers()
         self._recorded: list[object] | None = None
-        self.arithmetic = f"native {instruction_set} kernels, {'16-bit integers' if integer else 'float32'}"
+        self.arithmetic = f"native {instruction_set} kernels, {_DESCRIPTIONS[precision]}"
         self.description = f"{self.arithmetic}, {threads} thread{'s' * (threads > 1)}"
 
     def pack(self, projections: Sequence[Projection], gate: Projection | None = None) -> Matrix:
-        parts = [[gate], projections] if gate else [projections]
-        outputs, inputs = sum(len(p.weight) for p in projections), projections[0].weight.shape[1]
-        depth, word = (math.ceil(inputs / 2), np.int32) if self._integer else (inputs, np.float32)
-        scales, bias = self._arena.zeros((2, len(parts), _panels(outputs) * PANEL), np.float32)
-        words = self._arena.zeros((len(parts), _panels(outputs), depth, PANEL), word)
-        matrix = self._module.Matrix(words, scales, bias, outputs, inputs)
-        for index, part in enumerate(parts):
-            first = 0
-            for projection in part:
-                self._kernels.pack(_source(projection.weight), matrix, index, first)
-                if projection.bias is not None:
-                    bias[index, first : first + len(projection.bias)] = projection.bias.float().numpy()
-                first += len(projection.weight)
-        return Matrix(matrix)
+        return self._packer.pack(projections, gate, projections[0].role)
 
     def pack_experts(self, experts: Iterable[Expert]) -> Experts:
-        pairs = [(self.pack([expert.up], expert.gate), self.pack([expert.down])) for expert in experts]
+        pack = self._packer.pack
+        pairs = [(pack([one.up], one.gate, "decoder"), pack([one.down], None, "decoder")) for one in experts]
         return Experts(self._module.Experts(*zip(*pairs, strict=True)))
 
     def new_cache(self, kind: CacheKind, slots: int) -> Cache:
-        shape = (kind.heads, slots // PANEL, 2, _panels(kind.head_dim) * PANEL, PANEL)
-        return Cache(untouched(shape, self._cache_dtype))
+        shape = (kind.heads, slots // PANEL, self._module.cache_lines(kind.head_dim, self._integer), PANEL)
+        return Cache(untouched(shape, np.int32 if self._integer else np.float32))
 
     def cache_bytes_per_token(self, kind: CacheKind) -> int:
-        return 2 * kind.heads * _panels(kind.head_dim) * PANEL * self._cache_dtype.itemsize
+        return int(kind.heads * self._module.cache_lines(kind.head_dim, self._integer) * 4)
 
     def claim_thread(self) -> None:
         # PyTorch's workers spin after each parallel operation, on the cores that our kernels need, so it gets
@@ -150,12 +138,12 @@ class CpuOps(Ops):
     def paged_attention(self, queries: Tensor, cache: Cache, batch: Batch, scale: float, window: int = 0) -> Tensor:
         out = self._empty(queries.shape)
         sequences = (batch.starts, batch.lengths, batch.blocks, batch.block_size)
-        self._run(self._kernels.paged_attention, queries, cache, *sequences, float(scale), out)
+        self._run(self._kernels.paged_attention, queries, cache, *sequences, float(scale), window, out)
         return out
 
     def attention(self, queries: Tensor, keys: Tensor, values: Tensor, starts: Tensor, scale: float) -> Tensor:
         out = self._empty(queries.shape)
-        self._run(self._kernels.attention, queries, keys, values, starts, float(scale), out)
+        self._run(self._kernels.attention, queries, keys, values, starts, float(scale), self._integer, out)
         return out
 
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
@@ -182,9 +170,3 @@ class CpuOps(Ops):
         if self._recorded is not None:
             self._recorded += [a for a in arguments if not (isinstance(a, Tensor) and self._buffers.owns(a))]
         kernel(*[a.numpy() if isinstance(a, Tensor) else a for a in arguments])
-
-
-def _source(weight: Tensor) -> npt.NDArray[Any]:
-    if weight.dtype == torch.bfloat16:
-        return weight.contiguous().view(torch.int16).numpy()
-    return (weight if weight.dtype == torch.float16 else weight.float()).contiguous().numpy()

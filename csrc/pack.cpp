@@ -1,0 +1,173 @@
+// Packing a matrix, and reading its rows back.
+#include "formats.h"
+#include "quantise.h"
+
+namespace MIRADA_ISA {
+namespace {
+
+constexpr int64_t kMostInputs = 1 << 17;  // bytes and rounding errors stay within a row's length up to here
+
+// Each of these writes one output's words side by side, and returns its scale.
+
+float pack_int8(const float* row, int64_t count, int16_t* spare, int8_t* out) {
+  const float scale = quantise(row, count, count, spare, 127);
+  for (int64_t i = 0; i < count; i += 4)
+    out[i] = spare[i], out[i + 1] = spare[i + 2], out[i + 2] = spare[i + 1], out[i + 3] = spare[i + 3];
+  return scale;
+}
+
+float pack_bytes(const float* row, int64_t count, int8_t* spare, int32_t* out) {
+  const float scale = quantise(row, count, 0, reinterpret_cast<uint8_t*>(spare));
+  for (int64_t i = 0; i < count; i += kByteGroup, out += 1 + kByteGroup / 4) {
+    int32_t sums[2] = {};
+    for (int j = 0; j < kByteGroup; ++j) sums[kByteSumsAreHalves ? j >> 1 & 1 : 0] -= kByteOffset * spare[i + j];
+    out[0] = kByteSumsAreHalves ? uint16_t(sums[0]) | uint32_t(sums[1]) << 16 : sums[0];
+    std::memcpy(out + 1, spare + i, kByteGroup);
+  }
+  return scale;
+}
+
+struct Levels {
+  float step, floor;
+  Vec codes(Vec x) const {
+    return to_float(round_to_int(min(max((x - floor) * (step > 0 ? 1 / step : 0), Vec{}), splat(15))));
+  }
+};
+
+// From the group's whole range, a few rounds of rounding and then fitting a line to the codes.
+Levels fit_levels(const float* x, int64_t count) {
+  const auto [least, most] = std::minmax_element(x, x + count);
+  Levels levels{(*most - *least) / 15, *least};
+  for (int round = 0; round < 3; ++round) {
+    Vec codes{}, squares{}, values{}, products{};
+    for (int64_t i = 0; i < count; i += kLanes) {
+      const Vec value = load(x + i), code = levels.codes(value);
+      codes += code, squares += code * code, values += value, products += code * value;
+    }
+    const float mean = sum_of(codes) / count, spread = sum_of(squares) - mean * sum_of(codes);
+    if (!(spread > 0)) break;
+    levels.step = (sum_of(products) - mean * sum_of(values)) / spread;
+    levels.floor = sum_of(values) / count - levels.step * mean;
+  }
+  return levels;
+}
+
+// Steps and floors become integers. The floor is set from the code nearest to zero, so that the step's rounding
+// error grows with a weight's size. `row` is overwritten.
+float pack_int4(float* row, int64_t count, int64_t group, const float* steps, const float* floors, int64_t given,
+                Levels* levels, uint32_t* out) {
+  for (int64_t first = 0, g = 0; first < count; first += group, ++g) {
+    levels[g] = !steps ? fit_levels(row + first, group) : g < given ? Levels{steps[g], floors[g]} : Levels{};
+    uint32_t* words = out + g * (1 + group / 8) + 1;
+    std::fill_n(words, group / 8, 0);
+    for (int64_t i = 0; i < group; i += kLanes) {
+      const Vec codes = levels[g].codes(load(row + first + i));
+      store(row + first + i, codes * levels[g].step + levels[g].floor);
+      for (int64_t j = i; j < i + kLanes; ++j) words[j / 8] |= uint32_t(codes[j - i]) << (j % 2 * 16 + j % 8 / 2 * 4);
+    }
+  }
+  const Extent extent = extent_of(row, count);
+  const float top = std::min(32750.f, (kLongestRow - 8 * std::sqrt(float(count))) / extent.length);
+  auto whole = [&](double x) { return std::isfinite(x) ? std::llrint(std::fmod(x * top / extent.peak, 65536)) : 0; };
+  for (int64_t g = 0; g < count / group; ++g) {
+    const double centre = levels[g].codes(Vec{})[0];
+    const int64_t step = whole(levels[g].step),
+                  floor = whole(levels[g].floor + centre * levels[g].step) - centre * step;
+    out[g * (1 + group / 8)] = uint16_t(step) | uint32_t(uint16_t(floor)) << 16;
+  }
+  return extent.scale_for(top);
+}
+
+int64_t index_of(const Matrix& matrix, int64_t part, int64_t output) { return output / kPanel * matrix.parts + part; }
+
+}  // namespace
+
+Packing::Packing(Format format, bool rotated, int64_t group, int64_t inputs)
+    : format(format), rotated(rotated), group(group), inputs(inputs) {
+  require(inputs > 0 && inputs <= kMostInputs, "Packing: there must be 1 to 2^17 inputs");
+  require(format == Format::int4 ? group > 0 && group <= kMostInputs && group % 32 == 0 : group == 0,
+          "Packing: int4, and no other format, has groups of a multiple of 32 inputs");
+  require(format == Format::int4 ? !rotated || kRotated % group == 0 : rotated == (format > Format::int16),
+          "Packing: int8 and bytes are rotated, and int4 may be if its groups divide 64");
+  padded = round_up(inputs, rotated ? kRotated : format == Format::int4 ? group : format == Format::int16 ? 2 : 1);
+  lines = format == Format::float32 ? padded
+          : format == Format::int16 ? padded / 2
+          : format == Format::int8  ? padded / 4
+          : format == Format::int4  ? padded / 8 + padded / group
+                                    : padded / 4 + padded / kByteGroup;
+}
+
+template <class T>
+void pack(Pool& pool, Rows<const T> source, const Grid* grid, const Matrix& matrix, int64_t part, int64_t first) {
+  const int64_t inputs = source.width, padded = matrix.padded, lines = matrix.lines;
+  const int64_t room = round_up(padded, kRotated) + kPanel, own = (kPanel + 2) * room;
+  float* buffers = pool.work.take<float>(pool.threads() * own);
+  auto pack_row = [&](int64_t row, float* floats, float* spare, float* words) {
+    if (matrix.format == Format::int16) return quantise(source[row], inputs, padded, reinterpret_cast<int16_t*>(words));
+    if (matrix.format == Format::float32) floats = words;
+    if (matrix.rotated)
+      rotate_blocks(source[row], inputs, padded, floats);
+    else
+      for (int64_t i = 0; i < padded; i += kLanes) store(floats + i, load(source[row] + i, inputs - i));
+    switch (matrix.format) {
+      case Format::int8:
+        return pack_int8(floats, padded, reinterpret_cast<int16_t*>(spare), reinterpret_cast<int8_t*>(words));
+      case Format::bytes:
+        return pack_bytes(floats, padded, reinterpret_cast<int8_t*>(spare), reinterpret_cast<int32_t*>(words));
+      case Format::int4:
+        return pack_int4(floats, padded, matrix.group, grid ? grid->steps[row] : nullptr,
+                         grid ? grid->floors[row] : nullptr, grid ? grid->steps.width : 0,
+                         reinterpret_cast<Levels*>(spare), reinterpret_cast<uint32_t*>(words));
+      default:
+        return 1.f;
+    }
+  };
+  // A panel at a time, so that each of its lines is written once.
+  const int64_t last = first + source.count, skipped = first / kPanel;
+  pool.run(ceil_div(last, kPanel) - skipped, 2, [&](int64_t begin, int64_t end, int thread) {
+    float *floats = buffers + thread * own, *spare = floats + room, *words = spare + room;
+    for (int64_t start = (skipped + begin) * kPanel; start < (skipped + end) * kPanel; start += kPanel) {
+      const int64_t index = index_of(matrix, part, start), from = std::max(first, start) - start,
+                    to = std::min(last - start, int64_t(kPanel));
+      for (int64_t i = from; i < to; ++i)
+        matrix.scales[index * kPanel + i] = pack_row(start + i - first, floats, spare, words + i * room);
+      int32_t* line = matrix.panel(index);
+      for (int64_t k = 0; k < lines; ++k, line += kPanel)
+        for (int64_t i = from; i < to; ++i) line[i] = read<int32_t>(words + i * room + k);
+    }
+  });
+}
+
+template void pack(Pool&, Rows<const float>, const Grid*, const Matrix&, int64_t, int64_t);
+template void pack(Pool&, Rows<const Half>, const Grid*, const Matrix&, int64_t, int64_t);
+template void pack(Pool&, Rows<const BFloat>, const Grid*, const Matrix&, int64_t, int64_t);
+
+void embed(Pool& pool, const Matrix& table, const int32_t* ids, Rows<float> out) {
+  for (int64_t row = 0; row < out.count; ++row)
+    require(ids[row] >= 0 && ids[row] < table.outputs, "embed: id outside the table");
+  const int64_t padded = table.padded;
+  float* buffers = pool.work.take<float>(pool.threads() * padded);
+  pool.run(out.count, row_grain(out.width), [&](int64_t begin, int64_t end, int thread) {
+    float* values = buffers + thread * padded;
+    for (int64_t row = begin; row < end; ++row) {
+      const int64_t index = index_of(table, 0, ids[row]), column = ids[row] % kPanel;
+      const float scale = table.scales[index * kPanel + column];
+      auto take = [&](int64_t k, const auto* columns) {
+        const auto word = columns[column / kLanes][column % kLanes];
+        if constexpr (std::is_integral_v<decltype(word)>)
+          values[2 * k] = int16_t(word) * scale, values[2 * k + 1] = (word >> 16) * scale;
+        else
+          values[k] = word;
+      };
+      with_format(table.format, [&](auto format) {
+        const int64_t depth = format() == Format::float32 ? padded : padded / 2;
+        if constexpr (format() != Format::bytes)
+          read_panel<format()>(table, table.panel(index), depth, take, [](int64_t) {});
+      });
+      if (table.rotated) rotate_blocks(values, padded, padded, values);
+      std::copy_n(values, out.width, out[row]);
+    }
+  });
+}
+
+}  // namespace MIRADA_ISA

@@ -1,0 +1,77 @@
+// The KV cache. A page has 16 tokens of one head, in lines of 16 words, so that keys and values both read as panels:
+//
+//   keys     [dim, 16 tokens]
+//   values   [dim / 16, 16 tokens, 16]
+//   scales   [3, 16 tokens] floats: a key's scale, and a value's scale as its base-2 logarithm and as its inverse
+//
+// A word is a float, or two 16-bit integers that are neighbours on the axis that a product sums over.
+#pragma once
+
+#include "quantise.h"
+
+namespace MIRADA_ISA {
+
+constexpr int64_t kSpan = 256;   // keys whose weighted values are summed at once
+constexpr int kWeightBits = 13;  // a span of such weights times such values just fits 31 bits
+constexpr float kLargestValue = 1023;
+
+template <class Word>
+struct Pages {
+  static constexpr bool kInteger = std::is_integral_v<Word>;
+  static constexpr int kPacked = kInteger ? 2 : 1;
+
+  Word* data;
+  int64_t count, heads, dim, padded, to_values, to_scales;
+
+  explicit Pages(const Cache& cache)
+      : data(static_cast<Word*>(cache.data)),
+        count(cache.pages),
+        heads(cache.heads),
+        dim(cache.dim),
+        padded(round_up(dim, kPanel)),
+        to_values(padded / kPacked * kPanel),
+        to_scales(2 * to_values) {}
+
+  Word* at(int64_t page, int64_t head) const { return data + (head * count + page) * (to_scales + 3 * kPanel); }
+  const float* scales(const Word* page, int line) const {
+    return reinterpret_cast<const float*>(page + to_scales) + line * kPanel;
+  }
+
+  // A query or a key as words. Returns its scale.
+  MIRADA_INLINE float spell(const float* x, Word* out) const {
+    if constexpr (kInteger) return quantise(x, dim, padded, reinterpret_cast<int16_t*>(out));
+    for (int64_t d = 0; d < padded; d += kLanes) write(out + d, load(x + d, dim - d));
+    return 1;
+  }
+
+  void put(int64_t slot, int64_t head, const float* key, const float* value) const {
+    Word *page = at(slot / kPanel, head), words[kMostDim + kLanes];
+    const int64_t token = slot % kPanel;
+    const float key_scale = spell(key, words);
+    for (int64_t d = 0; d < padded / kPacked; ++d) page[d * kPanel + token] = read<Word>(words + d);
+    float scale = 1, factor = 1;
+    if constexpr (kInteger) {
+      const Extent extent = extent_of(value, dim);
+      scale = std::max(extent.scale_for(kLargestValue), 0x1p-40f), factor = 1 / scale;
+    }
+    for (int64_t d = 0; d < padded; d += kLanes) {
+      Word* to = page + to_values + (d / kPanel * kPanel + token) / kPacked * kPanel + d % kPanel;
+      const Vec v = load(value + d, dim - d) * factor;
+      if constexpr (kInteger) {
+        const int shift = token % 2 * 16;
+        write(to, (BitsVec(load(to)) & (0xffff0000u >> shift)) | (BitsVec(round_to_int(v)) & 0xffff) << shift);
+      } else {
+        store(to, v);
+      }
+    }
+    const float own[] = {key_scale, std::log2(scale), factor};
+    for (int line = 0; line < 3; ++line) write(page + to_scales + line * kPanel + token, own[line]);
+  }
+};
+
+template <class Body>
+void with_word(bool integer, const Body& body) {
+  integer ? body(int32_t{}) : body(float{});
+}
+
+}  // namespace MIRADA_ISA

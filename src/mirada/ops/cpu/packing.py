@@ -1,0 +1,65 @@
+"""Lays matrices out for the kernels, in the format that the precision and their role call for."""
+
+import math
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any, Literal
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from mirada.ops.cpu.memory import Arena
+from mirada.ops.interface import Matrix, Projection, Role
+
+PANEL = 16
+INT4_GROUP = 32
+
+Precision = Literal["float32", "int16", "int8", "int4"]
+
+# A tower is bound by arithmetic, so its activations become bytes too. A decoder is bound by memory, and loses far more
+# to 8-bit activations. All other matrices are small or sensitive, and keep 16 bits.
+_SMALLER: dict[Precision, dict[Role | None, str]] = {
+    "int8": {"tower": "bytes", "decoder": "int8", "vocabulary": "int8"},
+    "int4": {"tower": "bytes", "decoder": "int4", "vocabulary": "int8"},
+}
+
+
+class Packer:
+    def __init__(self, module: ModuleType, kernels: Any, precision: Precision) -> None:
+        self._module, self._kernels, self._precision, self._arena = module, kernels, precision, Arena()
+
+    def pack(self, projections: Sequence[Projection], gate: Projection | None, role: Role | None) -> Matrix:
+        parts = [[gate], projections] if gate else [projections]
+        groups = {projection.grid and projection.grid.group for part in parts for projection in part}
+        kept = groups.pop() if len(groups) == 1 and self._precision != "float32" else None
+        outputs, inputs = sum(len(p.weight) for p in projections), projections[0].weight.shape[1]
+        packing, panels = self._packing(role, kept, inputs), math.ceil(outputs / PANEL)
+        scales, bias = self._arena.zeros((2, panels, len(parts), PANEL), np.float32)
+        words = self._arena.zeros((panels, len(parts), packing.lines, PANEL), np.int32)
+        matrix = self._module.Matrix(words, scales, bias, packing, outputs)
+        for index, part in enumerate(parts):
+            first = 0
+            for projection in part:
+                weight, grid = projection.weight, projection.grid if kept else None
+                levels = (_source(grid.steps), _source(grid.floors)) if grid else (None, None)
+                self._kernels.pack(_source(weight), *levels, matrix, index, first)
+                if projection.bias is not None:
+                    bias[:, index].flat[first : first + len(weight)] = projection.bias.float().numpy()
+                first += len(weight)
+        return Matrix(matrix)
+
+    def _packing(self, role: Role | None, kept_group: int | None, inputs: int) -> Any:
+        """Weights that come in 4 bits keep their groups, and cannot be rotated."""
+        if kept_group:
+            return self._module.Packing(self._module.Format.int4, False, kept_group, inputs)
+        smaller = _SMALLER.get(self._precision, {}).get(role)
+        name = smaller or ("float32" if self._precision == "float32" else "int16")
+        return self._module.Packing(self._module.Format[name], bool(smaller), INT4_GROUP * (name == "int4"), inputs)
+
+
+def _source(weight: Tensor) -> npt.NDArray[Any]:
+    if weight.dtype == torch.bfloat16:
+        return weight.contiguous().view(torch.int16).numpy()
+    return (weight if weight.dtype == torch.float16 else weight.float()).contiguous().numpy()
