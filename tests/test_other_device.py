@@ -47,6 +47,7 @@ def pretend(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (3 << 30, 3 << 30))
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 0)
+    monkeypatch.setattr("mirada.ops.memory.CardMemory.peak", lambda card, work: 0)
     monkeypatch.setattr(ReferenceOps, "claim_thread", lambda ops: ops.device == CUDA and PretendCuda().__enter__())
     return PretendCuda()
 

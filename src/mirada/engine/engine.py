@@ -10,7 +10,10 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
+import torch
+
 from mirada.core.checks import check_request, check_setting
+from mirada.core.errors import SettingError
 from mirada.core.machine import usable_cores
 from mirada.core.prompt import Prompt
 from mirada.core.sampling import SamplingParams
@@ -25,8 +28,9 @@ from mirada.engine.loop import StepLoop
 from mirada.engine.metrics import Metric
 from mirada.engine.request import Listener, Request
 from mirada.engine.vocabulary import Vocabulary
+from mirada.layers.vision import VisionTower
 from mirada.ops.select import select_ops
-from mirada.prompt.budget import largest_item
+from mirada.prompt.budget import largest_item, largest_units
 from mirada.prompt.cache import MediaCache
 from mirada.prompt.disk import DiskCache
 from mirada.prompt.draft import Room
@@ -34,7 +38,7 @@ from mirada.prompt.frontend import Frontend
 from mirada.prompt.tokenizer import Tokenizer
 from mirada.runner.loading import load_model
 from mirada.runner.runner import Runner
-from mirada.runner.sizing import size_budgets
+from mirada.runner.sizing import Media, explaining_shortage, size_budgets
 from mirada.scheduler.scheduler import Scheduler
 from mirada.scheduler.sequence import Sequence
 
@@ -67,11 +71,21 @@ class Engine:
             functools.partial(Vocabulary, self._tokenizer, self._vocabulary, self._defaults.end_tokens, markers)
         )
 
-        network, identity = load_model(front, config, ops)
-        largest = min(context, largest_item(self._prompts.options)) * front.layout.output_parts
-        self._budgets = size_budgets(config, ops, network, context, largest)
+        with explaining_shortage(config, ops, front.checkpoint):
+            network, identity = load_model(front, config, ops)
+        options = self._prompts.options
+        units = functools.partial(largest_units, options, context, config.limit_mm_per_prompt or {})
+        media = Media(min(context, largest_item(options)), front.layout.output_parts, units)
+        self._budgets = size_budgets(config, ops, network, context, media)
+        for tower in () if config.enforce_eager else network.towers:
+            tower.speed_up(compiling=_wants_compiling(settings.get("compilation_config")))
         room = self._prompts.room = Room(context, self._budgets.blocks * self._budgets.block_size)
-        runner = Runner(ops, network, self._budgets, context, config.enforce_eager)
+        try:
+            runner = Runner(ops, network, self._budgets, context, config.enforce_eager)
+        except torch.OutOfMemoryError:
+            setting = "kv_cache_memory_bytes" if config.kv_cache_memory_bytes else "gpu_memory_utilization"
+            problem = f"a KV cache of {room.kv_cache} tokens does not fit the free memory of {ops.device}"
+            raise SettingError(f"{problem}; lower {setting}") from None
         self._loop = StepLoop(Scheduler(self._budgets), runner, self._media.put_output if disk else None)
         self._media.in_memory = self._loop.output_of
         if disk:
@@ -82,7 +96,8 @@ class Engine:
         self._pool = ThreadPoolExecutor(min(MOST_MEDIA_THREADS, 2 * usable_cores()), "mirada-media")
         self._downloads = ThreadPoolExecutor(DOWNLOAD_THREADS, "mirada-download")
         pools = self._pool, self._downloads
-        self._close = weakref.finalize(self, _stop, self._loop, pools, self._media, self._grammars)  # also at exit
+        parts = self._loop, pools, self._media, self._grammars, network.towers
+        self._close = weakref.finalize(self, _stop, *parts)  # also at exit
         logger.info("%s on %s; context %d, KV cache %d tokens", model, ops.description, context, room.kv_cache)
 
     def __enter__(self) -> Self:
@@ -170,12 +185,26 @@ class Engine:
         self._loop.call(self._loop.scheduler.encoder.forget_all)
 
 
-def _stop(loop: StepLoop, pools: Iterable[ThreadPoolExecutor], media: MediaCache, grammars: Grammars) -> None:
+def _stop(
+    loop: StepLoop,
+    pools: Iterable[ThreadPoolExecutor],
+    media: MediaCache,
+    grammars: Grammars,
+    towers: list[VisionTower],
+) -> None:
     loop.stop()
+    for tower in towers:
+        tower.close()
     for pool in pools:
         pool.shutdown(wait=False)
     media.clear()
     grammars.close()
+
+
+def _wants_compiling(config: Any) -> bool:
+    """vLLM's compilation_config is a mode, or has one as `mode` or `level`."""
+    modes = [config.get(key) if isinstance(config, dict) else getattr(config, key, config) for key in ("mode", "level")]
+    return not any(mode in (0, "0", "NONE", "none") for mode in modes)
 
 
 def _spellings(word: str) -> set[str]:

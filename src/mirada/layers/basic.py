@@ -19,7 +19,7 @@ class Linear:
         activation: Activation | None = None,
         gate: Projection | None = None,
     ) -> None:
-        self._ops, self._activation = ops, activation
+        self._ops, self.activation = ops, activation
         self.matrix = ops.pack(projections, gate)
 
     @classmethod
@@ -27,7 +27,7 @@ class Linear:
         return cls(loader.ops, [loader.projection(name, outputs, *inputs, bias=bias)])
 
     def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
-        return self._ops.linear(x, self.matrix, self._activation, add_to)
+        return self._ops.linear(x, self.matrix, self.activation, add_to)
 
 
 class Norm:
@@ -47,11 +47,11 @@ class Mlp:
     def __init__(self, loader: Loader, config: MlpConfig, inputs: int, outputs: int | None = None) -> None:
         gate = loader.projection(config.gate, config.hidden, inputs, bias=config.bias) if config.gate else None
         up = loader.projection(config.up, config.hidden, inputs, bias=config.bias)
-        self._up = Linear(loader.ops, [up], config.activation, gate)
-        self._down = Linear.load(loader, config.down, outputs or inputs, config.hidden, bias=config.bias)
+        self.up = Linear(loader.ops, [up], config.activation, gate)
+        self.down = Linear.load(loader, config.down, outputs or inputs, config.hidden, bias=config.bias)
 
     def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
-        return self._down(self._up(x), add_to)
+        return self.down(self.up(x), add_to)
 
 
 class Rotary:

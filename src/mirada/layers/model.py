@@ -4,6 +4,7 @@ from collections.abc import Generator, Sequence
 
 from mirada.core.media import Encoded, Unit
 from mirada.layers.decoder import Decoder
+from mirada.layers.vision import VisionTower
 
 Encoding = Generator[None, None, Encoded]
 """Yields between layers, so that other requests get a turn and this one can be dropped."""
@@ -13,6 +14,10 @@ class Model:
     """A family's subclass is made from a `Loader` and the config that its layout has read."""
 
     decoder: Decoder
+
+    @property
+    def towers(self) -> list[VisionTower]:
+        return [part for part in vars(self).values() if isinstance(part, VisionTower)]
 
     def encode(self, units: Sequence[Unit]) -> Encoding:
         """The units' tokens, in order. A unit's output must not depend on the units beside it."""

@@ -1,25 +1,26 @@
 """The vision tower of every family: patches in, and a stack of blocks that attend within a unit or a window."""
 
+import contextlib
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mirada.core.media import Unit
-from mirada.layers.basic import Linear, Mlp, Norm, Rotary
+from mirada.layers.basic import Linear, Mlp, Norm
 from mirada.layers.config import MlpConfig, VisionConfig
 from mirada.layers.loader import Loader
+from mirada.layers.patches import Arranger, Patches, PatchGrid
+from mirada.layers.replay import Taps, TowerReplays
+from mirada.ops.interface import Compilation, Ops
 
-PatchGrid = tuple[int, int]
-"""Rows and columns."""
+EXAMPLE_SIDE = 36  # in patches: the compiler tunes for the size that it is shown
 
-
-def in_merge_order(grid: Tensor, merge: int) -> Tensor:
-    """[rows, columns, ...] -> [patches, ...], with the patches of each token together, so merging is a view."""
-    rows, columns, *rest = grid.shape
-    return grid.reshape(rows // merge, merge, columns // merge, merge, *rest).transpose(1, 2).flatten(0, 3)
+Head = Callable[[Tensor], Tensor]
+"""Makes new tokens of a state."""
 
 
 class PatchEmbedding:
@@ -27,48 +28,36 @@ class PatchEmbedding:
         self._ops, self._patch = loader.ops, config.patch
         frames = (config.patch.frames,) if config.patch.frames > 1 else ()
         self._project = Linear.load(loader, name, config.width, 3, *frames, *[config.patch.size] * 2, bias=bias)
+        self._mean, self._std = torch.tensor([config.patch.mean, config.patch.std]).to(loader.ops.device)[..., None]
 
     def grid(self, unit: Unit) -> PatchGrid:
         return unit.data.shape[1] // self._patch.size, unit.data.shape[2] // self._patch.size
 
     def __call__(self, units: Sequence[Unit], add_to: Tensor | None = None) -> Tensor:
         """[patches, width], in merge order."""
-        return self._project(torch.cat([self._values(unit) for unit in units]), add_to)
+        runs = itertools.groupby(units, lambda unit: (unit.data.shape, unit.data.dtype))
+        values = [self._values(list(alike)) for _, alike in runs]
+        return self._project(torch.cat(values) if len(values) > 1 else values[0], add_to)
 
-    def _values(self, unit: Unit) -> Tensor:
-        """[patches, 3 * frames * size * size], normalised."""
-        patch, device = self._patch, self._ops.device
-        pixels = torch.tensor(unit.data, device=device).expand(patch.frames, -1, -1, -1)
-        grid = pixels.unfold(1, patch.size, patch.size).unfold(2, patch.size, patch.size).permute(1, 2, 3, 0, 4, 5)
-        values = in_merge_order(grid, patch.merge).flatten(2).float()
+    def _values(self, units: Sequence[Unit]) -> Tensor:
+        """[patches, 3 * frames * size * size], normalised, for units of one shape."""
+        size, merge, frames = self._patch.size, self._patch.merge, self._patch.frames
+        sources = [torch.from_numpy(np.require(unit.data, requirements="CW")) for unit in units]
+        pixels = torch.empty(len(units), *sources[0].shape, dtype=sources[0].dtype, device=self._ops.device)
+        for source, place in zip(sources, pixels, strict=True):
+            self._ops.upload(source, place)
+        rows, columns = self.grid(units[0])
+        whole = pixels[:, :, : rows * size, : columns * size].expand(-1, frames, -1, -1, -1)
+        cut = whole.unflatten(3, (-1, merge, size)).unflatten(2, (-1, merge, size))
+        values = cut.permute(0, 2, 5, 3, 6, 8, 1, 4, 7).reshape(-1, 3, frames * size**2).float()
         if pixels.dtype == torch.uint8:
-            mean, std = torch.tensor([patch.mean, patch.std], device=device)[..., None]
-            values.sub_(mean).div_(std)
+            values.sub_(self._mean).div_(self._std)
         return self._ops.constant(values.flatten(1))
-
-
-@dataclass(frozen=True)
-class Patches:
-    """How a batch of units goes through the tower. With windows, each window's tokens are brought together."""
-
-    unit_starts: Tensor
-    window_starts: Tensor
-    rotary: Tensor | None
-    order: Tensor | None
-    """[tokens]: the token that stands at each place."""
-
-    def sort(self, x: Tensor) -> Tensor:
-        """[patches, width], from merge order to the tower's."""
-        return x if self.order is None else x.view(len(self.order), -1)[self.order].view(x.shape)
-
-    def unsort(self, tokens: Tensor) -> Tensor:
-        """[tokens, width], from the tower's order back."""
-        return tokens if self.order is None else tokens[self.order.argsort()]
 
 
 class VisionBlock:
     def __init__(self, loader: Loader, config: VisionConfig) -> None:
-        self._ops, self._heads, width = loader.ops, config.heads, config.width
+        self._heads, width = config.heads, config.width
         norms = (Norm(loader.at(name), width, config.eps, config.centred) for name in config.norms)
         self._attention_norm, self._mlp_norm = norms
         rows = 3 * width // len(config.qkv)
@@ -76,55 +65,84 @@ class VisionBlock:
         self._out = Linear.load(loader, config.output, width, width, bias=True)
         self._mlp = Mlp(loader.at("mlp"), config.mlp, width)
 
-    def __call__(self, x: Tensor, starts: Tensor, rotary: Tensor | None) -> Tensor:
-        """[patches, width] -> the same. It may overwrite x."""
-        queries, keys, values = self._qkv(self._attention_norm(x)).view(x.shape[0], 3, self._heads, -1).unbind(1)
-        if rotary is not None:
-            self._ops.rotate(queries, rotary)
-            self._ops.rotate(keys, rotary)
-        attended = self._ops.attention(queries, keys, values, starts, queries.shape[2] ** -0.5)
-        normed = self._ops.add_and_norm(attended.flatten(1), self._out.matrix, x, self._mlp_norm.weights)
-        return self._mlp(normed, add_to=x)
+    def __call__(self, ops: Ops, x: Tensor, starts: Tensor, rotary: Tensor | None) -> Tensor:
+        """[patches, width] -> the same. It may overwrite x. A compiler traces this with `ops` of its own."""
+        qkv = ops.linear(ops.norm(x, *self._attention_norm.weights), self._qkv.matrix)
+        heads = qkv.view(x.shape[0], 3, self._heads, -1).unbind(1)
+        attended = ops.rotary_attention(heads, rotary, starts, heads[0].shape[2] ** -0.5)
+        normed = ops.add_and_norm(attended.flatten(1), self._out.matrix, x, self._mlp_norm.weights)
+        hidden = ops.linear(normed, self._mlp.up.matrix, self._mlp.up.activation)
+        return ops.linear(hidden, self._mlp.down.matrix, add_to=x)
+
+
+def _run_block(ops: Ops, block: VisionBlock, x: Tensor, starts: Tensor, rotary: Tensor | None) -> Tensor:
+    """The block is an argument, so that one compilation serves them all."""
+    return block(ops, x, starts, rotary)
 
 
 class VisionTower:
     def __init__(self, loader: Loader, config: VisionConfig) -> None:
-        self._config, self._device = config, loader.ops.device
-        self._rotary = config.rotary and Rotary(loader.ops, config.rotary)
-        self._blocks = [VisionBlock(loader.at(str(index)), config) for index in range(config.layers)]
+        self._config, self._ops = config, loader.ops
+        self.arrange = Arranger(loader.ops, config)
+        self._blocks = [VisionBlock(loader.with_role("tower").at(str(index)), config) for index in range(config.layers)]
+        self._run_block: Callable[..., Tensor] = functools.partial(_run_block, loader.ops)
+        self._replays: TowerReplays | None = None
+        self._compilation: Compilation | None = None
+        self._may_compile = self._used = False
 
-    def arrange(self, grids: Sequence[PatchGrid]) -> Patches:
-        merge, size = self._config.patch.merge, self._config.window
-        unit_starts = window_starts = self._starts([rows * columns for rows, columns in grids])
-        order = rotary = None
-        if size:
-            windows = list(_windows([(rows // merge, columns // merge) for rows, columns in grids], size))
-            order = torch.cat(windows).to(self._device)
-            window_starts = self._starts([len(window) * merge**2 for window in windows])
-        if self._rotary:
-            places = (torch.stack(torch.meshgrid(*map(torch.arange, grid), indexing="ij"), dim=2) for grid in grids)
-            positions = torch.cat([in_merge_order(place, merge) for place in places]).to(self._device, torch.float32)
-            rotary = self._rotary.table(Patches(unit_starts, window_starts, None, order).sort(positions).T.contiguous())
-        return Patches(unit_starts, window_starts, rotary, order)
+    def speed_up(self, compiling: bool) -> None:
+        """From now on it is captured and compiled, where the back end does that."""
+        self._replays = TowerReplays(self._ops) if self._ops.captures_any_work else None
+        self._may_compile, self._used = compiling and self._ops.compiles, False
+
+    def between_steps(self, idle: bool) -> None:
+        """Compiling starts only once an answer has needed the tower, and is over."""
+        if idle and self._used and self._may_compile:
+            self._may_compile = False
+            with contextlib.suppress(torch.OutOfMemoryError):
+                self._compilation = self._ops.compile(_run_block, self._example())
+        if self._compilation and (compiled := self._compilation.poll(idle)):
+            self._run_block, self._compilation = compiled, None
+            if self._replays:
+                self._replays.forget()
+
+    def close(self) -> None:
+        if compilation := self._compilation:
+            compilation.cancel()
 
     def states(self, x: Tensor, patches: Patches) -> Iterator[Tensor]:
-        """The state after each block, valid until the next one is asked for."""
+        """The state after each block, valid until the next one is asked for. This is never captured."""
+        self._used = True
         for index, block in enumerate(self._blocks):
             starts = patches.unit_starts if index in self._config.full_layers else patches.window_starts
-            x = block(x, starts, patches.rotary)
+            x = self._run_block(block, x, starts, patches.rotary)
             yield x
 
-    def _starts(self, lengths: Sequence[int]) -> Tensor:
-        return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=self._device)
+    def run(
+        self, x: Tensor, patches: Patches, last: Head, inner: Mapping[int, Head] | None = None
+    ) -> Generator[None, None, list[Tensor]]:
+        """What `last` makes of the last state, then what `inner` make of the states after those blocks."""
+        heads = [
+            (len(self._blocks) - 1, last),
+            *sorted(item for item in (inner or {}).items() if item[0] < len(self._blocks)),
+        ]
+        taps = tuple(sorted({index for index, _ in heads}))
+        if self._replays and (states := self._replays(self._tapped, x, patches, taps)):
+            return [head(states[taps.index(index)]) for index, head in heads]
+        outputs: dict[int, Tensor] = {}
+        for layer, state in enumerate(self.states(x, patches)):
+            outputs |= {place: head(state) for place, (index, head) in enumerate(heads) if index == layer}
+            yield
+        return [outputs[place] for place in range(len(heads))]
 
+    def _tapped(self, x: Tensor, patches: Patches, taps: Taps) -> list[Tensor]:
+        return [state.clone() for index, state in enumerate(self.states(x, patches)) if index in taps]
 
-def _windows(grids: Sequence[PatchGrid], size: int) -> Iterator[Tensor]:
-    """The tokens of each window, for grids of tokens. Windows at the far edges are smaller."""
-    first = 0
-    for rows, columns in grids:
-        for band in torch.arange(first, first + rows * columns).view(rows, columns).split(size):
-            yield from (window.flatten() for window in band.split(size, dim=1))
-        first += rows * columns
+    def _example(self) -> tuple[VisionBlock, Tensor, Tensor, Tensor | None]:
+        side = EXAMPLE_SIDE // self._config.patch.merge * self._config.patch.merge
+        patches, rows, width = self.arrange([(side, side)] * 2), 2 * side**2, self._config.width
+        x = torch.arange(rows * width, device=self._ops.device).view(rows, width).sin()
+        return self._blocks[0], self._ops.constant(x), patches.window_starts, patches.rotary
 
 
 class Merger:

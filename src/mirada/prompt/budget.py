@@ -1,16 +1,20 @@
 """What media may cost, and what it can."""
 
 import contextlib
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from mirada.core.errors import RequestError
-from mirada.core.media import ImageProbe, Size, VideoProbe
+from mirada.core.media import ImageProbe, MediaPlan, Size, Unit, VideoProbe
 from mirada.prompt.items import Cost, Item, RawItem
 from mirada.prompt.options import Options
 
 ANSWER_TOKENS = 1024  # what "fit" leaves for the answer, or a quarter of the context if that is less
+HUGE = Size(16128, 16128)  # whole tokens of 28 or of 32 pixels, as do_resize=False needs
 
 
 def share_out(items: Sequence[Item], tokens: int, extra: Cost) -> int:
@@ -28,11 +32,30 @@ def share_out(items: Sequence[Item], tokens: int, extra: Cost) -> int:
 
 def largest_item(options: Options) -> int:
     """The tokens of the costliest image or video under these options, from the layout alone."""
-    layout, size = options.layout, Size(16128, 16128)  # whole tokens of 28 or of 32 pixels, as do_resize=False needs
-    plans = []
-    if "image" in layout.placeholders:
-        plans.append(layout.plan_image(ImageProbe(size), options.processor))
-    if "video" in layout.placeholders:
+    plans = (_largest_plan(options, modality) for modality in options.layout.placeholders)
+    return max((plan.tokens for plan in plans if plan), default=0)
+
+
+def largest_units(options: Options, context: int, limits: Mapping[str, Any]) -> list[Unit]:
+    """For each modality whose limit is not 0, a blank unit about as large as any that fits the context."""
+    layout, units = options.layout, []
+    for modality in layout.placeholders:
+        if limits.get(modality) == 0 or not (plan := _largest_plan(options, modality, seconds=2)):
+            continue
+        if plan.tokens > context * plan.units:
+            smaller = layout.override(options.processor, layout.shrunk(plan, context / plan.tokens))
+            plan = _largest_plan(Options(layout, smaller), modality, seconds=2) or plan
+        pictures = itertools.repeat(Image.new("RGB", plan.size), len(plan.timestamps or [0]))
+        units += itertools.islice(layout.units(pictures, plan), 1)
+    return units
+
+
+def _largest_plan(options: Options, modality: str, seconds: int = 86400) -> MediaPlan | None:
+    """The longest video has the most tokens, and the shortest has the largest frames."""
+    if modality == "image":
+        return options.layout.plan_image(ImageProbe(HUGE), options.processor)
+    if modality == "video":
         with contextlib.suppress(RequestError):  # the options start later than this
-            plans.append(layout.plan_video(VideoProbe(size, np.arange(86400.0), 86400.0), options.processor))
-    return max((plan.tokens for plan in plans), default=0)
+            probe = VideoProbe(HUGE, np.arange(float(seconds)), float(seconds))
+            return options.layout.plan_video(probe, options.processor)
+    return None

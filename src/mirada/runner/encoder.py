@@ -1,9 +1,12 @@
 """Runs the encoder a slice of time at a time, and keeps its output for as long as the scheduler says."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Generator
+
+import torch
 
 from mirada.core.media import Encoded, Unit
 from mirada.core.step import Step, StepResult
@@ -21,7 +24,7 @@ _Job = Generator[None, None, _Outcomes]
 
 class EncoderRunner:
     def __init__(self, ops: Ops, model: Model) -> None:
-        self._ops, self._model = ops, model
+        self._ops, self._model, self._towers = ops, model, model.towers
         self._lock = threading.RLock()  # a finaliser may interrupt at any point
         self._running = self._interrupted = False
         self._units: list[Unit] = []
@@ -29,6 +32,8 @@ class EncoderRunner:
         self.outputs: dict[bytes, Encoded] = {}
 
     def run(self, step: Step, result: StepResult) -> None:
+        for tower in self._towers:
+            tower.between_steps(idle=not step)
         for key in step.evict:
             del self.outputs[key]
         if step.encode != self._units:
@@ -60,7 +65,8 @@ class EncoderRunner:
                 self._ops.set_skipping(True)
 
     def _slice(self, job: _Job) -> _Outcomes | None:
-        deadline = time.monotonic() + SLICE_SECONDS
+        # Where work is only queued, the clock says nothing of how long the streams will wait.
+        deadline = math.inf if self._ops.steps_ahead else time.monotonic() + SLICE_SECONDS
         try:
             next(job)
             while time.monotonic() < deadline:
@@ -71,19 +77,29 @@ class EncoderRunner:
         return None
 
     def _encode(self, units: list[Unit]) -> _Job:
-        outcomes: _Outcomes = {}
         try:
-            encoded, start = (yield from self._model.encode(units)), 0
-            for unit in units:
-                # Copies, so that one unit's output can be freed without the others'.
-                first, *rest = (part[start : start + unit.tokens].clone() for part in encoded.parts)
-                outcomes[unit.key] = Encoded(first, tuple(rest))
-                start += unit.tokens
-            return outcomes
+            return _split((yield from self._model.encode(units)), units)
         except Exception as error:  # the encoder keeps no state, so it can go on
             logger.debug("The encoder failed", exc_info=True)
-            if len(units) == 1:
-                return {units[0].key: f"{type(error).__name__}: {error}".partition("\n")[0]}
+            reason = f"{type(error).__name__}: {error}".partition("\n")[0]
+            out_of_memory = isinstance(error, torch.OutOfMemoryError)
+        if out_of_memory and (memory := self._ops.memory):  # only now has the traceback let go of the tensors
+            memory.release()
+            reason = f"{units[0].tokens} tokens at once do not fit the free memory of the GPU; send a smaller size"
+        if len(units) == 1:
+            return {units[0].key: reason}
+        outcomes: _Outcomes = {}
         for unit in units:  # they may belong to different requests, so find the one at fault
             outcomes |= yield from self._encode([unit])
         return outcomes
+
+
+def _split(encoded: Encoded, units: list[Unit]) -> _Outcomes:
+    """Copies, so that one unit's output can be freed without the others'."""
+    outcomes: _Outcomes = {}
+    start = 0
+    for unit in units:
+        first, *rest = torch.stack([part[start : start + unit.tokens] for part in encoded.parts])
+        outcomes[unit.key] = Encoded(first, tuple(rest))
+        start += unit.tokens
+    return outcomes

@@ -1,15 +1,23 @@
 """Turns settings that were left open into budgets, for this model on this device."""
 
+import contextlib
+import dataclasses
 import logging
 import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 
+from mirada.checkpoint.files import Checkpoint
 from mirada.core.errors import SettingError
 from mirada.core.machine import total_memory
+from mirada.core.media import Unit
 from mirada.core.settings import Settings
 from mirada.layers.model import Model
 from mirada.ops.interface import Ops
+from mirada.ops.memory import CardMemory
+from mirada.runner.profiling import heaviest_encoding, heaviest_step
 from mirada.scheduler.scheduler import Budgets
 
 logger = logging.getLogger(__name__)
@@ -19,37 +27,101 @@ CPU_KV_BYTES = 4 << 30
 # On a CPU, larger steps are no faster per token, and every running stream waits for them.
 CPU_STEP_TOKENS, CPU_TOKENS_BESIDE_STREAMS, CPU_ENCODER_TOKENS = 256, 80, 64
 GPU_STEP_TOKENS = 4096
-GPU_WORKING_BYTES = 2 << 30
+GPU_ENCODER_CACHE_SHARE = 1 / 64
+GPU_SPARE_SHARE, GPU_LEAST_SPARE_BYTES = 1 / 40, 512 << 20  # for graphs, kernels' code and gaps between tensors
+
+_LESS_WORK = "lower max_num_batched_tokens, max_num_seqs, or the size of media (max_model_len, mm_processor_kwargs)"
 
 
-def size_budgets(settings: Settings, ops: Ops, model: Model, context: int, largest_rows: int) -> Budgets:
-    """`largest_rows` is what the encoder gives for the costliest item that fits the context."""
-    on_cpu = ops.device.type == "cpu"
-    if on_cpu and settings.gpu_memory_utilization != Settings.gpu_memory_utilization:
+class Media(NamedTuple):
+    """The most that requests may bring."""
+
+    tokens: int
+    """Of the costliest item that fits the context."""
+    parts: int
+    """Rows of encoder output for each token."""
+    units: Callable[[], Sequence[Unit]]
+    """Makes the largest unit of each modality that is allowed."""
+
+
+@contextlib.contextmanager
+def explaining_shortage(settings: Settings, ops: Ops, checkpoint: Checkpoint) -> Iterator[None]:
+    """Adds the sizes to the error for weights that do not fit a card."""
+    before = card.read() if (card := ops.memory) else None
+    try:
+        yield
+    except SettingError as error:
+        if not before or not isinstance(error.__context__, torch.OutOfMemoryError):
+            raise
+        files = [] if settings.load_format == "dummy" else checkpoint.weight_files()
+        stored = f"their files hold {_gib(sum(path.stat().st_size for path in files))}, and " if files else ""
+        raise SettingError(
+            f"{error}: {stored}{_gib(before.free)} of {_gib(before.total)} was free, before any working memory; "
+            "free the card of other processes, or use a smaller or quantised model, or device='cpu'"
+        ) from None
+
+
+def size_budgets(settings: Settings, ops: Ops, model: Model, context: int, media: Media) -> Budgets:
+    card = ops.memory
+    if not card and settings.gpu_memory_utilization != Settings.gpu_memory_utilization:
         logger.warning("gpu_memory_utilization has no effect on a CPU; kv_cache_memory_bytes sizes the KV cache.")
-    block_bytes = settings.block_size * sum(map(ops.cache_bytes_per_token, model.decoder.cache_kinds))
-    longest = math.ceil(context / settings.block_size) * block_bytes
-    if settings.kv_cache_memory_bytes:
-        kv_bytes, setting = settings.kv_cache_memory_bytes, "kv_cache_memory_bytes"
-        if kv_bytes > (memory := total_memory() if on_cpu else torch.cuda.mem_get_info(ops.device)[0]):
-            raise SettingError(f"kv_cache_memory_bytes is {kv_bytes}, but the device has {memory} bytes")
-    elif on_cpu:
-        wanted = max(longest, min(CPU_KV_BYTES, settings.max_num_seqs * longest))
-        kv_bytes, setting = min(wanted, total_memory() // 4), "kv_cache_memory_bytes"
-    else:
-        free, total = torch.cuda.mem_get_info(ops.device)
-        allowed = int(total * settings.gpu_memory_utilization) - torch.cuda.memory_allocated(ops.device)
-        kv_bytes, setting = min(free, allowed) - GPU_WORKING_BYTES, "gpu_memory_utilization"
-    if kv_bytes < block_bytes:
-        raise SettingError(f"{setting} leaves {max(kv_bytes, 0)} bytes for the KV cache; a block takes {block_bytes}")
-    step_tokens = settings.max_num_batched_tokens or (CPU_STEP_TOKENS if on_cpu else GPU_STEP_TOKENS)
-    return Budgets(
-        blocks=min(kv_bytes // block_bytes, (2**31 - 1) // settings.block_size),  # slots are 32-bit
+    step_tokens = settings.max_num_batched_tokens or (GPU_STEP_TOKENS if card else CPU_STEP_TOKENS)
+    largest_output = media.tokens * media.parts * model.decoder.config.width * ops.dtype.itemsize
+    budgets = Budgets(
+        blocks=0,
         block_size=settings.block_size,
         sequences=settings.max_num_seqs,
         step_tokens=min(step_tokens, settings.max_num_seqs * context),
-        tokens_beside_streams=settings.max_num_batched_tokens or (CPU_TOKENS_BESIDE_STREAMS if on_cpu else step_tokens),
-        encoder_step_tokens=min(step_tokens, CPU_ENCODER_TOKENS) if on_cpu else step_tokens,
-        encoder_cache_bytes=max(ENCODER_CACHE_BYTES, largest_rows * model.decoder.config.width * ops.dtype.itemsize),
+        tokens_beside_streams=settings.max_num_batched_tokens or (step_tokens if card else CPU_TOKENS_BESIDE_STREAMS),
+        encoder_step_tokens=step_tokens if card else min(step_tokens, CPU_ENCODER_TOKENS),
+        encoder_cache_bytes=max(ENCODER_CACHE_BYTES, largest_output),
         prefix_caching=settings.enable_prefix_caching,
     )
+    block_bytes = settings.block_size * sum(map(ops.cache_bytes_per_token, model.decoder.cache_kinds))
+    if kv_bytes := settings.kv_cache_memory_bytes:
+        if kv_bytes > (memory := card.read().free if card else total_memory()):
+            has = f"{memory} bytes free beside the weights; lower it" if card else f"{memory} bytes"
+            raise SettingError(f"kv_cache_memory_bytes is {kv_bytes}, but the device has {has}")
+    elif card:
+        budgets, kv_bytes = _share_card(settings, ops, card, model, budgets, media, block_bytes)
+    else:
+        longest = math.ceil(context / settings.block_size) * block_bytes
+        kv_bytes = min(max(longest, min(CPU_KV_BYTES, settings.max_num_seqs * longest)), total_memory() // 4)
+    if kv_bytes < block_bytes:
+        raise SettingError(
+            f"kv_cache_memory_bytes leaves {kv_bytes} bytes for the KV cache; a block takes {block_bytes}"
+        )
+    most_blocks = (2**31 - 1) // settings.block_size  # slots are 32-bit
+    return dataclasses.replace(budgets, blocks=min(kv_bytes // block_bytes, most_blocks))
+
+
+def _share_card(
+    settings: Settings, ops: Ops, card: CardMemory, model: Model, budgets: Budgets, media: Media, block_bytes: int
+) -> tuple[Budgets, int]:
+    """The budgets with the encoder's cache on this card, and the bytes that are left for the KV cache."""
+    (total, free, weights), units = card.read(), media.units()
+    facts = f"the weights take {_gib(weights)} and leave {_gib(free)} of {_gib(total)} free"
+    step = budgets.step_tokens, budgets.sequences, media.parts - 1, budgets.block_size
+    try:
+        # Added, because the blocks that one of them frees seldom suit the other.
+        working = card.peak(lambda: heaviest_step(ops, model.decoder, *step))
+        working += card.peak(lambda: heaviest_encoding(model, units, budgets.encoder_step_tokens))
+    except torch.OutOfMemoryError:
+        problem = f"the model does not fit {ops.device}: {facts}, and the largest step needs more working memory"
+        raise SettingError(f"{problem}; {_LESS_WORK}") from None
+    outputs = max(budgets.encoder_cache_bytes, int(total * GPU_ENCODER_CACHE_SHARE)) if units else 0
+    working += max(GPU_LEAST_SPARE_BYTES, int(total * GPU_SPARE_SHARE))
+    free, allowed = card.read().free, int(total * settings.gpu_memory_utilization)
+    kv_bytes = min(free, allowed - weights) - working - outputs
+    if kv_bytes < block_bytes:
+        change = "raise gpu_memory_utilization" if allowed - weights < free else "free the card of other processes"
+        raise SettingError(
+            f"no memory is left for the KV cache on {ops.device}: {facts}, working memory takes {_gib(working)}, "
+            f"the encoder's cache {_gib(outputs)}, and gpu_memory_utilization allows {_gib(allowed)} in all; "
+            f"{change}, or {_LESS_WORK}"
+        )
+    return dataclasses.replace(budgets, encoder_cache_bytes=max(outputs, budgets.encoder_cache_bytes)), kv_bytes
+
+
+def _gib(count: int) -> str:
+    return f"{count / 2**30:.2f} GiB"

@@ -37,9 +37,5 @@ class Qwen2Vl(Model, Generic[AnyLayout]):
     def encode(self, units: Sequence[Unit]) -> Encoding:
         patches = self._tower.arrange([self._embed.grid(unit) for unit in units])
         x = patches.sort(self._embed(units, add_to=self.absolute_positions(units)))
-        additions: list[Tensor] = []
-        for index, state in enumerate(self._tower.states(x, patches)):
-            if index in self._inner_mergers:
-                additions.append(patches.unsort(self._inner_mergers[index](state)))
-            yield
-        return Encoded(patches.unsort(self._merger(state)), tuple(additions))
+        embeddings, *additions = yield from self._tower.run(x, patches, self._merger, self._inner_mergers)
+        return Encoded(patches.unsort(embeddings), tuple(map(patches.unsort, additions)))

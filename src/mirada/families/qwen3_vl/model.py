@@ -7,13 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mirada.core.lru import Lru
 from mirada.core.media import Unit
 from mirada.families.qwen2_vl.model import Qwen2Vl
 from mirada.families.qwen3_vl.layout import Qwen3VlLayout
 from mirada.layers.loader import Loader
-from mirada.layers.vision import Merger, in_merge_order
+from mirada.layers.patches import PatchGrid, in_merge_order
+from mirada.layers.vision import Merger
 
 MERGER_NAMES = ("norm", "linear_fc1", "linear_fc2")
+KEPT_BYTES, KEPT_TABLES = 64 << 20, 64
 
 
 class Qwen3Vl(Qwen2Vl[Qwen3VlLayout]):
@@ -29,10 +32,16 @@ class Qwen3Vl(Qwen2Vl[Qwen3VlLayout]):
         table = visual.tensor("pos_embed.weight", layout.table_size, vision.width)[: side**2]
         self._table = table.to(visual.ops.device, torch.float32).view(1, side, side, -1).permute(0, 3, 1, 2)
         self._ops, self._merge = visual.ops, vision.patch.merge
+        self._kept: Lru[Tensor] = Lru(KEPT_BYTES, KEPT_TABLES)
 
     def absolute_positions(self, units: Sequence[Unit]) -> Tensor:
         grids = [self._embed.grid(unit) for unit in units]
-        tables = {grid: F.interpolate(self._table, grid, mode="bilinear", align_corners=True) for grid in set(grids)}
-        return self._ops.constant(
-            torch.cat([in_merge_order(tables[g][0].permute(1, 2, 0), self._merge) for g in grids])
-        )
+        tables = {grid: self._stretched(grid) for grid in set(grids)}
+        return torch.cat([tables[grid] for grid in grids])
+
+    def _stretched(self, grid: PatchGrid) -> Tensor:
+        if (table := self._kept.get(grid)) is None:
+            stretched = F.interpolate(self._table, grid, mode="bilinear", align_corners=True)
+            table = self._ops.constant(in_merge_order(stretched[0].permute(1, 2, 0), self._merge))
+            self._kept.put(grid, table, table.nbytes)
+        return table

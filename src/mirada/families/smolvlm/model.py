@@ -9,7 +9,8 @@ from mirada.layers.basic import Linear, Norm
 from mirada.layers.decoder import Decoder
 from mirada.layers.loader import Loader
 from mirada.layers.model import Encoding, Model
-from mirada.layers.vision import PatchEmbedding, VisionTower, in_merge_order
+from mirada.layers.patches import in_merge_order
+from mirada.layers.vision import PatchEmbedding, VisionTower
 
 
 class SmolVlm(Model):
@@ -27,10 +28,12 @@ class SmolVlm(Model):
 
     def encode(self, units: Sequence[Unit]) -> Encoding:
         x = self._embed(units, add_to=self._positions.repeat(len(units), 1))
-        for state in self._tower.states(x, self._tower.arrange([self._embed.grid(unit) for unit in units])):
-            x = state
-            yield
-        return Encoded(self._project(self._norm(x).view(-1, self._merged)))
+        patches = self._tower.arrange([self._embed.grid(unit) for unit in units])
+        [embeddings] = yield from self._tower.run(x, patches, self._connect)
+        return Encoded(embeddings)
+
+    def _connect(self, state: Tensor) -> Tensor:
+        return self._project(self._norm(state).view(-1, self._merged))
 
 
 def _position_ids(side: int) -> Tensor:

@@ -1,4 +1,4 @@
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
 import torch
@@ -7,10 +7,22 @@ from torch import Tensor
 from mirada.core.cache import CacheKind
 from mirada.ops.activation import Activation
 from mirada.ops.cuda import activations, attention, experts, matrices, norms, rotary, sampling
-from mirada.ops.interface import Batch, Cache, Expert, Experts, Matrix, NormWeights, Ops, Projection, Routing
+from mirada.ops.cuda.compiled import BackgroundCompilation
+from mirada.ops.cuda.graphs import QueuedOps
+from mirada.ops.interface import (
+    Batch,
+    Cache,
+    Compilation,
+    Expert,
+    Experts,
+    Matrix,
+    NormWeights,
+    Projection,
+    Routing,
+)
 
 
-class CudaOps(Ops):
+class CudaOps(QueuedOps):
     """On a CPU device the kernels run in Triton's interpreter, which is for tests."""
 
     def __init__(
@@ -20,7 +32,7 @@ class CudaOps(Ops):
         if device.type == "cuda":  # loading launches kernels too; see `claim_thread`
             device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
             torch.cuda.set_device(device)
-        self.device, self.dtype = device, dtype
+        self.device, self.dtype, self.compiles = device, dtype, device.type == "cuda"
         self._attention, self._experts = attention, experts
         card = torch.cuda.get_device_name(device) if device.type == "cuda" else "Triton's interpreter"
         self.arithmetic = f"triton, {card}, {dtype}, {attention.__name__}, {experts.__name__}"
@@ -89,3 +101,6 @@ class CudaOps(Ops):
 
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
         return sampling.sample(logits, settings)
+
+    def compile(self, function: Callable[..., Tensor], example: Sequence[Any]) -> Compilation:
+        return BackgroundCompilation(self, self._attention.attention, function, example)
