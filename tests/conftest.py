@@ -10,6 +10,13 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import, which transformers and torch.compile may cause
 
 
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` imports no other test files, since a machine with a GPU may lack their packages."""
+    if config.option.markexpr == "gpu" and collection_path.match("test_*.py"):
+        return "mark.gpu" not in collection_path.read_text() or None
+    return None
+
+
 def _tiny(name, factory) -> Path:
     from tests import tiny  # imports transformers, which takes seconds that many tests do not need
 

@@ -101,6 +101,15 @@ def test_other_back_ends(machine, name, other, caplog):
     assert [line.partition(" has no effect")[0] for line in caplog.messages] == [f"{name}={other}", name]
 
 
+def test_only_the_mode_of_compilation_config_is_read(machine, caplog):
+    chosen(compilation_config={"mode": 0})
+    chosen(compilation_config={"mode": 3, "cudagraph_capture_sizes": [1, 2]})
+    [line] = caplog.messages
+    assert "['cudagraph_capture_sizes']" in line
+    with pytest.raises(SettingError, match="compilation_config must be a mode or a dict"):
+        chosen(compilation_config=[3])
+
+
 def test_the_interpreter_refuses_what_it_gets_wrong(monkeypatch):
     monkeypatch.setenv("MIRADA_KERNELS", "triton")
     with pytest.raises(SettingError, match="dtype must be float32 or float16"):

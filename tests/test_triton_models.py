@@ -15,22 +15,22 @@ from tests.triton_checks import DEVICE
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
-# The interpreter takes milliseconds for each program, so there is one layer of each kind, and few tokens.
+# The interpreter takes milliseconds for each program, so there are few layers and few tokens.
 ONE_LAYER = {"num_hidden_layers": 1}
-QWEN3_VL = {"num_hidden_layers": 2, "vision": {"depth": 1, "deepstack_visual_indexes": [0]}}
+QWEN3_VL = ONE_LAYER | {"vision": {"depth": 1, "deepstack_visual_indexes": [0]}}
 FP8 = {"fp8": (16, 16)}
 MODELS = {
     "llama": ("llama", ONE_LAYER, ()),
-    "qwen2": ("qwen2", ONE_LAYER, ()),
+    "qwen2": ("qwen2", {"num_hidden_layers": 2}, ()),
     "qwen3": ("qwen3", ONE_LAYER, ()),
     "qwen3-fp8": ("qwen3", ONE_LAYER | FP8, ()),
     "qwen3_moe": ("qwen3_moe", ONE_LAYER, ()),
     "qwen3_moe-fp8": ("qwen3_moe", ONE_LAYER | FP8, ()),
     "smolvlm": ("smolvlm", {"side": 2, "text": ONE_LAYER, "image_processor": {"do_image_splitting": False}}, ["image"]),
-    "qwen2_vl": ("qwen2_vl", ONE_LAYER | {"vision": {"depth": 1}}, ["image"]),
+    "qwen2_vl": ("qwen2_vl", ONE_LAYER | {"vision": {"depth": 1}}, ["video"]),
     "qwen2_5_vl": ("qwen2_5_vl", ONE_LAYER | {"vision": {"depth": 2}}, ["image"]),
-    "qwen3_vl": ("qwen3_vl", QWEN3_VL, ["video"]),
-    "qwen3_vl_moe": ("qwen3_vl_moe", QWEN3_VL | ONE_LAYER, ["image"]),
+    "qwen3_vl": ("qwen3_vl", QWEN3_VL, ["image"]),
+    "qwen3_vl_moe": ("qwen3_vl_moe", QWEN3_VL, ["image"]),
 }
 MEDIA = {"image": dummy_image(Size(84, 56)), "video": dummy_video(Size(64, 64), 2, 2.0)}
 PARAMS = SamplingParams(temperature=0, max_tokens=2, ignore_eos=True, logprobs=5, prompt_logprobs=5)

@@ -16,7 +16,6 @@ NOT_BUILT: dict[str, object] = {
 }
 # These choose between ways to the same answer.
 WITHOUT_EFFECT = (
-    "compilation_config",
     "all2all_backend",
     "eplb_config",
     "distributed_executor_backend",

@@ -57,6 +57,8 @@ class Settings:
     """Reuse the KV of prompts that begin alike."""
     enforce_eager: bool = False
     """Run every step op by op instead of replaying recorded ones."""
+    compilation_config: int | str | dict[str, Any] | None = None
+    """On a GPU, 0 or {"mode": 0} turns off torch.compile for the encoder. Other keys have no effect."""
     attention_backend: str = "auto"
     """On a GPU: auto, triton, or flashinfer, which needs mirada[flashinfer]."""
     moe_backend: str = "auto"
@@ -97,6 +99,8 @@ class Settings:
             value = getattr(self, name)
             named = isinstance(value, str) and re.fullmatch(r"\w{1,64}", value, re.ASCII)
             check.that(named, name, "auto, triton or flashinfer", value)
+        for name, value in self._given("compilation_config"):
+            check.that(isinstance(value, int | str | dict), name, "a mode or a dict", value)
         check.integer("seed", self.seed)
         check.integer("max_num_seqs", self.max_num_seqs, 1, 4096)
         check.integer("block_size", self.block_size, 16, 1024)

@@ -15,19 +15,24 @@ from mirada.core.errors import SettingError
 from mirada.core.machine import usable_cores
 from mirada.core.settings import Settings
 from mirada.ops.cpu import CpuOps, instruction_sets
+from mirada.ops.cpu.packing import Precision
 from mirada.ops.interface import Ops
 from mirada.ops.reference import ReferenceOps
 
 logger = logging.getLogger(__name__)
 
 OLDEST_CARD = (8, 0)
+_SMALLER: dict[str | None, Precision] = {"int8": "int8", "int4": "int4"}
 
 
 def select_ops(settings: Settings) -> Ops:
     device = _device(settings.device)
     named = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
     choose = _gpu_ops if device.type == "cuda" else _cpu_ops
-    return choose(settings, device, named, os.environ.get("MIRADA_KERNELS", ""))
+    ops = choose(settings, device, named, os.environ.get("MIRADA_KERNELS", ""))
+    if settings.quantization in _SMALLER and (named == torch.float32 or not isinstance(ops, CpuOps)):
+        raise SettingError(f"quantization={settings.quantization} needs the native CPU kernels, and no dtype=float32")
+    return ops
 
 
 def _device(name: str) -> torch.device:
@@ -51,7 +56,7 @@ def _cpu_ops(settings: Settings, device: torch.device, named: torch.dtype | None
             raise SettingError("MIRADA_KERNELS is 'triton', but Triton is not installed")
         os.environ["TRITON_INTERPRET"] = "1"
         return _triton_ops(settings, device, named or torch.float32)
-    _ignore_backends(settings, "on a CPU")
+    _ignore_gpu_settings(settings, "on a CPU")
     if kernels == "reference":
         if len(available) == 1:
             logger.warning("The native kernels were not built, so Mirada runs slowly. Reinstall with a C++ compiler.")
@@ -60,7 +65,8 @@ def _cpu_ops(settings: Settings, device: torch.device, named: torch.dtype | None
         return ReferenceOps(device, named or torch.float32)
     if named in (torch.bfloat16, torch.float16):
         logger.warning("dtype=%s runs as 16-bit integers on a CPU, which are faster and more exact.", settings.dtype)
-    return CpuOps(kernels, settings.threads or usable_cores(), integer=named != torch.float32)
+    precision = _SMALLER.get(settings.quantization) or ("float32" if named == torch.float32 else "int16")
+    return CpuOps(kernels, settings.threads or usable_cores(), precision)
 
 
 def _gpu_ops(settings: Settings, device: torch.device, named: torch.dtype | None, kernels: str) -> Ops:
@@ -76,7 +82,7 @@ def _gpu_ops(settings: Settings, device: torch.device, named: torch.dtype | None
         if kernels:
             raise SettingError(f"MIRADA_KERNELS is 'triton', but {obstacle}")
         logger.warning("Mirada runs slowly, in plain PyTorch, because %s.", obstacle)
-    _ignore_backends(settings, "in plain PyTorch")
+    _ignore_gpu_settings(settings, "in plain PyTorch")
     return ReferenceOps(device, dtype)
 
 
@@ -102,6 +108,9 @@ def _obstacle(capability: tuple[int, int]) -> str:
 def _triton_ops(settings: Settings, device: torch.device, dtype: torch.dtype) -> Ops:
     attention = _module("attention_backend", settings.attention_backend, "attention")
     experts = _module("moe_backend", settings.moe_backend, "experts")
+    keys = settings.compilation_config if isinstance(settings.compilation_config, dict) else {}
+    if unread := [key for key in keys if key not in ("mode", "level")]:
+        logger.warning("compilation_config has no effect here beyond its mode: %s not read.", show(unread))
     from mirada.ops.cuda.backend import CudaOps
 
     return CudaOps(device, dtype, importlib.import_module(attention), importlib.import_module(experts))
@@ -119,7 +128,7 @@ def _module(setting: str, value: str, name: str) -> str:
     return f"mirada.ops.cuda.flashinfer_{name}"
 
 
-def _ignore_backends(settings: Settings, where: str) -> None:
-    for name in ("attention_backend", "moe_backend"):
-        if getattr(settings, name).lower() != "auto":
+def _ignore_gpu_settings(settings: Settings, where: str) -> None:
+    for name in ("compilation_config", "attention_backend", "moe_backend"):
+        if getattr(settings, name) != getattr(Settings, name):
             logger.warning("%s has no effect %s.", name, where)
