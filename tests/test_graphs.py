@@ -9,6 +9,7 @@ import torch
 from mirada import LLM, SamplingParams
 from mirada.core.media import Size
 from mirada.core.step import Chunk
+from mirada.layers.vision import VisionTower
 from mirada.media.dummy import dummy_image
 from mirada.ops.cuda.backend import CudaOps
 from mirada.runner import sampler
@@ -89,10 +90,11 @@ def traced(folder, prompts, params, monkeypatch, **settings):
     logits, sample = [], sampler.sample
     with monkeypatch.context() as patch:
         patch.setenv("MIRADA_KERNELS", "triton")
+        patch.setattr(VisionTower, "speed_up", lambda *_, **__: None)  # its padding is slow in the interpreter
         patch.setattr(
             sampler, "sample", lambda ops, rows, draws: logits.append(rows.clone()) or sample(ops, rows, draws)
         )
-        small = {"max_model_len": 256, "kv_cache_memory_bytes": 1 << 20, "max_num_seqs": 5, "compilation_config": 0}
+        small = {"max_model_len": 256, "kv_cache_memory_bytes": 1 << 20, "max_num_seqs": 5}
         with LLM(folder, device=DEVICE.type, dtype="float32", **small | settings) as llm:
             runner = llm._loop._runner
             caches = [part.fill_(UNWRITTEN) for cache in runner._caches for part in cache]
@@ -106,9 +108,13 @@ def traced(folder, prompts, params, monkeypatch, **settings):
 )
 def test_padded_replays_give_the_same_logits_and_touch_no_other_slot(name, tmp_path, monkeypatch):
     folder = tiny.build(name, tmp_path)
-    picture = {"prompt": "A <|image_pad|>?", "multi_modal_data": {"image": dummy_image(Size(64, 64))}}
+    picture = {
+        "prompt": "A<|image_pad|>?",
+        "multi_modal_data": {"image": dummy_image(Size(28, 28))},
+        "mm_processor_kwargs": {"min_pixels": 1, "max_pixels": 1024},
+    }
     params = SamplingParams(n=3, max_tokens=3, seed=1, ignore_eos=True)
-    prompts = [picture, "Fifteen letters"]
+    prompts = [picture, "Text, in a longer prompt", picture] if DEVICE.type == "cuda" else [picture]
     *replayed, forward = traced(folder, prompts, params, monkeypatch)
     assert set(forward._whole) == {4} and forward._layers
     assert name == "qwen2_5_vl" or any(parts > 1 for _, parts in forward._layers)

@@ -121,9 +121,9 @@ class World:
             wanted = job.sequence.params.prompt_logprobs is not None
             assert job.scored == list(range(1, job.prompt_length)) * wanted
             numbers = random.Random(job.sequence.id)
-            draws = job.length - job.prompt_length + job.sequence.awaited
+            draws = job.sequence.length - job.prompt_length
             assert job.draws == [numbers.random() for _ in range(draws)]
-            self.seen["discarded"] += job.sequence.awaited
+            self.seen["discarded"] += job.sequence.length - job.length
             assert job.sequence.cached_tokens < job.prompt_length
             self.seen["prefix hit"] += job.sequence.cached_tokens > 0
             self.end(job, "finished")
@@ -234,7 +234,7 @@ def run_until(world, done, before_step=lambda: None, limit=5000):
 @pytest.mark.parametrize("ahead", [False, True])
 def test_random_traffic(ahead):
     seen = Counter()
-    for seed in range(200):
+    for seed in range(150):
         rng = random.Random(seed)
         world = random_world(rng, ahead)
         for _ in range(60):

@@ -27,7 +27,7 @@ class Draw:
     seen: set[int]
     """The tokens of the prompt and the answer, if there is a repetition penalty."""
     generated: Counter[int]
-    banned: list[int] = field(default_factory=list)
+    banned: list[int]
     mask: Mask | None = None
     """The tokens that a constraint allows; there is at least one."""
 

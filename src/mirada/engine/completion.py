@@ -28,7 +28,8 @@ class Completion:
         self.finish_reason: FinishReason | None = None
 
     def add(self, result: ChunkResult) -> None:
-        self.prompt_logprobs += map(self._spelled, result.prompt_logprobs)
+        if result.prompt_logprobs:
+            self.prompt_logprobs += map(self._spelled, result.prompt_logprobs)
         for index, token in enumerate(result.token_ids):
             self._token_ids.append(token)
             if result.logprobs:
@@ -81,7 +82,7 @@ class Completion:
         """Stops at the stop string that is completed first."""
         known = len(self._text)
         self._text += text
-        if not text or len(self._token_ids) <= self._params.min_tokens:
+        if not (text and self._stops) or len(self._token_ids) <= self._params.min_tokens:
             return
         starts = ((self._text.find(stop, max(0, known - len(stop) + 1)), stop) for stop in self._stops)
         if found := [(start + len(stop), start, stop) for start, stop in starts if start >= 0]:

@@ -10,9 +10,10 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from mirada.core.errors import EngineStoppedError, MiradaError, RequestError
-from mirada.core.media import Encoded, Unit
+from mirada.core.media import Encoded
 from mirada.core.prompt import Floats
-from mirada.core.step import Step, StepResult
+from mirada.core.step import Step
+from mirada.engine.accounting import charge_encoder
 from mirada.engine.completion import Completion
 from mirada.engine.metrics import Metric, Recorder
 from mirada.engine.request import Request
@@ -77,7 +78,7 @@ class StepLoop:
             self._interrupt_encoder()
 
     def call(self, function: Callable[[], T]) -> T:
-        """Runs `function` between two steps, and waits for its result."""
+        """Runs `function` between two launches, and waits for its result."""
         future: Future[T] = Future()
 
         def command() -> None:
@@ -158,7 +159,10 @@ class StepLoop:
         launch = self._runner.run(step)  # an empty step too: it drops an encoding that nobody wants any more
         if waiting:
             failures = self.scheduler.update_encoder(launch.result)
-            self._account_encoder(step, launch.result, waiting)
+            charge_encoder(launch.result, waiting)
+            if self._keep:
+                for key in launch.result.encoded:
+                    self._keep(key, self._runner.export(key))
             for request, reason in [(self._scheduled[sequence.id][0], why) for sequence, why in failures]:
                 self._end(request, RequestError(f"the media could not be encoded: {reason}"))
         return launch
@@ -167,48 +171,35 @@ class StepLoop:
         step, result = launch.step, self._runner.wait(launch)
         self.scheduler.advance(step, result.chunks)
         changed: dict[Request, None] = {}
+        ending: dict[Request, None] = {}
         charged: set[Request] = set()
         now = time.perf_counter()
         for chunk, outcome in zip(step.chunks, result.chunks, strict=True):
             if chunk.sequence not in self._scheduled:
                 continue  # it ended while the step was in flight
             request, completion = self._scheduled[chunk.sequence]
-            if not request.timings.answering and request not in charged:
+            if request not in charged and not request.timings.answering:
                 charged.add(request)
                 request.timings.prefill += result.decoder_seconds
             if outcome.token_ids:
-                request.timings.token()
                 changed[request] = None
                 last, self._last_token[chunk.sequence] = self._last_token.get(chunk.sequence), now
                 self._recorder.tokens(len(outcome.token_ids), last and now - last)
-                if last is None and completion is request.completions[0]:
-                    self._recorder.prefilled(request)
+                if last is None:
+                    request.timings.token()
+                    if completion is request.completions[0]:
+                        self._recorder.prefilled(request)
             completion.add(outcome)
             if completion.finish_reason:
                 self._unschedule(completion)
+                ending[request] = None
         # A listener wakes a thread that wants the GIL, so none is called until all outputs are made.
         news = [(request, request.output()) for request in changed if request.streamed and not request.finished]
-        for request in changed:
+        for request in ending:
             if request.finished:
                 self._end(request, None)
         for request, output in news:
             request.listener(output)
-
-    def _account_encoder(self, step: Step, result: StepResult, waiting: dict[Unit, list[Request]]) -> None:
-        """An encoder call is shared out by tokens, and a unit's part among the requests that wait for it."""
-        served: set[Request] = set()
-        tokens = sum(unit.tokens for unit in step.encode)
-        for unit, requests in waiting.items():
-            for request in requests:
-                request.timings.encoder += result.encoder_seconds * unit.tokens / tokens / len(requests)
-            if unit.key in result.encoded:
-                served.update(requests)
-                for request in requests[:1]:
-                    request.units_encoded[request.prompt.item_of[unit.key]] += 1
-                if self._keep:
-                    self._keep(unit.key, self._runner.export(unit.key))
-        for request in served:
-            request.timings.encoder_calls += 1
 
     def _requests(self, sequences: Iterable[int]) -> list[Request]:
         return list(dict.fromkeys(self._scheduled[number][0] for number in sequences))

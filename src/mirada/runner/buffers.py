@@ -64,7 +64,8 @@ class StepBuffers:
         host, inputs, words = self._layouts.get(rows) or self._lay_out(rows)
         token_ids: list[int] = []
         slots: list[int] = []
-        starts, lengths, drawn_rows, settings = [], [], [], []
+        settings: list[float] = []
+        starts, lengths, drawn_rows = [], [], []
         row, size = 0, self._block_size
         for chunk in chunks:
             first, start, count = row, chunk.start, len(chunk.token_ids)
@@ -72,7 +73,6 @@ class StepBuffers:
             token_ids += chunk.token_ids
             if token_ids[-1] == AWAITED:
                 token_ids[-1] = ~last_draws[chunk.sequence]
-            host.positions[:, first:row] = chunk.positions
             if count == 1:
                 slots.append(chunk.blocks[start // size] * size + start % size)
             else:
@@ -83,14 +83,15 @@ class StepBuffers:
             lengths.append(start + count)
             if chunk.draw:
                 drawn_rows.append(row - 1)
-                settings.append(settings_of(chunk.draw))
+                settings += settings_of(chunk.draw)
         unused = len(host.lengths) - len(chunks)
         host.token_ids[:row], host.slots[:row] = token_ids, slots
+        host.positions[:, :row] = np.concatenate([chunk.positions for chunk in chunks], axis=1)
         host.starts[:], host.lengths[:] = starts + [row] * (unused + 1), lengths + [0] * unused
         if row < rows:
             host.token_ids[row:], host.slots[row:], host.positions[:, row:] = 0, -1, 0
         if settings:
-            host.drawn_rows[: len(settings)], host.settings[: len(settings)] = drawn_rows, settings
+            host.drawn_rows[: len(drawn_rows)], host.settings.ravel()[: len(settings)] = drawn_rows, settings
         self._send(words, *self._table_changes(chunks))
         return inputs
 

@@ -56,7 +56,7 @@ class Runner:
     @torch.inference_mode()
     def run(self, step: Step) -> Launch:
         """All up to the logits."""
-        result, started = StepResult([ChunkResult() for _ in step.chunks]), time.perf_counter()
+        result, started = StepResult([ChunkResult([], [], []) for _ in step.chunks]), time.perf_counter()
         self.encoder.run(step, result)
         result.encoder_seconds = time.perf_counter() - started
         self._encoder_seconds += result.encoder_seconds
@@ -112,7 +112,7 @@ class Runner:
     def _score_prompts(self, hidden: Tensor, launch: Launch) -> None:
         row = 0
         for chunk, outcome in zip(launch.step.chunks, launch.result.chunks, strict=True):
-            for first in range(0, len(chunk.scored), SCORED_ROWS):
+            for first in range(0, len(chunk.scored), SCORED_ROWS) if chunk.scored else ():
                 ids, start = chunk.scored_ids[first : first + SCORED_ROWS], row + chunk.scored[first] - 1 - chunk.start
                 logits = self._decoder.logits(hidden[start : start + len(ids)]).float()
                 scores = sampler.score(self.ops, logits, self.ops.upload(torch.tensor(ids)), chunk.alternatives)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from mirada.core.media import Unit
-from mirada.core.step import Chunk, ChunkResult, Step, StepResult
+from mirada.core.step import AWAITED, Chunk, ChunkResult, Step, StepResult
 from mirada.scheduler.blocks import BlockPool
 from mirada.scheduler.encoder import EncoderAccounts
 from mirada.scheduler.sequence import Sequence
@@ -111,7 +111,8 @@ class Scheduler:
         return failures
 
     def _grow(self) -> None:
-        for sequence in list(self.running):
+        size = self.budgets.block_size
+        for sequence in [sequence for sequence in self.running if len(sequence.blocks) * size < sequence.length]:
             while sequence.blocks and len(sequence.blocks) < self._blocks_for(sequence):
                 if self.pool.available:
                     sequence.blocks.append(self.pool.allocate())
@@ -180,9 +181,10 @@ class Scheduler:
         return [placement.unit for placement in placements]
 
     def _take(self, sequence: Sequence, most: int) -> Chunk:
-        chunk = sequence.take(most)
+        chunk, size = sequence.take(most), self.budgets.block_size
+        known = sequence.computed - (chunk.token_ids[-1] == AWAITED)
         # A layer stores the KV of all rows before any row attends, so this very step can already share the blocks.
-        if (known := min(sequence.computed, len(sequence.tokens))) > chunk.start:
+        if known // size > chunk.start // size:
             self._publish(sequence, chunk.start, known)
         return chunk
 

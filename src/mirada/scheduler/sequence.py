@@ -44,8 +44,8 @@ class Sequence:
     """The most tokens that it may reach. The last of them is never computed."""
 
     tokens: list[int] = field(init=False)
-    awaited: int = 0
-    """Tokens after those, which steps in flight are drawing."""
+    length: int = field(init=False)
+    """Those, and the tokens that steps in flight are drawing."""
     computed: int = 0
     """Tokens whose KV is stored, or will be once the steps in flight end."""
     blocks: list[int] = field(default_factory=list)
@@ -55,6 +55,7 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.tokens = list(self.prompt.token_ids)
+        self.length = self._prompt_length = len(self.tokens)
         self._generated: Counter[int] = Counter()
         self._seen = set(self.tokens) if self.params.repetition_penalty != 1 else set()
         self._unscored = range(0) if self.params.prompt_logprobs is None else range(1, len(self.tokens))
@@ -66,12 +67,8 @@ class Sequence:
         return self.priority, self.id
 
     @property
-    def length(self) -> int:
-        return len(self.tokens) + self.awaited
-
-    @property
     def is_decoding(self) -> bool:
-        return self.computed == len(self.tokens) + self.awaited - 1 >= len(self.prompt.token_ids)
+        return self.computed == self.length - 1 >= self._prompt_length
 
     @property
     def skippable(self) -> int:
@@ -98,13 +95,13 @@ class Sequence:
             token_ids.append(AWAITED)
         draw = None
         if end == length:
-            draw = Draw(self.params, self.random.random(), self._seen, self._generated)
-            self.awaited += 1
-        scored, scored_ids = range(0), []
-        if self._unscored:
+            draw = Draw(self.params, self.random.random(), self._seen, self._generated, [])
+            self.length += 1
+        scored, scored_ids = self._unscored, []
+        if scored:
             scored = range(max(self._unscored.start, start + 1), min(self._unscored.stop, end + 1))
             scored_ids, self._unscored = self.tokens[scored.start : scored.stop], self._unscored[len(scored) :]
-        placements = self.prompt.placed_between(start, end) if start < len(self.prompt.token_ids) else ()
+        placements = self.prompt.placed_between(start, end) if start < self._prompt_length else ()
         positions, alternatives = self._positions_between(start, end), self.params.prompt_logprobs or 0
         return Chunk(
             self.id, start, token_ids, positions, self.blocks, placements, draw, scored, scored_ids, alternatives
@@ -112,7 +109,6 @@ class Sequence:
 
     def advance(self, result: ChunkResult) -> None:
         self.tokens += result.token_ids
-        self.awaited -= len(result.token_ids)
         for token in result.token_ids:
             self._generated[token] += 1
             self._seen.add(token)
@@ -121,7 +117,7 @@ class Sequence:
 
     def restrict(self, draw: Draw) -> None:
         """Once all tokens before the draw are in."""
-        generated = len(self.tokens) - len(self.prompt.token_ids)
+        generated = len(self.tokens) - self._prompt_length
         for word in self.bad_words:
             if len(word) - 1 <= generated and self.tokens[len(self.tokens) - len(word) + 1 :] == word[:-1]:
                 draw.banned.append(word[-1])

@@ -58,7 +58,7 @@ class _Graphs:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._stream = torch.cuda.Stream(device)
         self._first: torch.cuda.CUDAGraph | None = None  # the pool lives only as long as one of its graphs
         self._failed = False
 
