@@ -154,7 +154,7 @@ def test_dummy_weights_are_fp8_where_published_ones_are(tmp_path):
             self.spreads += [float(part.weight.std() * part.weight.shape[1] ** 0.5) for part in projections]
             return super().pack(projections, gate)
 
-    folder, seen = tiny.build("qwen3_vl_moe", tmp_path, fp8=(16, 32)), []
+    folder, seen = tiny.build("qwen3_vl_moe", tmp_path, fp8=(16, 32), tie_word_embeddings=True), []
     for settings in (Settings(), Settings(load_format="dummy")):
         ops = Watching(torch.device("cpu"), torch.float32)
         ops.seen, ops.spreads = [], []

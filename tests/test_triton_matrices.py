@@ -100,6 +100,13 @@ def test_fp8_times_fp8(dtype, rows, sizes, inputs, monkeypatch):
     check_product(on_the_fp8_grid(rows, inputs, dtype), sizes, (12, 128), biased=rows != 40)
 
 
+def test_fp8_that_is_transposed_and_cut_inside_a_block():
+    whole, x = random_weight(200, 50, (128, 20)), torch.randn(2, 200)
+    matrix = matrices.pack([Projection(whole.t()[25:]), Projection(whole.t()[:25])], None, torch.float32, DEVICE)
+    assert matrix.scales is not None
+    assert_close(matrices.product(x.to(DEVICE), matrix), (x.double() @ whole.values.double()).roll(25, dims=1))
+
+
 @needs_fp8
 def test_activations_are_quantised_by_row_and_group():
     x = (torch.randn(19, 300) * torch.logspace(-2, 3, 19)[:, None]).half()

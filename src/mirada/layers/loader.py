@@ -53,7 +53,8 @@ class Loader:
         """A convolution over whole patches is a projection too, of its flattened `inputs`."""
         weight, grid = self.weights.read_matrix(f"{self.prefix}{name}.weight", (outputs, *inputs)), None
         if isinstance(weight, FourBit):
-            weight, grid = weight.values, Grid(weight.steps, weight.floors, weight.group)
+            grid = Grid(weight.steps, weight.floors, weight.group)
+            weight = weight.values
         elif isinstance(weight, Tensor):
             weight = weight.flatten(1)
         return Projection(weight, self.tensor(f"{name}.bias", outputs) if bias else None, grid, role=self.role)
