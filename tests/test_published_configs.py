@@ -7,11 +7,9 @@ import pytest
 import torch
 import transformers
 
-from mirada import LLM
 from mirada.checkpoint.files import Checkpoint
-from mirada.checkpoint.quantization import fp8_block
+from mirada.checkpoint.quantization import scheme_of
 from mirada.checkpoint.weights import StoredWeights
-from mirada.core.errors import CheckpointError
 from mirada.families.registry import family_of
 from mirada.layers.loader import Loader
 from mirada.ops.reference import ReferenceOps
@@ -51,7 +49,7 @@ def test_the_model_accounts_for_every_tensor(name, monkeypatch, tmp_path):
         shutil.copyfile(VOCABULARY / "preprocessor_config.json", tmp_path / "preprocessor_config.json")
     checkpoint, tensors = Checkpoint(str(with_the_vocabulary(name, tmp_path))), listing(PUBLISHED / name)
     family = family_of(checkpoint)
-    weights = StoredWeights(dict.fromkeys(tensors, Listed(tensors)), fp8_block(checkpoint, None))
+    weights = StoredWeights(dict.fromkeys(tensors, Listed(tensors)), scheme_of(checkpoint, None))
     monkeypatch.setattr(torch, "equal", lambda a, b: a.shape == b.shape)  # a stored head has no values to compare
     loader = Loader(ReferenceOps(torch.device("meta"), torch.bfloat16), weights)
     model = family.model_class()(loader, family.load_layout(checkpoint))
@@ -64,11 +62,6 @@ def test_the_listing_of_the_2b_fp8_has_the_published_counts():
     sizes = {name: tensor.numel() for name, tensor in tensors.items() if not name.endswith("scale_inv")}
     vision = sum(size for name, size in sizes.items() if ".visual." in name)
     assert (len(tensors), sum(sizes.values()) - vision, vision) == (822, 2_031_739_904, 406_957_056)
-
-
-def test_awq_is_refused_by_name(tmp_path):
-    with pytest.raises(CheckpointError, match="quantised with 'awq'"):
-        LLM(with_the_vocabulary("Qwen2-VL-2B-Instruct-AWQ", tmp_path))
 
 
 def with_the_vocabulary(name, folder):

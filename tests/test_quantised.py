@@ -18,9 +18,16 @@ from mirada.core.errors import SettingError
 from mirada.core.settings import Settings
 from mirada.families.registry import family_of
 from mirada.layers.loader import Loader
+from mirada.ops.cpu import instruction_sets
+from mirada.ops.cpu.packing import Packer
 from mirada.ops.reference import ReferenceOps
 from mirada.prompt.frontend import Frontend
 from mirada.runner.loading import load_model
+from mirada.verify.answer import answer
+from mirada.verify.cases import cases_for
+from mirada.verify.comparison import compare
+from mirada.verify.processor import Processor
+from mirada.verify.reference import Reference
 from tests import tiny
 from tests.listings import PUBLISHED, needs_published
 from tests.test_checkpoint import assert_refused
@@ -61,6 +68,18 @@ def test_awq_equals_transformers_on_its_dequantised_weights(name, options, tmp_p
         expected = model(torch.tensor([ids])).logits[0].log_softmax(1)[range(len(ids) - 1), ids[1:]]
     got = [entry[token].logprob for entry, token in zip(output.prompt_logprobs[1:], ids[1:], strict=True)]
     assert got == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+@pytest.mark.skipif(not instruction_sets(), reason="the native kernels were not built")
+@pytest.mark.parametrize(("name", "options"), [("qwen2_vl", {}), ("qwen3_moe", {"moe_intermediate_size": 32})])
+def test_awq_stays_in_4_bits_on_the_native_kernels(name, options, tmp_path, monkeypatch):
+    folder, groups, packing = tiny.build(name, tmp_path, awq_group=32, **options), set(), Packer._packing
+    monkeypatch.setattr(Packer, "_packing", lambda self, *given: groups.add(given[:2]) or packing(self, *given))
+    with LLM(folder, device="cpu", threads=1) as llm:
+        given = answer(llm, cases_for(())["text"], SamplingParams(seed=0, max_tokens=10, ignore_eos=True))
+    assert {group for role, group in groups if role == "decoder"} == {32}
+    checkpoint = Checkpoint(str(folder))
+    assert compare(given, Processor(checkpoint), Reference(checkpoint)).scores.kl.mean() < 1e-5
 
 
 def test_the_order_of_outputs_in_a_word():

@@ -42,11 +42,6 @@ def scheme_of(checkpoint: Checkpoint, asked: str | None) -> Scheme:
     return _fp8(config) if method == "fp8" else _awq(config)
 
 
-def fp8_block(checkpoint: Checkpoint, asked: str | None) -> Block | None:
-    scheme = scheme_of(checkpoint, asked)
-    return scheme if isinstance(scheme, tuple) else None
-
-
 def _fp8(config: Config) -> Block:
     config.require(config.get("fmt", "e4m3") == "e4m3", "fmt", "e4m3")
     config.require("weight_block_size" in config, "weight_block_size", "given, as only block-scaled FP8 is supported")

@@ -26,7 +26,7 @@ class Settings:
     dtype: str = "auto"
     """auto (the fastest arithmetic that stays close to float32), float32, bfloat16 or float16."""
     quantization: str | None = None
-    """fp8, for a checkpoint that is stored so. It is read from the checkpoint when not given."""
+    """int8 or int4 shrinks the weights as they load, on a CPU. fp8 and awq are read from a checkpoint that is so."""
     load_format: str = "auto"
     """auto, safetensors, or dummy for random weights."""
     max_model_len: int | None = None

@@ -11,7 +11,7 @@ import transformers
 from torch import Tensor
 
 from mirada.checkpoint.files import Checkpoint
-from mirada.checkpoint.quantization import Block, fp8_block
+from mirada.checkpoint.quantization import Awq, Block, scheme_of
 from mirada.checkpoint.weights import SCALES
 from mirada.core.errors import CheckpointError
 from mirada.families.registry import family_of
@@ -27,11 +27,11 @@ class Reference:
         for section in (values, values.get("text_config") or {}):
             section.pop("quantization_config", None)
         checkpoint.weight_files()
-        block = fp8_block(checkpoint, None)
+        scheme = scheme_of(checkpoint, None)
         self._model, loading = model_class.from_pretrained(
-            None if block else checkpoint.folder,
+            None if scheme else checkpoint.folder,
             config=model_class.config_class.from_dict(values),
-            state_dict=_dequantised(checkpoint, block) if block else None,
+            state_dict=_dequantised(checkpoint, scheme) if scheme else None,
             dtype=torch.float32,
             output_loading_info=True,
         )
@@ -55,13 +55,28 @@ class Reference:
         return logits, seen[0].reshape(-1, len(logits)).float() if seen else None
 
 
-def _dequantised(checkpoint: Checkpoint, block: Block) -> dict[str, Tensor]:
-    """transformers needs accelerate to do this itself, and blocks that divide every matrix. The engine's own
-    dequantiser is not used, since it is among what is checked."""
+def _dequantised(checkpoint: Checkpoint, scheme: Block | Awq) -> dict[str, Tensor]:
+    """transformers needs more packages to do this itself, and blocks that divide every matrix. The engine's own
+    dequantisers are not used, since they are among what is checked."""
     files = [safetensors.safe_open(path, "pt", backend="pread") for path in checkpoint.weight_files()]
     file_of = {name: file for file in files for name in file.keys()}  # noqa: SIM118 (not a dict)
-    weights = {name: file.get_tensor(name).float() for name, file in file_of.items()}
-    for name in [name.removesuffix(SCALES) for name in weights if name.endswith(SCALES)]:
-        rows, columns = (torch.arange(size) // step for size, step in zip(weights[name].shape[-2:], block, strict=True))
-        weights[name] *= weights.pop(name + SCALES)[..., rows[:, None], columns]
-    return weights
+    weights = {name: file.get_tensor(name) for name, file in file_of.items()}
+    if isinstance(scheme, Awq):
+        for layer in [name.removesuffix("qweight") for name in weights if name.endswith(".qweight")]:
+            codes, zeros = (_nibbles(weights.pop(layer + name)) for name in ("qweight", "qzeros"))
+            groups = torch.arange(len(codes)) // scheme.group
+            weights[layer + "weight"] = (
+                (codes - zeros[groups]) * weights.pop(layer + "scales").float()[groups]
+            ).T.contiguous()
+    else:
+        for name in [name.removesuffix(SCALES) for name in weights if name.endswith(SCALES)]:
+            rows, columns = (
+                torch.arange(size) // step for size, step in zip(weights[name].shape[-2:], scheme, strict=True)
+            )
+            weights[name] = weights[name].float() * weights.pop(name + SCALES).float()[..., rows[:, None], columns]
+    return {name: weight.float() for name, weight in weights.items()}
+
+
+def _nibbles(words: Tensor) -> Tensor:
+    """AWQ keeps a word's even columns in its low half, and the odd ones in its high half."""
+    return (words[..., None] >> torch.tensor([0, 16, 4, 20, 8, 24, 12, 28]) & 15).flatten(1)

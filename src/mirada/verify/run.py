@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from mirada.checkpoint.files import Checkpoint
-from mirada.checkpoint.quantization import fp8_block
+from mirada.checkpoint.quantization import scheme_of
 from mirada.core.errors import CheckpointError, MiradaError
 from mirada.core.machine import total_memory
 from mirada.core.sampling import SamplingParams
@@ -35,7 +35,7 @@ def verify(model: str, files: Sequence[tuple[str, Any]] = (), tolerance: float =
     checkpoint = Checkpoint(model, settings.get("revision"), settings.get("hf_overrides"))
     limits = settings.get("limit_mm_per_prompt") or {}
     modalities = list(family_of(checkpoint).load_layout(checkpoint).placeholders)
-    cases, fp8 = cases_for(modalities, files), fp8_block(checkpoint, settings.get("quantization"))
+    cases, scheme = cases_for(modalities, files), scheme_of(checkpoint, settings.get("quantization"))
     _check_memory(checkpoint)
     with _blaming_the_reference():
         processor = Processor(checkpoint, settings.get("mm_processor_kwargs"))
@@ -56,16 +56,18 @@ def verify(model: str, files: Sequence[tuple[str, Any]] = (), tolerance: float =
         for name, given in answers.items():
             logger.info("transformers: %s", name)
             comparisons[name] = compare(given, processor, reference)
-    return Report(comparisons, tolerance, list(_notes(comparisons, processor, tolerance, bool(fp8))))
+    return Report(comparisons, tolerance, list(_notes(comparisons, processor, tolerance, bool(scheme))))
 
 
-def _notes(done: Mapping[str, Comparison | None], processor: Processor, tolerance: float, fp8: bool) -> Iterator[str]:
+def _notes(
+    done: Mapping[str, Comparison | None], processor: Processor, tolerance: float, quantised: bool
+) -> Iterator[str]:
     yield (
         f"logprobs: the largest difference from transformers {transformers.__version__}, both in float32, "
         f"over the prompt and {PARAMS.max_tokens} decoded tokens; at most {tolerance:g} passes."
     )
-    if fp8:
-        yield "FP8: the reference ran on the dequantised weights, not on its FP8 kernels."
+    if quantised:
+        yield "Both sides ran on the dequantised weights."
     if video := done.get("video"):
         if processor.as_images:
             yield "video: transformers takes none here, so it got timed images. An image beside them had their options."
@@ -82,12 +84,17 @@ def _check_memory(checkpoint: Checkpoint) -> None:
     for path in checkpoint.weight_files():
         with contextlib.suppress(safetensors.SafetensorError, OSError):  # the engine says what is damaged
             file = safetensors.safe_open(path, "pt", backend="pread")
-            needed += sum(4 * math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118
+            needed += sum(4 * math.prod(file.get_slice(name).get_shape()) * _values_in(name) for name in file.keys())  # noqa: SIM118
     if needed > total_memory():
         raise CheckpointError(
             f"the reference needs {needed / 2**30:.1f} GiB for {checkpoint.name} in float32, "
             f"but this machine has {total_memory() / 2**30:.1f} GiB"
         )
+
+
+def _values_in(name: str) -> int:
+    """Of one element of that tensor."""
+    return 8 if name.endswith(".qweight") else 1
 
 
 @contextlib.contextmanager
