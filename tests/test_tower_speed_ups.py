@@ -14,6 +14,7 @@ from mirada.core.media import Unit
 from mirada.core.settings import Settings
 from mirada.engine.engine import _wants_compiling
 from mirada.layers import replay
+from mirada.layers.model import towers_of
 from mirada.ops.cuda import compiled, matrices
 from mirada.ops.cuda.graphs import QueuedOps
 from mirada.ops.reference.backend import ACTIVATIONS, ReferenceOps
@@ -87,7 +88,7 @@ class Subject:
             load_model(front, Settings(), ops)[0]
             for ops in (card_ops(), ReferenceOps(torch.device("cpu"), torch.float32))
         )
-        [self.tower] = self.model.towers
+        [self.tower] = towers_of(self.model)
 
     def batches(self):
         """Large before small, so that stale rows would show; the last is a video."""

@@ -28,6 +28,7 @@ from mirada.engine.loop import StepLoop
 from mirada.engine.metrics import Metric
 from mirada.engine.request import Listener, Request
 from mirada.engine.vocabulary import Vocabulary
+from mirada.layers.model import towers_of
 from mirada.layers.vision import VisionTower
 from mirada.ops.select import select_ops
 from mirada.prompt.budget import largest_item, largest_units
@@ -77,7 +78,7 @@ class Engine:
         units = functools.partial(largest_units, options, context, config.limit_mm_per_prompt or {})
         media = Media(min(context, largest_item(options)), front.layout.output_parts, units)
         self._budgets = size_budgets(config, ops, network, context, media)
-        for tower in () if config.enforce_eager else network.towers:
+        for tower in () if config.enforce_eager else towers_of(network):
             tower.speed_up(compiling=_wants_compiling(settings.get("compilation_config")))
         room = self._prompts.room = Room(context, self._budgets.blocks * self._budgets.block_size)
         try:
@@ -96,7 +97,7 @@ class Engine:
         self._pool = ThreadPoolExecutor(min(MOST_MEDIA_THREADS, 2 * usable_cores()), "mirada-media")
         self._downloads = ThreadPoolExecutor(DOWNLOAD_THREADS, "mirada-download")
         pools = self._pool, self._downloads
-        parts = self._loop, pools, self._media, self._grammars, network.towers
+        parts = self._loop, pools, self._media, self._grammars, towers_of(network)
         self._close = weakref.finalize(self, _stop, *parts)  # also at exit
         logger.info("%s on %s; context %d, KV cache %d tokens", model, ops.description, context, room.kv_cache)
 

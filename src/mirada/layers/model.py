@@ -15,10 +15,11 @@ class Model:
 
     decoder: Decoder
 
-    @property
-    def towers(self) -> list[VisionTower]:
-        return [part for part in vars(self).values() if isinstance(part, VisionTower)]
-
     def encode(self, units: Sequence[Unit]) -> Encoding:
         """The units' tokens, in order. A unit's output must not depend on the units beside it."""
         raise NotImplementedError(f"{type(self).__name__} has no encoder")
+
+
+def towers_of(model: Model) -> list[VisionTower]:
+    """Those that it holds as attributes. Any other is neither captured nor compiled."""
+    return [part for part in vars(model).values() if isinstance(part, VisionTower)]

@@ -42,7 +42,7 @@ class PatchEmbedding:
     def _values(self, units: Sequence[Unit]) -> Tensor:
         """[patches, 3 * frames * size * size], normalised, for units of one shape."""
         size, merge, frames = self._patch.size, self._patch.merge, self._patch.frames
-        sources = [torch.from_numpy(np.require(unit.data, requirements="CW")) for unit in units]
+        sources = [torch.from_numpy(np.require(unit.data, requirements=["C", "W"])) for unit in units]
         pixels = torch.empty(len(units), *sources[0].shape, dtype=sources[0].dtype, device=self._ops.device)
         for source, place in zip(sources, pixels, strict=True):
             self._ops.upload(source, place)

@@ -38,7 +38,8 @@ def largest_item(options: Options) -> int:
 
 def largest_units(options: Options, context: int, limits: Mapping[str, Any]) -> list[Unit]:
     """For each modality whose limit is not 0, a blank unit about as large as any that fits the context."""
-    layout, units = options.layout, []
+    layout = options.layout
+    units: list[Unit] = []
     for modality in layout.placeholders:
         if limits.get(modality) == 0 or not (plan := _largest_plan(options, modality, seconds=2)):
             continue

@@ -10,7 +10,7 @@ import torch
 
 from mirada.core.media import Encoded, Unit
 from mirada.core.step import Step, StepResult
-from mirada.layers.model import Model
+from mirada.layers.model import Model, towers_of
 from mirada.ops.interface import Ops
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ _Job = Generator[None, None, _Outcomes]
 
 class EncoderRunner:
     def __init__(self, ops: Ops, model: Model) -> None:
-        self._ops, self._model, self._towers = ops, model, model.towers
+        self._ops, self._model, self._towers = ops, model, towers_of(model)
         self._lock = threading.RLock()  # a finaliser may interrupt at any point
         self._running = self._interrupted = False
         self._units: list[Unit] = []
