@@ -79,7 +79,7 @@ class Engine:
         media = Media(min(context, largest_item(options)), front.layout.output_parts, units)
         self._budgets = size_budgets(config, ops, network, context, media)
         for tower in () if config.enforce_eager else towers_of(network):
-            tower.speed_up(compiling=_wants_compiling(settings.get("compilation_config")))
+            tower.speed_up(compiling=_wants_compiling(config.compilation_config))
         room = self._prompts.room = Room(context, self._budgets.blocks * self._budgets.block_size)
         try:
             runner = Runner(ops, network, self._budgets, context, config.enforce_eager)
@@ -204,7 +204,7 @@ def _stop(
 
 def _wants_compiling(config: Any) -> bool:
     """vLLM's compilation_config is a mode, or has one as `mode` or `level`."""
-    modes = [config.get(key) if isinstance(config, dict) else getattr(config, key, config) for key in ("mode", "level")]
+    modes = [config.get(key) if isinstance(config, dict) else config for key in ("mode", "level")]
     return not any(mode in (0, "0", "NONE", "none") for mode in modes)
 
 

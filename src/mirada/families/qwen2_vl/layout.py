@@ -22,6 +22,7 @@ from mirada.families.pixels import read_resampling
 from mirada.families.qwen2_vl import config as qwen2_vl
 from mirada.families.qwen2_vl.inputs import PixelBudget, pick_in_groups
 from mirada.media.image import Picture
+from mirada.media.resizing import resized
 
 IMAGE, VIDEO, START, END = "<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"
 LOW_DETAIL_PIXELS = 512 * 512
@@ -127,7 +128,7 @@ class Qwen2VlLayout(Layout):
 
     def units(self, pictures: Iterable[Picture], plan: MediaPlan) -> Iterator[Unit]:
         """An image's one frame is repeated to fill its group on the device."""
-        frames = (np.asarray(picture.resize(plan.size, self._filter)) for picture in pictures)
+        frames = resized(pictures, plan.size, self._filter, len(plan.timestamps or [0]))
         while group := list(itertools.islice(frames, self.vision.patch.frames)):
             yield Unit(np.stack(group), self._tokens(plan.size))
 
