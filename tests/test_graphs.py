@@ -22,6 +22,7 @@ from tests.triton_checks import DEVICE
 pytestmark = pytest.mark.gpu
 on_a_card = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
 UNWRITTEN = 7.0
+ONE_BLOCK = {"depth": 1, "deepstack_visual_indexes": [0]}
 
 
 @pytest.fixture
@@ -107,7 +108,7 @@ def traced(folder, prompts, params, monkeypatch, **settings):
     "name", ["qwen3_vl", *(pytest.param(n, marks=on_a_card) for n in ("qwen3_vl_moe", "qwen2_5_vl"))]
 )
 def test_padded_replays_give_the_same_logits_and_touch_no_other_slot(name, tmp_path, monkeypatch):
-    folder = tiny.build(name, tmp_path)
+    folder = tiny.build(name, tmp_path, num_hidden_layers=2, vision=ONE_BLOCK if name == "qwen3_vl" else {})
     picture = {
         "prompt": "A<|image_pad|>?",
         "multi_modal_data": {"image": dummy_image(Size(28, 28))},
