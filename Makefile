@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 SOURCES := pyproject.toml CMakeLists.txt csrc $(wildcard csrc/* csrc/isa/*)
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint $(VENV)/pins.txt --editable
 
-.PHONY: demo test long lint
+.PHONY: demo test long gpu lint
 .NOTPARALLEL:
 
 demo: $(VENV)/installed
@@ -18,6 +18,10 @@ test: $(VENV)/installed-for-tests
 
 long: $(VENV)/installed-for-tests
 	$(BIN)/python -m pytest -m long
+
+# Installs nothing: the script puts src on the path of the tests and engines that it starts.
+gpu:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu.py --tests
 
 lint: $(VENV)/installed-for-tests
 	$(BIN)/ruff check .
