@@ -1,5 +1,7 @@
 """Sizing the KV cache on a card, and running out of its memory, with made-up readings."""
 
+import weakref
+
 import pytest
 import torch
 
@@ -123,3 +125,21 @@ def test_an_image_that_runs_out_of_memory_fails_alone(folder, card):
         assert card.releases == 1
         llm.reset_mm_cache(), llm.reset_prefix_cache()
         assert llm.generate(ask(64), greedy)[0].outputs == expected.outputs
+
+
+def test_another_model_in_the_process_is_not_counted_as_weights(monkeypatch):
+    held = [30 * GIB]
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: sum(held))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (80 * GIB - sum(held), 80 * GIB))
+    ops = ReferenceOps(torch.device("cuda"), torch.bfloat16)
+    ops.memory.read()
+    held.append(4 * GIB)
+    assert ops.memory.read() == Reading(total=80 * GIB, free=46 * GIB, held=4 * GIB)
+
+
+def test_closing_hands_the_kv_cache_back(folder, card, monkeypatch):
+    with LLM(folder, **SETTINGS, kv_cache_memory_bytes=GIB) as llm:
+        llm.generate("Hello", SamplingParams(max_tokens=2))
+        cache, at_release = weakref.ref(llm._loop._runner._caches[0]), []
+        monkeypatch.setattr(card, "release", lambda: at_release.append(cache()))
+    assert at_release == [None]

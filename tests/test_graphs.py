@@ -1,6 +1,9 @@
 """Padded, replayed steps against plain ones: real graphs on a GPU, and their imitation without."""
 
+import contextlib
 import logging
+import weakref
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -11,6 +14,7 @@ from mirada.core.media import Size
 from mirada.core.step import Chunk
 from mirada.layers.vision import VisionTower
 from mirada.media.dummy import dummy_image
+from mirada.ops.cuda import graphs
 from mirada.ops.cuda.backend import CudaOps
 from mirada.runner import sampler
 from mirada.runner.buffers import StepBuffers
@@ -51,6 +55,31 @@ def test_a_replay_reads_refilled_buffers_and_spares_another_pool(ops):
         assert doubled().tolist() == [2 * (value + 1)] * 64
     assert doubled() is doubled()
     assert kept.tolist() == [3] * 64
+
+
+def test_a_capture_short_of_memory_is_tried_again_and_no_graph_is_dropped(monkeypatch):
+    alive, emptied = weakref.WeakSet(), Mock()
+
+    class Graph:
+        capture_begin = capture_end = replay = staticmethod(lambda **_: None)
+
+        def __init__(self):
+            alive.add(self)
+
+    def step():
+        if alive and not emptied.called:
+            raise torch.OutOfMemoryError
+        return "result"
+
+    pretended = {"CUDAGraph": Graph, "empty_cache": emptied, "stream": contextlib.nullcontext}
+    for name in (*pretended, "Stream", "current_stream", "graph_pool_handle"):
+        monkeypatch.setattr(torch.cuda, name, pretended.get(name, Mock()))
+    capture = graphs._Graphs(torch.device("cuda"))
+    for _ in range(2):
+        replay = capture(step)
+        assert replay is not step and replay() == "result"
+    del replay
+    assert (len(alive), emptied.call_count) == (3, 1)
 
 
 def test_copies_hold_the_values_of_when_they_were_asked_for(ops):

@@ -119,6 +119,7 @@ class StepLoop:
                 self._stop_reason = f"the engine stopped on {type(error).__name__}: {error}".partition("\n")[0]
         with self._lock:
             waiters, self._waiters = self._waiters, set()
+        card = self._runner.ops.memory
         del self._runner  # the weights and the KV cache go with it
         self._in_flight = None
         self._outputs.clear()
@@ -126,6 +127,9 @@ class StepLoop:
         for waiter in waiters:
             with contextlib.suppress(Exception):
                 waiter(EngineStoppedError(self._stop_reason))
+        if card:
+            with contextlib.suppress(RuntimeError):  # after a fault on the card, every call fails
+                card.release()  # or PyTorch would keep it all from other processes
 
     def _obey(self, wait: bool) -> None:
         while (wait or not self._commands.empty()) and not self._stop_reason:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, NamedTuple, NewType
 
 import torch
@@ -128,7 +129,7 @@ class Ops(ABC):
     @abstractmethod
     def cache_bytes_per_token(self, kind: CacheKind) -> int: ...
 
-    @property
+    @cached_property
     def memory(self) -> CardMemory | None:
         """None where the device has only the main memory."""
         return CardMemory(self.device) if self.device.type == "cuda" else None

@@ -11,17 +11,21 @@ class Reading(NamedTuple):
     total: int
     free: int
     held: int
-    """By this process's tensors."""
+    """By the tensors made since the first reading, so that another model in this process does not count."""
 
 
 class CardMemory:
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self._held_before: int | None = None
 
     def read(self) -> Reading:
         self.release()
         free, total = torch.cuda.mem_get_info(self._device)
-        return Reading(total, free, torch.cuda.memory_allocated(self._device))
+        held = torch.cuda.memory_allocated(self._device)
+        if self._held_before is None:
+            self._held_before = held
+        return Reading(total, free, max(0, held - self._held_before))
 
     def peak(self, work: Callable[[], object]) -> int:
         """The most that `work` holds at once."""

@@ -46,7 +46,7 @@ class Media(NamedTuple):
 
 @contextlib.contextmanager
 def explaining_shortage(settings: Settings, ops: Ops, checkpoint: Checkpoint) -> Iterator[None]:
-    """Adds the sizes to the error for weights that do not fit a card."""
+    """Takes the card's first reading, and adds the sizes to the error for weights that do not fit."""
     before = card.read() if (card := ops.memory) else None
     try:
         yield

@@ -101,7 +101,7 @@ def _prepare(
     table: Tensor, pairs: int, cache: Cache, batch: Batch,
 ) -> None:  # fmt: skip
     rows, kv_heads, dim = keys.shape
-    (q_weight, _, q_eps), (k_weight, _, k_eps) = norms or [(keys, None, 0.0)] * 2
+    (q_weight, _, q_eps), (k_weight, _, k_eps) = norms or [NormWeights(keys, None, 0.0)] * 2
     cache_kernels.prepare[rows, -(-heads // HEADS_PER_PROGRAM) + -(-kv_heads // HEADS_PER_PROGRAM)](
         queries, keys, values, out, *cast(KeysAndValues, cache), batch.slots, table, q_weight, k_weight, q_eps, k_eps,
         *_strides(queries, keys, values), heads, kv_heads, dim, pairs, bool(norms), HEADS_PER_PROGRAM,

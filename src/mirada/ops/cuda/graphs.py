@@ -59,7 +59,9 @@ class _Graphs:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.Stream(device)
-        self._first: torch.cuda.CUDAGraph | None = None  # the pool lives only as long as one of its graphs
+        self._pool = torch.cuda.graph_pool_handle()
+        # Failed and outdated ones too: dropping a graph frees the cuBLAS workspace that all of its stream's use.
+        self._kept: list[torch.cuda.CUDAGraph] = []
         self._failed = False
 
     @torch.inference_mode()  # always, since all captures update tensors that the first one made
@@ -74,6 +76,9 @@ class _Graphs:
             finally:
                 self._stream.synchronize()
             try:
+                with contextlib.suppress(torch.OutOfMemoryError):
+                    return self._record(step)
+                torch.cuda.empty_cache()  # which the allocator cannot do for itself during a capture
                 return self._record(step)
             except RuntimeError as error:
                 self._failed, reason = True, str(error.__context__ or error).partition("\n")[0]
@@ -85,15 +90,13 @@ class _Graphs:
     def _record(self, step: Callable[[], Any]) -> Callable[[], Any]:
         # Not `torch.cuda.graph`, which empties the allocator's cache each time, in the middle of serving.
         graph = torch.cuda.CUDAGraph()
-        pool = torch.cuda.graph_pool_handle() if self._first is None else self._first.pool()
+        self._kept.append(graph)
         with _no_collection():
-            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+            graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
             try:
                 result = step()
             finally:
                 graph.capture_end()
-        if self._first is None:
-            self._first = graph
 
         def replay(alive: object = step) -> Any:  # the graph points into the buffers that `step` holds
             graph.replay()
