@@ -252,7 +252,7 @@ def test_an_answer_ends_with_the_context(llm):
 
 
 def test_a_prompt_too_long_for_the_kv_cache_and_sent_again_shorter(tiny_llama):
-    bytes_per_token = 3 * 2 * 2 * 16 * 4  # layers, keys and values, heads, channels, float32
+    bytes_per_token = 3 * 2 * (2 * 16 + 3) * 4  # layers, heads, a key, a value and their scales, float32
     with LLM(tiny_llama, dtype="float32", kv_cache_memory_bytes=32 * bytes_per_token) as llm:
         with pytest.raises(RequestError, match=r"has 33 tokens, but the KV cache .* holds 32"):
             llm.generate("a" * 33)

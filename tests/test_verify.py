@@ -9,7 +9,7 @@ import sys
 import av
 import pytest
 
-from mirada.checkpoint import weights
+from mirada.checkpoint.codes import Fp8
 from mirada.cli.main import run
 from mirada.core.media import Size
 from mirada.families.qwen2_5_vl.layout import Qwen25VlLayout
@@ -104,7 +104,7 @@ def test_wrong_positions_of_decoded_tokens_fail(built, verify, monkeypatch):
 
 
 def test_wrong_weights_fail(built, verify, monkeypatch):
-    alter(monkeypatch, weights, "_dequantise", lambda values: values * 1.01)
+    alter(monkeypatch, Fp8, "row_scales", lambda scales: scales * 1.01)
     status, table, _ = verify(built("qwen2_5_vl", "fp8"))
     assert status == 1
     assert having(table, "result", "MISMATCH") == having(table, "positions", "equal") == PROMPTS

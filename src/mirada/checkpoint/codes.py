@@ -37,6 +37,8 @@ class Fp8:
     @cached_property
     def values(self) -> Tensor:
         (rows, columns), size, device = self.codes.shape, self.block[1], self.codes.device
+        if self.codes.is_meta:
+            return torch.empty(rows, columns, device=device)
         # Looking the bytes up is several times faster than torch's own conversion on a CPU.
         table = torch.arange(256, device=device).byte().view(self.codes.dtype).float()
         values = torch.empty(rows, columns, dtype=torch.float32, device=device)

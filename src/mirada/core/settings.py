@@ -43,8 +43,8 @@ class Settings:
     """auto, cpu, cuda or cuda:N."""
     threads: int | None = None
     """Threads for the CPU kernels. By default, one for each core that the process may use."""
-    max_num_seqs: int = 64
-    """Most sequences that run at once."""
+    max_num_seqs: int | None = None
+    """Most sequences that run at once. By default 64 on a CPU, else 256."""
     max_num_batched_tokens: int | None = None
     """Most tokens in one step; longer prompts are computed in chunks. By default 256 on a CPU, else 4096."""
     block_size: int = 16
@@ -102,7 +102,8 @@ class Settings:
         for name, value in self._given("compilation_config"):
             check.that(isinstance(value, int | str | dict), name, "a mode or a dict", value)
         check.integer("seed", self.seed)
-        check.integer("max_num_seqs", self.max_num_seqs, 1, 4096)
+        for name, value in self._given("max_num_seqs"):
+            check.integer(name, value, 1, 4096)
         check.integer("block_size", self.block_size, 16, 1024)
         check.that(self.block_size % 16 == 0, "block_size", "a multiple of 16", self.block_size)
         check.positive("gpu_memory_utilization", self.gpu_memory_utilization, 1)

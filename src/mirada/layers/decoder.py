@@ -74,7 +74,7 @@ class Decoder:
     def __call__(self, x: Tensor, caches: Sequence[Cache], batch: Batch, additions: Sequence[Tensor] = ()) -> Tensor:
         """[rows, width] -> the same. It may overwrite x.
 
-        `additions` are added after the first layers, one each. A step that has any is not recorded.
+        `additions` are added after the first layers, one each. On a CPU, a step that has any is not recorded.
         """
         rotary = self._rotary.table(batch.positions)
         for index, (layer, cache) in enumerate(zip(self._layers, caches, strict=True)):

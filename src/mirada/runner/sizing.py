@@ -26,6 +26,7 @@ ENCODER_CACHE_BYTES = 256 << 20
 CPU_KV_BYTES = 4 << 30
 # On a CPU, larger steps are no faster per token, and every running stream waits for them.
 CPU_STEP_TOKENS, CPU_TOKENS_BESIDE_STREAMS, CPU_ENCODER_TOKENS = 256, 80, 64
+CPU_SEQUENCES, GPU_SEQUENCES = 64, 256
 GPU_STEP_TOKENS = 4096
 GPU_ENCODER_CACHE_SHARE = 1 / 64
 GPU_SPARE_SHARE, GPU_LEAST_SPARE_BYTES = 1 / 40, 512 << 20  # for graphs, kernels' code and gaps between tensors
@@ -66,12 +67,13 @@ def size_budgets(settings: Settings, ops: Ops, model: Model, context: int, media
     if not card and settings.gpu_memory_utilization != Settings.gpu_memory_utilization:
         logger.warning("gpu_memory_utilization has no effect on a CPU; kv_cache_memory_bytes sizes the KV cache.")
     step_tokens = settings.max_num_batched_tokens or (GPU_STEP_TOKENS if card else CPU_STEP_TOKENS)
+    sequences = settings.max_num_seqs or (GPU_SEQUENCES if card else CPU_SEQUENCES)
     largest_output = media.tokens * media.parts * model.decoder.config.width * ops.dtype.itemsize
     budgets = Budgets(
         blocks=0,
         block_size=settings.block_size,
-        sequences=settings.max_num_seqs,
-        step_tokens=min(step_tokens, settings.max_num_seqs * context),
+        sequences=sequences,
+        step_tokens=min(step_tokens, sequences * context),
         tokens_beside_streams=settings.max_num_batched_tokens or (step_tokens if card else CPU_TOKENS_BESIDE_STREAMS),
         encoder_step_tokens=step_tokens if card else min(step_tokens, CPU_ENCODER_TOKENS),
         encoder_cache_bytes=max(ENCODER_CACHE_BYTES, largest_output),
@@ -86,7 +88,7 @@ def size_budgets(settings: Settings, ops: Ops, model: Model, context: int, media
         budgets, kv_bytes = _share_card(settings, ops, card, model, budgets, media, block_bytes)
     else:
         longest = math.ceil(context / settings.block_size) * block_bytes
-        kv_bytes = min(max(longest, min(CPU_KV_BYTES, settings.max_num_seqs * longest)), total_memory() // 4)
+        kv_bytes = min(max(longest, min(CPU_KV_BYTES, budgets.sequences * longest)), total_memory() // 4)
     if kv_bytes < block_bytes:
         raise SettingError(
             f"kv_cache_memory_bytes leaves {kv_bytes} bytes for the KV cache; a block takes {block_bytes}"
