@@ -15,44 +15,39 @@
 
 namespace MIRADA_ISA {
 
-// Calls use(depth, columns) for each int16 or float line, and fetch(index) for each stored one.
-template <Format F, class Use, class Fetch>
-MIRADA_INLINE void read_panel(const Matrix& matrix, const int32_t* line, int64_t depth, const Use& use,
-                              const Fetch& fetch) {
-  auto give = [&](int64_t k, const auto& widen) MIRADA_INLINED {
-    decltype(widen(0)) columns[kPanelVecs];
-#pragma GCC unroll 16
-    for (int v = 0; v < kPanelVecs; ++v) columns[v] = widen(v);
-    use(k, columns);
-  };
-  auto stored = [&](int v) MIRADA_INLINED { return load(line + v * kLanes); };
+// Reads a panel, or several that are `gap` words apart as if they were one wide one. Calls use(depth, column) for each
+// int16 or float line, where column(v) gives the line's vector v, and fetch() for each stored line.
+template <Format F, int Vecs, class Use, class Fetch>
+MIRADA_INLINE void read_panels(const Matrix& matrix, const int32_t* line, int64_t gap, int64_t depth, const Use& use,
+                               Fetch fetch) {
+  auto stored = [&](int v) MIRADA_INLINED { return load(line + v / kPanelVecs * gap + v % kPanelVecs * kLanes); };
   if constexpr (F == Format::float32 || F == Format::int16) {
     using Column = std::conditional_t<F == Format::float32, Vec, IntVec>;
 #pragma GCC unroll 2
     for (int64_t k = 0; k < depth; ++k, line += kPanel) {
-      fetch(k);
-      give(k, [&](int v) MIRADA_INLINED { return Column(stored(v)); });
+      fetch();
+      use(k, [&](int v) MIRADA_INLINED { return Column(stored(v)); });
     }
   } else if constexpr (F == Format::int8) {
     for (int64_t k = 0; k < depth; k += 2, line += kPanel) {
-      fetch(k / 2);
-      give(k, [&](int v) MIRADA_INLINED { return low_bytes(stored(v)); });
-      give(k + 1, [&](int v) MIRADA_INLINED { return high_bytes(stored(v)); });
+      fetch();
+      use(k, [&](int v) MIRADA_INLINED { return low_bytes(stored(v)); });
+      use(k + 1, [&](int v) MIRADA_INLINED { return high_bytes(stored(v)); });
     }
   } else {
-    for (int64_t k = 0, index = 0, group = matrix.group / 2; k < depth;) {
-      PairBitsVec steps[kPanelVecs], floors[kPanelVecs];
-      fetch(index++);
-      for (int v = 0; v < kPanelVecs; ++v) {
+    for (int64_t k = 0, group = matrix.group / 2; k < depth;) {
+      PairBitsVec steps[Vecs], floors[Vecs];
+      fetch();
+      for (int v = 0; v < Vecs; ++v) {
         const BitsVec both = BitsVec(stored(v));
         steps[v] = PairBitsVec((both & 0xffff) | both << 16), floors[v] = PairBitsVec(both >> 16 | (both >> 16) << 16);
       }
       line += kPanel;
       for (const int64_t end = k + group; k < end; k += 4, line += kPanel) {
-        fetch(index++);
+        fetch();
 #pragma GCC unroll 4
         for (int j = 0; j < 4; ++j)
-          give(k + j, [&](int v) MIRADA_INLINED {
+          use(k + j, [&](int v) MIRADA_INLINED {
             return IntVec((PairBitsVec(stored(v)) >> 4 * j & 15) * steps[v] + floors[v]);
           });
       }
@@ -63,10 +58,10 @@ MIRADA_INLINE void read_panel(const Matrix& matrix, const int32_t* line, int64_t
 // Writes an int8 or int4 panel as an int16 one.
 template <Format F>
 __attribute__((noinline)) void widen_panel(const Matrix& matrix, const int32_t* panel, int32_t* out) {
-  auto save = [&](int64_t k, const IntVec* columns) MIRADA_INLINED {
-    for (int v = 0; v < kPanelVecs; ++v) write(out + k * kPanel + v * kLanes, columns[v]);
+  auto save = [&](int64_t k, const auto& column) MIRADA_INLINED {
+    for (int v = 0; v < kPanelVecs; ++v) write(out + k * kPanel + v * kLanes, column(v));
   };
-  read_panel<F>(matrix, panel, matrix.padded / 2, save, [](int64_t) {});
+  read_panels<F, kPanelVecs>(matrix, panel, 0, matrix.padded / 2, save, [] {});
 }
 
 // Calls body with the format as a compile-time constant.

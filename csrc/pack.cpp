@@ -152,8 +152,8 @@ void embed(Pool& pool, const Matrix& table, const int32_t* ids, Rows<float> out)
     for (int64_t row = begin; row < end; ++row) {
       const int64_t index = index_of(table, 0, ids[row]), column = ids[row] % kPanel;
       const float scale = table.scales[index * kPanel + column];
-      auto take = [&](int64_t k, const auto* columns) {
-        const auto word = columns[column / kLanes][column % kLanes];
+      auto take = [&](int64_t k, const auto& vector) {
+        const auto word = vector(column / kLanes)[column % kLanes];
         if constexpr (std::is_integral_v<decltype(word)>)
           values[2 * k] = int16_t(word) * scale, values[2 * k + 1] = (word >> 16) * scale;
         else
@@ -162,7 +162,7 @@ void embed(Pool& pool, const Matrix& table, const int32_t* ids, Rows<float> out)
       with_format(table.format, [&](auto format) {
         const int64_t depth = format() == Format::float32 ? padded : padded / 2;
         if constexpr (format() != Format::bytes)
-          read_panel<format()>(table, table.panel(index), depth, take, [](int64_t) {});
+          read_panels<format(), kPanelVecs>(table, table.panel(index), 0, depth, take, [] {});
       });
       if (table.rotated) rotate_blocks(values, padded, padded, values);
       std::copy_n(values, out.width, out[row]);

@@ -8,6 +8,7 @@ namespace {
 
 // Longer than the gap between two kernels of a step, shorter than anything a person would call idle.
 constexpr std::chrono::microseconds kSpin{200};
+constexpr int kNeighbours = 4;  // the shares that a worker looks at, its own included; the caller looks at all
 
 void relax() {
 #if defined(__x86_64__)
@@ -32,7 +33,7 @@ bool spin_until(const Ready& ready) {
 
 }  // namespace
 
-Pool::Pool(int threads) : threads_(threads) {
+Pool::Pool(int threads) : shares_(threads) {
   try {
     for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { serve(thread); });
   } catch (...) {
@@ -52,42 +53,57 @@ void Pool::stop() {
   for (auto& worker : workers_) worker.join();
 }
 
-void Pool::share(int64_t tasks, int64_t grain) {
-  tasks_ = tasks;
-  grain_.store(std::max<int64_t>(grain, 1), std::memory_order_relaxed);
+void Pool::share_out(int64_t tasks, int64_t grain, const void* body, Call call) {
+  const int64_t count = std::min<int64_t>(threads(), (tasks + grain - 1) / grain);
   unfinished_.store(tasks, std::memory_order_relaxed);
-  unclaimed_.store(tasks);
+  for (int64_t thread = count - 1; thread >= 0; --thread) {
+    const uint64_t begin = tasks * thread / count, end = tasks * (thread + 1) / count;
+    Share& share = shares_[thread];
+    share.body = body, share.call = call;
+    share.grain.store(grain, std::memory_order_relaxed);
+    share.unclaimed.store(begin << 32 | (end - begin), std::memory_order_release);
+  }
+  std::atomic_thread_fence(std::memory_order_seq_cst);
   if (sleepers_.load()) {
     { std::lock_guard lock(mutex_); }  // a worker that has counted itself is now waiting
     wake_.notify_all();
   }
-  while (take_range(0)) {
-  }
+  work_on(0, threads());
   while (!spin_until([this] { return unfinished_.load(std::memory_order_acquire) == 0; })) std::this_thread::yield();
 }
 
-// Ranges shrink as the work runs out: long ones stream memory well, short ones let all threads end together.
-bool Pool::take_range(int thread) {
-  int64_t left = unclaimed_.load(std::memory_order_relaxed), count;
+// Returns how many tasks it ran. Ranges shrink as a share runs out, so that all threads end together.
+int64_t Pool::take_range(int owner, int thread) {
+  Share& share = shares_[owner];
+  uint64_t seen = share.unclaimed.load(std::memory_order_relaxed), left, count;
   do {
-    if (left == 0) return false;
-    count = std::min(left, std::max(grain_.load(std::memory_order_relaxed), left / (2 * threads_)));
-  } while (!unclaimed_.compare_exchange_weak(left, left - count, std::memory_order_acquire));
+    if ((left = uint32_t(seen)) == 0) return 0;
+    count = std::min(left, std::max<uint64_t>(share.grain.load(std::memory_order_relaxed), left / 4));
+  } while (!share.unclaimed.compare_exchange_weak(seen, seen - count + (owner == thread ? count << 32 : 0),
+                                                  std::memory_order_acquire));
   // The job cannot change while this range is unfinished, so its fields are safe to read from here on.
-  call_(body_, tasks_ - left, tasks_ - left + count, thread);
-  unfinished_.fetch_sub(count, std::memory_order_release);
-  return true;
+  const int64_t begin = (seen >> 32) + (owner == thread ? 0 : left - count);
+  share.call(share.body, begin, begin + count, thread);
+  return count;
+}
+
+void Pool::work_on(int thread, int shares) {
+  int64_t done = 0;
+  for (int i = 0; i < shares; ++i)
+    while (const int64_t count = take_range((thread + i) % threads(), thread)) done += count;
+  if (done) unfinished_.fetch_sub(done, std::memory_order_release);
 }
 
 void Pool::serve(int thread) {
+  const Share& own = shares_[thread];
   for (;;) {
-    if (spin_until([this] { return unclaimed_.load(std::memory_order_relaxed) > 0; })) {
-      take_range(thread);
+    if (spin_until([&] { return own.has_tasks(); })) {
+      work_on(thread, std::min(kNeighbours, threads()));
       continue;
     }
     std::unique_lock lock(mutex_);
     ++sleepers_;
-    if (!stopping_ && unclaimed_.load() == 0) wake_.wait(lock);
+    if (!stopping_ && !own.has_tasks()) wake_.wait(lock);
     --sleepers_;
     if (stopping_) return;
   }

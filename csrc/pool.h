@@ -32,6 +32,9 @@ class Scratch {
   size_t size_ = 0;
 };
 
+// Each thread starts on its own share of a job and then takes from the ends of the others'. A share is one long run
+// through memory, and mostly the same rows from job to job, which matters where cores do not share a cache.
+//
 // The caller works too, and waits only for tasks that were started, never for a thread to turn up.
 // So a worker that is asleep, or whose core is taken, costs its share and no more.
 class Pool {
@@ -39,18 +42,16 @@ class Pool {
   explicit Pool(int threads);
   ~Pool();
 
-  int threads() const { return threads_; }
+  int threads() const { return shares_.size(); }
 
-  // Runs body(begin, end, thread) over [0, tasks), in ranges of at least `grain`. The body must not throw.
+  // Runs body(begin, end, thread) over [0, tasks), in ranges of about `grain` or more. The body must not throw.
   template <class Body>
   void run(int64_t tasks, int64_t grain, const Body& body) {
     if (tasks <= 0) return;
-    if (tasks <= grain || threads_ == 1) return body(0, tasks, 0);
-    body_ = &body;
-    call_ = [](const void* f, int64_t begin, int64_t end, int thread) {
+    if (tasks <= grain || threads() == 1 || tasks > UINT32_MAX) return body(0, tasks, 0);
+    share_out(tasks, grain, &body, [](const void* f, int64_t begin, int64_t end, int thread) {
       (*static_cast<const Body*>(f))(begin, end, thread);
-    };
-    share(tasks, grain);
+    });
   }
 
   // While it is set, the long kernels leave their remaining tasks undone. Any thread may set it.
@@ -61,19 +62,25 @@ class Pool {
   Scratch work;      // intermediate results of one kernel call
 
  private:
-  void share(int64_t tasks, int64_t grain);
-  bool take_range(int thread);
+  using Call = void (*)(const void*, int64_t, int64_t, int);
+
+  struct alignas(128) Share {
+    std::atomic<uint64_t> unclaimed{0};  // the first task in the high half, and their number in the low one
+    std::atomic<uint32_t> grain{1};
+    const void* body = nullptr;
+    Call call = nullptr;
+    bool has_tasks() const { return uint32_t(unclaimed.load()); }
+  };
+
+  void share_out(int64_t tasks, int64_t grain, const void* body, Call call);
+  int64_t take_range(int owner, int thread);
+  void work_on(int thread, int shares);
   void serve(int thread);
   void stop();
 
-  const int threads_;
-  const void* body_ = nullptr;
-  void (*call_)(const void*, int64_t, int64_t, int) = nullptr;
-  int64_t tasks_ = 0;
-  std::atomic<int64_t> grain_{1};
-  alignas(64) std::atomic<int64_t> unclaimed_{0};
-  alignas(64) std::atomic<int64_t> unfinished_{0};
-  alignas(64) std::atomic<int> sleepers_{0};
+  std::vector<Share> shares_;
+  alignas(128) std::atomic<int64_t> unfinished_{0};
+  alignas(128) std::atomic<int> sleepers_{0};
   bool stopping_ = false;
   std::mutex mutex_;
   std::condition_variable wake_;

@@ -8,21 +8,21 @@ namespace MIRADA_ISA {
 namespace {
 
 constexpr int64_t kLineBytes = 4 * kPanel;
-constexpr int64_t kLead = 16;  // lines that a lone tile fetches ahead of itself
+constexpr int64_t kLead = 8;  // lines that a lone tile fetches ahead of itself
 
 // Asks for memory at a steady pace while a tile computes.
 struct Lookahead {
-  const char* first;
+  const char* next;
   int64_t step;
-  MIRADA_INLINE void operator()(int64_t line) const { __builtin_prefetch(first + line * step); }
+  MIRADA_INLINE void operator()() { __builtin_prefetch(std::exchange(next, next + step)); }
 };
 
-template <Format F, int Height>
+template <Format F, int Height, int Panels = 1, class Fetch>
 __attribute__((noinline)) void multiply(const int32_t* x, int64_t stride, const Matrix& matrix, const int32_t* panel,
-                                        int64_t depth, Lookahead ahead, float* out) {
-  Tile<Height, std::conditional_t<F == Format::float32, Vec, IntVec>> tile;
-  auto add = [&](int64_t k, const auto* columns) MIRADA_INLINED { tile.add_columns(x + k, stride, columns); };
-  read_panel<F>(matrix, panel, depth, add, ahead);
+                                        int64_t gap, int64_t depth, Fetch fetch, float* out) {
+  Tile<Height, std::conditional_t<F == Format::float32, Vec, IntVec>, Panels * kPanelVecs> tile;
+  auto add = [&](int64_t k, const auto& column) MIRADA_INLINED { tile.add_columns(x + k, stride, column); };
+  read_panels<F, Panels * kPanelVecs>(matrix, panel, gap, depth, add, fetch);
   tile.save(out, kPanel);
 }
 
@@ -32,15 +32,15 @@ __attribute__((noinline)) void multiply_bytes(const int32_t* x, int64_t stride, 
                                               Lookahead ahead, float* out) {
   constexpr int kSteps = kByteGroup / 4;
   IntVec totals[Height][kPanelVecs] = {};
-  for (int64_t k = 0, index = 0; k < depth; k += kSteps, index += kSteps + 1, line += (kSteps + 1) * kPanel) {
+  for (int64_t k = 0; k < depth; k += kSteps, line += (kSteps + 1) * kPanel) {
     IntVec sums[Height][kPanelVecs];
-    ahead(index);
+    ahead();
 #pragma GCC unroll 16
     for (int r = 0; r < Height; ++r)
       for (int v = 0; v < kPanelVecs; ++v) sums[r][v] = load(line + v * kLanes);
 #pragma GCC unroll 8
     for (int j = 0; j < kSteps; ++j) {
-      ahead(index + 1 + j);
+      ahead();
       IntVec columns[kPanelVecs];
       for (int v = 0; v < kPanelVecs; ++v) columns[v] = load(line + (1 + j) * kPanel + v * kLanes);
 #pragma GCC unroll 16
@@ -109,7 +109,7 @@ void Product::project(int64_t first, int64_t count, int64_t index, int32_t* spar
       if constexpr (format() == Format::bytes)
         multiply_bytes<rows()>(left, x.rows.stride, words, depth, ahead, to);
       else
-        multiply<format(), rows()>(left, x.rows.stride, matrix, words, depth, ahead, to);
+        multiply<format(), rows()>(left, x.rows.stride, matrix, words, 0, depth, ahead, to);
     });
   };
   with_format(matrix.format, [&](auto format) {
@@ -122,33 +122,49 @@ void Product::project(int64_t first, int64_t count, int64_t index, int32_t* spar
   });
 }
 
+// Fetches what `finish` will need. GCC would drop a call that does nothing else, so it is inlined.
+MIRADA_INLINE void Product::expect(int64_t first, int64_t count, int64_t panel) const {
+  for (int64_t row = 0; row < count; ++row) __builtin_prefetch(out[first + row] + panel * kPanel, 1);
+  for (int64_t at = panel * matrix.parts * kPanel; at < (panel + 1) * matrix.parts * kPanel; at += kPanel)
+    __builtin_prefetch(matrix.scales + at), __builtin_prefetch(matrix.bias + at);
+}
+
 void Product::run(int64_t first, int64_t count, int64_t panel, int32_t* spare) const {
   alignas(64) float sums[2][kBlockRows * kPanel];
+  expect(first, count, panel);
+  for (int64_t part = 0; part < matrix.parts; ++part) project(first, count, panel * matrix.parts + part, spare, sums[part]);
+  finish(first, count, panel, sums[0], sums[1]);
+}
+
+void Product::run_streams(int64_t panel, int64_t gap) const {
+  alignas(64) float sums[2][kStreams * kPanel];
+  for (int stream = 0; stream < kStreams; ++stream) expect(0, 1, panel + stream * gap);
+  with_format(matrix.format, [&](auto format) {
+    if constexpr (format() <= Format::int8)
+      for (int64_t part = 0; part < matrix.parts; ++part)
+        multiply<format(), 1, kStreams>(x.rows[0], 0, matrix, matrix.panel(panel * matrix.parts + part),
+                                        gap * matrix.parts * matrix.lines * kPanel, x.rows.width, [] {}, sums[part]);
+  });
+  for (int stream = 0; stream < kStreams; ++stream)
+    finish(0, 1, panel + stream * gap, sums[0] + stream * kPanel, sums[1] + stream * kPanel);
+}
+
+void Product::finish(int64_t first, int64_t count, int64_t panel, const float* sums, const float* gated) const {
   const int64_t columns = matrix.outputs - panel * kPanel, parts = matrix.parts;
-  Vec scales[2][kPanelVecs], biases[2][kPanelVecs];
-  for (int64_t row = 0; row < count; ++row) __builtin_prefetch(out[first + row] + panel * kPanel, 1);
-  for (int64_t part = 0; part < parts; ++part) {
-    const int64_t index = panel * parts + part;
-    __builtin_prefetch(matrix.scales + index * kPanel), __builtin_prefetch(matrix.bias + index * kPanel);
-    project(first, count, index, spare, sums[part]);
-    for (int v = 0; v < kPanelVecs; ++v) {
-      scales[part][v] = load(matrix.scales + index * kPanel + v * kLanes);
-      biases[part][v] = load(matrix.bias + index * kPanel + v * kLanes);
-    }
-  }
+  const float *scales = matrix.scales + panel * parts * kPanel, *bias = matrix.bias + panel * parts * kPanel;
   with_activation(activation, [&](const auto& activated) MIRADA_INLINED {
     for (int64_t row = 0; row < count; ++row) {
       const Vec own = splat(x.scales ? x.scales[first + row] : 1.f);
       float* to = out[first + row] + panel * kPanel;
 #pragma GCC unroll 4
-      for (int v = 0; v < kPanelVecs; ++v) {
-        auto value = [&](int part) MIRADA_INLINED {
-          return multiply_add(load(sums[part] + row * kPanel + v * kLanes) * scales[part][v], own, biases[part][v]);
+      for (int column = 0; column < kPanel; column += kLanes) {
+        auto value = [&](const float* from, int at) MIRADA_INLINED {
+          return multiply_add(load(from + row * kPanel + column) * load(scales + at), own, load(bias + at));
         };
-        Vec y = activated(value(0));
-        if (parts == 2) y *= value(1);
-        if (accumulate) y += load(to + v * kLanes, columns - v * kLanes);
-        store(to + v * kLanes, y, columns - v * kLanes);
+        Vec y = activated(value(sums, column));
+        if (parts == 2) y *= value(gated, kPanel + column);
+        if (accumulate) y += load(to + column, columns - column);
+        store(to + column, y, columns - column);
       }
     }
   });

@@ -6,6 +6,7 @@
 namespace MIRADA_ISA {
 
 constexpr int64_t kBlockRows = 96;  // rows that share one pass over a panel of weights
+constexpr int kStreams = kPanelVecs > 2 ? 2 : 4;
 
 // The left side of a product, in words. Integers live in the pool's `operands` until the next one is made.
 struct Operand {
@@ -25,6 +26,11 @@ struct Product {
   // At most kBlockRows rows times one panel. `spare` has `spare_words` for this thread.
   void run(int64_t first, int64_t count, int64_t panel, int32_t* spare) const;
 
+  // For a single row: kStreams panels that are `gap` apart. The chip fetches ahead in each stream by itself, so
+  // several reach a speed that one cannot.
+  void run_streams(int64_t panel, int64_t gap) const;
+  bool takes_streams() const { return x.rows.count == 1 && matrix.format <= Format::int8; }
+
   static int64_t spare_words(const Matrix& matrix) {
     return matrix.format == Format::int8 || matrix.format == Format::int4 ? matrix.padded / 2 * kPanel : 0;
   }
@@ -32,6 +38,8 @@ struct Product {
 
  private:
   void project(int64_t first, int64_t count, int64_t index, int32_t* spare, float* sums) const;
+  void expect(int64_t first, int64_t count, int64_t panel) const;
+  void finish(int64_t first, int64_t count, int64_t panel, const float* sums, const float* gated) const;
 };
 
 }  // namespace MIRADA_ISA

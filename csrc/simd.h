@@ -39,6 +39,13 @@ MIRADA_INLINE Vec load(const Half* from) {
 MIRADA_INLINE void store(float* to, Vec v) { write(to, v); }
 MIRADA_INLINE void store(int16_t* to, Vec v) { write(to, __builtin_convertvector(round_to_int(v), ShortVec)); }
 
+// sums[v] += value * columns[v], across a panel. An instruction set may have a better order for it.
+template <class Sum>
+MIRADA_INLINE void multiply_add_line(Sum value, const Sum* columns, Sum* sums) {
+#pragma GCC unroll 16
+  for (int v = 0; v < kPanelVecs; ++v) sums[v] = multiply_add(value, columns[v], sums[v]);
+}
+
 // The first `count` lanes, or all of them if there are fewer; the other lanes read as zero.
 template <class T>
 MIRADA_INLINE Vec load(const T* from, int64_t count) {

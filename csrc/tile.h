@@ -7,28 +7,28 @@
 
 namespace MIRADA_ISA {
 
-// Sums for Rows x 16 outputs. Each is one chain of multiply-adds in order of depth, whatever Rows is,
-// so a row's result does not depend on the rows beside it.
-template <int Rows, class Sum>
+// Sums for Rows x 16 outputs, or for several such panels side by side. Each is one chain of multiply-adds in order of
+// depth, whatever the tile's shape, so a row's result does not depend on the rows beside it.
+template <int Rows, class Sum, int Vecs = kPanelVecs>
 struct Tile {
-  Sum sums[Rows][kPanelVecs] = {};
+  Sum sums[Rows][Vecs] = {};
 
-  // One step of depth: `left` has a value for each row, `stride` apart; `right` has 16 columns.
+  // One step of depth: `left` has a value for each row, `stride` apart; `right` has the columns.
   template <class Left, class Right>
   MIRADA_INLINE void add(const Left* left, int64_t stride, const Right* right) {
-    Sum columns[kPanelVecs];
-#pragma GCC unroll 16
-    for (int v = 0; v < kPanelVecs; ++v) columns[v] = load(right + v * kLanes);
-    add_columns(left, stride, columns);
+    add_columns(left, stride, [&](int v) MIRADA_INLINED { return load(right + v * kLanes); });
   }
 
-  template <class Left>
-  MIRADA_INLINE void add_columns(const Left* left, int64_t stride, const Sum* columns) {
+  template <class Left, class Column>
+  MIRADA_INLINE void add_columns(const Left* left, int64_t stride, const Column& column) {
 #pragma GCC unroll 16
-    for (int r = 0; r < Rows; ++r) {
-      const Sum value = Sum(splat(read<float>(left + r * stride)));  // a float broadcast needs no vector unit
+    for (int first = 0; first < Vecs; first += kPanelVecs) {
+      Sum columns[kPanelVecs];
 #pragma GCC unroll 16
-      for (int v = 0; v < kPanelVecs; ++v) sums[r][v] = multiply_add(value, columns[v], sums[r][v]);
+      for (int v = 0; v < kPanelVecs; ++v) columns[v] = column(first + v);
+#pragma GCC unroll 16
+      for (int r = 0; r < Rows; ++r)  // a float broadcast needs no vector unit
+        multiply_add_line(Sum(splat(read<float>(left + r * stride))), columns, sums[r] + first);
     }
   }
 
@@ -38,7 +38,7 @@ struct Tile {
 #pragma GCC unroll 16
     for (int r = 0; r < Rows; ++r)
 #pragma GCC unroll 16
-      for (int v = 0; v < kPanelVecs; ++v) use(r, v * kLanes, sums[r][v]);
+      for (int v = 0; v < Vecs; ++v) use(r, v * kLanes, sums[r][v]);
   }
 
   MIRADA_INLINE void save(float* to, int64_t stride) const {
