@@ -11,7 +11,7 @@ from mirada.core.machine import usable_cores
 from mirada.ops.cpu import CpuOps, instruction_sets
 from mirada.ops.interface import Batch, Projection, Role
 
-BITS = {"float32": 32, "int16": 16, "int8": 8, "int4": 5}  # for each weight, with its share of the steps
+BITS = {"float32": 32, "int16": 16, "int12": 12, "int8": 8, "int4": 5}  # for each weight, with its share of the steps
 STREAMED_BYTES = 256 << 20  # more than any cache holds, so that few-row products read from memory
 
 
@@ -65,7 +65,7 @@ def time_paged_attention(ops: CpuOps, rows: int, length: int, heads: int, kind: 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--precision", choices=BITS, default="int16")
+    parser.add_argument("--precision", choices=BITS, default="int12")
     precision = parser.parse_args().precision
     torch.set_num_threads(1)
     ops = CpuOps(instruction_sets()[0], usable_cores(), precision)
@@ -73,7 +73,7 @@ def main() -> None:
     for outputs, inputs in [(576, 576), (576, 1536), (2048, 6144)]:
         time_linear(ops, outputs, inputs, BITS[precision], "decoder")
     for outputs, inputs in [(3072, 768), (768, 3072)]:
-        time_linear(ops, outputs, inputs, max(8, BITS[precision]), "tower")
+        time_linear(ops, outputs, inputs, {"int12": 16, "int4": 8}.get(precision, BITS[precision]), "tower")
     time_attention(ops, 1024, 12, 64)
     time_attention(ops, 3520, 16, 64)
     for rows, length in [(1, 256), (1, 8000), (256, 1024)]:

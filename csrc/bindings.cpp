@@ -304,6 +304,7 @@ void define_module(nb::module_& module) {
   nb::enum_<Format>(module, "Format")
       .value("float32", Format::float32)
       .value("int16", Format::int16)
+      .value("int12", Format::int12)
       .value("int8", Format::int8)
       .value("int4", Format::int4)
       .value("bytes", Format::bytes);

@@ -38,11 +38,14 @@ enum class Activation { none, silu, gelu, gelu_tanh, quick_gelu };
 // How weights are stored, and what they are multiplied with. formats.h has the layouts.
 enum class Format {
   float32,
-  int16,  // with 16-bit activations, as are the next two
+  int16,  // with 16-bit activations, as are the next three
+  int12,
   int8,
   int4,
   bytes,  // with 8-bit activations
 };
+
+constexpr bool is_widened(Format format) { return format > Format::int16 && format < Format::bytes; }
 
 constexpr int64_t kRotated = 64;    // inputs that a rotation mixes
 constexpr int64_t kByteGroup = 32;  // inputs whose products, as bytes, are summed before they are widened

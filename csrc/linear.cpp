@@ -14,10 +14,12 @@ void linear(Pool& pool, Rows<const float> x, const Matrix& matrix, Activation ac
   int32_t* spare = pool.spare.take<int32_t>(pool.threads() * own);
   if (product.takes_streams()) {
     const int64_t gap = panels / kStreams;
-    return pool.run(gap + panels % kStreams, ceil_div(Product::panel_grain(matrix), kStreams), [&](int64_t begin, int64_t end, int) {
-      for (int64_t task = begin; task < end; ++task)
-        task < gap ? product.run_streams(task, gap) : product.run(0, 1, task + (kStreams - 1) * gap, nullptr);
-    });
+    return pool.run(gap + panels % kStreams, ceil_div(Product::panel_grain(matrix), kStreams),
+                    [&](int64_t begin, int64_t end, int thread) {
+                      for (int64_t task = begin; task < end; ++task)
+                        task < gap ? product.run_streams(task, gap)
+                                   : product.run(0, 1, task + (kStreams - 1) * gap, spare + thread * own);
+                    });
   }
   pool.run(ceil_div(rows, block) * panels, Product::panel_grain(matrix), [&](int64_t begin, int64_t end, int thread) {
     for (int64_t task = begin; task < end && !pool.skipping; ++task) {

@@ -9,6 +9,21 @@ constexpr int64_t kMostInputs = 1 << 17;  // bytes and rounding errors stay with
 
 // Each of these writes one output's words side by side, and returns its scale.
 
+// The top 12 bits of three words take three pairs of inputs, and their low bits are chosen to give the fourth.
+template <class T>
+float pack_int12(const T* row, int64_t count, int64_t padded, int16_t* spare, uint32_t* out) {
+  using Pair = uint16_t __attribute__((vector_size(4)));
+  const float scale = quantise(row, count, padded, spare, 2047);
+  for (int64_t i = 0; i < padded; i += 8, out += 3) {
+    auto shifted = [&](int j) { return read<Pair>(spare + i + 2 * j) << 4; };
+    Pair a = shifted(0), b = shifted(1), c = shifted(2) | (shifted(3) >> 4 & 15);
+    b |= (shifted(3) ^ fourth(a, b, c)) >> 8 & 15;
+    a |= (shifted(3) ^ fourth(a, b, c)) >> 12;
+    write(out, a), write(out + 1, b), write(out + 2, c);
+  }
+  return scale;
+}
+
 float pack_int8(const float* row, int64_t count, int16_t* spare, int8_t* out) {
   const float scale = quantise(row, count, count, spare, 127);
   for (int64_t i = 0; i < count; i += 4)
@@ -87,14 +102,13 @@ Packing::Packing(Format format, bool rotated, int64_t group, int64_t inputs)
   require(inputs > 0 && inputs <= kMostInputs, "Packing: there must be 1 to 2^17 inputs");
   require(format == Format::int4 ? group > 0 && group <= kMostInputs && group % 32 == 0 : group == 0,
           "Packing: int4, and no other format, has groups of a multiple of 32 inputs");
-  require(format == Format::int4 ? !rotated || kRotated % group == 0 : rotated == (format > Format::int16),
+  require(format == Format::int4 ? !rotated || kRotated % group == 0 : rotated == (format >= Format::int8),
           "Packing: int8 and bytes are rotated, and int4 may be if its groups divide 64");
-  padded = round_up(inputs, rotated ? kRotated : format == Format::int4 ? group : format == Format::int16 ? 2 : 1);
-  lines = format == Format::float32 ? padded
-          : format == Format::int16 ? padded / 2
-          : format == Format::int8  ? padded / 4
-          : format == Format::int4  ? padded / 8 + padded / group
-                                    : padded / 4 + padded / kByteGroup;
+  // The inputs that are stored together, and the lines that they take.
+  const int64_t sizes[][2] = {{1, 1}, {2, 1}, {8, 3}, {4, 1}, {group, 1 + group / 8}, {kByteGroup, 1 + kByteGroup / 4}};
+  const auto [together, taken] = sizes[int(format)];
+  padded = round_up(inputs, rotated ? kRotated : together);
+  lines = padded / together * taken;
 }
 
 template <class T>
@@ -104,6 +118,9 @@ void pack(Pool& pool, Rows<const T> source, const Grid* grid, const Matrix& matr
   float* buffers = pool.work.take<float>(pool.threads() * own);
   auto pack_row = [&](int64_t row, float* floats, float* spare, float* words) {
     if (matrix.format == Format::int16) return quantise(source[row], inputs, padded, reinterpret_cast<int16_t*>(words));
+    if (matrix.format == Format::int12)
+      return pack_int12(source[row], inputs, padded, reinterpret_cast<int16_t*>(spare),
+                        reinterpret_cast<uint32_t*>(words));
     if (matrix.format == Format::float32) floats = words;
     if (matrix.rotated)
       rotate_blocks(source[row], inputs, padded, floats);

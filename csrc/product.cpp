@@ -10,6 +10,9 @@ namespace {
 constexpr int64_t kLineBytes = 4 * kPanel;
 constexpr int64_t kLead = 8;  // lines that a lone tile fetches ahead of itself
 
+template <Format F>
+using SumOf = std::conditional_t<F == Format::float32, Vec, IntVec>;
+
 // Asks for memory at a steady pace while a tile computes.
 struct Lookahead {
   const char* next;
@@ -17,13 +20,29 @@ struct Lookahead {
   MIRADA_INLINE void operator()() { __builtin_prefetch(std::exchange(next, next + step)); }
 };
 
-template <Format F, int Height, int Panels = 1, class Fetch>
+// Narrower weights are also written to `widened` as an int16 panel, which the tiles that follow read instead.
+template <Format F, int Height>
 __attribute__((noinline)) void multiply(const int32_t* x, int64_t stride, const Matrix& matrix, const int32_t* panel,
-                                        int64_t gap, int64_t depth, Fetch fetch, float* out) {
-  Tile<Height, std::conditional_t<F == Format::float32, Vec, IntVec>, Panels * kPanelVecs> tile;
-  auto add = [&](int64_t k, const auto& column) MIRADA_INLINED { tile.add_columns(x + k, stride, column); };
-  read_panels<F, Panels * kPanelVecs>(matrix, panel, gap, depth, add, fetch);
+                                        int64_t depth, Lookahead ahead, int32_t* widened, float* out) {
+  Tile<Height, SumOf<F>> tile;
+  auto add = [&](int64_t k, const auto& column) MIRADA_INLINED {
+    tile.add_columns(x + k, stride, [&](int v) MIRADA_INLINED {
+      const SumOf<F> weights = column(v);
+      if constexpr (is_widened(F)) write(widened + k * kPanel + v * kLanes, weights);
+      return weights;
+    });
+  };
+  read_panels<F, kPanelVecs>(matrix, panel, 0, depth, add, ahead);
   tile.save(out, kPanel);
+}
+
+template <Format F>
+__attribute__((noinline)) void multiply_streams(const int32_t* x, const Matrix& matrix, const int32_t* panel,
+                                                int64_t gap, int64_t depth, float* out) {
+  Tile<1, SumOf<F>, kStreams * kPanelVecs> tile;
+  auto add = [&](int64_t k, const auto& column) MIRADA_INLINED { tile.add_columns(x + k, 0, column); };
+  read_panels<F, kStreams * kPanelVecs>(matrix, panel, gap, depth, add, [] {});
+  tile.save(out, 0);
 }
 
 // Where bytes are summed in 16 bits, twice as many are multiplied at once, and the sums are widened once a group.
@@ -94,32 +113,25 @@ void Product::project(int64_t first, int64_t count, int64_t index, int32_t* spar
   const int64_t lines = matrix.lines, depth = x.rows.width, tiles = ceil_div(count, kTileRows);
   const int32_t* panel = matrix.panel(index);
   // The tiles share the job of fetching the next panel, so memory is busy for as long as they compute.
-  const char* next = reinterpret_cast<const char*>(panel + (tiles == 1 ? kLead : lines) * kPanel);
-  auto each_tile = [&](int64_t fetches, const auto& kernel) {
-    const int64_t step = ceil_div(lines * kLineBytes, tiles * fetches);
-    for (int64_t tile = 0, row = 0; tile < tiles; ++tile) {
-      const int64_t height = ceil_div(count - row, tiles - tile);
-      const Lookahead ahead{next + tile * fetches * step, step};
-      with_height(height, [&](auto rows) { kernel(rows, x.rows[first + row], ahead, sums + row * kPanel); });
-      row += height;
-    }
-  };
-  auto as = [&](auto format, const int32_t* words, int64_t fetches) {
-    each_tile(fetches, [&](auto rows, const int32_t* left, Lookahead ahead, float* to) {
-      if constexpr (format() == Format::bytes)
-        multiply_bytes<rows()>(left, x.rows.stride, words, depth, ahead, to);
-      else
-        multiply<format(), rows()>(left, x.rows.stride, matrix, words, 0, depth, ahead, to);
+  const bool widens = is_widened(matrix.format);
+  const int64_t later = widens ? depth : lines, step = ceil_div(lines * kLineBytes, lines + (tiles - 1) * later);
+  Lookahead ahead{reinterpret_cast<const char*>(panel + (tiles == 1 ? kLead : lines) * kPanel), step};
+  for (int64_t tile = 0, row = 0; tile < tiles; ++tile) {
+    const int64_t height = (count - row) / (tiles - tile);
+    const int32_t* left = x.rows[first + row];
+    const bool widened = widens && tile > 0;
+    with_format(widened ? Format::int16 : matrix.format, [&](auto format) {
+      with_height(height, [&](auto rows) {
+        if constexpr (format() == Format::bytes)
+          multiply_bytes<rows()>(left, x.rows.stride, panel, depth, ahead, sums + row * kPanel);
+        else
+          multiply<format(), rows()>(left, x.rows.stride, matrix, widened ? spare : panel, depth, ahead, spare,
+                                     sums + row * kPanel);
+      });
     });
-  };
-  with_format(matrix.format, [&](auto format) {
-    if constexpr (format() == Format::int8 || format() == Format::int4)
-      if (tiles > (format() == Format::int8 ? 2 : 1)) {  // widening once beats widening in each tile
-        widen_panel<format()>(matrix, panel, spare);
-        return as(std::integral_constant<Format, Format::int16>{}, spare, depth);
-      }
-    as(format, panel, lines);
-  });
+    ahead.next += (tile ? later : lines) * step;
+    row += height;
+  }
 }
 
 // Fetches what `finish` will need. GCC would drop a call that does nothing else, so it is inlined.
@@ -132,7 +144,8 @@ MIRADA_INLINE void Product::expect(int64_t first, int64_t count, int64_t panel) 
 void Product::run(int64_t first, int64_t count, int64_t panel, int32_t* spare) const {
   alignas(64) float sums[2][kBlockRows * kPanel];
   expect(first, count, panel);
-  for (int64_t part = 0; part < matrix.parts; ++part) project(first, count, panel * matrix.parts + part, spare, sums[part]);
+  for (int64_t part = 0; part < matrix.parts; ++part)
+    project(first, count, panel * matrix.parts + part, spare, sums[part]);
   finish(first, count, panel, sums[0], sums[1]);
 }
 
@@ -142,8 +155,8 @@ void Product::run_streams(int64_t panel, int64_t gap) const {
   with_format(matrix.format, [&](auto format) {
     if constexpr (format() <= Format::int8)
       for (int64_t part = 0; part < matrix.parts; ++part)
-        multiply<format(), 1, kStreams>(x.rows[0], 0, matrix, matrix.panel(panel * matrix.parts + part),
-                                        gap * matrix.parts * matrix.lines * kPanel, x.rows.width, [] {}, sums[part]);
+        multiply_streams<format()>(x.rows[0], matrix, matrix.panel(panel * matrix.parts + part),
+                                   gap * matrix.parts * matrix.lines * kPanel, x.rows.width, sums[part]);
   });
   for (int stream = 0; stream < kStreams; ++stream)
     finish(0, 1, panel + stream * gap, sums[0] + stream * kPanel, sums[1] + stream * kPanel);

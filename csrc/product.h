@@ -32,7 +32,7 @@ struct Product {
   bool takes_streams() const { return x.rows.count == 1 && matrix.format <= Format::int8; }
 
   static int64_t spare_words(const Matrix& matrix) {
-    return matrix.format == Format::int8 || matrix.format == Format::int4 ? matrix.padded / 2 * kPanel : 0;
+    return is_widened(matrix.format) ? matrix.padded / 2 * kPanel : 0;
   }
   static int64_t panel_grain(const Matrix& matrix) { return 1 + 1024 / matrix.lines; }
 

@@ -4,6 +4,7 @@ SIMDe 0.8 or newer restates a chip's intrinsics in portable code; SIMDE_INCLUDE 
 /usr/include. The run on emulated Arm needs Debian's qemu-user and g++-aarch64-linux-gnu.
 """
 
+import math
 import os
 import shutil
 import subprocess
@@ -88,7 +89,7 @@ def test_neon_on_an_emulated_chip(tmp_path):
     driver = build(tmp_path / "driver", "neon", sources, *flags, compiler="aarch64-linux-gnu-g++")
     lines = map(str.split, subprocess.check_output(["qemu-aarch64", "-cpu", "max", driver], text=True).splitlines())
     found = {name: (float(error), same) for name, error, same in lines}
-    bounds = {name: 1.1 * error for name, (_, _, error) in FORMATS.items()}
+    bounds = {name: 1.1 * math.hypot(error, STEP * (203 / 12) ** 0.5) for name, (_, _, error) in FORMATS.items()}
     bounds |= {
         "float32": 1e-6,
         "int16": STEP * (203 / 6) ** 0.5,

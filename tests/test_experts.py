@@ -73,7 +73,7 @@ def test_experts(ops, rows, count, per_row, width, hidden):
     torch.testing.assert_close(target.double(), expected, rtol=0, atol=2e-3 if "integer" in ops.description else 1e-5)
 
 
-@pytest.mark.parametrize("precision", ["float32", "int16", "int8", "int4"])
+@pytest.mark.parametrize("precision", ["float32", "int16", "int12", "int8", "int4"])
 @pytest.mark.parametrize("instruction_set", instruction_sets())
 def test_a_row_has_the_same_bits_alone_in_a_batch_and_replayed(instruction_set, precision):
     experts, x, logits = make_experts(6, 70, 40), torch.randn(300, 70), torch.randn(300, 6)

@@ -1,4 +1,4 @@
-"""The native kernels on 8-bit and 4-bit weights, against the reference in float64."""
+"""The native kernels on 12-bit, 8-bit and 4-bit weights, against the reference in float64."""
 
 import dataclasses
 import functools
@@ -15,8 +15,9 @@ from tests.test_kernels import EXACT, STEP, assert_within, exact_product, ints, 
 pytestmark = pytest.mark.skipif(not instruction_sets(), reason="the native kernels were not built")
 
 # Each with the typical error of a product, as a share of its typical size. After a rotation values are normal, and a
-# step is the row's largest, some 3.5 deviations, over 127 or 90. For 4 bits it is a group's range, 4.1 of them, over 15.
+# step is the row's largest, some 3.5 deviations, over 2047, 127 or 90. For 4 bits it is a group's range, 4.1 of them, over 15.
 FORMATS = {
+    "int12": ("int12", "decoder", 3.5 / 2047 / math.sqrt(12)),
     "int8": ("int8", "decoder", 3.5 / 127 / math.sqrt(12)),
     "int4": ("int4", "decoder", 4.1 / 15 / math.sqrt(12)),
     "bytes": ("int8", "tower", 3.5 / 90 * math.sqrt(2 / 12)),
@@ -55,7 +56,7 @@ def test_the_error_is_that_of_unbiased_rounding(small, outputs, inputs):
     part, x = projection(outputs, inputs), strided(100, inputs)
     sizes = x.norm(dim=1).outer(part.weight.norm(dim=1)) / math.sqrt(inputs)
     error = ((small.layer(part)(x) - exact_product(x, part)) / sizes).square().mean().sqrt()
-    assert error <= 1.1 * small.error
+    assert error <= 1.1 * math.hypot(small.error, STEP * math.sqrt(inputs / 12))  # with that of 16-bit activations
     assert inputs < 64 or error >= 0.5 * small.error, "it kept more bits than it was asked to"
 
 
@@ -74,7 +75,9 @@ def test_products_of_extreme_rows_do_not_overflow(small, inputs):
     part = Projection(rows)
     for x in (rows, rows * 1e-25, rows * 1e25):
         sizes = x.double().norm(dim=1).outer(rows.double().norm(dim=1))
-        assert_within(small.layer(part)(x), exact_product(x, part), 2 * small.error * sizes)
+        assert_within(
+            small.layer(part)(x), exact_product(x, part), (2 * small.error + STEP * math.sqrt(inputs)) * sizes
+        )
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])

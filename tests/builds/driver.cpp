@@ -25,7 +25,7 @@ void report(const char* name, const Floats& got, const std::vector<double>& exac
 
 void try_product(Pool& pool, const char* name, Format format) {
   const int64_t rows = 29, outputs = 45, inputs = 203;
-  const Packing packing(format, format > Format::int16, format == Format::int4 ? 32 : 0, inputs);
+  const Packing packing(format, format >= Format::int8, format == Format::int4 ? 32 : 0, inputs);
   const Floats x = noise(rows * inputs), weights = noise(outputs * inputs), bias = noise(48);
   Floats scales(48), got(rows * outputs), alone(outputs);
   std::vector<int32_t> words(48 * packing.lines);
@@ -75,8 +75,8 @@ void try_attention(Pool& pool, const char* name, bool integer) {
 
 int main() {
   Pool pool(3);
-  const char* names[] = {"float32", "int16", "int8", "int4", "bytes"};
-  for (int format = 0; format < 5; ++format) try_product(pool, names[format], Format(format));
+  const char* names[] = {"float32", "int16", "int12", "int8", "int4", "bytes"};
+  for (int format = 0; format < 6; ++format) try_product(pool, names[format], Format(format));
   try_attention(pool, "float32-attention", false);
   try_attention(pool, "int16-attention", true);
 }

@@ -171,7 +171,7 @@ def _checked(name: str, tensor: Tensor) -> Tensor:
         raise CheckpointError(f"tensor {name} is {tensor.dtype}, which needs {name + SCALES} and an FP8 config")
     if not tensor.is_floating_point() or tensor.dtype.itemsize < 2:
         raise CheckpointError(f"tensor {name} is {tensor.dtype}, a quantisation that is not supported")
-    if not tensor.is_meta and not all(map(math.isfinite, tensor.aminmax())):
+    if not tensor.is_meta and not _is_finite(tensor):
         raise CheckpointError(f"tensor {name} is damaged: it holds values that are not finite")
     return tensor
 
@@ -182,6 +182,14 @@ def _checked_fp8(name: str, matrix: Fp8) -> Fp8:
     if not matrix.codes.is_meta and not matrix.is_finite():
         raise CheckpointError(f"tensor {name} is damaged: it holds values that are not finite")
     return matrix
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    """By its bits, in NumPy: PyTorch's threads would go on spinning on the cores that pack the weights."""
+    signed = {2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.dtype.itemsize]
+    high, low = torch.tensor([torch.inf, -torch.inf], dtype=tensor.dtype).view(signed).numpy()
+    bits, unsigned = tensor.view(signed).numpy(), f"u{tensor.dtype.itemsize}"
+    return bool(bits.max(initial=0) < high and bits.view(unsigned).max(initial=0) < low.view(unsigned))
 
 
 def _damage(path: Path) -> str | None:

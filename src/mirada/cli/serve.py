@@ -1,5 +1,6 @@
 """`mirada serve`"""
 
+import gc
 import importlib.util
 import inspect
 import os
@@ -46,6 +47,7 @@ def serve(model: str, /, **flags: Any) -> None:
     check_settings(flags)
     if missing := [package for package in _PACKAGES if not importlib.util.find_spec(package)]:
         raise MiradaError(f"the server needs {' and '.join(missing)}: run pip install '.[server]' in Mirada's folder")
+    gc.disable()  # starting makes a million objects that all stay
     from mirada.server.listener import HttpServer, is_loopback, listen, url_of
 
     with listen(server_settings.host, server_settings.port) as listener:
@@ -56,6 +58,8 @@ def serve(model: str, /, **flags: Any) -> None:
 
         with Service(model, server_settings, **given(Settings, flags)) as service:
             server = HttpServer(create_app(service))
+            gc.freeze()
+            gc.enable()
             with winding_down(server.stop, server_settings.shutdown_timeout + CLOSING_SECONDS):
                 print(f"Serving {service.names[0]} at {url_of(listener)}/v1", flush=True)
                 server.run([listener])

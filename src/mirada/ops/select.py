@@ -22,6 +22,7 @@ from mirada.ops.reference import ReferenceOps
 logger = logging.getLogger(__name__)
 
 OLDEST_CARD = (8, 0)
+_PRECISIONS: dict[torch.dtype | None, Precision] = {None: "int12", torch.float32: "float32"}
 _SMALLER: dict[str | None, Precision] = {"int8": "int8", "int4": "int4"}
 
 
@@ -65,7 +66,7 @@ def _cpu_ops(settings: Settings, device: torch.device, named: torch.dtype | None
         return ReferenceOps(device, named or torch.float32)
     if named in (torch.bfloat16, torch.float16):
         logger.warning("dtype=%s runs as 16-bit integers on a CPU, which are faster and more exact.", settings.dtype)
-    precision = _SMALLER.get(settings.quantization) or ("float32" if named == torch.float32 else "int16")
+    precision = _SMALLER.get(settings.quantization) or _PRECISIONS.get(named, "int16")
     return CpuOps(kernels, settings.threads or usable_cores(), precision)
 
 

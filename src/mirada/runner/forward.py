@@ -39,7 +39,7 @@ class Forward:
 
     def replays_whole(self, chunks: list[Chunk]) -> bool:
         """Whether `logits` serves: each row is text, and needed for a draw alone."""
-        return self._is_graph(len(chunks)) and all(
+        return len(chunks) <= self._replayed_rows and all(
             chunk.draw and len(chunk.token_ids) == 1 and not (chunk.placements or chunk.scored) for chunk in chunks
         )
 
@@ -48,11 +48,12 @@ class Forward:
         rows = len(inputs.token_ids)
         if rows not in self._whole:
             # Not a method, which would make a cycle and keep the device's memory until a collection.
-            decoder, caches, last = self._decoder, self._caches, self._last_tokens
+            decoder, caches, last, ahead = self._decoder, self._caches, self._last_tokens, self._ops.steps_ahead
 
             def step() -> Tensor:
-                x = decoder.embed(_resolved(inputs.token_ids, last))
-                return decoder.logits(decoder(x, caches, inputs.batch)).float()
+                x = decoder.embed(_resolved(inputs.token_ids, last) if ahead else inputs.token_ids)
+                logits = decoder.logits(decoder(x, caches, inputs.batch))
+                return logits if logits.dtype == torch.float32 else logits.float()
 
             self._whole[rows] = self._ops.capture(step)
         return self._whole[rows]()

@@ -20,6 +20,7 @@ from mirada.ops.interface import Batch, Cache, Expert, Experts, Matrix, Ops, Pro
 _DESCRIPTIONS: dict[Precision, str] = {
     "float32": "float32",
     "int16": "16-bit integers",
+    "int12": "16-bit integers with 12-bit decoder weights",
     "int8": "integers with 8-bit weights",
     "int4": "integers with 4-bit weights",
 }

@@ -15,12 +15,14 @@ from mirada.ops.interface import Matrix, Projection, Role
 
 PANEL = 16
 INT4_GROUP = 32
+_ROTATED = ("int8", "int4", "bytes")
 
-Precision = Literal["float32", "int16", "int8", "int4"]
+Precision = Literal["float32", "int16", "int12", "int8", "int4"]
 
 # A tower is bound by arithmetic, so its activations become bytes too. A decoder is bound by memory, and loses far more
 # to 8-bit activations. All other matrices are small or sensitive, and keep 16 bits.
 _SMALLER: dict[Precision, dict[Role | None, str]] = {
+    "int12": {"decoder": "int12", "vocabulary": "int12"},
     "int8": {"tower": "bytes", "decoder": "int8", "vocabulary": "int8"},
     "int4": {"tower": "bytes", "decoder": "int4", "vocabulary": "int8"},
 }
@@ -54,9 +56,8 @@ class Packer:
         """Weights that come in 4 bits keep their groups, and cannot be rotated."""
         if kept_group:
             return self._module.Packing(self._module.Format.int4, False, kept_group, inputs)
-        smaller = _SMALLER.get(self._precision, {}).get(role)
-        name = smaller or ("float32" if self._precision == "float32" else "int16")
-        return self._module.Packing(self._module.Format[name], bool(smaller), INT4_GROUP * (name == "int4"), inputs)
+        name = _SMALLER.get(self._precision, {}).get(role, "float32" if self._precision == "float32" else "int16")
+        return self._module.Packing(self._module.Format[name], name in _ROTATED, INT4_GROUP * (name == "int4"), inputs)
 
 
 def _source(weight: Tensor) -> npt.NDArray[Any]:

@@ -23,7 +23,12 @@ class Body(BaseModel):
     """A JSON object whose keys are all known. Null means absent."""
 
     model_config = ConfigDict(
-        strict=True, extra="forbid", frozen=True, use_attribute_docstrings=True, json_schema_extra=_describe_rest
+        strict=True,
+        defer_build=True,
+        extra="forbid",
+        frozen=True,
+        use_attribute_docstrings=True,
+        json_schema_extra=_describe_rest,
     )
 
     alternatives: ClassVar[tuple[str, ...]] = ()
