@@ -15,7 +15,8 @@ from tests.test_kernels import EXACT, STEP, assert_within, exact_product, ints, 
 pytestmark = pytest.mark.skipif(not instruction_sets(), reason="the native kernels were not built")
 
 # Each with the typical error of a product, as a share of its typical size. After a rotation values are normal, and a
-# step is the row's largest, some 3.5 deviations, over 2047, 127 or 90. For 4 bits it is a group's range, 4.1 of them, over 15.
+# step is the row's largest, some 3.5 deviations, over 2047, 127 or 90. For 4 bits it is a group's range,
+# 4.1 deviations, over 15.
 FORMATS = {
     "int12": ("int12", "decoder", 3.5 / 2047 / math.sqrt(12)),
     "int8": ("int8", "decoder", 3.5 / 127 / math.sqrt(12)),
