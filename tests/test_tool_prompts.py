@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import transformers
@@ -17,9 +16,9 @@ from mirada.prompt.frontend import Frontend
 from mirada.prompt.inputs import Chat
 from mirada.prompt.template import template_source
 from tests import tiny
+from tests.listings import PUBLISHED
 from tests.tiny.replies import with_tools
 
-PUBLISHED = Path("/work/shared/checkpoints")
 VOCABULARY = PUBLISHED / "Qwen3-VL-4B-Instruct"
 published = pytest.mark.skipif(not VOCABULARY.exists(), reason="needs the published templates and vocabulary")
 
