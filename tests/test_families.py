@@ -28,10 +28,11 @@ def cases_of(name):
 
 
 def runs():
+    ends = dict.fromkeys((KERNELS[0], KERNELS[-1]))  # a variant changes loading, which the native builds share
     for name, recipe in tiny.RECIPES.items():
         prompts = list(cases_of(name))
         yield from ((name, "plain", prompt, kernels) for prompt in prompts for kernels in KERNELS)
-        yield from ((name, variant, prompts[-1], kernels) for variant in recipe.variants for kernels in KERNELS)
+        yield from ((name, variant, prompts[-1], kernels) for variant in recipe.variants for kernels in ends)
 
 
 @pytest.fixture(scope="module")
@@ -88,8 +89,8 @@ def test_the_default_arithmetic_is_close_and_replays_to_the_bit(name, kernels, b
     *_, case = cases_of(name).values()
     with LLM(folder, device="cpu") as replaying, LLM(folder, device="cpu", enforce_eager=True) as eager:
         replayed, direct = (answer(llm, case, PARAMS, processor.as_images) for llm in (replaying, eager))
-        assert replaying._loop._runner._forward._layers
-        assert not eager._loop._runner._forward._layers
+        assert replaying._loop._runner._forward._whole
+        assert not eager._loop._runner._forward._whole | eager._loop._runner._forward._layers
     assert replayed.logprobs == direct.logprobs
     kl = compare(replayed, processor, reference).scores.kl
     assert torch.stack([kl.mean(), kl[-PARAMS.max_tokens :].mean()]).max() <= 0.0005

@@ -14,7 +14,6 @@ from mirada import LLM, AsyncLLM, SamplingParams
 from mirada.core import timings
 from mirada.families.smolvlm.layout import SmolVlmLayout
 from mirada.families.smolvlm.model import SmolVlm
-from mirada.layers.decoder import Decoder
 from mirada.media.image import ImageItem
 from mirada.prompt import source
 from mirada.runner import runner
@@ -43,7 +42,7 @@ def clock(monkeypatch):
         (ImageItem, "decode"),
         (SmolVlmLayout, "units"),
         (SmolVlm, "encode"),
-        (Decoder, "embed"),
+        (runner.Runner, "_decode"),
     ]
     for (owner, name), seconds in zip(stages, [1, 2, 4, 60, 8], strict=True):
         monkeypatch.setattr(owner, name, costing(seconds, getattr(owner, name)))

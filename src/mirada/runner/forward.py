@@ -39,8 +39,13 @@ class Forward:
 
     def replays_whole(self, chunks: list[Chunk]) -> bool:
         """Whether `logits` serves: each row is text, and needed for a draw alone."""
-        return len(chunks) <= self._replayed_rows and all(
-            chunk.draw and len(chunk.token_ids) == 1 and not (chunk.placements or chunk.scored) for chunk in chunks
+        recordable = self._ops.captures_any_work or not self._ops.steps_ahead  # finding awaited tokens takes torch
+        return (
+            recordable
+            and len(chunks) <= self._replayed_rows
+            and all(
+                chunk.draw and len(chunk.token_ids) == 1 and not (chunk.placements or chunk.scored) for chunk in chunks
+            )
         )
 
     def logits(self, inputs: Inputs) -> Tensor:
