@@ -378,3 +378,19 @@ def test_resetting_the_prefix_cache(served):
 def test_embeddings_need_their_setting_in_any_spelling(served, part):
     for response in (served.post(messages=about(part)), served.plan(messages=about(part))):
         assert "enable_mm_embeds" in refusal(response)["message"]
+
+
+def test_a_client_that_leaves_the_queue_gives_up_its_place(tiny_llama, monkeypatch):
+    run, content = Runner.run, json.dumps({"messages": HELLO})
+    monkeypatch.setattr(Runner, "run", lambda self, step: time.sleep(0.05) or run(self, step))
+    with (
+        serving(tiny_llama, max_num_seqs=1) as served,
+        served.chat(stream=True, max_tokens=1500, extra_body={"ignore_eos": True}),
+    ):
+        with socket.create_connection(("127.0.0.1", httpx.URL(served.url).port)) as client:
+            head = f"POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(content)}\r\n\r\n"
+            client.sendall((head + content).encode())
+            wait_until(lambda: served.metric("num_requests_waiting") == 1)
+        wait_until(lambda: served.metric("num_requests_waiting") == 0)
+        assert served.metric("num_requests_running") == 1
+        assert served.metric("generation_tokens") < 1500, "it waited for its turn"
