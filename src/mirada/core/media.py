@@ -10,6 +10,8 @@ import numpy as np
 import numpy.typing as npt
 
 Pixels = npt.NDArray[np.uint8]
+Samples = npt.NDArray[np.float32]
+"""One channel, in the scale of ±1."""
 
 
 class Size(NamedTuple):
@@ -17,10 +19,22 @@ class Size(NamedTuple):
     height: int
 
 
+NO_SIZE = Size(0, 0)
+
+
 @dataclass(frozen=True)
 class ImageProbe:
     size: Size
     """After turning the picture upright."""
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class AudioProbe:
+    samples: int
+    """Counted, at `rate`. There is at least one."""
+    rate: int
+    """The model's."""
     warnings: tuple[str, ...] = ()
 
 
@@ -39,6 +53,8 @@ class VideoProbe:
     """The first frame's time, for frames that are cut from a clip of unknown length."""
     given: bool = False
     """Whether the frames came one by one, not in a file."""
+    sound: AudioProbe | None = None
+    """If it was asked for and the clip has any. It starts at time 0 of the frames' clock."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,8 +64,8 @@ class MediaPlan:
     type: str
     tokens: int
     """Rows of encoder output. Markers and labels around them count as text."""
-    source_size: Size
-    size: Size
+    source_size: Size = NO_SIZE
+    size: Size = NO_SIZE
     units: int
     warnings: tuple[str, ...] = ()
     box_scale: Size | None = None
@@ -58,11 +74,16 @@ class MediaPlan:
     """When each frame that the model sees appears in the clip, in seconds."""
     temporal_factor: float | None = None
     """Where the family scales time: how far the time position moves from one unit to the next."""
+    sound: range | None = None
+    """Which samples the model hears, at its own rate. For a video, only if its sound is used."""
+    duration: float | None = None
+    """The length of those, in seconds."""
 
     def report(self) -> dict[str, Any]:
         """The public fields that apply to this item, as JSON values."""
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(MediaPlan)}
-        return {name: list(v) if isinstance(v, tuple) else v for name, v in values.items() if v is not None}
+        shown = {name: v for name, v in values.items() if name != "sound" and v is not None and v != NO_SIZE}
+        return {name: list(v) if isinstance(v, tuple) else v for name, v in shown.items()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +112,8 @@ class Unit:
     """The smallest piece of an item that the encoder computes on its own."""
 
     data: npt.NDArray[Any]
-    """[frames, height, width, 3]: bytes, which are normalised on the device, or float32 that already is."""
+    """[frames, height, width, 3]: bytes, which are normalised on the device, or float32 that already is.
+    For sound, [frames, bands] of float32."""
     tokens: int
     salt: str | None = None
     encoded: Encoded | None = None
@@ -108,6 +130,10 @@ class Unit:
         for array in arrays:
             digest.update(np.ascontiguousarray(array).data)
         return digest.digest()
+
+    @property
+    def is_sound(self) -> bool:
+        return self.data.ndim == 2
 
     @property
     def nbytes(self) -> int:

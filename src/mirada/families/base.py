@@ -4,8 +4,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
+import numpy.typing as npt
+
 from mirada.checkpoint.files import Checkpoint
-from mirada.core.media import ImageProbe, MediaPlan, Placement, Unit, VideoProbe
+from mirada.core.media import AudioProbe, ImageProbe, MediaPlan, Placement, Samples, Unit, VideoProbe
 from mirada.core.prompt import Positions
 from mirada.families.replies import ReplyFormat
 from mirada.layers.config import DecoderConfig
@@ -58,6 +61,11 @@ class Layout:
     video_as_images: ClassVar[VideoAsImages | None] = None
     """Only `mirada verify` reads it."""
 
+    sample_rate = 16_000
+    """Of the sound that the model hears."""
+    cross_attends = False
+    """Whether the decoder attends to a prompt's one unit from the side. Its item then takes no tokens."""
+
     default_options: Any = None
     """The checkpoint's processor settings, in a form of the family's own."""
 
@@ -87,6 +95,14 @@ class Layout:
         """The plan's `timestamps` say which frames are decoded."""
         raise NotImplementedError
 
+    def plan_audio(self, probe: AudioProbe, options: Any) -> MediaPlan:
+        """The plan's `sound` says which samples are decoded."""
+        raise NotImplementedError
+
+    def wants_sound(self, options: Any) -> bool:
+        """Whether a video's probe should describe its sound."""
+        return False
+
     def expand(self, plan: Any) -> str:
         """The text that replaces an item's placeholder. It holds `plan.tokens` media tokens."""
         raise NotImplementedError
@@ -94,6 +110,14 @@ class Layout:
     def units(self, pictures: Iterable[Picture], plan: Any) -> Iterable[Unit]:
         """Resizes an image, or a video's frames, all upright RGB, and cuts them up in the order of their tokens."""
         raise NotImplementedError
+
+    def sound_units(self, samples: Samples, plan: Any) -> Iterable[Unit]:
+        """From the samples of `plan.sound`. Those of a video's sound follow those of its frames."""
+        raise NotImplementedError
+
+    def token_order(self, plan: Any) -> npt.NDArray[np.int64] | None:
+        """For each row of an item's units, which of its media tokens it fills; None if they go in order."""
+        return None
 
     def positions(self, length: int, items: Sequence[PlacedItem]) -> Positions:
         """For a prompt of `length` tokens, on as many axes as the decoder's rotary reads."""

@@ -48,6 +48,7 @@ class Mlp:
         gate = loader.projection(config.gate, config.hidden, inputs, bias=config.bias) if config.gate else None
         up = loader.projection(config.up, config.hidden, inputs, bias=config.bias)
         self.up = Linear(loader.ops, [up], config.activation, gate)
+        loader = loader.with_role("decoder_down") if loader.role == "decoder" else loader
         self.down = Linear.load(loader, config.down, outputs or inputs, config.hidden, bias=config.bias)
 
     def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:

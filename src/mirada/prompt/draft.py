@@ -101,6 +101,8 @@ class Draft:
         loaded = [item.load() for item in self._items]
         media = np.flatnonzero(np.isin(self._ids, self.media_ids))
         places = np.split(media, np.cumsum([item.plan.tokens for item in self._items]))[:-1]
+        orders = [self.layout.token_order(item.plan) for item in self._items]
+        places = [at if order is None else at[order] for at, order in zip(places, orders, strict=True)]
         whole = [PlacedItem(i.plan, place(x.units, at)) for i, x, at in zip(self._items, loaded, places, strict=True)]
         ids, positions = self._ids, self.layout.positions(len(self._ids), whole)
         placements = [item.placements for item in whole]
@@ -114,7 +116,7 @@ class Draft:
         return Prompt(
             token_ids=ids,
             positions=positions,
-            placements=tuple(placement for own in placements for placement in own),
+            placements=tuple(sorted((placement for own in placements for placement in own), key=lambda p: p.start)),
             media=tuple(item.billed for item in self._items),
             text=self.text,
             cache_salt=self.salt,

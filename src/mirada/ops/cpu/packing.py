@@ -20,11 +20,12 @@ _ROTATED = ("int8", "int4", "bytes")
 Precision = Literal["float32", "int16", "int12", "int8", "int4"]
 
 # A tower is bound by arithmetic, so its activations become bytes too. A decoder is bound by memory, and loses far more
-# to 8-bit activations. All other matrices are small or sensitive, and keep 16 bits.
-_SMALLER: dict[Precision, dict[Role | None, str]] = {
-    "int12": {"decoder": "int12", "vocabulary": "int12"},
-    "int8": {"tower": "bytes", "decoder": "int8", "vocabulary": "int8"},
-    "int4": {"tower": "bytes", "decoder": "int4", "vocabulary": "int8"},
+# to 8-bit activations; in 8 bits, its MLPs' down projections alone would add a third to the KL. All other matrices are
+# small or sensitive, and keep 16 bits.
+_FORMATS: dict[Precision, dict[Role | None, str]] = {
+    "int12": {"decoder": "int12", "decoder_down": "int12", "vocabulary": "int12"},
+    "int8": {"tower": "bytes", "decoder": "int8", "decoder_down": "int12", "vocabulary": "int8"},
+    "int4": {"tower": "bytes", "decoder": "int4", "decoder_down": "int4", "vocabulary": "int8"},
 }
 
 
@@ -56,7 +57,7 @@ class Packer:
         """Weights that come in 4 bits keep their groups, and cannot be rotated."""
         if kept_group:
             return self._module.Packing(self._module.Format.int4, False, kept_group, inputs)
-        name = _SMALLER.get(self._precision, {}).get(role, "float32" if self._precision == "float32" else "int16")
+        name = _FORMATS.get(self._precision, {}).get(role, "float32" if self._precision == "float32" else "int16")
         return self._module.Packing(self._module.Format[name], name in _ROTATED, INT4_GROUP * (name == "int4"), inputs)
 
 
