@@ -16,12 +16,15 @@ class _View(Weights):
     def shape(self, name: str) -> tuple[int, ...] | None:
         return self._weights.shape(name)
 
+    def skip(self, name: str) -> None:
+        self._weights.skip(name)
+
 
 class Skipped(_View):
     """Accounts for each tensor without reading it."""
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        self._weights.skip(name)
+        self.skip(name)
         return torch.empty(shape, device="meta")
 
 

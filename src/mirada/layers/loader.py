@@ -36,6 +36,13 @@ class Loader:
     def has(self, name: str) -> bool:
         return self.prefix + name in self.weights.names
 
+    def skip(self, *parts: str) -> None:
+        """Leaves out on purpose, unread, any tensors that have these names or are under them."""
+        under = tuple(f"{self.prefix}{part}." for part in parts)
+        for name in self.weights.names:
+            if f"{name}.".startswith(under):
+                self.weights.skip(name)
+
     def shape(self, name: str) -> tuple[int, ...] | None:
         return self.weights.shape(self.prefix + name)
 
