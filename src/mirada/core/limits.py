@@ -6,18 +6,22 @@ from typing import Any, Self
 from mirada.core.checks import check_setting
 from mirada.core.errors import RequestError
 
-KEYS = ("bytes", "pixels", "frames", "seconds", "items", "fetch_seconds", "fetch_bytes")
+KEYS = ("bytes", "pixels", "frames", "seconds", "audio_seconds", "samples", "items", "fetch_seconds", "fetch_bytes")
 
 
 @dataclass(frozen=True)
 class Limits:
     bytes: int = 1 << 30
-    """Of an item that is held in memory. A local video file is read in place, and has no such limit."""
+    """Of an item that is held in memory. A local video or audio file is read in place, and has no such limit."""
     pixels: int = 256_000_000
     """Of an image, or of a video's frame."""
     frames: int = 3_000_000
     """In a video, whether they are used or not."""
     seconds: int = 24 * 3600
+    audio_seconds: int = 4 * 3600
+    """Of a recording, or of a video's sound. At 16 kHz an hour decodes to 230 MB."""
+    samples: int = 1 << 32
+    """In all of a recording's channels, at its own rate."""
     items: int = 4096
     """In one prompt."""
     fetch_seconds: int = 30

@@ -12,7 +12,7 @@ from mirada.core.checks import check_request as check
 from mirada.core.errors import RequestError
 from mirada.core.media import NO_PIXELS, Encoded, MediaPlan, Unit
 from mirada.families.base import Layout
-from mirada.media.tensors import MAX_AXES, Array, read_tensor, tensor_from_base64
+from mirada.media.tensors import MAX_AXES, Array, from_torch, read_tensor, tensor_from_base64
 
 ReadItem = tuple[MediaPlan, list[Unit]]
 LayoutT = TypeVar("LayoutT", bound=Layout)
@@ -162,11 +162,7 @@ def _as_arrays(value: Any, depth: int = 0) -> list[Array]:
     if isinstance(value, np.ndarray | np.generic | numbers.Real):
         return [np.asarray(value)]
     if hasattr(value, "detach"):
-        try:
-            tensor = value.detach().cpu()
-            return [(tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor).numpy()]
-        except (TypeError, RuntimeError):
-            raise RequestError("the tensor must be dense, and hold its values") from None
+        return [from_torch(value)]
     if not isinstance(value, list | tuple) or depth >= MAX_AXES:
         raise RequestError(f"an array, a tensor, a list of numbers or base64 is needed, not a {type(value).__name__}")
     if all(isinstance(member, int | float) for member in value):

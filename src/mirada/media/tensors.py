@@ -40,6 +40,16 @@ _NPY_HEADER = re.compile(
 _NOT_PLAIN = "the file holds something other than one dense tensor of real numbers"
 
 
+def from_torch(tensor: Any) -> Array:
+    """Floats narrower than 32 bits are widened, since NumPy lacks some of them."""
+    try:
+        tensor = tensor.detach().cpu()
+        array: Array = (tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor).numpy()
+    except (TypeError, RuntimeError):
+        raise RequestError("the tensor must be dense, and hold its values") from None
+    return array
+
+
 def tensor_from_base64(text: str) -> Array:
     bare = "".join(text.split())
     try:

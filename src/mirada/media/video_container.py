@@ -1,25 +1,22 @@
-"""Opens a video file with FFmpeg, which may read that file and nothing else."""
+"""Finds the track of pictures in a video file."""
 
 import contextlib
 from collections.abc import Iterator
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import av
 from av.container import InputContainer
-from av.stream import Discard, Disposition
+from av.stream import Disposition
 
 from mirada.core.errors import RequestError
 from mirada.core.limits import Limits
 from mirada.core.media import Size
+from mirada.media.containers import CONTAINERS, READ_ERRORS, is_format, keep_only, open_container
 from mirada.media.image_file import HEIF_BRANDS
 from mirada.media.sources import Content, open_file
 from mirada.media.video_item import check_size
 
-# FFmpeg knows more, but some of those are playlists that name other files and URLs.
-CONTAINERS = ("mp4", "mov", "matroska", "webm", "avi", "mpegts", "mpeg", "flv", "asf", "ogg", "mxf", "dv", "ivf")
 FORMATS = (*CONTAINERS, "yuv4mpegpipe", "gif", "apng", "h264", "hevc", "mpegvideo", "m4v")
-# PyAV raises IndexError at the end of a file in which a new stream appeared.
-READ_ERRORS = (av.FFmpegError, IndexError)
 
 _STILL_BRANDS = (*HEIF_BRANDS, "avif")  # these open as MP4, with a stream for each tile
 
@@ -30,7 +27,7 @@ class Track(NamedTuple):
     limits: Limits
 
     def is_format(self, *names: str) -> bool:
-        return not set(names).isdisjoint(self.container.format.name.split(","))
+        return is_format(self.container, *names)
 
     def packets(self) -> "Iterator[av.Packet[av.VideoStream]]":
         """From the current position to the end, or to where the file can no longer be read."""
@@ -50,37 +47,14 @@ class Track(NamedTuple):
 
 @contextlib.contextmanager
 def open_track(content: Content, limits: Limits) -> Iterator[Track]:
-    with open_file(content, limits) as file, _open_container(file) as container:
+    unknown = f"not a video in a known format ({', '.join(FORMATS)}), or its header is lost"
+    with open_file(content, limits) as file, open_container(file, FORMATS, unknown) as container:
         stream = _main_stream(container)
         check_size(Size(stream.width, stream.height), limits)
-        for other in container.streams:
-            if other.index != stream.index:
-                other.discard = Discard.all
+        keep_only(container, stream)
         # A backstop, with room for the decoder's padding. `decode` holds frames to the limit itself.
         stream.codec_context.options = {"max_pixels": str(min(2 * limits.pixels + 2**16, 2**31 - 1))}
         yield Track(container, stream, limits)
-
-
-class _Reader:
-    """Has no name, so the content alone decides the format; and fails quietly, as PyAV prints what it catches."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
-        self.read, self.tell = file.read, file.tell
-
-    def seek(self, offset: int, whence: int) -> int:
-        try:
-            return self._file.seek(offset, whence)
-        except (OSError, ValueError, OverflowError):
-            return -1
-
-
-def _open_container(file: BinaryIO) -> InputContainer:
-    allowed = {"format_whitelist": ",".join(FORMATS), "protocol_whitelist": "none"}
-    try:
-        return av.open(_Reader(file), "r", container_options=allowed, metadata_errors="replace")
-    except av.FFmpegError:
-        raise RequestError(f"not a video in a known format ({', '.join(FORMATS)}), or its header is lost") from None
 
 
 def _main_stream(container: InputContainer) -> av.VideoStream:

@@ -9,15 +9,15 @@ import numpy as np
 import numpy.typing as npt
 from av.stream import Discard
 
+from mirada.media.containers import JUMP_SECONDS, READ_ERRORS
 from mirada.media.sources import Content, open_file
-from mirada.media.video_container import READ_ERRORS, Track
+from mirada.media.video_container import Track
 from mirada.media.video_item import check_count
 from mirada.media.video_matroska import read_blocks
 
 Stamps = npt.NDArray[np.int64]
 
 _SAMPLE = 200  # packets read at each end of a file whose index says the rest
-_JUMP_SECONDS = 10  # in a broadcast stream, a longer step is a new clock and not a pause
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +88,7 @@ def _shown(track: Track, start: int, most: int | None) -> list[tuple[int, int]]:
 
 def scan_packets(track: Track) -> Scan:
     stamps, keys = array("q"), array("q")
-    jump = int(_JUMP_SECONDS / (track.stream.time_base or 1)) if track.is_format("mpegts", "mpeg") else None
+    jump = int(JUMP_SECONDS / (track.stream.time_base or 1)) if track.is_format("mpegts", "mpeg") else None
     counted = by_order = _has_no_stamps(track)
     latest, hold, shift, read, cut_off = -(2**63), 0, 0, 0, False
     before: int | None = None

@@ -1,0 +1,159 @@
+"""The sound in a file. It is decoded once to count its samples, since headers lie, and again for their values."""
+
+import contextlib
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import av
+import numpy as np
+import numpy.typing as npt
+from av.container import InputContainer
+from av.stream import Disposition
+
+from mirada.core.errors import RequestError
+from mirada.core.limits import Limits
+from mirada.core.media import AudioProbe
+from mirada.media.audio_item import BLOCK, AudioItem, Block, check_form, check_length, mixed_down
+from mirada.media.containers import CONTAINERS, JUMP_SECONDS, READ_ERRORS, is_format, keep_only, open_container
+from mirada.media.sources import Content, open_file
+
+_COMMON = ("wav", "mp3", "flac", "ogg", "m4a", "webm", "aac", "aiff")
+FORMATS = (*_COMMON, "w64", "caf", "au", "amr", "ac3", "eac3", "loas", "wv", "ape", "tta", "nistsphere", *CONTAINERS)
+
+_TYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}
+_SLACK = 0.1  # seconds by which a stamp may be off before that counts as a gap, or as an overlap
+_RESTART = 1  # a stamp that goes back by more seconds than this starts a new clock
+
+_DAMAGED = "the audio is damaged: some of it does not decode, and the rest is used"
+_CUT_OFF = "the audio is cut off: it is shorter than its header promises, and what remains is used"
+_EARLY = "the sound starts before the video's first frame, and that part is left out"
+
+
+class NoSound(RequestError):
+    """The file opens, but has nothing to hear."""
+
+
+class _Piece(NamedTuple):
+    frame: av.AudioFrame
+    shift: int
+    """So many samples of silence come before it; if negative, so many of its own are left out."""
+
+
+class AudioFile(AudioItem):
+    def __init__(
+        self, content: Content, rate: int, limits: Limits, go_on: Callable[[], None], origin: float | None = None
+    ) -> None:
+        """`origin` is the time of a video's first frame on the file's clock. The sound then keeps to that clock."""
+        super().__init__(go_on)
+        self._content, self._limits, self._origin = content, limits, origin
+        self._warnings: dict[str, None] = {}
+        counts: Counter[int] = Counter()
+        for frame, shift in self._pieces():
+            counts[frame.sample_rate] += frame.samples + shift
+        if not counts:
+            raise NoSound("the audio has no samples: it is empty, damaged or cut off")
+        samples = math.ceil(sum(Fraction(count * rate, own) for own, count in counts.items()))
+        self.probe = AudioProbe(samples, rate, tuple(self._warnings))
+
+    def _blocks(self) -> Iterator[Block]:
+        for (rate, *_), pieces in itertools.groupby(self._pieces(), _form):
+            held: list[npt.NDArray[Any]] = []
+            length = 0
+            for frame, shift in pieces:
+                if held and (shift > 0 or length >= BLOCK):
+                    yield Block(mixed_down(np.concatenate(held, axis=1)), rate)
+                    held, length = [], 0
+                for start in range(0, shift, BLOCK):
+                    yield Block(np.zeros(min(BLOCK, shift - start), np.float32), rate)
+                held.append(_by_channel(frame)[:, max(0, -shift) :])
+                length += frame.samples
+            yield Block(mixed_down(np.concatenate(held, axis=1)), rate)
+
+    def _pieces(self) -> Iterator[_Piece]:
+        """The frames, each where a player would sound it."""
+        unknown = f"not audio in a known format (such as {', '.join(_COMMON)}), or its header is lost"
+        with open_file(self._content, self._limits) as file, open_container(file, FORMATS, unknown) as container:
+            stream = _main_stream(container)
+            longest_gap = JUMP_SECONDS if is_format(container, "mpegts", "mpeg") else math.inf
+            origin, seconds, values, checked = self._origin, 0.0, 0, 0
+            for frame in self._frames(container, stream):
+                rate, time, shift = frame.sample_rate, frame.time, 0
+                if time is not None:
+                    origin = min([time, *_video_starts(container)]) if origin is None else origin
+                    late = time - origin - seconds
+                    if seconds and not -_RESTART <= late <= longest_gap:
+                        origin += late
+                    elif not seconds or late > _SLACK or (late < -_SLACK and self._origin is not None):
+                        shift = max(round(late * rate), -frame.samples)
+                    if not seconds and late < -_SLACK:
+                        self._warnings[_EARLY] = None
+                values += frame.samples * frame.layout.nb_channels
+                if length := frame.samples + shift:
+                    seconds += length / rate
+                if shift > 0 or values > checked:
+                    checked = values + BLOCK
+                    check_length(seconds - _SLACK, values, self._limits)
+                    self._go_on()
+                if length:
+                    yield _Piece(frame, shift)
+            check_length(seconds - _SLACK, values, self._limits)
+            if _promised(container, stream) > seconds + 5 * _SLACK and _EARLY not in self._warnings:
+                self._warnings[_CUT_OFF] = None
+
+    def _frames(self, container: InputContainer, stream: av.AudioStream) -> Iterator[av.AudioFrame]:
+        """Passes over a little damage, as a player does."""
+        keep_only(container, stream)
+        stream.codec_context.thread_count = 1
+        good = bad = 0
+        form = None
+        with contextlib.suppress(*READ_ERRORS):
+            for packet in container.demux(stream):
+                try:
+                    frames = stream.decode(packet)
+                except av.FFmpegError:
+                    self._warnings[_DAMAGED], bad = None, bad + 1
+                    self._go_on()
+                    continue
+                for frame in frames:
+                    if form != (form := (frame.sample_rate, frame.layout.nb_channels)):
+                        check_form(*form)
+                    good += 1
+                    yield frame
+        if bad > good > 0:
+            raise RequestError("the audio is damaged: most of it does not decode")
+
+
+def _form(piece: _Piece) -> tuple[int, str, int]:
+    return piece.frame.sample_rate, piece.frame.format.name, piece.frame.layout.nb_channels
+
+
+def _by_channel(frame: av.AudioFrame) -> npt.NDArray[Any]:
+    kind, channels = _TYPES[frame.format.name.removesuffix("p")], frame.layout.nb_channels
+    if frame.format.is_planar:
+        return np.array([np.frombuffer(memoryview(plane), kind, frame.samples) for plane in frame.planes])
+    return np.frombuffer(memoryview(frame.planes[0]), kind, frame.samples * channels).reshape(-1, channels).T
+
+
+def _main_stream(container: InputContainer) -> av.AudioStream:
+    if not container.streams.audio:
+        raise NoSound("the file has no sound")
+    streams = [stream for stream in container.streams.audio if stream.codec_context is not None]
+    if not streams:
+        raise NoSound("the audio's codec is not supported")
+    return max(streams, key=lambda stream: bool(stream.disposition & Disposition.default))
+
+
+def _video_starts(container: InputContainer) -> list[float]:
+    videos = [stream for stream in container.streams.video if not stream.disposition & Disposition.attached_pic]
+    return [float(v.start_time * v.time_base) for v in videos if v.start_time is not None and v.time_base]
+
+
+def _promised(container: InputContainer, stream: av.AudioStream) -> float:
+    """In seconds, where the header states the length; others are FFmpeg's guesses."""
+    if is_format(container, "flac", "mp4", "aiff", "wv", "ape", "tta") and stream.duration and stream.time_base:
+        return float(stream.duration * stream.time_base)
+    return 0
