@@ -24,7 +24,7 @@ _ASKS_FOR_SAMPLING = {"temperature", "top_p", "top_k", "min_p", "seed"}
 @with_flags(Settings, "Engine settings", without=("seed",))
 @with_flags(SamplingParams, "Sampling", without=("n", "logprobs", "prompt_logprobs"), show_defaults=False)
 def ask(question: str, /, *files: str, model: str = DEFAULT_MODEL, system: str | None = None, **flags: Any) -> None:
-    """Answer one question, about pictures and videos or without them.
+    """Answer one question, about pictures, videos and recordings or without them.
 
     Example: mirada ask "What is in this picture?" photo.jpg
 
@@ -35,7 +35,7 @@ def ask(question: str, /, *files: str, model: str = DEFAULT_MODEL, system: str |
     question
         What to ask.
     files
-        Pictures and videos, as paths or URLs.
+        Pictures, videos and recordings, as paths or URLs.
     model
         A hub name or a folder.
     system

@@ -33,7 +33,7 @@ def plan(
     question
         What would be asked.
     files
-        Pictures and videos, as paths or URLs.
+        Pictures, videos and recordings, as paths or URLs.
     model
         A hub name or a folder.
     system
@@ -57,8 +57,12 @@ def plan(
 
 def _lines(report: dict[str, Any], files: Sequence[str]) -> Iterator[str]:
     for file, item in zip(files, report["media"], strict=True):
-        sizes = ["x".join(map(str, item[name])) for name in ("source_size", "size")]
-        yield f"{file}: {item['type']}, {sizes[0]} seen at {sizes[1]}, {item['units']} units, {item['tokens']} tokens"
+        facts = [item["type"]]
+        if "size" in item:
+            facts.append(" seen at ".join("x".join(map(str, item[name])) for name in ("source_size", "size")))
+        if "duration" in item:
+            facts.append(f"{item['duration']:.2f} s of sound")
+        yield f"{file}: {', '.join(facts)}, {item['units']} units, {item['tokens']} tokens"
         if times := [f"{time:.2f}" for time in item.get("timestamps", ())]:
             shown = times if len(times) <= _SHOWN_TIMES else [*times[: _SHOWN_TIMES - 2], "...", times[-1]]
             yield f"  {len(times)} frames, at {', '.join(shown)} s"

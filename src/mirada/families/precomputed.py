@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from mirada.core.checks import check_request as check
+from mirada.core.checks import show
 from mirada.core.errors import RequestError
 from mirada.core.media import NO_PIXELS, Encoded, MediaPlan, Unit
 from mirada.families.base import Layout
@@ -17,14 +18,22 @@ from mirada.media.tensors import MAX_AXES, Array, from_torch, read_tensor, tenso
 ReadItem = tuple[MediaPlan, list[Unit]]
 LayoutT = TypeVar("LayoutT", bound=Layout)
 
-_PIXELS = {"image": ("pixel_values",), "video": ("pixel_values_videos", "pixel_values")}
+_PIXELS = {
+    "image": ("pixel_values",),
+    "video": ("pixel_values_videos", "pixel_values"),
+    "audio": ("input_features", "input_audio_features", "input_features_padded"),
+}
+_MASKS, LENGTHS = ("feature_attention_mask", "input_features_mask"), "audio_feature_lengths"
+SOUND_NAMES = (*_MASKS, LENGTHS)
+"""The keys that say how many frames of each clip's features are real."""
 _FEATURES = ("precomputed_features", "precomputed_embeddings", "feature")  # SGLang's, from its oldest to its newest
 # SGLang's clients send the processor's whole output, with labels.
 _IGNORED = ("format", "modality", "input_ids", "attention_mask", "mm_token_type_ids")
-DATA_NAMES = frozenset(("image_embeds", "video_embeds", *_PIXELS["video"], *_FEATURES))
-"""The keys that hold pixels or embeddings."""
+DATA_NAMES = frozenset((*(f"{kind}_embeds" for kind in _PIXELS), *_PIXELS["video"], *_PIXELS["audio"], *_FEATURES))
+"""The keys that hold pixels, features or embeddings."""
 
 MAX_SECONDS = 10**6
+_MAX_CLIPS = 2**16
 _CHANNELS = (1, 2, 3, 4)
 
 
@@ -57,13 +66,48 @@ class Fields:
         for array in arrays:
             wanted = f"of shape [..., {', '.join(map(str, shape))}]"
             check.that(array.shape[-len(shape) :] == shape, name, wanted, list(array.shape))
-        with np.errstate(over="ignore", invalid="ignore"):
-            values = np.concatenate([array.reshape(-1, *shape) for array in arrays], dtype=np.float32)
+        values = _finite(name, [array.reshape(-1, *shape) for array in arrays])
         if count is not None and len(values) != count:
             raise RequestError(f"{name} has {len(values)} rows of {list(shape)}, but must have {count}", name)
-        if not np.isfinite(values).all():
-            raise RequestError(f"{name} has values that are not finite in float32", name)
         return values
+
+    def matrices(self, width: int, width_first: bool = False) -> list[Array]:
+        """The features or embeddings of each clip, padding included, as our own float32 [rows, width]."""
+        name, matrices = self.data_name, []
+        for array in self._arrays(name, "f", "floating-point numbers"):
+            wanted = f"of shape [clips, {f'{width}, rows' if width_first else f'rows, {width}'}], or one such clip"
+            check.that(array.ndim in (2, 3) and array.shape[-1 - width_first] == width, name, wanted, list(array.shape))
+            check.that(
+                len(matrices) + math.prod(array.shape[:-2]) <= _MAX_CLIPS, name, "fewer clips", list(array.shape)
+            )
+            matrices += [_finite(name, [m.T if width_first else m]) for m in array.reshape(-1, *array.shape[-2:])]
+        return matrices
+
+    def frame_counts(self) -> list[int] | None:
+        """How many frames of each clip are real, if a mask or the lengths say so."""
+        if LENGTHS in self:
+            return self.integers(LENGTHS, 1)
+        if not (name := next(filter(self.__contains__, _MASKS), None)):
+            return None
+        counts = []
+        for array in self._arrays(name, "biuf", "a mask"):
+            real = np.atleast_2d(array).reshape(-1, np.atleast_1d(array).shape[-1]) != 0
+            valid = real[:, 0].all() and (real[:, :-1] >= real[:, 1:]).all()
+            check.that(valid, name, "ones and then zeros for each clip, with at least a one", array)
+            counts += real.sum(axis=1).tolist()
+        return counts
+
+    def features(self, bands: int, bands_first: bool) -> list[Array]:
+        """[real frames, bands] for each clip. The clips come padded in a batch, or joined end to end."""
+        matrices, counts = self.matrices(bands, bands_first), self.frame_counts()
+        if counts is None:
+            return matrices
+        if len(matrices) == 1 and sum(counts) == len(matrices[0]):
+            return list(runs(matrices[0], counts))
+        have = [len(matrix) for matrix in matrices]
+        fit = len(counts) == len(have) and all(count <= most for count, most in zip(counts, have, strict=True))
+        check.that(fit, "the mask or lengths", f"within the frames of each clip, {show(have)}", counts)
+        return [matrix[:count] for matrix, count in zip(matrices, counts, strict=True)]
 
     def integers(self, name: str, least: int, count: int | None = None) -> list[int]:
         return self._flat(name, self._arrays(name, "iu", "integers"), least, 2**20, count)
@@ -98,7 +142,7 @@ class Precomputed(Generic[LayoutT]):
         self.layout = layout
 
     def names(self, modality: str) -> Sequence[str]:
-        """The keys that may stand beside the pixels or embeddings."""
+        """The keys that may stand beside the pixels or embeddings. For audio, `SOUND_NAMES`."""
         raise NotImplementedError
 
     def read(self, modality: str, fields: Fields) -> list[ReadItem]:
@@ -144,6 +188,14 @@ def runs(values: Any, lengths: Sequence[int]) -> Iterator[Any]:
     for length in lengths:
         yield values[start : start + length]
         start += length
+
+
+def _finite(name: str, arrays: list[Array]) -> Array:
+    with np.errstate(over="ignore", invalid="ignore"):
+        values = np.ascontiguousarray(np.concatenate(arrays, dtype=np.float32))
+    if not np.isfinite(values).all():
+        raise RequestError(f"{name} has values that are not finite in float32", name)
+    return values
 
 
 def _bare_items(data: Any) -> Iterator[Array]:

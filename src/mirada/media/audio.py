@@ -7,11 +7,11 @@ from mirada.core.errors import RequestError
 from mirada.core.limits import DEFAULT_LIMITS, Limits
 from mirada.core.media import Samples
 from mirada.media.audio_given import HOW_TO_PASS, GivenSamples
-from mirada.media.audio_item import AudioItem
+from mirada.media.audio_item import AudioItem, NoSound
 from mirada.media.sources import content_of, is_source
 from mirada.media.urls import Downloads
 
-__all__ = ["AudioItem", "open_audio", "read_audio"]
+__all__ = ["AudioItem", "NoSound", "open_audio", "read_audio"]
 
 
 def open_audio(

@@ -17,8 +17,16 @@ from av.stream import Disposition
 from mirada.core.errors import RequestError
 from mirada.core.limits import Limits
 from mirada.core.media import AudioProbe
-from mirada.media.audio_item import BLOCK, AudioItem, Block, check_form, check_length, mixed_down
-from mirada.media.containers import CONTAINERS, JUMP_SECONDS, READ_ERRORS, is_format, keep_only, open_container
+from mirada.media.audio_item import BLOCK, AudioItem, Block, NoSound, check_form, check_length, mixed_down
+from mirada.media.containers import (
+    CONTAINERS,
+    JUMP_SECONDS,
+    READ_ERRORS,
+    is_format,
+    keep_only,
+    moving_pictures,
+    open_container,
+)
 from mirada.media.sources import Content, open_file
 
 _COMMON = ("wav", "mp3", "flac", "ogg", "m4a", "webm", "aac", "aiff")
@@ -31,10 +39,6 @@ _RESTART = 1  # a stamp that goes back by more seconds than this starts a new cl
 _DAMAGED = "the audio is damaged: some of it does not decode, and the rest is used"
 _CUT_OFF = "the audio is cut off: it is shorter than its header promises, and what remains is used"
 _EARLY = "the sound starts before the video's first frame, and that part is left out"
-
-
-class NoSound(RequestError):
-    """The file opens, but has nothing to hear."""
 
 
 class _Piece(NamedTuple):
@@ -127,6 +131,17 @@ class AudioFile(AudioItem):
             raise RequestError("the audio is damaged: most of it does not decode")
 
 
+def is_audio(content: Content, limits: Limits) -> bool:
+    """Sound without moving pictures, by the header alone."""
+    with (
+        contextlib.suppress(RequestError),
+        open_file(content, limits) as file,
+        open_container(file, FORMATS, "") as opened,
+    ):
+        return bool(opened.streams.audio) and not moving_pictures(opened)
+    return False
+
+
 def _form(piece: _Piece) -> tuple[int, str, int]:
     return piece.frame.sample_rate, piece.frame.format.name, piece.frame.layout.nb_channels
 
@@ -148,7 +163,7 @@ def _main_stream(container: InputContainer) -> av.AudioStream:
 
 
 def _video_starts(container: InputContainer) -> list[float]:
-    videos = [stream for stream in container.streams.video if not stream.disposition & Disposition.attached_pic]
+    videos = moving_pictures(container)
     return [float(v.start_time * v.time_base) for v in videos if v.start_time is not None and v.time_base]
 
 

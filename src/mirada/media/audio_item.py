@@ -20,6 +20,10 @@ _MAX_VALUE = 2**31  # the square of a spectrum must stay finite in float32
 _FILTER_SIZE = 64  # in samples at the lower rate
 
 
+class NoSound(RequestError):
+    """The item opens, but has nothing to hear."""
+
+
 class Block(NamedTuple):
     samples: Samples
     rate: int

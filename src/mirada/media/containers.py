@@ -5,7 +5,7 @@ from typing import BinaryIO
 
 import av
 from av.container import InputContainer
-from av.stream import Discard, Stream
+from av.stream import Discard, Disposition, Stream
 
 from mirada.core.errors import RequestError
 
@@ -26,6 +26,11 @@ def open_container(file: BinaryIO, formats: Sequence[str], refusal: str) -> Inpu
 
 def is_format(container: InputContainer, *names: str) -> bool:
     return not set(names).isdisjoint(container.format.name.split(","))
+
+
+def moving_pictures(container: InputContainer) -> list[av.VideoStream]:
+    """A recording's cover is a video stream too."""
+    return [stream for stream in container.streams.video if not stream.disposition & Disposition.attached_pic]
 
 
 def keep_only(container: InputContainer, stream: Stream) -> None:

@@ -1,23 +1,32 @@
-"""Tells an image from a video by its content, whatever its name says."""
+"""Tells images, videos and recordings apart by their content, whatever their names say."""
 
 from mirada.core.errors import RequestError
 from mirada.core.limits import DEFAULT_LIMITS, Limits
+from mirada.media.audio import open_audio
 from mirada.media.image import ImageItem
 from mirada.media.image_file import FORMATS, is_image
 from mirada.media.sources import Content, Source, content_of
 from mirada.media.video import open_video
 
+_ANY_RATE = 16_000
+
 
 def identify(source: Source, limits: Limits = DEFAULT_LIMITS, check: bool = True) -> tuple[str, Content]:
     """The modality, and the content to pass on. An animation in an image's format is an image.
 
-    With `check`, an image is known to decode and a video to open. Without, what is no image passes for a video.
+    With `check`, an image is known to decode and the others to open. Without, what is unknown passes for a video.
     """
     content = content_of(source, limits)
     if is_image(content, limits):
         if check:
             ImageItem(content, limits).decode()
         return "image", content
+    from mirada.media.audio_file import is_audio  # imports av, which is slow
+
+    if is_audio(content, limits):
+        if check:
+            open_audio(content, _ANY_RATE, limits)
+        return "audio", content
     try:
         if check:
             open_video(content, limits)

@@ -11,7 +11,7 @@ from av.stream import Disposition
 from mirada.core.errors import RequestError
 from mirada.core.limits import Limits
 from mirada.core.media import Size
-from mirada.media.containers import CONTAINERS, READ_ERRORS, is_format, keep_only, open_container
+from mirada.media.containers import CONTAINERS, READ_ERRORS, is_format, keep_only, moving_pictures, open_container
 from mirada.media.image_file import HEIF_BRANDS
 from mirada.media.sources import Content, open_file
 from mirada.media.video_item import check_size
@@ -60,7 +60,7 @@ def open_track(content: Content, limits: Limits) -> Iterator[Track]:
 def _main_stream(container: InputContainer) -> av.VideoStream:
     if container.metadata.get("major_brand") in _STILL_BRANDS:
         raise RequestError("the file is an image, not a video")
-    streams = [stream for stream in container.streams.video if not stream.disposition & Disposition.attached_pic]
+    streams = moving_pictures(container)
     if not streams:
         raise RequestError("the file has no video" + ", only sound" * bool(container.streams.audio))
     streams = [stream for stream in streams if stream.codec_context is not None]

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 
 import numpy as np
@@ -13,6 +13,8 @@ from av.video.reformatter import VideoReformatter
 from mirada.core.errors import RequestError
 from mirada.core.limits import Limits
 from mirada.core.media import VideoProbe
+from mirada.media.audio_file import AudioFile
+from mirada.media.audio_item import AudioItem, NoSound
 from mirada.media.image import Picture
 from mirada.media.sources import Source, content_of
 from mirada.media.video_clock import NO_RATE, seconds_of
@@ -55,6 +57,11 @@ class VideoFile(VideoItem):
                 for _ in repeats:
                     yield picture
 
+    def sound(self, rate: int, go_on: Callable[[], None]) -> AudioItem:
+        if not self._has_sound:
+            raise NoSound("the file has no sound")
+        return AudioFile(self._content, rate, self._limits, go_on, float(int(self._scan.stamps[0]) * self._tick))
+
     def _read_start(self, track: Track) -> None:
         stream = track.stream
         first = next(decode(track, track.packets()), None)
@@ -65,7 +72,7 @@ class VideoFile(VideoItem):
         # For a bare stream, the container's rates are FFmpeg's default.
         rates = [stream.codec_context.framerate] if is_raw(track) else [stream.average_rate, stream.guessed_rate]
         self._rates = [Fraction(rate) for rate in rates if rate and rate > 0]
-        self._raw = is_raw(track)
+        self._raw, self._has_sound = is_raw(track), bool(track.container.streams.audio)
         if self._raw and not self._rates:
             raise RequestError(NO_RATE)
 

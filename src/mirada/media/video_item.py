@@ -1,12 +1,13 @@
 """What every kind of video offers, and the limits that hold for all."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from mirada.core.limits import Limits
 from mirada.core.media import Size, VideoProbe
+from mirada.media.audio_item import AudioItem, NoSound
 from mirada.media.image import Picture
 
 
@@ -20,6 +21,10 @@ class VideoItem(ABC):
     @abstractmethod
     def frames(self, times: Sequence[float]) -> Iterator[Picture]:
         """An upright RGB picture of the probe's size for each of `times`, which are the probe's and never fall."""
+
+    def sound(self, rate: int, go_on: Callable[[], None]) -> AudioItem:
+        """On the clock of the current probe's frames."""
+        raise NoSound("frames that are given one by one have no sound")
 
     def _places(self, times: Sequence[float]) -> list[int]:
         known = self.probe.times

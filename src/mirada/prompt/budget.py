@@ -9,12 +9,13 @@ import numpy as np
 from PIL import Image
 
 from mirada.core.errors import RequestError
-from mirada.core.media import ImageProbe, MediaPlan, Size, Unit, VideoProbe
-from mirada.prompt.items import Cost, Item, RawItem
+from mirada.core.media import AudioProbe, ImageProbe, MediaPlan, Size, Unit, VideoProbe
+from mirada.prompt.items import Cost, Item
 from mirada.prompt.options import Options
 
 ANSWER_TOKENS = 1024  # what "fit" leaves for the answer, or a quarter of the context if that is less
 HUGE = Size(16128, 16128)  # whole tokens of 28 or of 32 pixels, as do_resize=False needs
+_WINDOW_SECONDS = 30  # of sound: every model hears that much, and none has longer units
 
 
 def share_out(items: Sequence[Item], tokens: int, extra: Cost) -> int:
@@ -23,7 +24,7 @@ def share_out(items: Sequence[Item], tokens: int, extra: Cost) -> int:
     Each gets an equal share, and what a small one does not need goes to the larger ones.
     """
     used = 0
-    in_order = sorted(items, key=lambda item: (isinstance(item, RawItem), item.billed.tokens))
+    in_order = sorted(items, key=lambda item: (item.shrinks, item.billed.tokens))
     for done, item in enumerate(in_order):
         item.fit((tokens - used) // (len(items) - done), extra)
         used += item.billed.tokens + extra(item.plan)
@@ -31,7 +32,7 @@ def share_out(items: Sequence[Item], tokens: int, extra: Cost) -> int:
 
 
 def largest_item(options: Options) -> int:
-    """The tokens of the costliest image or video under these options, from the layout alone."""
+    """The tokens of the costliest item under these options, from the layout alone."""
     plans = (_largest_plan(options, modality) for modality in options.layout.placeholders)
     return max((plan.tokens for plan in plans if plan), default=0)
 
@@ -42,6 +43,9 @@ def largest_units(options: Options, context: int, limits: Mapping[str, Any]) -> 
     units: list[Unit] = []
     for modality in layout.placeholders:
         if limits.get(modality) == 0 or not (plan := _largest_plan(options, modality, seconds=2)):
+            continue
+        if modality == "audio":
+            units += itertools.islice(layout.sound_units(np.zeros(len(plan.sound or ()), np.float32), plan), 1)
             continue
         if plan.tokens > context * plan.units:
             smaller = layout.override(options.processor, layout.shrunk(plan, context / plan.tokens))
@@ -59,4 +63,9 @@ def _largest_plan(options: Options, modality: str, seconds: int = 86400) -> Medi
         with contextlib.suppress(RequestError):  # the options start later than this
             probe = VideoProbe(HUGE, np.arange(float(seconds)), float(seconds))
             return options.layout.plan_video(probe, options.processor)
+    if modality == "audio":
+        for length in (max(seconds, _WINDOW_SECONDS), _WINDOW_SECONDS):
+            with contextlib.suppress(RequestError):  # the model does not hear so much
+                rate = options.layout.sample_rate
+                return options.layout.plan_audio(AudioProbe(length * rate, rate), options.processor)
     return None

@@ -25,6 +25,7 @@ from mirada.prompt.placement import Expansion, Placeholder, Slot, expand_ids, ex
 from mirada.prompt.source import Reading
 from mirada.prompt.tokenizer import JOINER, Tokenizer
 from mirada.prompt.tools import checked_tools
+from mirada.prompt.tracks import with_tracks
 
 MAX_CHARACTERS_PER_TOKEN = 128  # text longer than this many times the context is refused without tokenising it
 MAX_PLANNED_TOKENS = 2_000_000  # media beyond this, and beyond the context, is refused without counting it exactly
@@ -97,6 +98,7 @@ class PromptBuilder:
             self.room.check(least, exact=False)
         options = self.options.over(fields.get("mm_processor_kwargs"), fields.get("media_io_kwargs"))
         self._check_counts([item.modality for item in media])
+        media = with_tracks(media, options, lambda: str(text) if ids is None else self._tokenizer.decode(ids))
         reading = Reading(self._limits, self._cache, timings, salt, go_on)
         opened = [open_entry(entry, options, reading, self._pruning) for entry in media]
         items = [item for entry in opened for item in entry.items]

@@ -8,10 +8,10 @@ import numpy as np
 import numpy.typing as npt
 
 from mirada.core.lru import Lru
-from mirada.core.media import Encoded, ImageProbe, Unit, VideoProbe
+from mirada.core.media import AudioProbe, Encoded, ImageProbe, Unit, VideoProbe
 from mirada.prompt.disk import DiskCache
 
-Probe = ImageProbe | VideoProbe
+Probe = ImageProbe | VideoProbe | AudioProbe
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 from mirada.core.checks import check_request as check
@@ -91,6 +92,8 @@ def _listed(items: Any) -> Sequence[Any]:
 
 def _has_metadata(items: Sequence[Any]) -> bool:
     """Tells one `(frames, metadata)` from a list of two items, of which the second may be a dict of values."""
+    if any(isinstance(item, Real) or getattr(item, "shape", None) == () for item in items[:2]):
+        return True  # (samples, rate), or samples that lack their rate
     if len(items) != 2 or items[0] is None or isinstance(items[0], str | Mapping):
         return False
     if isinstance(items[1], Mapping):

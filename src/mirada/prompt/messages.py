@@ -9,6 +9,7 @@ from mirada.core.checks import show
 from mirada.core.errors import RequestError
 from mirada.families.base import Layout
 from mirada.families.replies.calls import Tool, ToolFormat
+from mirada.media.urls import is_web_url
 from mirada.prompt.fitting import Content, fit_to_template
 from mirada.prompt.items import MediaInput
 from mirada.prompt.template import ChatTemplate, Message
@@ -30,6 +31,8 @@ _MODALITY_OF_PART = {
     "video": "video",
     "audio_url": "audio",
     "input_audio": "audio",
+    "audio": "audio",
+    "audio_embeds": "audio",
 }
 PART_TYPES = ("text", "refusal", *_MODALITY_OF_PART)
 
@@ -116,13 +119,25 @@ class MessageReader:
         elif isinstance(data, Mapping):
             fields |= {key: value for key, value in data.items() if value is not None}
             data = None
+        if kind == "input_audio":
+            data = _inline_audio(fields.pop("data", data), name)
+            fields.pop("format", None)  # the content says what it is
         for key in ("url", "path"):
             data = fields.pop(key, None) if data is None else data
         uuid = fields.pop("uuid", None)
         if data is None and uuid is None:
             raise RequestError(f"{name} is of type {show(kind)} but has no {kind}", name)
-        media.append(MediaInput(modality, data, name, fields, uuid))
+        sound = MediaInput("audio", fields.pop("audio"), "audio") if modality == "video" and "audio" in fields else None
+        media.append(MediaInput(modality, data, name, fields, uuid, sound))
         return self._layout.template_part(modality)
+
+
+def _inline_audio(data: Any, name: str) -> str | None:
+    """OpenAI's is bare base64, which may be empty beside a uuid. Other servers take a URL there too."""
+    check.that(isinstance(data, str | None), f"{name}.input_audio.data", "base64", data)
+    if not data or is_web_url(data) or data[:5].lower() == "data:":
+        return data or None
+    return f"data:;base64,{data}"
 
 
 def require_modality(layout: Layout, modality: str, name: str) -> None:

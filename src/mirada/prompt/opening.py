@@ -12,7 +12,7 @@ from mirada.core.media import MediaPlan, Unit
 from mirada.families.precomputed import is_precomputed, read_precomputed
 from mirada.media.stamp import Stamp
 from mirada.media.video import is_jpeg_frames, timed_jpeg_frames
-from mirada.prompt.items import Item, MediaInput, RawItem, keyed, naming, with_output
+from mirada.prompt.items import Item, MediaInput, RawItem, keyed, naming, warned, with_output
 from mirada.prompt.options import Options
 from mirada.prompt.source import Reading, Source
 
@@ -49,43 +49,70 @@ def with_earlier_data(media: Sequence[MediaInput], salt: str | None, sent: dict[
 
 
 def open_entry(given: MediaInput, options: Options, reading: Reading, pruning: float) -> Opened:
-    key, own = (given.modality, given.uuid, reading.salt), dict(given.options)
-
-    def binding(snapshot: Callable[[], tuple[Any, int]]) -> Callable[[], None]:
-        named = given.uuid is not None and given.data is not None
-        return lambda: reading.cache.uuids.put(key, *snapshot()) if named else None
-
+    own, layout = dict(given.options), options.layout
     with naming(given.name):
-        reading.go_on()
-        data = given.data if given.data is not None or given.uuid is None else _cached(key, reading)
-        if isinstance(data, _Processed) or is_precomputed(options.layout, data):
-            check.names("option for processed media", own, ())
+        data = _data_of(given, reading)
+        if isinstance(data, _Processed) or is_precomputed(layout, data):
+            check.names("option for processed media", [*own, *["audio"] * bool(given.sound)], ())
             with reading.timings.stage("media_decode_time"):
                 if not isinstance(data, _Processed):
-                    data = _Processed(read_precomputed(options.layout, given.modality, data))
+                    data = _Processed(read_precomputed(layout, given.modality, data))
             size = sum(unit.nbytes for _, units in data.entries for unit in units)
-            return Opened(_items_of(data, reading, pruning), binding(lambda: (data, size)))
+            return Opened(_items_of(data, options, reading, pruning), _binding(given, reading, lambda: (data, size)))
         frames = None
         if given.modality == "video" and is_jpeg_frames(data):
             with reading.timings.stage("fetch_time"):
                 frames = timed_jpeg_frames(data, own.pop("fps", options.reader_fps), reading.limits)
-        own_options, source = options.for_part(own), Source(given.modality, frames or data, reading)
-        item = RawItem(given.name, source, own_options, reading, pruning)
-        return Opened([item], binding(lambda: (data, len(data)) if frames else (source.snapshot(), source.nbytes)))
+        options = options.for_part(own)
+        hears = given.modality == "audio" or (given.modality == "video" and layout.wants_sound(options.processor))
+        if given.sound and not hears:
+            raise RequestError("the video comes with audio, but the processor's options do not ask for its sound")
+        source = Source(
+            given.modality, frames or data, reading, layout.sample_rate if hears and not given.sound else None
+        )
+        binds = [_binding(given, reading, lambda: (data, len(data)) if frames else (source.snapshot(), source.nbytes))]
+        track = None
+        if given.sound:
+            track = _open_track(given.sound, options, reading)
+            binds.append(_binding(given.sound, reading, lambda: (track.snapshot(), track.nbytes)))
+        item = RawItem(given.name, source, options, reading, pruning, track)
+
+    def bind() -> None:
+        for one in binds:
+            one()
+
+    return Opened([item], bind)
 
 
-def _cached(key: tuple[str, str, str | None], reading: Reading) -> Any:
-    data = reading.cache.uuids.get(key)
+def _open_track(given: MediaInput, options: Options, reading: Reading) -> Source:
+    with naming(given.name):
+        data = _data_of(given, reading)
+        if isinstance(data, _Processed) or is_precomputed(options.layout, data):
+            raise RequestError("a video's sound is a file or (samples, rate), not processed values")
+        return Source("audio", data, reading, options.layout.sample_rate)
+
+
+def _data_of(given: MediaInput, reading: Reading) -> Any:
+    reading.go_on()
+    if given.data is not None or given.uuid is None:
+        return given.data
+    data = reading.cache.uuids.get((given.modality, given.uuid, reading.salt))
     if data is None or (isinstance(data, Stamp) and not data.holds()):
-        raise RequestError(f"the uuid {show(key[1])} is not cached; send the data with it")
+        raise RequestError(f"the uuid {show(given.uuid)} is not cached; send the data with it")
     return data
 
 
-def _items_of(processed: _Processed, reading: Reading, pruning: float) -> list[Item]:
+def _binding(given: MediaInput, reading: Reading, snapshot: Callable[[], tuple[Any, int]]) -> Callable[[], None]:
+    key, named = (given.modality, given.uuid, reading.salt), given.uuid is not None and given.data is not None
+    return lambda: reading.cache.uuids.put(key, *snapshot()) if named else None
+
+
+def _items_of(processed: _Processed, options: Options, reading: Reading, pruning: float) -> list[Item]:
     items = []
     for plan, units in processed.entries:
         if pruning and plan.type == "video":
-            warning = "video_pruning_rate does not apply to processed media"
-            plan = dataclasses.replace(plan, warnings=(*plan.warnings, warning))
+            plan = warned(plan, "video_pruning_rate does not apply to processed media")
+        if plan.type == "video" and options.layout.wants_sound(options.processor):
+            plan = warned(plan, "a processed video has no sound, so only its pictures are used")
         items.append(Item(plan, [with_output(keyed(unit, reading), reading) for unit in units]))
     return items

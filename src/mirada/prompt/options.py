@@ -1,15 +1,18 @@
 """Processor options, laid over each other in the order checkpoint, engine, request, part."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from mirada.core.checks import check_request as check
 from mirada.core.checks import is_int
+from mirada.core.media import AudioProbe
 from mirada.families.base import Layout
 from mirada.families.frames import FrameOptions
 
 BUDGET = "max_media_tokens"
+_ENDS = ("start", "end")
 
 
 def present(name: str, values: Any) -> dict[str, Any]:
@@ -27,6 +30,9 @@ class Options:
     """For all of a prompt's media together, or on a part for that item."""
     reader_fps: Any = None
     """The `fps` of the nearest `media_io_kwargs`, where vLLM's clients state the rate of JPEG frames."""
+    start: float = 0
+    end: float = math.inf
+    """In seconds: the part of a recording that is heard. A video's are among the family's options."""
 
     def over(self, mm_processor_kwargs: Any, media_io_kwargs: Any = None) -> "Options":
         """With those of the engine, of a request or of a part laid over these."""
@@ -38,22 +44,44 @@ class Options:
         budget = given.pop(BUDGET, self.budget)
         valid = budget is None or (budget >= 1 if is_int(budget) else isinstance(budget, str) and budget == "fit")
         check.that(valid, BUDGET, "a number of tokens or 'fit'", budget)
-        if (frames := _frame_options(media_io_kwargs)) and "video" in self.layout.placeholders:
+        reading = present("media_io_kwargs", media_io_kwargs)
+        check.names("key of media_io_kwargs", reading, ["video", "audio"])
+        frames, takes = _frame_options(reading.get("video")), self.layout.placeholders
+        if frames and "video" in takes:
             processor = self.layout.override(processor, frames)
-        return Options(self.layout, self.layout.override(processor, given), budget, frames.get("fps"))
+        ends = {"start": self.start, "end": self.end} | _ends(reading.get("audio"), given)
+        if "audio" in takes and "video" not in takes:
+            given = {name: value for name, value in given.items() if name not in _ENDS}
+        return Options(self.layout, self.layout.override(processor, given), budget, frames.get("fps"), **ends)
 
     def for_part(self, given: Mapping[str, Any]) -> "Options":
         own = dict(given)
         check.choice("detail", detail := own.pop("detail", "auto"), ("auto", "low", "high"))
         check.that(own.get(BUDGET) != "fit", BUDGET, "a number on a part; 'fit' is for a whole request", "fit")
         processor = self.layout.low_detail(self.processor) if detail == "low" else self.processor
-        return Options(self.layout, processor).over(own)
+        return Options(self.layout, processor, start=self.start, end=self.end).over(own)
+
+    def heard(self, probe: AudioProbe) -> range:
+        """The samples from `start` up to `end`: at least one."""
+        check.that(self.start < self.end, "start", f"before end, {self.end:g}", self.start)
+        seconds = probe.samples / probe.rate
+        check.that(self.start < seconds, "start", f"before the end of the audio, at {seconds:g} seconds", self.start)
+        first = min(round(self.start * probe.rate), probe.samples - 1)
+        return range(first, max(first + 1, round(min(self.end, seconds) * probe.rate)))
 
 
-def _frame_options(media_io_kwargs: Any) -> dict[str, Any]:
-    reading = present("media_io_kwargs", media_io_kwargs)
-    check.names("key of media_io_kwargs", reading, ["video"])
-    frames = present("media_io_kwargs.video", reading.get("video"))
+def _ends(reading: Any, given: Mapping[str, Any]) -> dict[str, float]:
+    """From media_io_kwargs.audio and the processor's options. Every file goes through PyAV, whatever audio_backend."""
+    reading = present("media_io_kwargs.audio", reading)
+    check.names("key of media_io_kwargs.audio", reading, (*_ENDS, "audio_backend"))
+    ends = {name: value for name, value in {**reading, **given}.items() if name in _ENDS}
+    for name, value in ends.items():
+        check.number(name, value, 0)
+    return ends
+
+
+def _frame_options(reading: Any) -> dict[str, Any]:
+    frames = present("media_io_kwargs.video", reading)
     check.names("key of media_io_kwargs.video", frames, FrameOptions.NAMES)
     for name in ("fps", "num_frames"):
         if isinstance(frames.get(name), int | float) and frames[name] == -1:

@@ -12,7 +12,9 @@ from mirada.core.media import MediaPlan, Unit
 
 def dropped_count(plan: MediaPlan, rate: float) -> int:
     """The first unit is always kept whole."""
-    return min(int(plan.tokens * rate), plan.tokens - plan.tokens // plan.units) if plan.type == "video" else 0
+    if plan.type != "video" or plan.sound is not None:
+        return 0
+    return min(int(plan.tokens * rate), plan.tokens - plan.tokens // plan.units)
 
 
 def least_changed(units: Sequence[Unit], count: int) -> npt.NDArray[np.int64]:

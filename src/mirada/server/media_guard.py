@@ -6,7 +6,7 @@ from typing import Any
 from mirada.core.errors import RequestError
 from mirada.families.precomputed import DATA_NAMES
 
-_EMBEDDING_PARTS = ("image_embeds", "video_embeds")
+_EMBEDDING_PARTS = ("image_embeds", "video_embeds", "audio_embeds")
 
 
 def guard_media(messages: Any, enable_mm_embeds: bool) -> None:

@@ -62,6 +62,8 @@ class Jobs:
         name, salt = self._own("cache_salt", index, "")
         check.that(isinstance(salt, str), name, "a string", salt)
         fields |= {"cache_salt": salt or None} | self._body.given("mm_processor_kwargs", "media_io_kwargs")
+        if self._body.use_audio_in_video:
+            fields["mm_processor_kwargs"] = {"use_audio_in_video": True, **(self._body.mm_processor_kwargs or {})}
         media = []
         for modality in ("image", "video", "audio"):
             name, given = self._own(f"{modality}_data", index)
@@ -114,8 +116,8 @@ class Jobs:
 
 
 def _source(text: str) -> str:
-    """Bare base64 becomes a data URL. That of a JPEG begins with a slash, as a path does."""
-    like_path = text.startswith("/") and not text.startswith("/9j/") and len(text) <= _LONGEST_PATH
+    """Bare base64 becomes a data URL. That of a JPEG or an MP3 begins with a slash, as a path does."""
+    like_path = text.startswith("/") and not text.startswith(("/9j/", "//", "/+M")) and len(text) <= _LONGEST_PATH
     return f"data:;base64,{text}" if not like_path and _BASE64.fullmatch(text[:_LONGEST_PATH]) else text
 
 

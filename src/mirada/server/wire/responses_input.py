@@ -14,13 +14,13 @@ from mirada.server.wire.sampling import Json
 
 TO_FIRST_ERROR = Field(fail_fast=True)
 
-_CHAT_PARTS = ("text", "refusal", "image_url", "video_url", "audio_url", "input_audio", "image_embeds", "video_embeds")
+_CHAT_PARTS = ("text", "refusal", "image_url", "video_url", "audio_url", "input_audio")
 _AS_CHAT_PART = {
     "input_text": "text",
     "output_text": "text",
     "input_image": "image_url",
     "input_video": "video_url",
-    **{kind: kind for kind in _CHAT_PARTS},
+    **{kind: kind for kind in (*_CHAT_PARTS, "image_embeds", "video_embeds", "audio_embeds")},
 }
 
 

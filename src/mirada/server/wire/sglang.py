@@ -71,6 +71,7 @@ class GenerateBody(Body):
     stream: bool | None = None
     priority: int | None = None
     """Higher goes first."""
+    use_audio_in_video: bool | None = None
     mm_processor_kwargs: Json | None = None
     media_io_kwargs: Json | None = None
 
@@ -82,7 +83,7 @@ class GenerateBody(Body):
         **dict.fromkeys(("input_embeds", "session_params", "custom_logit_processor", "max_thinking_tokens"), ()),
         **dict.fromkeys(("return_hidden_states", "return_routed_experts", "return_sampling_mask"), (False,)),
         **dict.fromkeys(("return_bytes", "return_entropy", "return_prompt_token_ids", "background"), (False,)),
-        **dict.fromkeys(("use_audio_in_video", "require_reasoning"), (False,)),
+        "require_reasoning": (False,),
         **dict.fromkeys(("lora_path", "extra_key"), ("",)),
         **dict.fromkeys(("video_config", "images_config"), ({},)),
         "token_ids_logprob": ([],),

@@ -24,13 +24,14 @@ class Usage(TypedDict):
 class MediaEntry(TypedDict):
     type: str
     tokens: int
-    source_size: list[int]
-    size: list[int]
+    source_size: NotRequired[list[int]]
+    size: NotRequired[list[int]]
     units: int
     warnings: list[str]
     box_scale: NotRequired[list[int]]
     timestamps: NotRequired[list[float]]
     temporal_factor: NotRequired[float]
+    duration: NotRequired[float]
     units_encoded: NotRequired[int]
 
 
