@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from mirada.core.structured import RepetitionDetectionParams, StructuredOutputsParams
     from mirada.engine.async_llm import AsyncLLM
     from mirada.engine.llm import LLM
+    from mirada.engine.transcription.records import Segment, Transcription
 
 __all__ = [
     "LLM",
@@ -20,7 +21,9 @@ __all__ = [
     "RepetitionDetectionParams",
     "RequestOutput",
     "SamplingParams",
+    "Segment",
     "StructuredOutputsParams",
+    "Transcription",
 ]
 
 _HOMES = {
@@ -30,6 +33,7 @@ _HOMES = {
     "MiradaError": "core.errors",
     **dict.fromkeys(("CompletionOutput", "Logprob", "RequestOutput"), "core.outputs"),
     **dict.fromkeys(("RepetitionDetectionParams", "StructuredOutputsParams"), "core.structured"),
+    **dict.fromkeys(("Segment", "Transcription"), "engine.transcription.records"),
 }
 
 

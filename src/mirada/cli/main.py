@@ -16,7 +16,7 @@ from mirada.core.errors import MiradaError
 if TYPE_CHECKING:
     from cyclopts import App
 
-COMMANDS = ("ask", "plan", "serve", "bench", "verify")
+COMMANDS = ("ask", "plan", "transcribe", "serve", "bench", "verify")
 
 
 def main() -> None:

@@ -10,9 +10,9 @@ from mirada.core.checks import show
 from mirada.core.errors import RequestError
 from mirada.core.outputs import CompletionOutput, RequestOutput
 from mirada.core.sampling import SamplingParams
-from mirada.engine.engine import Engine
 from mirada.engine.mailbox import Mailbox
 from mirada.engine.request import Request
+from mirada.engine.transcription.transcriber import Transcriber, Transcriptions
 from mirada.media.urls import is_web_url
 from mirada.prompt.inputs import Chat, Parsed, as_request
 
@@ -28,7 +28,7 @@ class _Aborted(Exception):
     """Ends a request that is still being prepared."""
 
 
-class AsyncLLM(Engine):
+class AsyncLLM(Transcriber):
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         super().__init__(model, **settings)
         self._open: dict[str, Mailbox] = {}
@@ -74,6 +74,11 @@ class AsyncLLM(Engine):
             cache_salt=cache_salt,
         )
         return self._stream(chat, sampling_params, request_id, priority, stream)
+
+    def transcribe(self, audio: Any, *, stream: bool = True, **options: Any) -> Transcriptions:
+        """As `LLM.transcribe`. The first output comes once the audio is read, and one more after each window.
+        Closing the stream, or cancelling its reader, aborts the work."""
+        return self._transcribe(audio, options, stream)
 
     async def plan(self, prompt: Any, **chat_options: Any) -> dict[str, Any]:
         """What a prompt, or a conversation with the options of `chat`, would cost."""

@@ -64,6 +64,7 @@ class Engine:
         self._media = MediaCache(int(config.mm_processor_cache_gb * 2**30), disk)
         front = Frontend(os.fspath(model), config, self._media)
         self._tokenizer, self._prompts, context = front.tokenizer, front.prompts, front.context
+        self._checkpoint, self._layout, self._on_gpu = front.checkpoint, front.layout, ops.memory is not None
         self._vocabulary = front.layout.decoder.vocabulary
         self._defaults = read_defaults(front.checkpoint, self._tokenizer.eos_token_id, self._vocabulary)
         self._replies, thought = front.replies, front.replies.thinking

@@ -9,10 +9,12 @@ from mirada.core.checks import check_request as check
 from mirada.core.outputs import RequestOutput
 from mirada.core.prompt import Prompt
 from mirada.core.sampling import SamplingParams
-from mirada.engine.engine import Engine
 from mirada.engine.feed import Feed, naming
 from mirada.engine.grammar import Grammar
 from mirada.engine.request import Listener, Request
+from mirada.engine.transcription.records import Transcription
+from mirada.engine.transcription.tasks import wait_for
+from mirada.engine.transcription.transcriber import Transcriber
 from mirada.prompt.inputs import Chat, Parsed, as_request, is_conversation
 
 PromptInput = str | Mapping[str, Any]
@@ -20,7 +22,7 @@ Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
-class LLM(Engine):
+class LLM(Transcriber):
     def generate(
         self,
         prompts: PromptInput | Sequence[PromptInput],
@@ -66,6 +68,15 @@ class LLM(Engine):
             for conversation in (messages if several else [messages])
         ]
         return self._answer(chats, sampling_params, priority, use_tqdm)
+
+    def transcribe(self, audio: Any, **options: Any) -> Transcription:
+        """`audio` is a path, URL, bytes or (samples, rate), of any length. See `TranscriptionOptions`."""
+
+        async def whole() -> Transcription:
+            [result] = [result async for result in self._transcribe(audio, options, streamed=False)]
+            return result
+
+        return wait_for(whole())
 
     def plan(self, prompts: Any, **chat_options: Any) -> Any:
         """What a prompt, or a conversation with the options of `chat`, would cost. A list gives a list of plans."""

@@ -9,12 +9,11 @@ from mirada.core.errors import MiradaError
 from mirada.server.errors import error_response
 from mirada.server.openapi import with_description
 from mirada.server.operation import operated
-from mirada.server.routes import chat, completions, monitoring, responses, sglang, tokens, utility
+from mirada.server.routes import audio, chat, completions, monitoring, responses, sglang, tokens, utility
 from mirada.server.service import Service
 
-ROUTES = with_description(
-    [route for group in (chat, completions, responses, sglang, tokens, utility, monitoring) for route in group.ROUTES]
-)
+_GROUPS = (chat, completions, responses, audio, sglang, tokens, utility, monitoring)
+ROUTES = with_description([route for group in _GROUPS for route in group.ROUTES])
 
 
 def create_app(service: Service) -> ASGIApp:

@@ -4,7 +4,7 @@ import asyncio
 import codecs
 import json
 import json.scanner
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from typing import Any, NoReturn
 
 from starlette.requests import ClientDisconnect, Request
@@ -25,7 +25,7 @@ SMALL_BODY = 256 << 10
 async def read_object(request: Request) -> dict[str, Any]:
     decoder, texts, separators = codecs.getincrementaldecoder("utf-8-sig")(), [], 0
     try:
-        async for piece in _pieces(request):
+        async for piece in body_pieces(request):
             separators += sum(map(piece.count, (b",", b"[", b"{")))
             if separators > MAX_SEPARATORS:
                 message = f"the body has more than the limit of {MAX_SEPARATORS} commas and opening brackets"
@@ -41,7 +41,7 @@ async def read_object(request: Request) -> dict[str, Any]:
     return await asyncio.to_thread(_parse, text, interruptible=True)
 
 
-async def _pieces(request: Request) -> AsyncIterator[bytes]:
+async def body_pieces(request: Request) -> AsyncGenerator[bytes, None]:
     """The last one is empty."""
     call: Call = request.scope["call"]
 

@@ -5,6 +5,7 @@ import uuid
 from collections import Counter
 
 from mirada.core.outputs import RequestOutput
+from mirada.engine.transcription.records import Transcription
 from mirada.server.exporter import Exporter
 from mirada.server.queue import Queue
 
@@ -46,6 +47,10 @@ class Call:
         )
         self._counts.update(f"{item['type']}s" for item in output.media)
         self._reasons.update(str(answer.finish_reason) for answer in output.outputs)
+
+    def note_transcription(self, result: Transcription) -> None:
+        self._counts.update(prompt_tokens=result.num_prompt_tokens, output_tokens=result.num_output_tokens)
+        self._counts.update(audio_seconds=round(result.duration))
 
     def summary(self) -> str:
         """Holds nothing that the client wrote but its id."""

@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 import mirada
 from mirada.server.call import Call
 from mirada.server.errors import ErrorReply
+from mirada.server.form import FORM_TYPE
 from mirada.server.route import Route
 from mirada.server.service import Service
 
@@ -65,6 +66,8 @@ def describe(routes: Sequence[Route]) -> Json:
 
 def _operation(route: Route, schemas: dict[Any, Json]) -> Json:
     content = {"text/plain" if route.reply is str else "application/json": schemas[route.reply]} if route.reply else {}
+    if route.or_text:
+        content["text/plain"] = {"schema": {"type": "string"}}
     if route.event:
         data = {
             "type": "string",
@@ -87,5 +90,6 @@ def _operation(route: Route, schemas: dict[Any, Json]) -> Json:
         },
     }
     if route.body:
-        operation["requestBody"] = {"required": True, "content": {"application/json": schemas[route.body]}}
+        kind = FORM_TYPE if route.body.is_form else "application/json"
+        operation["requestBody"] = {"required": True, "content": {kind: schemas[route.body]}}
     return operation

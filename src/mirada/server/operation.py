@@ -45,7 +45,7 @@ class _Operation:
         self._running, self._draining = 0, False
         inner = _guarded(app, self._admit)
         if origins := self._settings.allowed_origins:  # outside the key's check: a preflight carries none
-            shown = ["x-request-id", "retry-after"]
+            shown = ["x-request-id", "retry-after", "x-warnings"]
             inner = CORSMiddleware(inner, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=shown)
         self._app = _guarded(inner, lambda request: check_origin(request, self._settings))
 

@@ -9,6 +9,7 @@ from starlette.responses import Response
 
 from mirada.server.body import read_object
 from mirada.server.call import Call
+from mirada.server.form import read_form
 from mirada.server.service import Service
 from mirada.server.transport import WhileConnected, json_response
 from mirada.server.wire.base import Body
@@ -26,11 +27,14 @@ class Route:
     """The type of the JSON reply; `str` for plain text; None for an empty one."""
     event: Any = None
     """The type of each event, where the reply can be a stream."""
+    or_text: bool = False
+    """Whether the request may ask for plain text instead of JSON."""
 
     def endpoint(self, service: Service) -> Callable[[Request], Awaitable[Response]]:
         async def endpoint(http: Request) -> Response:
             call: Call = http.scope["call"]
-            bodies = [self.body.read(await read_object(http))] if self.body else []
+            read = read_form if self.body and self.body.is_form else read_object
+            bodies = [self.body.read(await read(http))] if self.body else []
 
             async def respond() -> Response:
                 reply = await self.handler(service, call, *bodies, **http.path_params)

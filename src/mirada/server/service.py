@@ -56,6 +56,9 @@ class Service(AsyncLLM):
             raise HttpError(404, message, "model", "model_not_found")
         return asked or self.names[0]
 
+    def language_name(self, code: str | None) -> str:
+        return self._speech.languages.get(code or "", "unknown")
+
     def complete(self, prompt: RawPrompt, params: SamplingParams, name: str, priority: int, stream: bool) -> Stream:
         return self._stream(prompt, params, name, priority, stream)
 

@@ -31,6 +31,8 @@ class Body(BaseModel):
         json_schema_extra=_describe_rest,
     )
 
+    is_form: ClassVar[bool] = False
+    """Whether it comes as a multipart form instead."""
     alternatives: ClassVar[tuple[str, ...]] = ()
     """Optional fields of which the route needs one."""
     ignored: ClassVar[tuple[str, ...]] = ()

@@ -1,0 +1,106 @@
+"""Finds the pauses in a recording by loudness alone, and cuts it there."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import numpy.typing as npt
+
+from mirada.core.media import Samples
+
+FRAMES_PER_SECOND = 50
+SYLLABLE, PAUSE = 0.1, 0.5  # the seconds over which loudness is smoothed, to find each
+LONG_SILENCE, MARGIN = 1.0, 0.3  # seconds: a silence that is left out, and what stays of it
+INAUDIBLE = 1e-9  # power; about that of the last bit of 16
+EARLINESS_DB = 0.7  # a cut that is a second earlier must be this much quieter, since short windows waste the encoder
+SHORTEST_REST = 3.0  # seconds
+
+
+@dataclass(frozen=True, eq=False)
+class Stretch:
+    """Samples [start, stop) of a recording."""
+
+    recording: Samples
+    rate: int
+    start: int
+    stop: int
+    silence: float = INAUDIBLE
+    """The power at or below which nothing is being said."""
+
+    @property
+    def samples(self) -> Samples:
+        return self.recording[self.start : self.stop]
+
+    @property
+    def seconds(self) -> float:
+        return (self.stop - self.start) / self.rate
+
+    @property
+    def times(self) -> tuple[float, float]:
+        return self.start / self.rate, self.stop / self.rate
+
+    def part(self, start: float, end: float = np.inf) -> Self:
+        """By seconds from this one's start, and never outside it."""
+        first, last = (self.start + round(min(max(time, 0), self.seconds) * self.rate) for time in (start, end))
+        return dataclasses.replace(self, start=first, stop=max(first, last))
+
+    def gauged(self) -> Self:
+        """Silence is near the quietest moment and far below the loudest, so soft speech and speech in noise are not."""
+        power = self._power(SYLLABLE)
+        return dataclasses.replace(self, silence=max(INAUDIBLE, min(4 * power.min(), power.max() / 100)))
+
+    def sounding_seconds(self) -> float:
+        return np.count_nonzero(self._power(SYLLABLE) > self.silence) / FRAMES_PER_SECOND
+
+    def is_steady(self) -> bool:
+        """Like hum or hiss, and unlike speech, which rises and falls."""
+        power = self._power(PAUSE)
+        return bool(power.max() < 2 * np.median(power))
+
+    def trimmed(self) -> Self | None:
+        """Without a long silence at either end; None if that is all it is."""
+        sounding = np.flatnonzero(self._power(SYLLABLE) > self.silence) / FRAMES_PER_SECOND
+        if not len(sounding):
+            return None
+        start = sounding[0] - MARGIN if sounding[0] > LONG_SILENCE else 0
+        return self.part(start, sounding[-1] + MARGIN if sounding[-1] < self.seconds - LONG_SILENCE else np.inf)
+
+    def pause_between(self, earliest: float, latest: float, best: float) -> float:
+        """The quietest moment, or one nearly as quiet that is nearer to `best`. All are seconds from the start."""
+        power = self._power(PAUSE)
+        times = (np.arange(len(power)) + 0.5) / FRAMES_PER_SECOND
+        floor = max(self.silence / 4, power.max() / 1e4)  # all true pauses are as good as each other
+        cost = 10 * np.log10(np.maximum(power, floor)) + EARLINESS_DB * abs(times - best)
+        return float(times[np.where((times >= earliest) & (times <= latest), cost, np.inf).argmin()])
+
+    def _power(self, smoothing: float) -> npt.NDArray[np.float64]:
+        """For each frame, without any constant offset."""
+        size, samples = self.rate // FRAMES_PER_SECOND, self.samples
+        if len(samples) < size:
+            return np.zeros(1)
+        frames = samples[: len(samples) // size * size].reshape(-1, size)
+        reach = round(smoothing * FRAMES_PER_SECOND / 2)
+        weights = np.hanning(2 * reach + 3)[1:-1]
+        padded = np.pad(frames.var(axis=1, dtype=np.float64), reach, "reflect")
+        return np.convolve(padded, weights / weights.sum(), "valid")
+
+
+def windows(recording: Samples, rate: int, longest: float) -> Iterator[Stretch]:
+    """In order, each of at most `longest` seconds. Only silence lies between them."""
+    rest = Stretch(recording, rate, 0, len(recording))
+    while rest.seconds:
+        ahead = rest.part(0, longest).gauged()
+        sound = ahead.trimmed()
+        if sound is None:
+            reached = ahead.stop
+        elif sound.start > ahead.start:
+            reached = sound.start
+        else:
+            if ahead.stop < rest.stop:
+                latest = max(0.8 * longest, min(longest - PAUSE / 2, rest.seconds - SHORTEST_REST))
+                ahead = ahead.part(0, ahead.pause_between(longest / 2, latest, longest))
+            yield ahead.trimmed() or ahead
+            reached = ahead.stop
+        rest = dataclasses.replace(rest, start=reached)

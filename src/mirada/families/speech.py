@@ -1,0 +1,59 @@
+"""What transcription asks of a family that writes down speech, one window at a time."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from mirada.checkpoint.files import Checkpoint
+from mirada.scheduler.sequence import Constraint
+
+
+class Spelling(Protocol):
+    """The part of the tokenizer that a family needs."""
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
+
+    def convert_tokens_to_ids(self, tokens: str) -> Any: ...
+
+
+class Phrase(NamedTuple):
+    start: float
+    """In seconds from the start of the window."""
+    end: float | None
+    """None if the answer stopped before it said."""
+    tokens: list[int]
+    """Of text only, and at least one."""
+
+
+class Speech(ABC):
+    seconds: float
+    """Of the longest window."""
+    languages: Mapping[str, str]
+    """English names in lower case, by code."""
+    aliases: Mapping[str, str]
+    """Codes, by other names and codes that are in use."""
+    language_tokens: Mapping[int, str]
+    """Codes, by the token that follows `opening`. Empty if there is only one language."""
+    translates: bool
+    """Into English."""
+    opening: int
+    """The prompt token after which the model says what it hears: a language, or `no_speech`."""
+    no_speech: int
+
+    @abstractmethod
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Spelling, vocabulary: int) -> None: ...
+
+    @abstractmethod
+    def plain(self, text: str) -> list[int]:
+        """A user's text, in which nothing spells a special token."""
+
+    @abstractmethod
+    def prompt(self, language: str, translate: bool, earlier: Sequence[int]) -> list[int]:
+        """`earlier` is text that is taken to have come before the window."""
+
+    @abstractmethod
+    def rules(self) -> Constraint:
+        """For one answer."""
+
+    @abstractmethod
+    def phrases(self, answer: Sequence[int]) -> list[Phrase]: ...

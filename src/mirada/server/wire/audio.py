@@ -1,0 +1,118 @@
+"""A transcription or translation: its form and its replies."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, NotRequired
+
+from pydantic import BeforeValidator, ConfigDict, Field, Strict
+from typing_extensions import TypedDict
+
+from mirada.server.wire.base import Body
+
+_NO = ("false", "False", "0")
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+class TranscriptionForm(Body):
+    model_config = ConfigDict(strict=False)  # a form's numbers are text
+    is_form = True
+
+    file: Annotated[bytes, Strict()]
+    """Sound, or a video with sound, in any ordinary format. Its name and stated type do not matter."""
+    model: str | None = None
+    language: str | None = None
+    """The language that is spoken, as a code or in English. By default it is detected."""
+    prompt: str | None = None
+    """Text whose style and spellings the transcript should follow."""
+    response_format: Literal["json", "verbose_json", "text", "srt", "vtt"] = "json"
+    timestamp_granularities: Annotated[list[Literal["segment"]] | None, BeforeValidator(_listed)] = None
+    """There are no times for words."""
+    stream: bool | None = None
+    """For json and text."""
+    temperature: float | None = None
+    seed: int | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    max_tokens: int | None = Field(None, alias="max_completion_tokens")
+    """For each window."""
+    priority: int | None = None
+    """Lower goes first."""
+    cache_salt: str | None = None
+    """Requests with different salts share no cache."""
+
+    ignored = ("user", "stream_include_usage", "stream_continuous_usage_stats", "include_stop_str_in_output")
+    refused: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        **dict.fromkeys(("include", "keywords", "languages", "known_speaker_names", "known_speaker_references"), ()),
+        **dict.fromkeys(("hotwords", "to_language", "vllm_xargs"), ()),
+        **dict.fromkeys(("use_beam_search", "watermarking"), _NO),
+        "chunking_strategy": ("auto",),
+        "length_penalty": ("1", "1.0"),
+        "n": ("1",),
+    }
+
+
+class TranslationForm(TranscriptionForm):
+    refused: ClassVar[Mapping[str, tuple[Any, ...]]] = {**TranscriptionForm.refused, "to_language": ("en",)}
+
+
+class SecondsUsed(TypedDict):
+    type: Literal["duration"]
+    seconds: int
+
+
+class TokensUsed(TypedDict):
+    type: Literal["tokens"]
+    input_tokens: int
+    output_tokens: int
+    total_tokens: int
+
+
+class SpokenSegment(TypedDict):
+    id: int
+    seek: int
+    start: float
+    end: float
+    text: str
+    tokens: list[int]
+    temperature: float
+    avg_logprob: float
+    compression_ratio: float
+    no_speech_prob: float
+
+
+class SpokenText(TypedDict):
+    text: str
+    usage: SecondsUsed
+    task: NotRequired[str]
+    language: NotRequired[str]
+    duration: NotRequired[float]
+    segments: NotRequired[list[SpokenSegment]]
+    warnings: list[str]
+    timings: dict[str, float]
+
+
+class SpokenChoice(TypedDict):
+    delta: dict[str, str]
+    finish_reason: str | None
+
+
+class SpokenEvent(TypedDict):
+    """OpenAI's event, and from `id` on also vLLM's chunk."""
+
+    type: Literal["transcript.text.delta", "transcript.text.done"]
+    delta: NotRequired[str]
+    text: NotRequired[str]
+    usage: NotRequired[TokensUsed]
+    warnings: NotRequired[list[str]]
+    timings: NotRequired[dict[str, float]]
+    id: str
+    object: str
+    created: int
+    model: str
+    choices: list[SpokenChoice]
