@@ -16,7 +16,7 @@ struct Task {
   int64_t first_row, head;
   int64_t first_query, queries;
   int64_t keys_of_first_row;
-  const int32_t* blocks;  // null where the pages are consecutive and nothing is masked
+  const int32_t* blocks;  // null where the pages are consecutive
   int64_t first_page;
   int64_t first_span, spans;
   int64_t first_partial;  // where spans are spread over threads
@@ -25,7 +25,7 @@ struct Task {
 template <class Word>
 class Attention {
  public:
-  Attention(Heads queries, const Cache& cache, int64_t block_size, float scale, int64_t window, Heads out)
+  Attention(Heads queries, const Cache& cache, int64_t block_size, float scale, int64_t window, bool causal, Heads out)
       : queries_(queries),
         out_(out),
         pages_(cache),
@@ -33,6 +33,7 @@ class Attention {
         block_pages_(block_size / kPanel),
         width_(pages_.padded + kPanel),
         window_(window),
+        causal_(causal),
         scale_(scale * kLog2E) {}
 
   void add(int64_t first_row, int64_t rows, int64_t keys_of_first_row, const int32_t* blocks, int64_t first_page) {
@@ -92,7 +93,7 @@ class Attention {
 
   // In the whole sequence.
   Seen seen_by(const Task& task, int64_t query) const {
-    const int64_t end = task.keys_of_first_row + (task.blocks ? (task.first_query + query) / group_ : 0);
+    const int64_t end = task.keys_of_first_row + (causal_ ? (task.first_query + query) / group_ : 0);
     return {window_ ? std::max<int64_t>(0, end - window_) : 0, end};
   }
 
@@ -153,6 +154,7 @@ class Attention {
   const Heads queries_, out_;
   const Pages<Word> pages_;
   const int64_t group_, block_pages_, width_, window_;
+  const bool causal_;
   const float scale_;
   std::vector<Task> tasks_;
   int64_t spans_ = 0, tallest_ = 0;
@@ -184,17 +186,18 @@ void paged_attention(Pool& pool, Heads queries, const Cache& cache, const Sequen
   check_starts(sequences.starts, sequences.blocks.count, queries.rows);
   const int64_t cache_blocks = cache.pages * kPanel / sequences.block_size;
   with_word(cache.integer, [&](auto word) {
-    Attention<decltype(word)> job(queries, cache, sequences.block_size, scale, window, out);
+    Attention<decltype(word)> job(queries, cache, sequences.block_size, scale, window, sequences.causal, out);
     for (int64_t s = 0; s < sequences.blocks.count; ++s) {
       const int64_t rows = sequences.starts[s + 1] - sequences.starts[s], length = sequences.lengths[s];
       if (rows == 0) continue;
       const int64_t used = ceil_div(length, sequences.block_size);
-      require(length >= rows && used <= sequences.blocks.width,
+      const int64_t first_keys = sequences.causal ? length - rows + 1 : length;
+      require(first_keys > 0 && used <= sequences.blocks.width,
               "paged_attention: a length does not fit its rows or blocks");
       for (int64_t i = 0; i < used; ++i)
         require(sequences.blocks[s][i] >= 0 && sequences.blocks[s][i] < cache_blocks,
                 "paged_attention: block outside the cache");
-      job.add(sequences.starts[s], rows, length - rows + 1, sequences.blocks[s], 0);
+      job.add(sequences.starts[s], rows, first_keys, sequences.blocks[s], 0);
     }
     job.run(pool);
   });
@@ -223,7 +226,7 @@ void attention(Pool& pool, Heads queries, Heads keys, Heads values, const int32_
         }
       }
     });
-    Attention<decltype(word)> job(queries, cache, kPanel, scale, 0, out);
+    Attention<decltype(word)> job(queries, cache, kPanel, scale, 0, false, out);
     for (int64_t s = 0; s < segments; ++s)
       job.add(starts[s], starts[s + 1] - starts[s], starts[s + 1] - starts[s], nullptr, first_pages[s]);
     job.run(pool);

@@ -191,6 +191,11 @@ class Kernels {
     submit(MIRADA_ISA::norm, heads_of(x), weight.data(), bias ? bias->data() : nullptr, eps, heads_of(out));
   }
 
+  void add(Array<const float, 2> x, Array<float, 2> to) {
+    require(has_shape(to, {size(x, 0), size(x, 1)}), "add: both must have one shape");
+    submit(MIRADA_ISA::add, rows_of(x), rows_of(to));
+  }
+
   void rotary_table(Array<const float, 2> positions, Floats frequencies, Ints axes, Array<float, 2> table) {
     require(axes.size() == frequencies.size() && has_shape(table, {size(positions, 1), 2 * size(axes, 0)}),
             "rotary_table: the table is [rows, 2 * frequencies], with an axis for each frequency");
@@ -211,7 +216,7 @@ class Kernels {
   }
 
   void paged_attention(Array<float, 3> queries, AnyDense pages, Ints starts, Ints lengths,
-                       Array<const int32_t, 2> blocks, int64_t block_size, double scale, int64_t window,
+                       Array<const int32_t, 2> blocks, int64_t block_size, bool causal, double scale, int64_t window,
                        Array<float, 3> out) {
     const Cache cache = cache_of(pages, size(queries, 2));
     require(alike(heads_of(queries), heads_of(out)) && size(queries, 1) % cache.heads == 0,
@@ -221,7 +226,7 @@ class Kernels {
     require(block_size > 0 && block_size % kPanel == 0, "paged_attention: block_size must be a multiple of 16");
     require(window >= 0, "paged_attention: window must not be negative");
     submit(MIRADA_ISA::paged_attention, heads_of(queries), cache,
-           Sequences{starts.data(), lengths.data(), rows_of(blocks), block_size}, scale, window, heads_of(out));
+           Sequences{starts.data(), lengths.data(), rows_of(blocks), block_size, causal}, scale, window, heads_of(out));
   }
 
   void attention(Array<float, 3> queries, Array<float, 3> keys, Array<float, 3> values, Ints starts, double scale,
@@ -331,6 +336,7 @@ void define_module(nb::module_& module) {
   define(kernels, "route", &Kernels::route);
   define(kernels, "experts", &Kernels::experts);
   define(kernels, "norm", &Kernels::norm);
+  define(kernels, "add", &Kernels::add);
   define(kernels, "rotary_table", &Kernels::rotary_table);
   define(kernels, "rotate", &Kernels::rotate);
   define(kernels, "store_kv", &Kernels::store_kv);

@@ -106,6 +106,7 @@ void experts(Pool& pool, Rows<const float> x, Experts experts, Activation activa
 
 // Normalises each head. With a bias it is a layer norm; without, the mean is left in.
 void norm(Pool& pool, Heads x, const float* weight, const float* bias, float eps, Heads out);
+void add(Pool& pool, Rows<const float> x, Rows<float> to);
 
 // ---- rotary.cpp
 
@@ -132,6 +133,7 @@ struct Sequences {
   const int32_t* lengths;
   Rows<const int32_t> blocks;
   int64_t block_size;
+  bool causal;  // if not, each row sees all `length` tokens
 };
 
 void store_kv(Pool& pool, Heads keys, Heads values, const int32_t* slots, const Cache& cache);

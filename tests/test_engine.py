@@ -14,7 +14,7 @@ from mirada import LLM, AsyncLLM, SamplingParams
 from mirada.core.errors import EngineStoppedError, RequestError
 from mirada.engine import feed
 from mirada.families.smolvlm.model import SmolVlm
-from mirada.layers.vision import VisionBlock
+from mirada.layers.tower import Block
 from mirada.ops.cpu import CpuOps
 from mirada.runner import encoder
 from mirada.runner.runner import Runner
@@ -267,7 +267,7 @@ def test_the_thread_the_weights_and_the_cache_are_freed(tiny_smolvlm, way):
 
 def test_an_abort_cuts_into_an_encoder_layer_unless_another_request_needs_it(tiny_smolvlm, monkeypatch):
     inside, cut, go_on, set_skipping = threading.Event(), threading.Event(), threading.Event(), CpuOps.set_skipping
-    block = VisionBlock.__call__
+    block = Block.__call__
 
     def long_layer(*arguments):
         inside.set()
@@ -282,7 +282,7 @@ def test_an_abort_cuts_into_an_encoder_layer_unless_another_request_needs_it(tin
     async def run(llm):
         expected = tokens(await collect(llm.generate(PHOTO, SHORT, stream=False)))
         await llm.reset_mm_cache(), await llm.reset_prefix_cache()
-        monkeypatch.setattr(VisionBlock, "__call__", long_layer)
+        monkeypatch.setattr(Block, "__call__", long_layer)
         monkeypatch.setattr(CpuOps, "set_skipping", skipping)
         both = threading.Event()
         llm._loop._commands.put(both.wait)

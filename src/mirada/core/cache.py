@@ -1,5 +1,6 @@
 """What a layer keeps between steps."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 
@@ -11,4 +12,27 @@ class FullCache:
     head_dim: int
 
 
-CacheKind = FullCache
+@dataclass(frozen=True)
+class SlidingCache:
+    """Only for the latest tokens. Such layers have blocks of their own, which are freed as the window moves on."""
+
+    heads: int
+    head_dim: int
+    window: int
+
+
+@dataclass(frozen=True)
+class CrossCache:
+    """For every token, and in further blocks for the sequence's context: the encoder's output, which all tokens see."""
+
+    heads: int
+    head_dim: int
+    context: int
+    """Its rows."""
+
+
+CacheKind = FullCache | SlidingCache | CrossCache
+
+
+def context_rows(kinds: Iterable[CacheKind]) -> int:
+    return max((kind.context for kind in kinds if isinstance(kind, CrossCache)), default=0)

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 import numpy.typing as npt
 
-from mirada.core.media import MediaPlan, Placement
+from mirada.core.media import MediaPlan, Placement, Unit
 
 Floats = npt.NDArray[np.float32]
 
@@ -49,6 +49,8 @@ class Prompt:
     cache_salt: str | None = None
     item_of: Mapping[bytes, int] = field(default_factory=dict)
     """For each unit's key, the first item of `media` that has it."""
+    context: Unit | None = None
+    """What a decoder with cross-attention sees from the side."""
 
     def placed_between(self, start: int, end: int) -> tuple[Placement, ...]:
         """The placements with a token in [start, end)."""

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -30,6 +31,8 @@ class Draw:
     banned: list[int]
     mask: Mask | None = None
     """The tokens that a constraint allows; there is at least one."""
+    pooled_from: int | None = None
+    """If the allowed tokens from this id on are together likelier than any other one, one of them is drawn."""
 
 
 @dataclass(slots=True)
@@ -50,15 +53,26 @@ class Chunk:
     scored_ids: list[int]
     alternatives: int
     """How many of the likeliest tokens to report beside each scored one."""
+    side_blocks: list[int] = field(default_factory=list)
+    """Those of the sequence's sliding layers, or of its context. No model has both."""
 
     @property
     def end(self) -> int:
         return self.start + len(self.token_ids)
 
 
+class Context(NamedTuple):
+    """For cross-attention: the keys and values of this unit's output go to these blocks."""
+
+    unit: Unit
+    blocks: list[int]
+
+
 @dataclass(slots=True)
 class Step:
     chunks: list[Chunk] = field(default_factory=list)
+    contexts: list[Context] = field(default_factory=list)
+    """To be written before the chunks run."""
     encode: list[Unit] = field(default_factory=list)
     """Units to encode together. That may take many steps, and is dropped when a step names other units."""
     waiting: dict[bytes, list[int]] = field(default_factory=dict)

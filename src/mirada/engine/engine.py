@@ -29,7 +29,7 @@ from mirada.engine.metrics import Metric
 from mirada.engine.request import Listener, Request
 from mirada.engine.vocabulary import Vocabulary
 from mirada.layers.model import towers_of
-from mirada.layers.vision import VisionTower
+from mirada.layers.tower import Tower
 from mirada.ops.select import select_ops
 from mirada.prompt.budget import largest_item, largest_units
 from mirada.prompt.cache import MediaCache
@@ -81,7 +81,7 @@ class Engine:
         self._budgets = size_budgets(config, ops, network, context, media)
         for tower in () if config.enforce_eager else towers_of(network):
             tower.speed_up(compiling=_wants_compiling(config.compilation_config))
-        room = self._prompts.room = Room(context, self._budgets.blocks * self._budgets.block_size)
+        room = self._prompts.room = Room(context, self._budgets.longest)
         try:
             runner = Runner(ops, network, self._budgets, context, config.enforce_eager)
         except torch.OutOfMemoryError:
@@ -179,7 +179,7 @@ class Engine:
         return "begun" if self._replies.starts_thinking(tail) else "possible" if self._replies.may_think(tail) else "no"
 
     def _reset_prefix_cache(self) -> bool:
-        self._loop.call(self._loop.scheduler.pool.forget_all)
+        self._loop.call(self._loop.scheduler.forget_prefixes)
         return True
 
     def _reset_mm_cache(self) -> None:
@@ -192,7 +192,7 @@ def _stop(
     pools: Iterable[ThreadPoolExecutor],
     media: MediaCache,
     grammars: Grammars,
-    towers: list[VisionTower],
+    towers: list[Tower],
 ) -> None:
     loop.stop()
     for tower in towers:

@@ -15,6 +15,8 @@ Thinking = Literal["begun", "possible", "no"]
 class Guide:
     """A `Constraint`. It looks one token ahead, so a dead end is known before a token is drawn for it."""
 
+    pooled_from: int | None = None
+
     def __init__(self, grammar: Grammar, ends: frozenset[int], thinking: Thinking) -> None:
         """`ends` are the tokens that would end the answer."""
         self._grammar, self._vocabulary, self._matcher = grammar, grammar.vocabulary, grammar.matcher.deep_copy()

@@ -66,6 +66,9 @@ class Layout:
     cross_attends = False
     """Whether the decoder attends to a prompt's one unit from the side. Its item then takes no tokens."""
 
+    speech: ClassVar[str | None] = None
+    """`module:Class` of a `Speech`, if the family transcribes."""
+
     default_options: Any = None
     """The checkpoint's processor settings, in a form of the family's own."""
 

@@ -47,6 +47,15 @@ BUILT_IN = (
     _built_in("Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl.layout:Qwen25VlLayout", "qwen2_vl.model:Qwen2Vl"),
     _built_in("Qwen3VLForConditionalGeneration", "qwen3_vl.layout:Qwen3VlLayout", "qwen3_vl.model:Qwen3Vl"),
     _built_in("Qwen3VLMoeForConditionalGeneration", "qwen3_vl.layout:Qwen3VlMoeLayout", "qwen3_vl.model:Qwen3Vl"),
+    *(
+        _built_in(f"Qwen2_5Omni{name}", "qwen2_5_omni.layout:Qwen25OmniLayout", "qwen2_5_omni.model:Thinker")
+        for name in ("ForConditionalGeneration", "ThinkerForConditionalGeneration", "Model")
+    ),
+    *(
+        _built_in(f"Qwen3OmniMoe{name}", "qwen3_omni.layout:Qwen3OmniLayout", "qwen3_omni.model:Qwen3Omni")
+        for name in ("ForConditionalGeneration", "ThinkerForConditionalGeneration")
+    ),
+    _built_in("WhisperForConditionalGeneration", "whisper.layout:WhisperLayout", "whisper.model:Whisper"),
 )
 
 

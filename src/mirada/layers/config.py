@@ -68,6 +68,10 @@ class DecoderConfig:
     """How many of the latest tokens a query sees in `windowed_layers`."""
     windowed_layers: frozenset[int] = frozenset()
 
+    @property
+    def position_axes(self) -> int:
+        return 1 + max(self.rotary.axes, default=0)
+
 
 @dataclass(frozen=True, kw_only=True)
 class PatchConfig:
@@ -82,8 +86,7 @@ class PatchConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class VisionConfig:
-    patch: PatchConfig
+class TowerConfig:
     layers: int
     width: int
     heads: int
@@ -93,10 +96,19 @@ class VisionConfig:
     qkv: tuple[str, ...]
     """One name if the checkpoint stores the three together."""
     output: str
+    unbiased: tuple[str, ...] = ()
+    """Those of `qkv` and `output` that have no bias."""
+    mlp_prefix: str | None = "mlp"
     centred: bool = True
     """Layer norms, or else RMS norms."""
+    full_layers: frozenset[int] = frozenset()
+    """Where there are windows: the layers that attend to the whole unit."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class VisionConfig(TowerConfig):
+    patch: PatchConfig
     rotary: RotaryConfig | None = None
     """Its axes are a patch's row and column."""
     window: int | None = None
     """In tokens. Patches attend within squares of this side, except in `full_layers`."""
-    full_layers: frozenset[int] = frozenset()

@@ -1,15 +1,16 @@
-"""The text decoder of every family. Its forward pass is recorded, so it uses ops and views and nothing else."""
+"""The text decoder that families share. Its forward pass is recorded, so it uses ops and views and nothing else."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from mirada.core.cache import CacheKind, FullCache
+from mirada.core.cache import FullCache, SlidingCache
 from mirada.layers.basic import Linear, Mlp, Norm, Rotary
 from mirada.layers.config import DecoderConfig
 from mirada.layers.experts import MixtureOfExperts
 from mirada.layers.loader import Loader
+from mirada.layers.model import AnyDecoder
 from mirada.ops.interface import Batch, Cache
 
 
@@ -18,7 +19,8 @@ class Attention:
         self._ops, self._window = loader.ops, window
         self._heads = (config.heads, config.kv_heads, config.kv_heads)
         self._scale = config.head_dim**-0.5 * config.rotary.gain**2
-        self.cache_kind = FullCache(config.kv_heads, config.head_dim)
+        shape = config.kv_heads, config.head_dim
+        self.cache_kind = SlidingCache(*shape, window) if window else FullCache(*shape)
         projections = [
             loader.projection(name, heads * config.head_dim, config.width, bias=config.qkv_bias)
             for name, heads in zip(("q_proj", "k_proj", "v_proj"), self._heads, strict=True)
@@ -30,6 +32,7 @@ class Attention:
 
     def __call__(self, x: Tensor, rotary: Tensor, cache: Cache, batch: Batch) -> Tensor:
         """What `out` takes."""
+        batch = batch.of(self.cache_kind)
         qkv = self._qkv(x).view(x.shape[0], sum(self._heads), -1).split(self._heads, dim=1)
         queries = self._ops.prepare_attention(qkv, self._norms, rotary, cache, batch)
         return self._ops.paged_attention(queries, cache, batch, self._scale, self._window).flatten(1)
@@ -53,44 +56,38 @@ class DecoderLayer:
         return self._mlp(normed, add_to=x)
 
 
-class Decoder:
+class Decoder(AnyDecoder):
     def __init__(self, loader: Loader, config: DecoderConfig, *body: str) -> None:
         """`body` is the name, in each of its spellings, that the layers are under. The head is beside it."""
         loader = loader.for_decoder()
         self.config, self._ops = config, loader.ops
         inner = loader.with_role("decoder").at(*body)
-        self._embedding, self._head = _load_vocabulary(inner, loader, config)
+        self._embedding, self._head = load_vocabulary(inner, loader, config)
         self._rotary = Rotary(loader.ops, config.rotary)
         self._layers = [DecoderLayer(inner.at(f"layers.{index}"), config, index) for index in range(config.layers)]
         self._norm = Norm(inner.at("norm"), config.width, config.eps)
-
-    @property
-    def cache_kinds(self) -> list[CacheKind]:
-        return [layer.attention.cache_kind for layer in self._layers]
+        self.cache_kinds = [layer.attention.cache_kind for layer in self._layers]
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return self._ops.embed(self._embedding.matrix, token_ids)
 
     def __call__(self, x: Tensor, caches: Sequence[Cache], batch: Batch, additions: Sequence[Tensor] = ()) -> Tensor:
-        """[rows, width] -> the same. It may overwrite x.
-
-        `additions` are added after the first layers, one each. On a CPU, a step that has any is not recorded.
-        """
         rotary = self._rotary.table(batch.positions)
         for index, (layer, cache) in enumerate(zip(self._layers, caches, strict=True)):
             x = layer(x, rotary, cache, batch)
             if index < len(additions):
-                x += additions[index]
+                self._ops.add(additions[index], to=x)
         return x
 
     def logits(self, x: Tensor) -> Tensor:
-        """[rows, width] -> [rows, vocabulary], for just the rows that need them."""
         return self._head(self._norm(x))
 
 
-def _load_vocabulary(inner: Loader, outer: Loader, config: DecoderConfig) -> tuple[Linear, Linear]:
+def load_vocabulary(
+    inner: Loader, outer: Loader, config: DecoderConfig, head_name: str = "lm_head"
+) -> tuple[Linear, Linear]:
     """The embedding and the head. As in the reference, tied ones may be stored as either, or as both and differ."""
-    places = [(inner, "embed_tokens"), (outer, "lm_head")]
+    places = [(inner, "embed_tokens"), (outer, head_name)]
     if config.tied:
         places = [(loader, name) for loader, name in places if loader.has(f"{name}.weight")] or places[:1]
     table, *head = (

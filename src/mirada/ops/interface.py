@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mirada.checkpoint.codes import Fp8
-from mirada.core.cache import CacheKind
+from mirada.core.cache import CacheKind, SlidingCache
 from mirada.ops.activation import Activation
 from mirada.ops.memory import CardMemory
 
@@ -40,6 +40,18 @@ class Batch:
     blocks: Tensor
     """[sequences, most blocks] int32"""
     block_size: int
+    indices: Tensor | None = None
+    """[rows] int32: each row's place in its sequence."""
+    causal: bool = True
+    """If not, the rows are none of the `lengths` tokens, and see them all."""
+    sliding: "Batch | None" = None
+    """The same rows in the blocks of sliding layers, if those have their own. Outside the window they are stale."""
+    cross: "Batch | None" = None
+    """The same rows, facing the blocks of their sequences' contexts."""
+
+    def of(self, kind: CacheKind) -> "Batch":
+        """Where a layer with this cache keeps the rows' keys and values."""
+        return self.sliding if self.sliding and isinstance(kind, SlidingCache) else self
 
 
 class Grid(NamedTuple):
@@ -155,6 +167,10 @@ class Ops(ABC):
         With `add_to`, the result is added to that tensor in place, and it is returned.
         """
 
+    def add(self, x: Tensor, to: Tensor) -> Tensor:
+        """[rows, width] each, in place."""
+        return to.add_(x)
+
     @abstractmethod
     def route(self, logits: Tensor, count: int, renormalise: bool) -> Routing:
         """The `count` largest of each row of [rows, experts], with their softmax over the row or over themselves."""
@@ -181,7 +197,7 @@ class Ops(ABC):
 
     @abstractmethod
     def paged_attention(self, queries: Tensor, cache: Cache, batch: Batch, scale: float, window: int = 0) -> Tensor:
-        """[rows, heads, dim] -> the same: causal attention over the stored keys and values.
+        """[rows, heads, dim] -> the same: attention over the stored keys and values.
 
         With a `window`, a row sees only that many of the latest tokens, its own included.
         """

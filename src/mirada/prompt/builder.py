@@ -109,6 +109,8 @@ class PromptBuilder:
 
         def expand() -> Expanded:
             self._fit(items, options, text_tokens)
+            if self._layout.cross_attends:
+                return self._beside(self._tokenizer.encode(str(text), False) if ids is None else ids, items)
             if ids is not None:
                 return self._checked(*self._expand_ids(ids, items))
             return self._checked(*self._expand_text(str(text), items, parsed.add_special_tokens))
@@ -138,6 +140,8 @@ class PromptBuilder:
 
     def _label_tokens(self, plan: MediaPlan) -> int:
         """The markers and labels around an item's media tokens."""
+        if self._layout.cross_attends:
+            return -plan.tokens
         if plan.tokens > MAX_PLANNED_TOKENS:
             return 0  # it is far too large without them
         short, runs = self._media_runs.subn(self._layout.media_tokens[0], self._layout.expand(plan))
@@ -151,6 +155,12 @@ class PromptBuilder:
         if found != planned:
             raise RequestError(f"the prompt has {found} media tokens, but its media fills {planned}", "prompt")
         return ids, items
+
+    def _beside(self, ids: list[int], items: list[Item]) -> Expanded:
+        """For a decoder that sees its one item from the side."""
+        if not items:
+            raise RequestError(f"this model needs {min(self._layout.placeholders)} with a prompt", "multi_modal_data")
+        return self._checked(ids, [])[0], items
 
     def _read_ids(self, given: Any) -> list[int]:
         ids = given.tolist() if hasattr(given, "tolist") else given

@@ -1,6 +1,7 @@
 """A prompt that is planned but whose pixels are untouched: enough to know its cost, and to refuse it."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from mirada.core.prompt import Positions, Prompt
 from mirada.core.timings import Timings
 from mirada.families.base import Layout, PlacedItem
 from mirada.media.video import ProbeChanged
-from mirada.prompt.items import Item
+from mirada.prompt.items import Item, Loaded
 from mirada.prompt.placement import place
 
 Expanded = tuple[list[int], list[Item]]
@@ -99,6 +100,19 @@ class Draft:
 
     def _assemble(self) -> Prompt:
         loaded = [item.load() for item in self._items]
+        prompt = Prompt(
+            token_ids=self._ids,
+            positions=Positions.consecutive(len(self._ids)),
+            media=tuple(item.billed for item in self._items),
+            text=self.text,
+            cache_salt=self.salt,
+            item_of={unit.key: index for index in reversed(range(len(loaded))) for unit in loaded[index].units},
+        )
+        if self.layout.cross_attends:
+            return dataclasses.replace(prompt, context=loaded[0].units[0])
+        return self._with_media(prompt, loaded)
+
+    def _with_media(self, prompt: Prompt, loaded: Sequence[Loaded]) -> Prompt:
         media = np.flatnonzero(np.isin(self._ids, self.media_ids))
         places = np.split(media, np.cumsum([item.plan.tokens for item in self._items]))[:-1]
         orders = [self.layout.token_order(item.plan) for item in self._items]
@@ -113,12 +127,5 @@ class Draft:
             placements = [place(x.units, moved[at]) for x, at in zip(loaded, places, strict=True)]
             positions = Positions(positions.prompt[:, kept], positions.offset + len(ids) - self.tokens)
             ids = np.array(ids)[kept].tolist()
-        return Prompt(
-            token_ids=ids,
-            positions=positions,
-            placements=tuple(sorted((placement for own in placements for placement in own), key=lambda p: p.start)),
-            media=tuple(item.billed for item in self._items),
-            text=self.text,
-            cache_salt=self.salt,
-            item_of={unit.key: index for index in reversed(range(len(loaded))) for unit in loaded[index].units},
-        )
+        in_order = sorted((placement for own in placements for placement in own), key=lambda one: one.start)
+        return dataclasses.replace(prompt, token_ids=ids, positions=positions, placements=tuple(in_order))

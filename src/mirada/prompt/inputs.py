@@ -64,6 +64,13 @@ def as_request(given: Any, chat_options: Mapping[str, Any]) -> Any:
 def prompt_fields(request: Any) -> dict[str, Any]:
     check.that(isinstance(request, str | Mapping), "a prompt", "a string or a dict", request)
     fields = {"prompt": request} if isinstance(request, str) else present("prompt", request)
+    if "encoder_prompt" in fields:  # vLLM's longer form for a model with cross-attention
+        encoder, decoder = fields.pop("encoder_prompt"), fields.pop("decoder_prompt", "")
+        flat = all(not isinstance(part, Mapping) or "encoder_prompt" not in part for part in (encoder, decoder))
+        check.that(flat, "encoder_prompt", "a plain prompt", encoder)
+        encoder = prompt_fields(encoder)
+        check.that(not encoder.pop("prompt", ""), "encoder_prompt", "media without text", request["encoder_prompt"])
+        fields = encoder | prompt_fields(decoder) | fields
     check.names("prompt key", fields, PROMPT_KEYS)
     return fields
 

@@ -5,6 +5,7 @@ and the run ends with the changes to them.
 """
 
 import math
+from dataclasses import replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -22,7 +23,9 @@ T = TypeVar("T")
 class _Fields(NamedTuple, Generic[T]):
     token_ids: T
     positions: T
+    indices: T
     slots: T
+    window_slots: T
     starts: T
     lengths: T
     drawn_rows: T
@@ -48,48 +51,60 @@ class _Layout(NamedTuple):
 
 
 class StepBuffers:
-    def __init__(self, ops: Ops, rows: int, sequences: int, blocks: int, block_size: int, axes: int) -> None:
-        self._ops, self._block_size, self._axes = ops, block_size, axes
+    def __init__(
+        self,
+        ops: Ops,
+        rows: int,
+        sequences: int,
+        blocks: int,
+        block_size: int,
+        axes: int,
+        sliding: bool = False,
+        context: int = 0,
+    ) -> None:
+        """`blocks` is the length of a table. With `sliding` layers, or a `context` of so many rows, there are two."""
+        self._ops, self._block_size, self._axes, self._sliding, self._context = ops, block_size, axes, sliding, context
         self._sequences, self._most_blocks = min(rows, sequences), blocks
-        words = sum(_words(*field) for field in self._shapes(rows)) + 2 * self._sequences * blocks
+        tables = self._sequences * (2 if sliding or context else 1)
+        words = sum(_words(*field) for field in self._shapes(rows)) + 2 * tables * blocks
         self._words = np.zeros(words, np.int32)
         self._host = torch.from_numpy(self._words)
         self._device = self._host.to(ops.device, copy=ops.steps_ahead > 0)  # on a CPU, the same tensor
-        self._tables = torch.from_numpy(np.zeros(self._sequences * blocks, np.int32)).to(ops.device)
-        self._tabled: list[list[int]] = [[] for _ in range(self._sequences)]  # how each table begins
+        self._tables = torch.from_numpy(np.zeros(tables * blocks, np.int32)).to(ops.device)
+        self._tabled: list[list[int]] = [[] for _ in range(tables)]  # how each table begins
         self._layouts: dict[int, _Layout] = {}
 
     def fill(self, chunks: list[Chunk], rows: int, last_draws: dict[int, int]) -> Inputs:
         """Pads the chunks to `rows`. `last_draws` has the number of each sequence's draw in the last step."""
         host, inputs, words = self._layouts.get(rows) or self._lay_out(rows)
         token_ids: list[int] = []
+        indices: list[int] = []
         slots: list[int] = []
         settings: list[float] = []
         starts, lengths, drawn_rows = [], [], []
-        row, size = 0, self._block_size
+        row = 0
         for chunk in chunks:
             first, start, count = row, chunk.start, len(chunk.token_ids)
             row += count
             token_ids += chunk.token_ids
             if token_ids[-1] == AWAITED:
                 token_ids[-1] = ~last_draws[chunk.sequence]
-            if count == 1:
-                slots.append(chunk.blocks[start // size] * size + start % size)
-            else:
-                tokens = np.arange(count) + start % size
-                blocks = np.array(chunk.blocks[start // size : math.ceil(chunk.end / size)])
-                slots += (blocks[tokens // size] * size + tokens % size).tolist()
+            indices += range(start, start + count)
+            slots += slots_of(chunk.blocks, start, count, self._block_size)
             starts.append(first)
             lengths.append(start + count)
             if chunk.draw:
                 drawn_rows.append(row - 1)
                 settings += settings_of(chunk.draw)
         unused = len(host.lengths) - len(chunks)
-        host.token_ids[:row], host.slots[:row] = token_ids, slots
+        host.token_ids[:row], host.indices[:row], host.slots[:row] = token_ids, indices, slots
+        if self._sliding:
+            runs = (slots_of(c.side_blocks, c.start, len(c.token_ids), self._block_size) for c in chunks)
+            host.window_slots[:] = [slot for run in runs for slot in run] + [-1] * (rows - row)
         host.positions[:, :row] = np.concatenate([chunk.positions for chunk in chunks], axis=1)
         host.starts[:], host.lengths[:] = starts + [row] * (unused + 1), lengths + [0] * unused
         if row < rows:
-            host.token_ids[row:], host.slots[row:], host.positions[:, row:] = 0, -1, 0
+            host.token_ids[row:], host.indices[row:], host.slots[row:], host.positions[:, row:] = 0, 0, -1, 0
         if settings:
             host.drawn_rows[: len(drawn_rows)], host.settings.ravel()[: len(settings)] = drawn_rows, settings
         self._send(words, *self._table_changes(chunks))
@@ -98,10 +113,13 @@ class StepBuffers:
     def _table_changes(self, chunks: list[Chunk]) -> tuple[list[int], list[int]]:
         places: list[int] = []
         blocks: list[int] = []
-        for index, (chunk, tabled) in enumerate(zip(chunks, self._tabled, strict=False)):
-            if chunk.blocks != tabled:
-                kept = len(tabled) if chunk.blocks[: len(tabled)] == tabled else 0
-                tabled[kept:] = new = chunk.blocks[kept:]
+        tables = [(index, chunk.blocks) for index, chunk in enumerate(chunks)]
+        if self._sliding or self._context:
+            tables += [(index, chunk.side_blocks) for index, chunk in enumerate(chunks, self._sequences)]
+        for index, table in tables:
+            if table != (tabled := self._tabled[index]):
+                kept = len(tabled) if table[: len(tabled)] == tabled else 0
+                tabled[kept:] = new = table[kept:]
                 places += range(index * self._most_blocks + kept, index * self._most_blocks + len(tabled))
                 blocks += new
         return places, blocks
@@ -120,7 +138,9 @@ class StepBuffers:
         return _Fields(
             token_ids=((rows,), torch.int32),
             positions=((self._axes, rows), torch.float32),
+            indices=((rows,), torch.int32),
             slots=((rows,), torch.int32),
+            window_slots=((rows if self._sliding else 1,), torch.int32),
             starts=((sequences + 1,), torch.int32),
             lengths=((sequences,), torch.int32),
             drawn_rows=((sequences,), torch.int32),
@@ -135,11 +155,27 @@ class StepBuffers:
             device.append(self._device[span].view(dtype).view(shape))
             start += _words(shape, dtype)
         fields = _Fields(*device)
-        tables = self._tables.view(self._sequences, -1)[:rows]
-        batch = Batch(fields.positions, fields.slots, fields.starts, fields.lengths, tables, self._block_size)
+        own, *side = self._tables.view(-1, self._sequences, self._most_blocks)[:, :rows]
+        batch = Batch(
+            fields.positions, fields.slots, fields.starts, fields.lengths, own, self._block_size, fields.indices
+        )
+        if self._sliding:
+            batch = replace(batch, sliding=replace(batch, slots=fields.window_slots, blocks=side[0]))
+        elif self._context:
+            lengths = torch.full_like(fields.lengths, self._context)
+            batch = replace(batch, cross=replace(batch, lengths=lengths, blocks=side[0], causal=False))
         inputs = Inputs(fields.token_ids, batch, fields.drawn_rows, fields.settings)
         self._layouts[rows] = _Layout(_Fields(*host), inputs, start)
         return self._layouts[rows]
+
+
+def slots_of(blocks: list[int], start: int, count: int, size: int) -> list[int]:
+    """Where tokens `start` to `start + count` of a sequence are stored."""
+    if count == 1:
+        return [blocks[start // size] * size + start % size]
+    tokens = np.arange(count) + start % size
+    used = np.array(blocks[start // size : math.ceil((start + count) / size)])
+    return list((used[tokens // size] * size + tokens % size).tolist())
 
 
 def _words(shape: tuple[int, ...], dtype: torch.dtype) -> int:

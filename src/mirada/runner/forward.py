@@ -1,5 +1,6 @@
 """The decoder's pass over a step: replayed where the back end can, else operation by operation."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 
@@ -7,10 +8,10 @@ import torch
 from torch import Tensor
 
 from mirada.core.media import Encoded
-from mirada.core.step import Chunk
-from mirada.layers.decoder import Decoder
+from mirada.core.step import Chunk, Context
+from mirada.layers.model import AnyDecoder
 from mirada.ops.interface import Batch, Cache, Ops
-from mirada.runner.buffers import Inputs
+from mirada.runner.buffers import Inputs, slots_of
 
 
 def bucket(rows: int) -> int:
@@ -22,9 +23,11 @@ def bucket(rows: int) -> int:
 class Forward:
     """Its results are valid until its next pass."""
 
-    def __init__(self, ops: Ops, decoder: Decoder, caches: Sequence[Cache], sequences: int, eager: bool) -> None:
+    def __init__(self, ops: Ops, decoder: AnyDecoder, caches: Sequence[Cache], sequences: int, eager: bool) -> None:
         self._ops, self._decoder, self._caches = ops, decoder, caches
-        self._replayed_rows = 0 if eager else ops.most_captured_rows
+        self._replayed_rows = (
+            ops.most_captured_rows if (decoder.recordable or ops.captures_any_work) and not eager else 0
+        )
         self._last_tokens = torch.zeros(sequences, dtype=torch.int32, device=ops.device)
         self._whole: dict[int, Callable[[], Tensor]] = {}  # by rows
         self._layers: dict[tuple[int, int], tuple[list[Tensor], Callable[[], Tensor]]] = {}  # by rows and parts
@@ -71,6 +74,11 @@ class Forward:
             return self._replay(parts, inputs.batch)
         return self._decoder(parts[0], self._caches, inputs.batch, parts[1:])
 
+    def store_context(self, context: Context, encoded: Mapping[bytes, Encoded], batch: Batch) -> None:
+        x = self._ops.constant(torch.as_tensor((context.unit.encoded or encoded[context.unit.key]).embeddings))
+        slots = self._ops.upload(torch.tensor(slots_of(context.blocks, 0, len(x), batch.block_size), dtype=torch.int32))
+        self._decoder.store_context(x, self._caches, dataclasses.replace(batch, slots=slots))
+
     def _is_graph(self, rows: int) -> bool:
         return self._ops.captures_any_work and rows <= self._replayed_rows
 
@@ -85,7 +93,7 @@ class Forward:
                 parts += [torch.zeros_like(x) for _ in encoded.parts[len(parts) :]]
                 for target, part in zip(parts, encoded.parts, strict=False):
                     values = torch.as_tensor(part[first + to_unit : last + to_unit])
-                    self._ops.upload(values, into=target[first + to_row : last + to_row])
+                    self._ops.upload(values, into=target[first + to_row : last + to_row, : values.shape[1]])
             row += len(chunk.token_ids)
         return parts
 

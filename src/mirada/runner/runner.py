@@ -14,6 +14,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from mirada.core.cache import SlidingCache, context_rows
 from mirada.core.step import Chunk, ChunkResult, Step, StepResult
 from mirada.layers.model import Model
 from mirada.ops.interface import Ops
@@ -44,12 +45,14 @@ class Runner:
     def __init__(self, ops: Ops, model: Model, budgets: Budgets, context: int, eager: bool) -> None:
         self.ops, self._decoder = ops, model.decoder
         self.encoder = EncoderRunner(ops, model)
-        self._caches = [ops.new_cache(kind, budgets.blocks * budgets.block_size) for kind in self._decoder.cache_kinds]
-        config, size = self._decoder.config, budgets.block_size
-        blocks, axes = min(budgets.blocks, math.ceil(context / size)), 1 + max(config.rotary.axes)
+        kinds, size = self._decoder.cache_kinds, budgets.block_size
+        counts = [(budgets.window_blocks if isinstance(kind, SlidingCache) else 0) or budgets.blocks for kind in kinds]
+        self._caches = [ops.new_cache(kind, count * size) for kind, count in zip(kinds, counts, strict=True)]
+        blocks = max(budgets.context_blocks, min(budgets.blocks, math.ceil(context / size)))
         self._forward = Forward(ops, self._decoder, self._caches, budgets.sequences, eager)
         rows, sequences = map(self._forward.padded, (budgets.step_tokens, budgets.sequences))
-        self._buffers = StepBuffers(ops, rows, sequences, blocks, size, axes)
+        axes = self._decoder.config.position_axes
+        self._buffers = StepBuffers(ops, rows, sequences, blocks, size, axes, budgets.window > 0, context_rows(kinds))
         self._last_draws: dict[int, int] = {}
         self._encoder_seconds = self._waited_until = 0.0
 
@@ -97,6 +100,8 @@ class Runner:
     def _decode(self, chunks: list[Chunk], launch: Launch) -> None:
         rows = sum([len(chunk.token_ids) for chunk in chunks])
         inputs = self._buffers.fill(chunks, self._forward.padded(rows), self._last_draws)
+        for context in launch.step.contexts:
+            self._forward.store_context(context, self.encoder.outputs, inputs.batch)
         draws = {chunk.sequence: chunk.draw for chunk in chunks if chunk.draw}
         self._last_draws = {sequence: number for number, sequence in enumerate(draws)}
         if self._forward.replays_whole(chunks):

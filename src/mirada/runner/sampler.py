@@ -110,6 +110,9 @@ def _adjust(ops: Ops, logits: Tensor, draws: Sequence[Draw]) -> None:
     for row, mask in masks.items():
         hidden = np.unpackbits(~mask, count=size, bitorder="little").view(bool)
         logits[row].masked_fill_(ops.upload(torch.from_numpy(hidden)), -torch.inf)
+        if first := draws[row].pooled_from:
+            others = logits[row, :first]
+            others.masked_fill_(logits[row, first:].logsumexp(dim=0) > others.amax(), -torch.inf)
 
 
 def _narrowed(mask: Mask, allowed: list[int] | None, banned: list[int], size: int) -> Mask:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from mirada.checkpoint.files import Checkpoint
+from mirada.core.cache import CacheKind, SlidingCache, context_rows
 from mirada.core.errors import SettingError
 from mirada.core.machine import total_memory
 from mirada.core.media import Unit
@@ -19,10 +20,12 @@ from mirada.ops.interface import Ops
 from mirada.ops.memory import CardMemory
 from mirada.runner.profiling import heaviest_encoding, heaviest_step
 from mirada.scheduler.scheduler import Budgets
+from mirada.scheduler.window import blocks_per_sequence
 
 logger = logging.getLogger(__name__)
 
 ENCODER_CACHE_BYTES = 256 << 20
+KEPT_CONTEXTS = 16  # a long recording goes by once, so only its latest windows are worth keeping
 CPU_KV_BYTES = 4 << 30
 # On a CPU, larger steps are no faster per token, and every running stream waits for them.
 CPU_STEP_TOKENS, CPU_TOKENS_BESIDE_STREAMS, CPU_ENCODER_TOKENS = 256, 80, 64
@@ -69,6 +72,8 @@ def size_budgets(settings: Settings, ops: Ops, model: Model, context: int, media
     step_tokens = settings.max_num_batched_tokens or (GPU_STEP_TOKENS if card else CPU_STEP_TOKENS)
     sequences = settings.max_num_seqs or (GPU_SEQUENCES if card else CPU_SEQUENCES)
     largest_output = media.tokens * media.parts * model.decoder.config.width * ops.dtype.itemsize
+    kinds = model.decoder.cache_kinds
+    context_blocks = math.ceil(context_rows(kinds) / settings.block_size)
     budgets = Budgets(
         blocks=0,
         block_size=settings.block_size,
@@ -77,9 +82,13 @@ def size_budgets(settings: Settings, ops: Ops, model: Model, context: int, media
         tokens_beside_streams=settings.max_num_batched_tokens or (step_tokens if card else CPU_TOKENS_BESIDE_STREAMS),
         encoder_step_tokens=step_tokens if card else min(step_tokens, CPU_ENCODER_TOKENS),
         encoder_cache_bytes=max(ENCODER_CACHE_BYTES, largest_output),
+        context_blocks=context_blocks,
         prefix_caching=settings.enable_prefix_caching,
     )
-    block_bytes = settings.block_size * sum(map(ops.cache_bytes_per_token, model.decoder.cache_kinds))
+    if context_blocks:
+        output = context_rows(kinds) * model.decoder.config.width * ops.dtype.itemsize
+        budgets = dataclasses.replace(budgets, encoder_cache_bytes=KEPT_CONTEXTS * output)
+    block_bytes = settings.block_size * sum(map(ops.cache_bytes_per_token, kinds))
     if kv_bytes := settings.kv_cache_memory_bytes:
         if kv_bytes > (memory := card.read().free if card else total_memory()):
             has = f"{memory} bytes free beside the weights; lower it" if card else f"{memory} bytes"
@@ -87,14 +96,26 @@ def size_budgets(settings: Settings, ops: Ops, model: Model, context: int, media
     elif card:
         budgets, kv_bytes = _share_card(settings, ops, card, model, budgets, media, block_bytes)
     else:
-        longest = math.ceil(context / settings.block_size) * block_bytes
+        longest = (math.ceil(context / settings.block_size) + context_blocks) * block_bytes
         kv_bytes = min(max(longest, min(CPU_KV_BYTES, budgets.sequences * longest)), total_memory() // 4)
-    if kv_bytes < block_bytes:
-        raise SettingError(
-            f"kv_cache_memory_bytes leaves {kv_bytes} bytes for the KV cache; a block takes {block_bytes}"
+    if kv_bytes < (least := (1 + context_blocks) * block_bytes):
+        raise SettingError(f"kv_cache_memory_bytes leaves {kv_bytes} bytes for the KV cache; a prompt takes {least}")
+    return _in_blocks(budgets, ops, kinds, kv_bytes, context)
+
+
+def _in_blocks(budgets: Budgets, ops: Ops, kinds: Sequence[CacheKind], kv_bytes: int, context: int) -> Budgets:
+    """Sliding layers get blocks of their own, if that leaves more for the others."""
+    size, sliding = budgets.block_size, [kind for kind in kinds if isinstance(kind, SlidingCache)]
+    block_bytes, sliding_bytes = (size * sum(map(ops.cache_bytes_per_token, some)) for some in (kinds, sliding))
+    blocks, window = kv_bytes // block_bytes, max((kind.window for kind in sliding), default=0)
+    own, shared = blocks_per_sequence(window, size), math.ceil(budgets.step_tokens / size)
+    if 0 < window < context and own + shared < blocks:
+        count = min(budgets.sequences * own + shared, max(own + shared, blocks // 2))
+        budgets, others = dataclasses.replace(budgets, window=window, window_blocks=count), block_bytes - sliding_bytes
+        blocks = (
+            (kv_bytes - count * sliding_bytes) // others if others else budgets.sequences * math.ceil(context / size)
         )
-    most_blocks = (2**31 - 1) // settings.block_size  # slots are 32-bit
-    return dataclasses.replace(budgets, blocks=min(kv_bytes // block_bytes, most_blocks))
+    return dataclasses.replace(budgets, blocks=min(blocks, (2**31 - 1) // size))  # slots are 32-bit
 
 
 def _share_card(

@@ -12,10 +12,11 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from mirada.core.media import Unit
-from mirada.core.step import AWAITED, Chunk, ChunkResult, Step, StepResult
+from mirada.core.step import AWAITED, Chunk, ChunkResult, Context, Step, StepResult
 from mirada.scheduler.blocks import BlockPool
 from mirada.scheduler.encoder import EncoderAccounts
 from mirada.scheduler.sequence import Sequence
+from mirada.scheduler.window import WindowBlocks
 
 _RANK = attrgetter("rank")
 
@@ -31,12 +32,24 @@ class Budgets:
     encoder_step_tokens: int
     encoder_cache_bytes: int
     prefix_caching: bool
+    window: int = 0
+    """The tokens that sliding layers see, if those have `window_blocks` of their own."""
+    window_blocks: int = 0
+    context_blocks: int = 0
+    """How many of `blocks` each sequence takes for cross-attention."""
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that one sequence can keep."""
+        return (self.blocks - self.context_blocks) * self.block_size
 
 
 class Scheduler:
     def __init__(self, budgets: Budgets) -> None:
         self.budgets = budgets
         self.pool = BlockPool(budgets.blocks)
+        sliding = budgets.window, budgets.window_blocks, budgets.block_size, budgets.step_tokens
+        self.windows = WindowBlocks(*sliding) if budgets.window else None
         self.encoder = EncoderAccounts(budgets.encoder_step_tokens, budgets.encoder_cache_bytes)
         self.waiting: list[Sequence] = []  # both in order of rank
         self.running: list[Sequence] = []
@@ -55,7 +68,15 @@ class Scheduler:
         del queue[bisect.bisect_left(queue, sequence.rank, key=_RANK)]
         self._release(sequence)
 
+    def forget_prefixes(self) -> None:
+        self.pool.forget_all()
+        if self.windows:
+            self.windows.pool.forget_all()
+
     def schedule(self) -> Step:
+        if self.windows:
+            for sequence in self.running:
+                self.windows.slide(sequence)
         self._grow()
         self._admit()
         step, room = Step(), self.budgets.step_tokens
@@ -73,6 +94,9 @@ class Scheduler:
             self._skip_cached(sequence)
             ahead[sequence] = self._units_ahead(sequence)
             if room and self.encoder.has(ahead[sequence]):
+                if unit := sequence.awaited_context:
+                    step.contexts.append(Context(unit, sequence.context_blocks))
+                    sequence.has_context = True
                 step.chunks.append(self._take(sequence, room))
                 room -= len(step.chunks[-1].token_ids)
         wanted: dict[bytes, Unit] = {}
@@ -128,6 +152,7 @@ class Scheduler:
                 self._skip_cached(sequence)
                 missing = self._blocks_for(sequence) - len(sequence.blocks)
                 sequence.blocks += [self.pool.allocate() for _ in range(missing)]
+                sequence.context_blocks = [self.pool.allocate() for _ in range(self.budgets.context_blocks)]
                 bisect.insort(self.running, sequence, key=_RANK)
             elif self.running and self.running[-1].priority > sequence.priority:
                 self._preempt_last()
@@ -138,8 +163,10 @@ class Scheduler:
         # With more sequences than a step has tokens, those that decode could leave none for a prompt, for ever.
         if len(self.running) >= min(self.budgets.sequences, self.budgets.step_tokens):
             return False
+        if self.windows and not self.windows.has_room([*self.running, sequence]):
+            return False
         shared = sum(map(self.pool.is_owned, self._cached_blocks(sequence)))
-        return self._blocks_for(sequence) - shared <= self.pool.available
+        return self._blocks_for(sequence) + self.budgets.context_blocks - shared <= self.pool.available
 
     def _preempt_last(self) -> None:
         sequence = self.running.pop()
@@ -159,12 +186,14 @@ class Scheduler:
             if (block := self.pool.find(sequence.block_key(index, size))) is None:
                 break
             found.append(block)
-        return found
+        return found[: self.windows.skippable(sequence, len(found))] if self.windows else found
 
     def _skip_cached(self, sequence: Sequence) -> None:
         """Looked for before every chunk, so that requests that arrive together share their prefix too."""
         if not (found := self._cached_blocks(sequence)):
             return
+        if self.windows:
+            self.windows.skip(sequence, len(found))
         first = sequence.computed // self.budgets.block_size
         last = first + len(found)
         for block in found:
@@ -177,11 +206,15 @@ class Scheduler:
         sequence.computed = last * self.budgets.block_size
 
     def _units_ahead(self, sequence: Sequence) -> list[Unit]:
+        if unit := sequence.awaited_context:
+            return [unit]
         placements = sequence.prompt.placed_between(sequence.computed, sequence.computed + self.budgets.step_tokens)
         return [placement.unit for placement in placements]
 
     def _take(self, sequence: Sequence, most: int) -> Chunk:
         chunk, size = sequence.take(most), self.budgets.block_size
+        if self.windows:
+            self.windows.cover(sequence)
         known = sequence.computed - (chunk.token_ids[-1] == AWAITED)
         # A layer stores the KV of all rows before any row attends, so this very step can already share the blocks.
         if known // size > chunk.start // size:
@@ -193,11 +226,16 @@ class Scheduler:
         size = self.budgets.block_size
         for index in range(start // size, end // size if self.budgets.prefix_caching else 0):
             self.pool.publish(sequence.blocks[index], sequence.block_key(index, size))
+            if self.windows:
+                self.windows.publish(sequence, index)
 
     def _blocks_for(self, sequence: Sequence) -> int:
         return math.ceil(min(sequence.length, sequence.longest - 1) / self.budgets.block_size)
 
     def _release(self, sequence: Sequence) -> None:
-        for block in reversed(sequence.blocks):  # the tail is then evicted before the prefix that it needs
+        # In reverse, so that the tail is evicted before the prefix that it needs.
+        for block in reversed(sequence.blocks + sequence.context_blocks):
             self.pool.release(block)
-        sequence.blocks = []
+        sequence.blocks, sequence.context_blocks, sequence.has_context = [], [], False
+        if self.windows:
+            self.windows.release(sequence)

@@ -7,6 +7,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from mirada.core.media import Unit
 from mirada.core.prompt import Floats, Prompt
 from mirada.core.sampling import SamplingParams
 from mirada.core.step import AWAITED, Chunk, ChunkResult, Draw, Mask
@@ -21,6 +22,8 @@ class Constraint(Protocol):
     """Nothing more can follow."""
     failure: str | None
     """Why the answer can neither go on nor end."""
+    pooled_from: int | None
+    """See `Draw`."""
 
     def mask(self) -> Mask: ...
 
@@ -49,6 +52,12 @@ class Sequence:
     computed: int = 0
     """Tokens whose KV is stored, or will be once the steps in flight end."""
     blocks: list[int] = field(default_factory=list)
+    window_blocks: list[int] = field(default_factory=list)
+    window_start: int = 0
+    """Entries before this one are stale."""
+    context_blocks: list[int] = field(default_factory=list)
+    has_context: bool = False
+    """Whether those are written, or will be."""
     cached_tokens: int = 0
     """Prompt tokens that were never computed, thanks to the prefix cache."""
     was_preempted: bool = False
@@ -68,7 +77,11 @@ class Sequence:
 
     @property
     def is_decoding(self) -> bool:
-        return self.computed == self.length - 1 >= self._prompt_length
+        return self.computed == self.length - 1 >= self._prompt_length and not self.awaited_context
+
+    @property
+    def awaited_context(self) -> Unit | None:
+        return None if self.has_context else self.prompt.context
 
     @property
     def skippable(self) -> int:
@@ -80,7 +93,8 @@ class Sequence:
         while len(self._block_keys) <= index:
             start, end = len(self._block_keys) * size, (len(self._block_keys) + 1) * size
             media = [(p.unit.key, p.start - p.offset) for p in self.prompt.placed_between(start, end)]
-            parent = self._block_keys[-1] if self._block_keys else self.prompt.cache_salt
+            root = self.prompt.cache_salt, self.prompt.context and self.prompt.context.key
+            parent = self._block_keys[-1] if self._block_keys else root
             digest = hashlib.sha256(repr((parent, self.tokens[start:end], media)).encode())
             digest.update(self.prompt.positions.between(start, end).tobytes())
             self._block_keys.append(digest.digest())
@@ -103,9 +117,8 @@ class Sequence:
             scored_ids, self._unscored = self.tokens[scored.start : scored.stop], self._unscored[len(scored) :]
         placements = self.prompt.placed_between(start, end) if start < self._prompt_length else ()
         positions, alternatives = self._positions_between(start, end), self.params.prompt_logprobs or 0
-        return Chunk(
-            self.id, start, token_ids, positions, self.blocks, placements, draw, scored, scored_ids, alternatives
-        )
+        scoring, side = (scored, scored_ids, alternatives), self.context_blocks or self.window_blocks
+        return Chunk(self.id, start, token_ids, positions, self.blocks, placements, draw, *scoring, side)
 
     def advance(self, result: ChunkResult) -> None:
         self.tokens += result.token_ids
@@ -124,7 +137,7 @@ class Sequence:
         if generated < self.params.min_tokens:
             draw.banned += self.end_tokens
         if self.constraint:
-            draw.mask = self.constraint.mask()
+            draw.mask, draw.pooled_from = self.constraint.mask(), self.constraint.pooled_from
 
     def _positions_between(self, start: int, end: int) -> Floats:
         first, known = self._positions

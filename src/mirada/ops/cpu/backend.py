@@ -109,6 +109,10 @@ class CpuOps(Ops):
         self._run(self._kernels.linear, x, matrix, self._activations[activation], add_to is not None, out)
         return out
 
+    def add(self, x: Tensor, to: Tensor) -> Tensor:
+        self._run(self._kernels.add, x, to)
+        return to
+
     def route(self, logits: Tensor, count: int, renormalise: bool) -> Routing:
         shape = (logits.shape[0], count)
         routing = Routing(self._empty(shape).view(torch.int32), self._empty(shape))
@@ -138,7 +142,7 @@ class CpuOps(Ops):
 
     def paged_attention(self, queries: Tensor, cache: Cache, batch: Batch, scale: float, window: int = 0) -> Tensor:
         out = self._empty(queries.shape)
-        sequences = (batch.starts, batch.lengths, batch.blocks, batch.block_size)
+        sequences = (batch.starts, batch.lengths, batch.blocks, batch.block_size, batch.causal)
         self._run(self._kernels.paged_attention, queries, cache, *sequences, float(scale), window, out)
         return out
 

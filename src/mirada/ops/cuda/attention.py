@@ -72,7 +72,7 @@ def paged_attention(queries: Tensor, cache: Cache, batch: Batch, scale: float, w
     attention_kernels.attend[(rows // tokens + sequences + 1) * kv_heads, splits](
         queries, keys, values, out, shares, batch.starts, batch.lengths, batch.blocks, *batch.blocks.stride(),
         sequences, rows, scale * LOG2_E, *_strides(queries, keys, values), kv_heads, group, dim, tiling.main,
-        tiling.rest, batch.block_size, window, tiling.queries, tiling.keys,
+        tiling.rest, batch.block_size, window, batch.causal, tiling.queries, tiling.keys,
         num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     if splits > 1:
@@ -90,8 +90,8 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, starts: Tensor, sca
     # There are no shares, lengths or blocks: `out` and `starts` stand in for them, unread.
     attention_kernels.attend[((rows // (tiling.queries // group) + segments + 1) * kv_heads,)](
         queries, keys, values, out, out, starts, starts, starts, 0, 0, segments, rows, scale * LOG2_E,
-        *_strides(queries, keys, values), kv_heads, group, dim, tiling.main, tiling.rest, 0, 0, tiling.queries,
-        tiling.keys, num_warps=tiling.warps, num_stages=tiling.stages,
+        *_strides(queries, keys, values), kv_heads, group, dim, tiling.main, tiling.rest, 0, 0, False,
+        tiling.queries, tiling.keys, num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     return out
 

@@ -92,11 +92,12 @@ def attend(
     queries, keys, values, out, shares, starts, lengths, blocks, blocks_row, block_stride, sequences, rows, scale,
     Q_ROW: tl.constexpr, Q_HEAD: tl.constexpr, K_ROW: tl.constexpr, K_HEAD: tl.constexpr, V_ROW: tl.constexpr,
     V_HEAD: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, MAIN: tl.constexpr,
-    REST: tl.constexpr, BLOCK: tl.constexpr, WINDOW: tl.constexpr, TILE: tl.constexpr, STEP: tl.constexpr,
+    REST: tl.constexpr, BLOCK: tl.constexpr, WINDOW: tl.constexpr, CAUSAL: tl.constexpr, TILE: tl.constexpr,
+    STEP: tl.constexpr,
 ):  # fmt: skip
     """Grid: (tiles * KV_HEADS, splits). A tile is TILE // GROUP rows of one sequence, for the heads of one KV head.
 
-    With a BLOCK size, it is causal over a cache; with 0, each segment of the keys is seen whole. A head is held as
+    With a BLOCK size, it reads a cache; with 0, each segment of the keys is seen whole. A head is held as
     MAIN + REST channels, two powers of two. `scale` is positive and in base 2. With several splits, the results go to
     `shares`, [rows, heads, splits, DIM + 4], each followed by the logarithm of its weight.
     """
@@ -134,6 +135,10 @@ def attend(
         begin = tl.maximum(past + offset + 1 - WINDOW, 0) if WINDOW > 0 else 0
         end = tl.where(real, past + stop, 0)
         common_end = past + offset + 1
+        if not CAUSAL:
+            end = past + count
+            newest = end + tl.zeros([TILE], tl.int32)
+            common_end = end
         share = tl.cdiv(end - begin, STEP * tl.num_programs(1)) * STEP
         begin += tl.program_id(1) * share
         end = tl.minimum(end, begin + share)

@@ -52,7 +52,7 @@ _plans = _Plans()
 
 
 def paged_attention(queries: Tensor, cache: Cache, batch: Batch, scale: float, window: int = 0) -> Tensor:
-    if not _suits(queries):
+    if not batch.causal or not _suits(queries):
         return own.paged_attention(queries, cache, batch, scale, window)
     keys, values = cast(KeysAndValues, cache)
     sizes, dtype = (queries.shape[1], *keys.shape[1:], batch.block_size), queries.dtype

@@ -99,11 +99,13 @@ class ReferenceOps(Ops):
         spans = itertools.pairwise(batch.starts.tolist())
         for (first, last), length, blocks in zip(spans, batch.lengths.tolist(), batch.blocks, strict=True):
             if first < last:
-                tokens = torch.arange(length, device=self.device)
+                tokens = torch.arange(max(0, length + first - last + 1 - window) if window else 0, length).to(
+                    self.device
+                )
                 slots = blocks[tokens // batch.block_size] * batch.block_size + tokens % batch.block_size
                 keys, values = cast(Tensor, cache)[:, slots]
                 ages = tokens[first - last :, None] - tokens
-                visible = (ages >= 0) & (ages < (window or length))
+                visible = (ages >= 0) & (ages < (window or length)) if batch.causal else None
                 out[first:last] = _attend(queries[first:last], keys, values, visible, scale)
         return out
 
