@@ -17,6 +17,7 @@ from av.stream import Disposition
 from mirada.core.errors import RequestError
 from mirada.core.limits import Limits
 from mirada.core.media import AudioProbe
+from mirada.media.audio_header import LOSSLESS, is_cut_off, riff_share
 from mirada.media.audio_item import BLOCK, AudioItem, Block, NoSound, check_form, check_length, mixed_down
 from mirada.media.containers import (
     CONTAINERS,
@@ -38,6 +39,7 @@ _RESTART = 1  # a stamp that goes back by more seconds than this starts a new cl
 
 _DAMAGED = "the audio is damaged: some of it does not decode, and the rest is used"
 _CUT_OFF = "the audio is cut off: it is shorter than its header promises, and what remains is used"
+_GAPS = "the audio has gaps, which are filled with silence"
 _EARLY = "the sound starts before the video's first frame, and that part is left out"
 
 
@@ -78,35 +80,43 @@ class AudioFile(AudioItem):
             yield Block(mixed_down(np.concatenate(held, axis=1)), rate)
 
     def _pieces(self) -> Iterator[_Piece]:
-        """The frames, each where a player would sound it."""
         unknown = f"not audio in a known format (such as {', '.join(_COMMON)}), or its header is lost"
-        with open_file(self._content, self._limits) as file, open_container(file, FORMATS, unknown) as container:
-            stream = _main_stream(container)
-            longest_gap = JUMP_SECONDS if is_format(container, "mpegts", "mpeg") else math.inf
-            origin, seconds, values, checked = self._origin, 0.0, 0, 0
-            for frame in self._frames(container, stream):
-                rate, time, shift = frame.sample_rate, frame.time, 0
-                if time is not None:
-                    origin = min([time, *_video_starts(container)]) if origin is None else origin
-                    late = time - origin - seconds
-                    if seconds and not -_RESTART <= late <= longest_gap:
-                        origin += late
-                    elif not seconds or late > _SLACK or (late < -_SLACK and self._origin is not None):
-                        shift = max(round(late * rate), -frame.samples)
-                    if not seconds and late < -_SLACK:
-                        self._warnings[_EARLY] = None
-                values += frame.samples * frame.layout.nb_channels
-                if length := frame.samples + shift:
-                    seconds += length / rate
-                if shift > 0 or values > checked:
-                    checked = values + BLOCK
-                    check_length(seconds - _SLACK, values, self._limits)
-                    self._go_on()
-                if length:
-                    yield _Piece(frame, shift)
-            check_length(seconds - _SLACK, values, self._limits)
-            if _promised(container, stream) > seconds + 5 * _SLACK and _EARLY not in self._warnings:
-                self._warnings[_CUT_OFF] = None
+        with open_file(self._content, self._limits) as file:
+            share = riff_share(file)
+            with open_container(file, FORMATS, unknown) as container:
+                stream = _main_stream(container)
+                seconds, values, checked = 0.0, 0, 0
+                for piece, seconds in self._placed(container, self._frames(container, stream)):
+                    values += piece.frame.samples * piece.frame.layout.nb_channels
+                    if piece.shift > 0 or values > checked:
+                        checked = values + BLOCK
+                        check_length(seconds - _SLACK, values, self._limits)
+                        self._go_on()
+                    if piece.frame.samples + piece.shift:
+                        yield piece
+                check_length(seconds - _SLACK, values, self._limits)
+                if seconds and _EARLY not in self._warnings and is_cut_off(container, stream, seconds, share):
+                    self._warnings[_CUT_OFF] = None
+
+    def _placed(self, container: InputContainer, frames: Iterator[av.AudioFrame]) -> Iterator[tuple[_Piece, float]]:
+        """Each frame where a player would sound it, and the seconds up to its end."""
+        longest_gap = JUMP_SECONDS if is_format(container, "mpegts", "mpeg") else math.inf
+        origin, seconds, timed = self._origin, 0.0, not is_format(container, *LOSSLESS)
+        for frame in frames:
+            shift = 0
+            if timed and (time := frame.time) is not None:
+                origin = min([time, *_video_starts(container)]) if origin is None else origin
+                late = time - origin - seconds
+                if seconds and not -_RESTART <= late <= longest_gap:
+                    origin += late
+                elif not seconds or late > _SLACK or (late < -_SLACK and self._origin is not None):
+                    shift = max(round(late * frame.sample_rate), -frame.samples)
+                if seconds and shift > 0:
+                    self._warnings[_GAPS] = None
+                elif not seconds and late < -_SLACK:
+                    self._warnings[_EARLY] = None
+            seconds += (frame.samples + shift) / frame.sample_rate
+            yield _Piece(frame, shift), seconds
 
     def _frames(self, container: InputContainer, stream: av.AudioStream) -> Iterator[av.AudioFrame]:
         """Passes over a little damage, as a player does."""
@@ -114,7 +124,7 @@ class AudioFile(AudioItem):
         stream.codec_context.thread_count = 1
         good = bad = 0
         form = None
-        with contextlib.suppress(*READ_ERRORS):
+        try:
             for packet in container.demux(stream):
                 try:
                     frames = stream.decode(packet)
@@ -127,6 +137,8 @@ class AudioFile(AudioItem):
                         check_form(*form)
                     good += 1
                     yield frame
+        except READ_ERRORS:
+            self._warnings[_DAMAGED] = None
         if bad > good > 0:
             raise RequestError("the audio is damaged: most of it does not decode")
 
@@ -165,10 +177,3 @@ def _main_stream(container: InputContainer) -> av.AudioStream:
 def _video_starts(container: InputContainer) -> list[float]:
     videos = moving_pictures(container)
     return [float(v.start_time * v.time_base) for v in videos if v.start_time is not None and v.time_base]
-
-
-def _promised(container: InputContainer, stream: av.AudioStream) -> float:
-    """In seconds, where the header states the length; others are FFmpeg's guesses."""
-    if is_format(container, "flac", "mp4", "aiff", "wv", "ape", "tta") and stream.duration and stream.time_base:
-        return float(stream.duration * stream.time_base)
-    return 0

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from mirada.core.media import Pixels, Size
+from mirada.core.media import Pixels, Samples, Size
 
 
 def dummy_image(size: Size, seed: int = 0) -> Pixels:
@@ -13,6 +13,14 @@ def dummy_image(size: Size, seed: int = 0) -> Pixels:
     across, down, phase = np.random.default_rng(seed).uniform(2, 20, (3, 3)).astype(np.float32)
     pixels: Pixels = (127.5 + 127 * np.sin(across * columns + down * rows**2 + phase)).astype(np.uint8)
     return pixels
+
+
+def dummy_sound(seconds: float, rate: int, seed: int = 0) -> Samples:
+    """A rising tone over noise, swelling and fading, so that every band has power and no two moments are alike."""
+    random, time = np.random.default_rng(seed), np.arange(round(seconds * rate)) / rate
+    tone = np.sin(2 * np.pi * (random.uniform(200, 600) + 200 * time) * time)
+    samples: Samples = ((0.2 * tone + random.normal(0, 0.02, len(time))) * (1.1 + np.sin(5 * time))).astype(np.float32)
+    return samples
 
 
 def dummy_video(size: Size, count: int, fps: float) -> tuple[Pixels, dict[str, Any]]:
