@@ -6,13 +6,13 @@ an engine that drops one of them would still match. Sizes are unequal, so that a
 
 from pathlib import Path
 
-from tests.tiny import awq, llama, qwen, smolvlm
+from tests.tiny import awq, gemma, llama, omni, qwen, smolvlm
 from tests.tiny.fp8 import dequantised, quantise
 from tests.tiny.shared import Recipe, edit_json, edit_weights, randomise
 
 __all__ = ["RECIPES", "Recipe", "awq", "build", "dequantised", "edit_json", "edit_weights"]
 
-RECIPES: dict[str, Recipe] = {**llama.RECIPES, **smolvlm.RECIPES, **qwen.RECIPES}
+RECIPES: dict[str, Recipe] = {**llama.RECIPES, **gemma.RECIPES, **smolvlm.RECIPES, **qwen.RECIPES, **omni.RECIPES}
 
 
 def build(

@@ -73,11 +73,11 @@ def vision_model(
         **{key: tokenizer.convert_tokens_to_ids(token) for key, token in MARKS.items()},
     )
     if name.startswith("Qwen2"):
-        image = video = {"size": _budget(28, 64)}
+        image = video = {"size": budget(28, 64)}
         video_class, processor_class = transformers.Qwen2VLVideoProcessor, getattr(transformers, f"{name}Processor")
     else:
-        image = {"size": _budget(32, 64), "patch_size": 16, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
-        video = {"size": _budget(32, 512)}
+        image = {"size": budget(32, 64), "patch_size": 16, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+        video = {"size": budget(32, 512)}
         video_class, processor_class = transformers.Qwen3VLVideoProcessor, transformers.Qwen3VLProcessor
     processor = processor_class(
         image_processor=transformers.Qwen2VLImageProcessorPil(**image | (image_processor or {})),
@@ -88,7 +88,7 @@ def vision_model(
     return getattr(transformers, f"{name}ForConditionalGeneration")(config), processor
 
 
-def _budget(side, most_tokens):
+def budget(side, most_tokens):
     return {"shortest_edge": 4 * side**2, "longest_edge": most_tokens * side**2}
 
 
@@ -168,7 +168,7 @@ QWEN3_MOE_VARIANTS = {
 QWEN2_VL_VARIANTS = _COMMON | {
     "tied-old-config": {"tie_word_embeddings": True, "old_config": True},
     "nested-names": _NESTED,
-    "own-video-size": {"video_processor": {"size": _budget(28, 8)}},
+    "own-video-size": {"video_processor": {"size": budget(28, 8)}},
 }
 QWEN25_VL_VARIANTS = QWEN2_VL_VARIANTS | {
     "ragged-windows": {"vision": {"window_size": 84}},
@@ -180,7 +180,7 @@ QWEN3_VL_VARIANTS = _COMMON | {
     "no-deepstack": {"vision": {"deepstack_visual_indexes": []}},
     "deepstack-out-of-range": {"vision": {"deepstack_visual_indexes": [9, 1]}},
     "deepstack-past-the-decoder": {"num_hidden_layers": 1},
-    "own-video-size": {"video_processor": {"size": _budget(32, 40), "max_pixels": 10**6, "min_pixels": 10**5}},
+    "own-video-size": {"video_processor": {"size": budget(32, 40), "max_pixels": 10**6, "min_pixels": 10**5}},
     "deepstack-out-of-order": {"vision": {"deepstack_visual_indexes": [3, 0, 1]}},
     "yarn": {"rope": INTERLEAVED["rope"] | _YARN},
     "fp8-tied-with-a-head": {"fp8": _BLOCK, "tie_word_embeddings": True, "old_config": True, "edit": _store_head},

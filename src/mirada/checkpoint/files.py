@@ -12,6 +12,8 @@ from mirada.core.errors import CheckpointError
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _ROPE = ("rope_scaling", "rope_parameters")
+_OUTER = ("model_type", "architectures")
+_WRAPPED = "thinker_config"  # where a model that also speaks keeps the part that writes text
 # No more than is read: offline, a cache that lacks any match is refused, and other tools fill it with no more.
 _SMALL_FILES = ["*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.*", _INDEX]
 
@@ -85,12 +87,15 @@ class Checkpoint:
 
 def _overridden(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """The decoder's keys reach it whether the file, or the override, is flat or has a text_config."""
+    if isinstance(config.get(_WRAPPED), dict):
+        outer = (*_OUTER, "quantization_config", _WRAPPED)
+        inner = _overridden(config[_WRAPPED], {key: value for key, value in changes.items() if key not in outer})
+        return _merge({**config, _WRAPPED: inner}, {key: changes[key] for key in outer if key in changes})
     text = changes.get("text_config", {})
     if not isinstance(text, dict):
         return _merge(config, changes)
     if isinstance(config.get("text_config"), dict):
-        outer = ("model_type", "architectures")
-        flat = {key: value for key, value in changes.items() if key not in outer and not str(key).endswith("_config")}
+        flat = {key: value for key, value in changes.items() if key not in _OUTER and not str(key).endswith("_config")}
         return _merge(_merge(config, {"text_config": flat}), changes)
     if "hidden_size" in config:
         return _merge(_merge(config, {key: value for key, value in changes.items() if key != "text_config"}), text)

@@ -55,6 +55,8 @@ BUILT_IN = (
         _built_in(f"Qwen3OmniMoe{name}", "qwen3_omni.layout:Qwen3OmniLayout", "qwen3_omni.model:Qwen3Omni")
         for name in ("ForConditionalGeneration", "ThinkerForConditionalGeneration")
     ),
+    _built_in("Gemma3nForCausalLM", "gemma3n.layout:Gemma3nTextLayout", "gemma3n.model:Gemma3nText"),
+    _built_in("Gemma3nForConditionalGeneration", "gemma3n.layout:Gemma3nLayout", "gemma3n.model:Gemma3n"),
     _built_in("WhisperForConditionalGeneration", "whisper.layout:WhisperLayout", "whisper.model:Whisper"),
 )
 

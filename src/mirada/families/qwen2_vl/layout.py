@@ -42,6 +42,7 @@ class Qwen2VlLayout(Layout):
     precomputed = "mirada.families.qwen2_vl.precomputed:QwenPrecomputed"
     shown_tokens = tuple(f"<|{kind}_{end}|>" for kind in ("object_ref", "box", "quad") for end in ("start", "end"))
 
+    option_names: ClassVar[tuple[str, ...]] = PixelBudget.NAMES + FrameOptions.NAMES
     video_pixels = (128 * 28 * 28, 768 * 28 * 28)
     """The reference's bounds where the checkpoint gives none."""
     video_mean: ClassVar[list[float]] = qwen2_vl.CLIP_MEAN
@@ -67,8 +68,9 @@ class Qwen2VlLayout(Layout):
         return PixelBudget.read(processor, *self.video_pixels)
 
     def override(self, options: Options, given: Mapping[str, Any]) -> Options:
-        check.names("processor option", given, PixelBudget.NAMES + FrameOptions.NAMES)
-        return Options(options.image.override(given), options.video.override(given), options.frames.override(given))
+        check.names("processor option", given, self.option_names)
+        image, video = options.image.override(given), options.video.override(given)
+        return dataclasses.replace(options, image=image, video=video, frames=options.frames.override(given))
 
     def low_detail(self, options: Options) -> Options:
         most = min(options.image.max_pixels, LOW_DETAIL_PIXELS)
@@ -99,7 +101,10 @@ class Qwen2VlLayout(Layout):
         )
 
     def plan_video(self, probe: VideoProbe, options: Options) -> MediaPlan:
-        frames, group = choose_frames(probe, options.frames, self.pick_frames), self.vision.patch.frames
+        return self.plan_frames(choose_frames(probe, options.frames, self.pick_frames), probe, options)
+
+    def plan_frames(self, frames: Frames, probe: VideoProbe, options: Options) -> MediaPlan:
+        group = self.vision.patch.frames
         times = frames.times + frames.times[-1:] * (-len(frames.times) % group)
         size, units = self.frame_size(probe.size, len(times), options.video), len(times) // group
         return MediaPlan(

@@ -19,6 +19,7 @@ AnyLayout = TypeVar("AnyLayout", bound=Qwen2VlLayout)
 
 class Qwen2Vl(Model, Generic[AnyLayout]):
     patch_bias = False
+    merger_names = ("ln_q", "mlp.0", "mlp.2")
 
     def __init__(self, loader: Loader, layout: AnyLayout) -> None:
         self.decoder = Decoder(loader, layout.decoder, *DECODER_NAMES)
@@ -28,7 +29,7 @@ class Qwen2Vl(Model, Generic[AnyLayout]):
         self.load_rest(visual, layout)
 
     def load_rest(self, visual: Loader, layout: AnyLayout) -> None:
-        self._merger = Merger(visual.at("merger"), layout.vision, layout.decoder.width, ("ln_q", "mlp.0", "mlp.2"))
+        self._merger = Merger(visual.at("merger"), layout.vision, layout.decoder.width, self.merger_names)
         self._inner_mergers: dict[int, Merger] = {}
 
     def absolute_positions(self, units: Sequence[Unit]) -> Tensor | None:

@@ -14,12 +14,12 @@ from mirada.families.precomputed import Fields, Precomputed, ReadItem, runs
 from mirada.families.qwen2_vl.layout import Qwen2VlLayout
 from mirada.media.tensors import Array
 
-SPACING, TIMES = "second_per_grid_ts", "timestamps"
+SPACINGS, TIMES = ("second_per_grid_ts", "video_second_per_grid"), "timestamps"
 
 
 class QwenPrecomputed(Precomputed[Qwen2VlLayout]):
     def names(self, modality: str) -> Sequence[str]:
-        return ("video_grid_thw", SPACING, TIMES) if modality == "video" else ("image_grid_thw",)
+        return ("video_grid_thw", *SPACINGS, TIMES) if modality == "video" else ("image_grid_thw",)
 
     def read(self, modality: str, fields: Fields) -> list[ReadItem]:
         patch, grids = self.layout.vision.patch, self._grids(modality, fields)
@@ -72,16 +72,17 @@ class QwenPrecomputed(Precomputed[Qwen2VlLayout]):
         return timed
 
     def _spaced(self, plans: list[MediaPlan], fields: Fields) -> list[MediaPlan]:
+        name = next((name for name in SPACINGS if name in fields), SPACINGS[0])
         if self._factor(1) is not None:
-            fields.require(SPACING, "this model's positions follow the seconds from one group of frames to the next")
-        if SPACING not in fields:
+            fields.require(name, "this model's positions follow the seconds from one group of frames to the next")
+        if name not in fields:
             return plans
-        spacings = fields.seconds(SPACING, len(plans))
-        check.that(min(spacings) > 0, SPACING, "above 0", spacings)
-        return [
-            dataclasses.replace(plan, temporal_factor=self._factor(seconds))
-            for plan, seconds in zip(plans, spacings, strict=True)
-        ]
+        spacings = fields.seconds(name, len(plans))
+        check.that(min(spacings) > 0, name, "above 0", spacings)
+        return [self.with_spacing(plan, seconds) for plan, seconds in zip(plans, spacings, strict=True)]
+
+    def with_spacing(self, plan: MediaPlan, seconds: float) -> MediaPlan:
+        return dataclasses.replace(plan, temporal_factor=self._factor(seconds))
 
     def _factor(self, seconds: float) -> float | None:
         return self.layout.temporal_factor(Frames((), self.layout.vision.patch.frames / max(seconds, 1e-30), ()))

@@ -52,16 +52,8 @@ class ClipBudget(PixelBudget):
         return size if least <= most else PixelBudget(1, most).fit(size, step, frames)  # growing rounds up
 
 
-class Qwen3VlLayout(Qwen2VlLayout):
-    wrapped_placeholders: ClassVar[Mapping[str, str]] = {"video": START + VIDEO + END}
-    video_pixels = (128 * 32 * 32, 768 * 32 * 32)
-    video_mean: ClassVar[list[float]] = [0.5] * 3
-    video_std: ClassVar[list[float]] = [0.5] * 3
-
-    def read_video_budget(self, processor: Config) -> PixelBudget:
-        # The reference ignores min_pixels and max_pixels in this file.
-        read = Config({key: processor.get(key) for key in ("size", "do_resize")}, processor.path)
-        return ClipBudget.read(read, *self.video_pixels)
+class DeepStackLayout(Qwen2VlLayout):
+    """Qwen3-VL's tower and decoder, without its way with video."""
 
     def read_config(self, config: Config, processor: Config) -> None:
         text = text_section(config).over(TEXT_DEFAULTS)
@@ -85,6 +77,18 @@ class Qwen3VlLayout(Qwen2VlLayout):
 
     def read_text(self, text: Config) -> DecoderConfig:
         return qwen3.read_decoder(text)
+
+
+class Qwen3VlLayout(DeepStackLayout):
+    wrapped_placeholders: ClassVar[Mapping[str, str]] = {"video": START + VIDEO + END}
+    video_pixels = (128 * 32 * 32, 768 * 32 * 32)
+    video_mean: ClassVar[list[float]] = [0.5] * 3
+    video_std: ClassVar[list[float]] = [0.5] * 3
+
+    def read_video_budget(self, processor: Config) -> PixelBudget:
+        # The reference ignores min_pixels and max_pixels in this file.
+        read = Config({key: processor.get(key) for key in ("size", "do_resize")}, processor.path)
+        return ClipBudget.read(read, *self.video_pixels)
 
     def pick_frames(self, total: int, rate: float, options: FrameOptions) -> Sequence[int]:
         indices: list[int] = np.linspace(0, total - 1, frames_wanted(total, rate, options)).round().astype(int).tolist()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -10,23 +11,27 @@ from torch import Tensor
 from mirada.core.lru import Lru
 from mirada.core.media import Unit
 from mirada.families.qwen2_vl.model import Qwen2Vl
-from mirada.families.qwen3_vl.layout import Qwen3VlLayout
+from mirada.families.qwen3_vl.layout import DeepStackLayout
 from mirada.layers.loader import Loader
 from mirada.layers.patches import PatchGrid, in_merge_order
 from mirada.layers.vision import Merger
 
-MERGER_NAMES = ("norm", "linear_fc1", "linear_fc2")
 KEPT_BYTES, KEPT_TABLES = 64 << 20, 64
 
+AnyLayout = TypeVar("AnyLayout", bound=DeepStackLayout)
 
-class Qwen3Vl(Qwen2Vl[Qwen3VlLayout]):
+
+class Qwen3Vl(Qwen2Vl[AnyLayout]):
     patch_bias = True
+    merger_names = ("norm", "linear_fc1", "linear_fc2")
+    inner_mergers_name = "deepstack_merger_list"
 
-    def load_rest(self, visual: Loader, layout: Qwen3VlLayout) -> None:
+    def load_rest(self, visual: Loader, layout: AnyLayout) -> None:
         vision, width, side = layout.vision, layout.decoder.width, math.isqrt(layout.table_size)
-        self._merger = Merger(visual.at("merger"), vision, width, MERGER_NAMES)
+        super().load_rest(visual, layout)
+        inner = visual.at(self.inner_mergers_name)
         self._inner_mergers = {
-            layer: Merger(visual.at(f"deepstack_merger_list.{index}"), vision, width, MERGER_NAMES, merge_first=True)
+            layer: Merger(inner.at(str(index)), vision, width, self.merger_names, merge_first=True)
             for index, layer in enumerate(layout.deepstack)
         }
         table = visual.tensor("pos_embed.weight", layout.table_size, vision.width)[: side**2]
