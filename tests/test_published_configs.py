@@ -1,8 +1,11 @@
 """The published Qwen checkpoints, as far as they can be checked without their weights."""
 
+import re
 import shutil
+from fractions import Fraction
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -10,13 +13,17 @@ import transformers
 from mirada.checkpoint.files import Checkpoint
 from mirada.checkpoint.quantization import scheme_of
 from mirada.checkpoint.weights import StoredWeights
+from mirada.core.settings import Settings
 from mirada.families.registry import family_of
 from mirada.layers.loader import Loader
 from mirada.ops.reference import ReferenceOps
+from mirada.prompt.frontend import Frontend
 from mirada.prompt.inputs import Chat
+from tests import tiny
 from tests.driving import noise
 from tests.listings import PUBLISHED, listing, needs_published
 from tests.prompting import builder, frames, grid, processor, reference_video
+from tests.test_omni import RATE, Film, one_turn, processed, sound
 
 pytestmark = needs_published
 
@@ -116,3 +123,81 @@ def test_qwen3s_template(tmp_path):
         expected = theirs.apply_chat_template([*history, history[0]], add_generation_prompt=True, **variables)
         prompt = builder(folder).build(Chat(messages=[*history, user(text)], chat_template_kwargs=variables))
         assert prompt.token_ids == expected["input_ids"], text
+
+
+def awq_omni_listing():
+    """As transformers builds it, talker and vocoder included, under the published names and in AWQ's parts."""
+    config = transformers.AutoConfig.from_pretrained(PUBLISHED / "Qwen2.5-Omni-7B-AWQ")
+    group = vars(config).pop("quantization_config")["group_size"]
+    with torch.device("meta"):
+        built, tensors = transformers.Qwen2_5OmniForConditionalGeneration(config).state_dict(), {}
+        for name, tensor in built.items():
+            name = re.sub(r"^thinker\.model\.", "thinker.", name).replace("language_model", "model")
+            if not re.fullmatch(r"thinker\.model\.layers\..*_proj\.weight", name):
+                tensors[name] = tensor
+                continue
+            (outputs, inputs), layer = tensor.shape, name.removesuffix("weight")
+            tensors[layer + "qweight"] = torch.empty(inputs, outputs // 8, dtype=torch.int32)
+            tensors[layer + "qzeros"] = torch.empty(inputs // group, outputs // 8, dtype=torch.int32)
+            tensors[layer + "scales"] = torch.empty(inputs // group, outputs, dtype=torch.float16)
+    return tensors
+
+
+def test_omni_accounts_for_every_tensor_and_reads_only_the_thinkers():
+    checkpoint, tensors = Checkpoint(str(PUBLISHED / "Qwen2.5-Omni-7B-AWQ")), awq_omni_listing()
+    assert {name.partition(".")[0] for name in tensors} == {"thinker", "talker", "token2wav"}
+    family, thinker = family_of(checkpoint), {name: tensors[name] for name in tensors if name.startswith("thinker.")}
+    weights = StoredWeights(dict.fromkeys(tensors, Listed(thinker)), scheme_of(checkpoint, "awq"))
+    loader = Loader(ReferenceOps(torch.device("meta"), torch.bfloat16), weights)
+    model = family.model_class()(loader, family.load_layout(checkpoint))
+    weights.check_all_read()
+    assert len(model.decoder.cache_kinds) == 28
+
+
+def qwen3_omni_files(folder):
+    """Neither its config nor its list of special tokens is at hand, so they are made from the classes' defaults."""
+    text = {"vocab_size": 152064, "hidden_size": 3584, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
+    config = transformers.Qwen3OmniMoeConfig(thinker_config={"position_id_per_seconds": 13, "text_config": text})
+    config.architectures = ["Qwen3OmniMoeForConditionalGeneration"]
+    config.save_pretrained(folder)
+    tokens = [f"<|{spelling}|>" for spelling in tiny.omni.SPELLINGS["Qwen3OmniMoe"]]
+
+    def add_tokens(values):
+        listed = values["added_tokens_decoder"]
+        for token in filter(lambda token: "audio" in token, tokens):
+            listed[str(max(map(int, listed)) + 1)] = listed["151655"] | {"content": token}
+        values["extra_special_tokens"] = {f"{r}_token": t for r, t in zip(tiny.omni.ROLES, tokens, strict=True)}
+        del values["chat_template"]
+
+    tiny.edit_json(folder / "tokenizer_config.json", add_tokens)
+
+
+@pytest.mark.filterwarnings("ignore:__array__ implementation")
+@pytest.mark.parametrize("name", ["Qwen2.5-Omni-7B-AWQ", "Qwen3-Omni-30B-A3B-Instruct"])
+def test_omni_prompts_equal_the_references(name, tmp_path):
+    folder = with_the_vocabulary(name, tmp_path)
+    if name.startswith("Qwen3"):
+        qwen3_omni_files(folder)
+    front = Frontend(str(folder), Settings())
+    assert (front.replies.thinking is not None) == name.startswith("Qwen3")
+    tools = [{"type": "function", "function": {"name": "look_up", "parameters": {"type": "object"}}}]
+    text = front.prompts.build(Chat(messages=one_turn([sound(999)]), tools=tools)).text
+    assert "look_up" in text
+    assert "<tool_call>" in text
+    pixels = np.stack([noise(seed, 200, 120) for seed in range(7)])
+    wide = Film(np.zeros((2, 720, 1280, 3), np.uint8), Fraction(2))
+    heard, silent = Film(pixels, Fraction(3, 2), sound(5 * RATE)), Film(pixels[:4], Fraction(3, 2))
+    for parts in (
+        [sound(50_001), TEXTS[0]],
+        [noise(0, 333, 211), TEXTS[1], sound(999)],
+        [wide, TEXTS[2]],
+        ["See: ", heard, silent, sound(RATE), "\nWell?"],
+    ):
+        chat = Chat(messages=one_turn(parts, do_sample_frames=False, use_audio_in_video=True))
+        prompt, expected = front.prompts.build(chat), processed(folder, parts, short=False)
+        ids = expected["input_ids"][0].tolist()
+        assert prompt.token_ids == ids
+        for kind in ("image", "video"):
+            patch = processor(folder).image_processor.patch_size
+            sizes = [grid(plan, patch)[1:] for plan in prompt.media if plan.type == kind]
+            assert sizes == expected.get(f"{kind}_grid_thw", torch.empty(0, 3))[:, 1:].tolist()

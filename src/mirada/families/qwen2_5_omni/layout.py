@@ -182,7 +182,7 @@ class Qwen25OmniLayout(OmniLayout, Qwen25VlLayout):
 
     def turns(self, frames: Times, sound: Times) -> tuple[Times, Times]:
         """They last two seconds. As in the reference, a token is at most one turn after the one before it."""
-        index = np.arange(len(frames))
+        index = np.arange(len(frames), dtype=np.float64)
         return index + np.minimum.accumulate(frames // self._turn - index), sound // self._turn
 
 

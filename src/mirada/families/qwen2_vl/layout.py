@@ -37,8 +37,8 @@ class Options:
 
 class Qwen2VlLayout(Layout):
     placeholders: ClassVar[Mapping[str, str]] = {"image": IMAGE, "video": VIDEO}
-    media_tokens = (IMAGE, VIDEO)
-    markers = (START, END)
+    media_tokens: ClassVar[tuple[str, ...]] = (IMAGE, VIDEO)
+    markers: ClassVar[tuple[str, ...]] = (START, END)
     precomputed = "mirada.families.qwen2_vl.precomputed:QwenPrecomputed"
     shown_tokens = tuple(f"<|{kind}_{end}|>" for kind in ("object_ref", "box", "quad") for end in ("start", "end"))
 

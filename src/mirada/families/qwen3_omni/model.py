@@ -39,7 +39,7 @@ class PiecedAudioTower(AudioTower):
         for convolution in self._convolutions:
             squares = F.pad(x, (0, 0, 1, 1, 1, 1)).unfold(2, 3, 2).unfold(1, 3, 2)  # the weights are bands by time
             x = convolution(squares.flatten(3).flatten(0, 2).contiguous()).unflatten(0, squares.shape[:3])
-        rows = self._fold(x.transpose(2, 3).flatten(2).flatten(0, 1).contiguous()).unflatten(0, x.shape[:2])
+        rows: Tensor = self._fold(x.transpose(2, 3).flatten(2).flatten(0, 1).contiguous()).unflatten(0, x.shape[:2])
         return (rows + self._table[: x.shape[1]]).flatten(0, 1)[:tokens]
 
     def head(self, rows: Sequence[Tensor]) -> Tensor:
