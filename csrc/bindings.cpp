@@ -223,7 +223,8 @@ class Kernels {
             "paged_attention: queries, cache and out must agree in size");
     require(size(starts, 0) == size(blocks, 0) + 1 && size(lengths, 0) == size(blocks, 0),
             "paged_attention: starts, lengths and blocks must describe the same sequences");
-    require(block_size > 0 && block_size % kPanel == 0, "paged_attention: block_size must be a multiple of 16");
+    require(block_size > 0 && block_size <= INT32_MAX && block_size % kPanel == 0,
+            "paged_attention: block_size must be a multiple of 16 that fits 32 bits");
     require(window >= 0, "paged_attention: window must not be negative");
     submit(MIRADA_ISA::paged_attention, heads_of(queries), cache,
            Sequences{starts.data(), lengths.data(), rows_of(blocks), block_size, causal}, scale, window, heads_of(out));

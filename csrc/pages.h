@@ -44,19 +44,19 @@ struct Pages {
     return 1;
   }
 
+  // A value that is not finite is stored as zeros. Even with a weight of 0 it would spoil the rows before it, whose
+  // blocks other requests may share. The token's own state stays as it is.
   void put(int64_t slot, int64_t head, const float* key, const float* value) const {
     Word *page = at(slot / kPanel, head), words[kMostDim + kLanes];
     const int64_t token = slot % kPanel;
     const float key_scale = spell(key, words);
     for (int64_t d = 0; d < padded / kPacked; ++d) page[d * kPanel + token] = read<Word>(words + d);
-    float scale = 1, factor = 1;
-    if constexpr (kInteger) {
-      const Extent extent = extent_of(value, dim);
-      scale = std::max(extent.scale_for(kLargestValue), 0x1p-40f), factor = 1 / scale;
-    }
+    const Extent extent = extent_of(value, dim);
+    const bool finite = !std::isnan(extent.length);
+    const float scale = kInteger && finite ? std::max(extent.peak / kLargestValue, 0x1p-40f) : 1, factor = 1 / scale;
     for (int64_t d = 0; d < padded; d += kLanes) {
       Word* to = page + to_values + (d / kPanel * kPanel + token) / kPacked * kPanel + d % kPanel;
-      const Vec v = load(value + d, dim - d) * factor;
+      const Vec v = finite ? load(value + d, dim - d) * factor : Vec{};
       if constexpr (kInteger) {
         const int shift = token % 2 * 16;
         write(to, (BitsVec(load(to)) & (0xffff0000u >> shift)) | (BitsVec(round_to_int(v)) & 0xffff) << shift);

@@ -204,7 +204,7 @@ def test_rotary(floats, rows, dim, pairs):
 
 # ---- Attention
 
-HEADS = [(1, 1, 1), (4, 2, 6), (9, 3, 64), (2, 2, 72), (7, 1, 80)]  # query heads, key heads, size
+HEADS = [(1, 1, 1), (4, 2, 6), (9, 3, 64), (2, 2, 72), (7, 1, 80), (2, 1, 256)]  # query heads, key heads, size
 
 
 def assert_attends(got, expected, queries, keys, values, scale, integer):
@@ -278,6 +278,38 @@ def test_paged_attention(native, ops, block_size, window, heads, kv_heads, dim):
     sequences = Sequences([1, 0, 17, 257, 49, 0], heads, kv_heads, dim, block_size, window)
     inputs = sequences.queries, sequences.keys, sequences.values, sequences.scale
     assert_attends(sequences.whole(ops), sequences.whole(EXACT), *inputs, native.integer)
+
+
+def test_rows_that_face_a_context_see_all_of_it(native, ops):
+    sequences = Sequences([300, 3], 4, 2, 24)
+    cache, spans = sequences.new_cache(ops), [(0, 300), (0, 3)]
+    sequences.step(ops, cache, spans)
+    queries, counts = sequences.queries[0, :70], [50, 20]
+    facing = dataclasses.replace(sequences.batch(spans), starts=ints(0, 50, 70), causal=False)
+    expected = []
+    for index, (rows, length) in enumerate(zip(queries.double().split(counts), sequences.lengths, strict=True)):
+        keys, values = (x[index, :length].double().repeat_interleave(2, 1) for x in (sequences.keys, sequences.values))
+        weights = (torch.einsum("qhd,khd->qhk", rows, keys) * sequences.scale).softmax(dim=2)
+        expected.append(torch.einsum("qhk,khd->qhd", weights, values))
+    inputs = queries, sequences.keys, sequences.values, sequences.scale
+    result = ops.paged_attention(queries, cache, facing, sequences.scale)
+    assert_attends(result, torch.cat(expected), *inputs, native.integer)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_token_that_is_not_finite_leaves_the_rows_before_it_alone(ops, bad):
+    sequences = Sequences([48], 2, 1, 16)
+    before = sequences.whole(ops)[:40]
+    sequences.queries[0, 40], sequences.keys[0, 40], sequences.values[0, 40, 0, 3] = bad, bad, bad
+    assert sequences.whole(ops)[:40].equal(before)
+
+
+def test_add(ops):
+    x, to = torch.randn(2, 5, 40)
+    expected = to[:, 3:] + x[:, :37]
+    assert ops.add(x[:, :37], to[:, 3:]).equal(expected)
+    with pytest.raises(ValueError, match="one shape"):
+        ops.add(x[:4], to)
 
 
 def test_attention_with_extreme_scores_picks_the_best_key(native, ops):

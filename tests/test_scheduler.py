@@ -1,5 +1,6 @@
 """Drives the scheduler with a runner that holds, in place of keys and values, what they were computed from."""
 
+import dataclasses
 import itertools
 import math
 import random
@@ -14,6 +15,7 @@ from mirada.core.sampling import SamplingParams
 from mirada.core.step import AWAITED, ChunkResult, StepResult
 from mirada.scheduler.scheduler import Budgets, Scheduler
 from mirada.scheduler.sequence import Sequence
+from mirada.scheduler.window import blocks_per_sequence
 
 MEDIA, BROKEN = 9, 255  # the media token, and the pixel that cannot be encoded
 
@@ -45,8 +47,18 @@ def media_rows(placements):
     return {p.start + row: (identity(p.unit), p.offset + row) for p in placements for row in range(p.length)}
 
 
+def units_of(prompt):
+    return [prompt.context] if prompt.context else [placement.unit for placement in prompt.placements]
+
+
+def root_of(prompt):
+    return prompt.cache_salt, prompt.context and identity(prompt.context)
+
+
 class Job:
     """A request, with what each of its KV slots must hold: a digest of all that comes before and at it."""
+
+    pooled_from = None
 
     def __init__(self, number, prompt, answer_length, priority=0, scored=False, foreseen=True):
         """Unless its end is `foreseen`, the scheduler hears of it only after the last token, as with a stop token."""
@@ -58,9 +70,9 @@ class Job:
         self.sequence.constraint = self
         self.heard = 0
         self.tokens, self.states, self.scored, self.draws = list(prompt.token_ids), [], [], []
-        self.broken = any(identity(p.unit)[0] == BROKEN for p in prompt.placements)
+        self.broken = any(identity(unit)[0] == BROKEN for unit in units_of(prompt))
         self.outcome = None
-        rows, state = media_rows(prompt.placements), prompt.cache_salt
+        rows, state = media_rows(prompt.placements), root_of(prompt)
         for at in range(self.sequence.longest - 1):
             position = prompt.positions.prompt[0, at] if at < self.prompt_length else at + prompt.positions.offset
             state = hash((state, self.tokens[at], float(position), rows.get(at)))
@@ -81,6 +93,7 @@ class World:
         self.budgets, self.rng, self.scheduler = budgets, rng, Scheduler(budgets)
         self.jobs, self.numbers, self.seen = {}, itertools.count(), Counter()
         self.kv, self.encoded, self.encoding, self.steps_left = {}, {}, [], 0
+        self.window_kv = {}
 
     def add(self, prompt, answer_length, **options):
         job = Job(next(self.numbers), prompt, answer_length, **options)
@@ -135,12 +148,18 @@ class World:
         assert len(scheduler.running) <= budgets.sequences
         assert sorted(s.id for s in scheduler.running + scheduler.waiting) == sorted(self.jobs)
         assert not any(sequence.blocks for sequence in scheduler.waiting)
-        owners = Counter(block for sequence in scheduler.running for block in sequence.blocks)
+        owners = Counter(block for sequence in scheduler.running for block in sequence.blocks + sequence.context_blocks)
         assert set(owners) <= set(range(budgets.blocks))
         assert scheduler.pool.available == budgets.blocks - len(owners)
         for sequence in scheduler.running:
             unfinished = sequence.blocks[sequence.computed // budgets.block_size :]
             assert all(owners[block] == 1 for block in unfinished), "a block that is still to be written is shared"
+            assert all(owners[block] == 1 for block in sequence.context_blocks)
+        if budgets.window:
+            held = {sequence: sequence.window_blocks[sequence.window_start :] for sequence in scheduler.running}
+            assert scheduler.windows.pool.available == budgets.window_blocks - len(set().union(*held.values()))
+            most = (budgets.window + budgets.step_tokens) / budgets.block_size + 2
+            assert all(len(blocks) <= most for blocks in held.values()), "more than the window is kept"
 
     def encode(self, step, result):
         for key in step.evict:
@@ -148,7 +167,7 @@ class World:
             self.seen["evicted"] += 1
         assert self.scheduler.encoder.bytes == sum(self.encoded.values())
         if self.scheduler.encoder.bytes > self.budgets.encoder_cache_bytes:
-            assert set(self.encoded) <= {p.unit.key for s in self.scheduler.running for p in s.prompt.placements}
+            assert set(self.encoded) <= {u.key for s in self.scheduler.running for u in units_of(s.prompt)}
         if step.encode != self.encoding:
             self.encoding, self.steps_left = step.encode, self.rng.choice([1, 1, 2, 5])
         self.steps_left -= 1
@@ -164,20 +183,31 @@ class World:
     def decode(self, step, result):
         """As in a layer, all rows are stored before any attends."""
         size, drawn, self.drawn = self.budgets.block_size, self.drawn, {}
+        for context in step.contexts:
+            assert context.unit.key in self.encoded
+            self.kv |= {(block, at): identity(context.unit) for block in context.blocks for at in range(size)}
         for chunk in step.chunks:
             job, rows = self.jobs[chunk.sequence], media_rows(chunk.placements)
             assert all(p.unit.key in self.encoded and p.unit.key not in result.encoded for p in chunk.placements)
-            state = job.states[chunk.start - 1] if chunk.start else job.sequence.prompt.cache_salt
+            state = job.states[chunk.start - 1] if chunk.start else root_of(job.sequence.prompt)
             for at, token, position in zip(itertools.count(chunk.start), chunk.token_ids, chunk.positions[0]):
                 if token == AWAITED:
                     token = drawn[chunk.sequence]
                     self.seen["awaited" if len(chunk.token_ids) == 1 else "awaited after a pre-emption"] += 1
                 state = hash((state, token, float(position), rows.get(at)))
                 self.kv[chunk.blocks[at // size], at % size] = state
+                if self.budgets.window:
+                    self.window_kv[chunk.side_blocks[at // size], at % size] = state
         for chunk in step.chunks:
             job = self.jobs[chunk.sequence]
             read = [self.kv.get((chunk.blocks[at // size], at % size)) for at in range(chunk.end)]
             assert read == job.states[: chunk.end], "attends to a wrong, stale or unwritten slot"
+            if self.budgets.window:
+                seen = range(max(0, chunk.start + 1 - self.budgets.window), chunk.end)
+                assert all(self.window_kv.get((chunk.side_blocks[at // size], at % size)) == read[at] for at in seen)
+            if context := job.sequence.prompt.context:
+                beside = [self.kv[block, at] for block in chunk.side_blocks for at in range(size)]
+                assert beside == [identity(context)] * size * self.budgets.context_blocks
             assert all(chunk.start <= at - 1 < chunk.end for at in chunk.scored)
             assert chunk.scored_ids == [job.tokens[at] for at in chunk.scored]
             job.scored += chunk.scored
@@ -194,7 +224,7 @@ def budgets_of(**changes):
     )
 
 
-def random_world(rng, ahead):
+def random_world(rng, ahead, kind="full"):
     budgets = Budgets(
         blocks=rng.choice([6, 9, 14, 40]),
         block_size=rng.choice([2, 4]),
@@ -205,17 +235,25 @@ def random_world(rng, ahead):
         encoder_cache_bytes=rng.choice([0, 6, 100]),
         prefix_caching=rng.random() < 0.8,
     )
+    if kind == "sliding":
+        window, size = rng.choice([1, 3, 4, 9]), budgets.block_size
+        count = rng.choice([1, 2, 8]) * blocks_per_sequence(window, size) + math.ceil(budgets.step_tokens / size)
+        budgets = dataclasses.replace(budgets, window=window, window_blocks=count)
+    elif kind == "cross":
+        budgets = dataclasses.replace(budgets, context_blocks=2)
     return World(budgets, rng, ahead)
 
 
 def add_random(world, priority):
     """Few tokens and units, so that prompts often begin alike, or differ only in media, positions or salt."""
-    rng, room = world.rng, world.budgets.blocks * world.budgets.block_size
+    rng, room = world.rng, world.budgets.longest
     texts = [[1], [1, 2, 1, 2], [2] * 7, [rng.randrange(3) for _ in range(3)]]
     units = [unit(1, 4), unit(2, 4), unit(3, 1), unit(4, 7), unit(rng.choice([BROKEN, 5, 6, 7]), 2)]
     while True:
         pieces = rng.choices(texts + units, k=rng.randint(1, 5))
         prompt = prompt_of(pieces, rng.choice([None, None, None, "salt"]), rng.choice([1, 1, 1, 2]))
+        if world.budgets.context_blocks:
+            prompt = dataclasses.replace(prompt, placements=(), context=rng.choice(units))
         if len(prompt.token_ids) <= room:
             answer = min(rng.randint(1, 14), room + 1 - len(prompt.token_ids))
             foreseen = len(prompt.token_ids) + answer > room or rng.random() < 0.5
@@ -232,18 +270,19 @@ def run_until(world, done, before_step=lambda: None, limit=5000):
 
 
 @pytest.mark.parametrize("ahead", [False, True])
-def test_random_traffic(ahead):
+@pytest.mark.parametrize("kind", ["full", "sliding", "cross"])
+def test_random_traffic(ahead, kind):
     seen = Counter()
     for seed in range(150):
         rng = random.Random(seed)
-        world = random_world(rng, ahead)
+        world = random_world(rng, ahead, kind)
         for _ in range(60):
             for _ in range(rng.choice([0, 0, 0, 0, 0, 1, 3])):
                 add_random(world, priority=rng.choice([0, 0, 0, -1, 1]))
             if world.jobs and rng.random() < 0.05:
                 world.end(rng.choice(list(world.jobs.values())), "aborted")
             if rng.random() < 0.04:
-                rng.choice([world.scheduler.pool, world.scheduler.encoder]).forget_all()
+                rng.choice([world.scheduler.forget_prefixes, world.scheduler.encoder.forget_all])()
             world.step()
         run_until(world, lambda world=world: not world.jobs)
         world.step()
@@ -252,14 +291,15 @@ def test_random_traffic(ahead):
         assert not world.encoding
         seen += world.seen + Counter(preempted=world.scheduler.preemptions)
     # The traffic reaches every path.
-    assert all(seen[event] > 100 for event in ("finished", "failed", "aborted", "preempted", "prefix hit", "evicted"))
+    often = 100 if kind == "full" else 30
+    assert all(seen[event] > often for event in ("finished", "failed", "aborted", "preempted", "prefix hit", "evicted"))
     assert all(bool(seen[event]) == ahead for event in ("awaited", "awaited after a pre-emption", "discarded"))
 
 
 @pytest.mark.parametrize("later", ["anything", "one token", "one new unit"])
 def test_later_arrivals_starve_nobody(later):
     for seed in range(60):
-        world = random_world(random.Random(seed), ahead=seed % 2)
+        world = random_world(random.Random(seed), ahead=seed % 2, kind=["full", "full", "sliding"][seed % 3])
 
         def arrive(world=world):
             while len(world.scheduler.waiting) < 4:

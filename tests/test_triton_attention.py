@@ -43,7 +43,7 @@ def assert_close(actual, expected, dtype):
     torch.testing.assert_close(actual.cpu().float(), expected.float(), atol=tolerance, rtol=tolerance, equal_nan=True)
 
 
-def paged_step(spans, heads, kv_heads, dim, dtype, *, window=0, block_size=16, padding=0, scale=0.2):
+def paged_step(spans, heads, kv_heads, dim, dtype, *, window=0, block_size=16, padding=0, scale=0.2, causal=True):
     """Arguments of `paged_attention` and its right result. A span is a sequence's rows and its length."""
     needed = [-(-length // block_size) for _, length in spans]
     free = torch.randperm(sum(needed) + 1).tolist()
@@ -58,7 +58,7 @@ def paged_step(spans, heads, kv_heads, dim, dtype, *, window=0, block_size=16, p
     lengths, rows = ints(length if count else GARBAGE for count, length in spans), int(starts[-1])
     queries = torch.randn(rows + padding, heads + 1, dim).to(dtype)
     queries[rows:] = torch.nan
-    batch = Batch(torch.empty(0), torch.empty(0), starts, lengths, blocks, block_size)
+    batch = Batch(torch.empty(0), torch.empty(0), starts, lengths, blocks, block_size, causal=causal)
     expected = torch.zeros(rows + padding, heads, dim)
     expected[:rows] = REFERENCE.paged_attention(
         queries[:rows, 1:].float(), stored.float().nan_to_num(), batch, scale, window
@@ -97,6 +97,12 @@ def test_paged_attention(spans, heads, kv_heads, dim, window, block_size, splits
 def test_paged_attention_with_wide_heads_and_many_splits(dtype):
     step, expected = paged_step([(1, 300)], 2, 1, 256, dtype)
     assert_close(attention.paged_attention(*step), expected, dtype)
+
+
+@pytest.mark.parametrize("spans", [[(1, 150), (0, 0), (1, 70)], [(40, 150), (9, 3)]])
+def test_rows_that_face_a_context_see_all_of_it(spans):
+    step, expected = paged_step(spans, 2, 2, 16, torch.float32, padding=1, causal=False)
+    assert_close(attention.paged_attention(*step), expected, torch.float32)
 
 
 def test_a_step_of_padding_alone_gives_zeros():
@@ -201,6 +207,7 @@ def compile_cases(capability):
             queries = attention.prepare_attention(qkv, norms, meta(rows, 64, dtype=torch.float32), cache, batch)
             attention.paged_attention(queries, cache, batch, 0.1, window)
     attention.store_kv(*qkv[1:], cache, batch)
+    attention.paged_attention(queries, cache, replace(batch, causal=False), 0.1)
     for dim, segments, dtype in [
         (64, 1, torch.bfloat16),
         (72, 1, torch.bfloat16),

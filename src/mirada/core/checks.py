@@ -71,3 +71,13 @@ def _span(least: float, most: float) -> str:
 
 check_request = Checks(RequestError)
 check_setting = Checks(SettingError)
+
+
+def depth_of(root: dict[str, Any]) -> int:
+    """How deep JSON values nest, found without recursion."""
+    depth = 0
+    level: list[Any] = [root]
+    while level:
+        children = (child for parent in level for child in (parent.values() if isinstance(parent, dict) else parent))
+        depth, level = depth + 1, [child for child in children if isinstance(child, dict | list)]
+    return depth

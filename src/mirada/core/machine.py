@@ -3,28 +3,40 @@
 import contextlib
 import math
 import os
-from pathlib import Path
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
 
-_CGROUP = Path("/sys/fs/cgroup")
+_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def usable_cores() -> int:
-    """Physical cores within the affinity mask and the container's quota. A sibling thread adds no arithmetic."""
+    """Physical cores within the affinity mask and every quota. A sibling thread adds no arithmetic."""
     if not hasattr(os, "sched_getaffinity"):
         return os.cpu_count() or 1
     topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     cores = len({_read(Path(topology.format(cpu))) or cpu for cpu in os.sched_getaffinity(0)})
-    with contextlib.suppress(ValueError):  # no file, or "max"
-        quota, period = map(int, _read(_CGROUP / "cpu.max").split())
-        cores = min(cores, math.ceil(quota / period))
+    for group in _groups("cpu"):
+        share = _read(group / "cpu.max").split() or [_read(group / f"cpu.cfs_{n}_us") for n in ("quota", "period")]
+        with contextlib.suppress(ValueError):  # no file, or "max"
+            quota, period = map(int, share)
+            cores = min(cores, math.ceil(quota / period)) if quota > 0 else cores
     return cores
 
 
 def total_memory() -> int:
-    """In bytes, within the container's limit."""
-    limit = _read(_CGROUP / "memory.max")
+    """In bytes, within every limit."""
+    limits = (_read(group / name) for group in _groups("memory") for name in ("memory.max", "memory.limit_in_bytes"))
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return min(physical, int(limit)) if limit.isdecimal() else physical
+    return min([physical, *(int(limit) for limit in limits if limit.isdecimal())])
+
+
+def _groups(controller: str) -> Iterator[Path]:
+    """The process's control groups of either version, and all above them. A container may show only the topmost."""
+    for line in _read(_MEMBERSHIP).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = PurePosixPath(path.lstrip("/"))
+            yield from (_CGROUPS / (controllers and controller) / group for group in (own, *own.parents))
 
 
 def _read(path: Path) -> str:

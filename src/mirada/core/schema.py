@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mirada.core.checks import check_request as check
+from mirada.core.checks import depth_of
 from mirada.core.errors import RequestError
 
 MAX_SCHEMA_DEPTH = 64
@@ -46,11 +47,7 @@ def enforceable(text: str, closed: bool) -> Schema:
     except (ValueError, RecursionError) as error:
         raise RequestError(f"{FIELD} is not JSON: {error}", FIELD) from None
     check.that(isinstance(root, dict), FIELD, "a JSON object", root)
-    level = [root]
-    for _ in range(MAX_SCHEMA_DEPTH):
-        inner = (one for outer in level for one in (outer.values() if isinstance(outer, dict) else outer))
-        level = [one for one in inner if isinstance(one, dict | list)]
-    if level:
+    if depth_of(root) > MAX_SCHEMA_DEPTH:
         raise RequestError(f"{FIELD} is nested more than {MAX_SCHEMA_DEPTH} deep", FIELD)
     if "x-guidance" in root:
         raise RequestError(f"{FIELD}: x-guidance is not supported; use whitespace_pattern", FIELD)

@@ -33,6 +33,7 @@ DATA_NAMES = frozenset((*(f"{kind}_embeds" for kind in _PIXELS), *_PIXELS["video
 """The keys that hold pixels, features or embeddings."""
 
 MAX_SECONDS = 10**6
+LARGEST_VALUE = 65504  # float16's: what is larger could overflow inside the model
 _MAX_CLIPS = 2**16
 _CHANNELS = (1, 2, 3, 4)
 
@@ -193,8 +194,8 @@ def runs(values: Any, lengths: Sequence[int]) -> Iterator[Any]:
 def _finite(name: str, arrays: list[Array]) -> Array:
     with np.errstate(over="ignore", invalid="ignore"):
         values = np.ascontiguousarray(np.concatenate(arrays, dtype=np.float32))
-    if not np.isfinite(values).all():
-        raise RequestError(f"{name} has values that are not finite in float32", name)
+    if values.size and not max(values.max(), -values.min()) <= LARGEST_VALUE:  # nor is NaN
+        raise RequestError(f"{name} has values that are not finite, or beyond ±{LARGEST_VALUE}", name)
     return values
 
 

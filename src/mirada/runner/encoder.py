@@ -78,7 +78,12 @@ class EncoderRunner:
 
     def _encode(self, units: list[Unit]) -> _Job:
         try:
-            return _split((yield from self._model.encode(units)), units)
+            encoded = yield from self._model.encode(units)
+            if not self._ops.steps_ahead and not all(
+                part.isfinite().all() for part in encoded.parts
+            ):  # a GPU would wait
+                raise FloatingPointError("the encoder's output is not finite")
+            return _split(encoded, units)
         except Exception as error:  # the encoder keeps no state, so it can go on
             logger.debug("The encoder failed", exc_info=True)
             reason = f"{type(error).__name__}: {error}".partition("\n")[0]

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from starlette.requests import ClientDisconnect, Request
 
 from mirada.core.checks import check_request as check
+from mirada.core.checks import depth_of
 from mirada.core.errors import RequestError
 from mirada.server.call import Call
 from mirada.server.errors import HttpError
@@ -80,19 +81,10 @@ def _parse(text: str, interruptible: bool) -> dict[str, Any]:
     except ValueError as error:
         raise RequestError(f"the body is not valid JSON: {error}") from None
     check.that(isinstance(body, dict), "the body", "a JSON object", body)
-    if _depth(body) > MAX_DEPTH:
+    if depth_of(body) > MAX_DEPTH:
         raise too_deep
     return body
 
 
 def _refuse_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is not a JSON number")
-
-
-def _depth(body: dict[str, Any]) -> int:
-    depth = 0
-    level: list[Any] = [body]
-    while level:
-        children = (child for parent in level for child in (parent.values() if isinstance(parent, dict) else parent))
-        depth, level = depth + 1, [child for child in children if isinstance(child, dict | list)]
-    return depth

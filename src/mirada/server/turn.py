@@ -16,6 +16,7 @@ from mirada.engine.lark import as_lark, either
 from mirada.families import replies
 from mirada.families.replies import Piece, ReplyReader
 from mirada.prompt.tools import checked_tools
+from mirada.server.batch import likeliest
 from mirada.server.call import Call
 from mirada.server.errors import respelling
 from mirada.server.media_guard import guard_media
@@ -115,8 +116,7 @@ class Turn:
         reported: list[TokenLogprob] = []
         start = news.first_token
         for token, entries in zip(news.answer.token_ids[start:], news.answer.logprobs[start:], strict=True):
-            likeliest = sorted(entries, key=lambda other: entries[other].rank)[: self._params.logprobs]
-            top = [spelled(other, entries[other].logprob) for other in likeliest]
+            top = [spelled(other, entries[other].logprob) for other in likeliest(entries, self._params.logprobs or 0)]
             reported.append({**spelled(token, entries[token].logprob), "top_logprobs": top})
         return reported
 

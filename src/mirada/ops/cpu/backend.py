@@ -74,7 +74,7 @@ class CpuOps(Ops):
 
     def pack_experts(self, experts: Iterable[Expert]) -> Experts:
         pack = self._packer.pack
-        pairs = [(pack([one.up], one.gate, "decoder"), pack([one.down], None, "decoder")) for one in experts]
+        pairs = [(pack([one.up], one.gate, "decoder"), pack([one.down], None, "decoder_down")) for one in experts]
         return Experts(self._module.Experts(*zip(*pairs, strict=True)))
 
     def new_cache(self, kind: CacheKind, slots: int) -> Cache:
