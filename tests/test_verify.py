@@ -18,9 +18,11 @@ from mirada.families.qwen3_vl.layout import Qwen3VlLayout
 from mirada.families.smolvlm.layout import SmolVlmLayout
 from mirada.layers.decoder import Decoder
 from mirada.media.dummy import dummy_video
+from mirada.prompt.source import Source
 from mirada.verify import run as verifier
 from tests import tiny
 from tests.driving import noise
+from tests.recordings import tones, wav
 
 PROMPTS = ["text", "image", "two images", "video", "image and video"]
 WITH_VIDEO = PROMPTS[3:]
@@ -154,6 +156,18 @@ def test_the_users_files_are_used(name, frames, built, verify, tmp_path):
     status, after, text = verify(built(name), tmp_path / "clip.mp4", tmp_path / "picture.png")
     assert status == 0, text
     assert [prompt for prompt in PROMPTS if after[prompt]["tokens"] != before[prompt]["tokens"]] == PROMPTS[1:]
+
+
+def test_the_users_recording_is_used_and_wrong_samples_fail(built, verify, monkeypatch, tmp_path):
+    (tmp_path / "speech").write_bytes(wav(tones(2, 8000), 8000))
+    small = "--limit-mm-per-prompt", '{"image": 0, "video": 0}'
+    status, table, text = verify(built("qwen3_omni"), tmp_path / "speech", *small)
+    assert status == 0, text
+    assert having(table, "result", "ok") == ["text", "audio"]
+    alter(monkeypatch, Source, "samples", lambda samples: samples[::-1])
+    status, wrong, _ = verify(built("qwen3_omni"), *small)
+    assert (status, having(wrong, "result", "MISMATCH")) == (1, ["audio"])
+    assert int(wrong["audio"]["tokens"]) > int(table["audio"]["tokens"])
 
 
 def test_the_engine_is_freed_before_the_reference_loads(built, verify, monkeypatch):

@@ -26,7 +26,7 @@ def verify(model: str, /, *files: str, tolerance: float = 1e-3, **flags: Any) ->
     model
         A hub name or a folder.
     files
-        Up to two pictures and a video, as paths or URLs, in place of made-up ones. They are made small first.
+        Up to two pictures, a video and a recording, as paths or URLs, in place of made-up ones. They are made small first.
     tolerance
         The largest difference of a logprob that passes.
     """  # noqa: E501 (the help keeps line breaks)

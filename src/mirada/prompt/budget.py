@@ -15,7 +15,7 @@ from mirada.prompt.options import Options
 
 ANSWER_TOKENS = 1024  # what "fit" leaves for the answer, or a quarter of the context if that is less
 HUGE = Size(16128, 16128)  # whole tokens of 28 or of 32 pixels, as do_resize=False needs
-_WINDOW_SECONDS = 30  # of sound: every model hears that much, and none has longer units
+_UNIT_SECONDS = 30  # no model has a longer unit of sound
 
 
 def share_out(items: Sequence[Item], tokens: int, extra: Cost) -> int:
@@ -64,7 +64,7 @@ def _largest_plan(options: Options, modality: str, seconds: int = 86400) -> Medi
             probe = VideoProbe(HUGE, np.arange(float(seconds)), float(seconds))
             return options.layout.plan_video(probe, options.processor)
     if modality == "audio":
-        for length in (max(seconds, _WINDOW_SECONDS), _WINDOW_SECONDS):
+        for length in (max(seconds, _UNIT_SECONDS), _UNIT_SECONDS, 1):
             with contextlib.suppress(RequestError):  # the model does not hear so much
                 rate = options.layout.sample_rate
                 return options.layout.plan_audio(AudioProbe(length * rate, rate), options.processor)

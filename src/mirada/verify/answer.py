@@ -46,11 +46,16 @@ def answer(
     own = {"image": as_images.options if as_images and "video" in case.modalities else {}}
     own["video"] = {"do_sample_frames": False}
     messages = [_with_options(message, own) for message in case.messages]
-    prompt = llm._prompts.build(Chat(messages=messages, mm_processor_kwargs=case.options))
+    request: Any = Chat(messages=messages, mm_processor_kwargs=case.options)
+    if llm._prompts.options.layout.cross_attends:
+        request = {"prompt": case.text, "multi_modal_data": {part["type"]: part[part["type"]] for part in case.media}}
+    prompt = llm._prompts.build(request)
     # The reference would take a media token in the answer for a place to fill.
     banned = dict.fromkeys(llm._prompts.media_ids, -100.0)
     changes: dict[str, Any] = {"logit_bias": banned, "prompt_logprobs": MAX_LOGPROBS if score_prompt else None}
-    [output] = llm.chat(messages, _WideParams(**dataclasses.asdict(params) | changes), mm_processor_kwargs=case.options)
+    wide = _WideParams(**dataclasses.asdict(params) | changes)
+    is_chat = isinstance(request, Chat)
+    [output] = llm.chat(messages, wide, mm_processor_kwargs=case.options) if is_chat else llm.generate(request, wide)
     [completion] = output.outputs
     entries = [*(output.prompt_logprobs or ()), *(completion.logprobs or ())]
     positions = prompt.positions.between(0, len(prompt.token_ids) + len(completion.token_ids) - 1)

@@ -8,20 +8,28 @@ import numpy as np
 from PIL import Image
 
 from mirada.core.errors import RequestError
-from mirada.core.media import Pixels, Size
-from mirada.media.dummy import dummy_image, dummy_video
+from mirada.core.media import Pixels, Samples, Size
+from mirada.media.audio import open_audio
+from mirada.media.dummy import dummy_image, dummy_sound, dummy_video
 from mirada.media.image import ImageItem, Picture
 from mirada.media.video import open_video
 
 Messages = list[dict[str, Any]]
 
 IMAGE_SIDE, FRAME_SIDE, FRAMES = 512, 256, 6
+SOUND_SECONDS = 10
+WITH_SOUND = "use_audio_in_video"
 TEXT = "Is 12 > 3, señor? Add  45 and\n\n6.78, then say it in 中文."
 
 
 class Clip(NamedTuple):
     frames: Pixels
     metadata: dict[str, Any]
+
+
+class Sound(NamedTuple):
+    samples: Samples
+    rate: int
 
 
 @dataclass(frozen=True)
@@ -36,37 +44,66 @@ class Case:
         return [part for parts in lists for part in parts if part["type"] != "text"]
 
     @property
+    def text(self) -> str:
+        """Of the last message, for a model that has no chat template."""
+        return "".join(part.get("text", "") for part in self.messages[-1]["content"])
+
+    @property
     def modalities(self) -> set[str]:
-        return {part["type"] for part in self.media}
+        return {modality for part in self.media for modality in ("image", "video", "audio") if modality in part}
+
+    @property
+    def has_sound_in_video(self) -> bool:
+        return any({"video", "audio"} <= part.keys() for part in self.media)
 
 
-def ask(*parts: str | Picture | Clip, **options: Any) -> Case:
+def ask(*parts: str | Picture | Clip | Sound | dict[str, Any], **options: Any) -> Case:
     """One user message."""
-    kinds = ("text" if isinstance(part, str) else "video" if isinstance(part, Clip) else "image" for part in parts)
-    content = [{"type": kind, kind: part} for kind, part in zip(kinds, parts, strict=True)]
-    return Case([{"role": "user", "content": content}], options)
+    return Case([{"role": "user", "content": list(map(_part, parts))}], options)
 
 
-def cases_for(modalities: Collection[str], files: Sequence[tuple[str, Any]] = ()) -> dict[str, Case]:
-    """`files` are modalities and contents, which take the place of made-up media."""
+def cases_for(
+    modalities: Collection[str], files: Sequence[tuple[str, Any]] = (), rate: int = 16_000
+) -> dict[str, Case]:
+    """`files` are modalities and contents, which take the place of made-up media. `rate` is the model's, for sound."""
     pictures = [_shrunk(ImageItem(data).decode(), IMAGE_SIDE) for modality, data in files if modality == "image"]
     clips = [_clip(data) for modality, data in files if modality == "video"]
-    if len(pictures) > 2 or len(clips) > 1:
-        raise RequestError("at most two pictures and one video are compared")
+    sounds = [_sound(data, rate) for modality, data in files if modality == "audio"]
+    if len(pictures) > 2 or len(clips) > 1 or len(sounds) > 1:
+        raise RequestError("at most two pictures, one video and one recording are compared")
     if lacking := {modality for modality, _ in files}.difference(modalities):
         raise RequestError(f"this model takes no {min(lacking)}")
     # No side is a multiple of a patch, so everything is resized.
     made_up = [Image.fromarray(dummy_image(size, seed)) for seed, size in enumerate([Size(205, 99), Size(61, 250)])]
     first, second = [*pictures, *made_up[len(pictures) :]]
     clip = clips[0] if clips else Clip(*dummy_video(Size(150, 90), FRAMES, fps=1.5))
+    sound = sounds[0] if sounds else Sound(dummy_sound(4.321, rate), rate)
     cases = {
         "text": Case([{"role": "system", "content": "Be brief."}, {"role": "user", "content": TEXT}]),
         "image": ask(first, "What is this?"),
         "two images": ask("Compare", first, "with", second, "closely."),
         "video": ask(clip, "What happens?"),
         "image and video": ask("Is", clip, "about", second, "or not?"),
+        "audio": ask(sound, "What is said?"),
+        "image and audio": ask("Does", first, "go with", sound, "or not?"),
+        "audio in video": ask(_part(clip) | {"audio": sound, WITH_SOUND: True}, "What is seen and heard?"),
     }
+    if set(modalities) == {"audio"}:  # such a model may need sound in every prompt
+        del cases["text"]
     return {name: case for name, case in cases.items() if case.modalities <= set(modalities)}
+
+
+def _part(value: str | Picture | Clip | Sound | dict[str, Any]) -> dict[str, Any]:
+    if isinstance(value, dict):
+        return value
+    kind = {str: "text", Clip: "video", Sound: "audio"}.get(type(value), "image")
+    return {"type": kind, kind: value}
+
+
+def _sound(data: Any, rate: int) -> Sound:
+    """The file's first seconds."""
+    audio = open_audio(data, rate)
+    return Sound(audio.samples(range(min(audio.probe.samples, SOUND_SECONDS * rate))), rate)
 
 
 def _clip(data: Any) -> Clip:

@@ -13,7 +13,7 @@ from mirada.core.media import MediaPlan, Pixels, Size
 from mirada.families.base import VideoAsImages
 from mirada.families.frames import FrameOptions
 from mirada.families.registry import family_of
-from mirada.verify.cases import Case, Clip
+from mirada.verify.cases import WITH_SOUND, Case, Clip, Messages
 
 
 class Processor:
@@ -30,13 +30,22 @@ class Processor:
             )
         self._options = options or {}
         self._video = getattr(self.processor, "video_processor", None)
-        self.as_images: VideoAsImages | None = family_of(checkpoint).load_layout(checkpoint).video_as_images
+        self._hears_video = hasattr(self.processor, "load_audio_from_video")
+        layout = family_of(checkpoint).load_layout(checkpoint)
+        self.as_images: VideoAsImages | None = layout.video_as_images
+        self._cross_attends = layout.cross_attends
 
     def takes(self, case: Case) -> bool:
+        if case.has_sound_in_video:
+            return self._hears_video
         return "video" not in case.modalities or bool(self.as_images or self._video)
 
-    def inputs(self, case: Case, plans: Sequence[MediaPlan] = ()) -> dict[str, Tensor]:
+    def inputs(self, case: Case, plans: Sequence[MediaPlan] = ()) -> dict[str, Any]:
         """`plans` are Mirada's, and give the size of a video's frames."""
+        if self._cross_attends:
+            samples, rate = case.media[0]["audio"]
+            features = self.processor.feature_extractor(samples, sampling_rate=rate, return_tensors="pt")
+            return {**features, **self.processor.tokenizer(case.text, add_special_tokens=False, return_tensors="pt")}
         options, clips = self._options_of(case), list(_clips(case, plans))
         sizes = (size for _, size in clips)
         messages = [
@@ -50,11 +59,22 @@ class Processor:
         elif clips:
             metadata = [_metadata(clip) for clip, _ in clips]
             options["videos_kwargs"] = {"video_metadata": metadata, "do_sample_frames": False, "do_resize": False}
+            if self._hears_video:  # such a processor does not read the rate from the metadata
+                options["videos_kwargs"]["fps"] = metadata[0]["fps"]
+        if case.has_sound_in_video:
+            return self._with_sound_in_video(case, messages, options)
         given = {"processor_kwargs": options} if case.media else {}
         inputs = self.processor.apply_chat_template(
             messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt", **given
         )
-        return {name: value for name, value in inputs.items() if name != "attention_mask"}
+        return dict(inputs)
+
+    def _with_sound_in_video(self, case: Case, messages: Messages, options: dict[str, Any]) -> dict[str, Any]:
+        """For a case of one clip. The reference's own way, through its chat template, needs a file and a decoder."""
+        [part], text = case.media, self.processor.apply_chat_template(messages, add_generation_prompt=True)
+        frames = [shown["video"] for shown in messages[-1]["content"] if "video" in shown]
+        sound = {"audio": [part["audio"].samples], "load_audio_from_video": True, "audio_from_video_indices": [0]}
+        return {**self.processor(text=[text], videos=frames, return_tensors="pt", **sound, **options), WITH_SOUND: True}
 
     def resizing_errors(self, case: Case, plans: Sequence[MediaPlan]) -> Iterator[Tensor | None]:
         """For each video, how far the two resizers are apart, in levels of a byte. None if they differ in size.
@@ -65,6 +85,10 @@ class Processor:
         if self.as_images or not self._video or options.keys() - self._video.valid_kwargs.__annotations__.keys():
             return
         options |= {"do_sample_frames": False, "do_rescale": False, "do_normalize": False, "return_tensors": "pt"}
+        if bounds := getattr(self.processor, "videos_kwargs", {}).get(
+            "size"
+        ):  # the processor's wins over the saved one
+            options.setdefault("size", bounds)
         for clip, size in _clips(case, plans):
             theirs = self._video([clip.frames], **options)
             ours = self._video([self._resized(clip, size)], **options | {"do_resize": False})
@@ -74,10 +98,13 @@ class Processor:
 
     def _options_of(self, case: Case) -> dict[str, Any]:
         given = {**self._options, **case.options}
-        return {name: value for name, value in given.items() if name not in FrameOptions.NAMES and value is not None}
+        ours = (*FrameOptions.NAMES, WITH_SOUND, "load_audio_from_video")
+        return {name: value for name, value in given.items() if name not in ours and value is not None}
 
     def _parts(self, part: dict[str, Any], sizes: Iterator[Size]) -> Iterator[dict[str, Any]]:
-        if part["type"] != "video":
+        if part["type"] == "audio":
+            yield {"type": "audio", "audio": part["audio"].samples}
+        elif part["type"] != "video":
             yield part
         elif self.as_images:
             frames, metadata = part["video"]

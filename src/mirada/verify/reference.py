@@ -22,6 +22,8 @@ _PER_TOKEN = ("mm_token_type_ids", "token_type_ids")  # in both, 0 is text
 class Reference:
     def __init__(self, checkpoint: Checkpoint) -> None:
         architecture, values = family_of(checkpoint).architecture, copy.deepcopy(dict(checkpoint.config.values))
+        if "thinker_config" in values:  # of a model that also speaks, only the part that writes is loaded
+            architecture, values = architecture.replace("For", "ThinkerFor", 1), values["thinker_config"]
         if not (model_class := getattr(transformers, architecture, None)):
             raise CheckpointError(f"transformers {transformers.__version__} has no {architecture} to compare with")
         for section in (values, values.get("text_config") or {}):
@@ -39,11 +41,15 @@ class Reference:
             raise CheckpointError(f"transformers finds no tensor {min(missing)}, and would make it up")
 
     @torch.inference_mode()
-    def run(self, inputs: dict[str, Tensor], forced: Sequence[int]) -> tuple[Tensor, Tensor | None]:
+    def run(self, inputs: dict[str, Any], forced: Sequence[int]) -> tuple[Tensor, Tensor | None]:
         """For the prompt and the tokens `forced` after it: logits [tokens, vocabulary], and the positions
         [axes, tokens] that its rotary was given, if it has one in the usual place."""
         longer = {name: F.pad(inputs[name], (0, len(forced))) for name in _PER_TOKEN if name in inputs}
-        longer["input_ids"] = torch.cat([inputs["input_ids"], torch.tensor([forced], dtype=torch.int64)], dim=1)
+        ids = torch.cat([inputs["input_ids"], torch.tensor([forced], dtype=torch.int64)], dim=1)
+        if self._model.config.is_encoder_decoder:
+            given = {"input_features": inputs["input_features"], "decoder_input_ids": ids}
+        else:
+            given = inputs | longer | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         seen: list[Tensor] = []
 
         def watch(_: Any, arguments: tuple[Tensor, ...], keywords: dict[str, Tensor]) -> None:
@@ -51,7 +57,7 @@ class Reference:
 
         rotary = getattr(self._model.get_decoder(), "rotary_emb", torch.nn.Identity())
         with rotary.register_forward_pre_hook(watch, with_kwargs=True):
-            logits = self._model(**inputs | longer, use_cache=False).logits[0]
+            logits = self._model(**given, use_cache=False).logits[0]
         return logits, seen[0].reshape(-1, len(logits)).float() if seen else None
 
 

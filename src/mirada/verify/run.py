@@ -34,8 +34,10 @@ def verify(model: str, files: Sequence[tuple[str, Any]] = (), tolerance: float =
     """`files` are modalities and contents. `settings` are the engine's."""
     checkpoint = Checkpoint(model, settings.get("revision"), settings.get("hf_overrides"))
     limits = settings.get("limit_mm_per_prompt") or {}
-    modalities = list(family_of(checkpoint).load_layout(checkpoint).placeholders)
-    cases, scheme = cases_for(modalities, files), scheme_of(checkpoint, settings.get("quantization"))
+    layout = family_of(checkpoint).load_layout(checkpoint)
+    modalities = list(layout.placeholders)
+    cases = cases_for(modalities, files, layout.sample_rate)
+    scheme = scheme_of(checkpoint, settings.get("quantization"))
     _check_memory(checkpoint)
     with _blaming_the_reference():
         processor = Processor(checkpoint, settings.get("mm_processor_kwargs"))
@@ -76,6 +78,8 @@ def _notes(
         else:
             yield "resizing: the largest difference of Pillow's frames from torchvision's. Both models saw Pillow's."
         yield "Not compared: how files are decoded, and which frames are picked. Both sides got the same frames."
+    if done.get("audio"):
+        yield "Not compared: how sound is decoded and resampled. Each side made its own features of the same samples."
 
 
 def _check_memory(checkpoint: Checkpoint) -> None:
