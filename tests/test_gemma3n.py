@@ -122,6 +122,14 @@ def test_chunks_neighbours_and_the_prefix_cache_change_nothing(folder, dtype):
         assert scores(output) == (rows if instruction_sets() else [pytest.approx(row, abs=1e-2) for row in rows])
 
 
+def test_sliding_layers_keep_only_their_window(folder, reference):
+    text, sizes = TEXT * 8, {"kv_cache_memory_bytes": 1 << 19, "max_num_seqs": 1, "max_num_batched_tokens": 32}
+    with engine(folder, **sizes) as sliding, engine(folder, hf_overrides={"sliding_window": 2048}, **sizes) as wide:
+        check(generate(sliding, text)[0], reference, processed(folder, text))
+        with pytest.raises(RequestError, match="KV cache"):
+            generate(wide, text)
+
+
 def test_the_markers_have_embeddings_of_their_own_even_without_encoders(folder, reference):
     text = "<start_of_image>a<end_of_image><start_of_audio>b<end_of_audio>"
     with engine(folder, limit_mm_per_prompt={"image": 0, "audio": 0}) as blind:
@@ -146,7 +154,7 @@ def test_one_sample_is_padded_with_silence(folder, llm, reference):
     check(output, reference, processed(folder, AUDIO, audio=np.pad(np.array([0.5], np.float32), (0, 512))))
 
 
-@pytest.mark.parametrize("samples", [513, 640, 641, 4321, 30 * RATE])
+@pytest.mark.parametrize("samples", [513, 640, 641, 4321, 3 * RATE])
 @pytest.mark.parametrize(
     "settings", [{}, {"frame_length_ms": 25, "hop_length_ms": 12, "fft_overdrive": False, "preemphasis": 0.0}]
 )

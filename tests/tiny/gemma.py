@@ -8,7 +8,7 @@ import string
 
 import transformers
 
-from tests.tiny.shared import Recipe, edit_json, template, text_config
+from tests.tiny.shared import HIDDEN, Recipe, edit_json, template, text_config
 
 IMAGE_TOKENS, AUDIO_TOKENS, WINDOW = 16, 50, 20
 TURNS = ["<start_of_turn>", "<end_of_turn>"]
@@ -132,8 +132,9 @@ def _old_config(folder):
         edit_json(folder / "processor_config.json", split)
 
 
-def _with_unused_tensors(weights):
-    """The published files have keys and values for the sharing layers too."""
+def _as_trained(weights):
+    """Routers that saturate, and keys and values for the sharing layers too, as the published files have."""
+    weights |= {name: weights[name] * HIDDEN for name in weights if name.endswith("router_norm.weight")}
     for name in [name for name in weights if any(f"layers.0.self_attn.{part}" in name for part in "kv")]:
         weights |= {name.replace("layers.0", f"layers.{index}"): weights[name].clone() for index in (3, 4)}
 
@@ -142,7 +143,7 @@ VARIANTS = {
     # One for all of these, since each costs a MobileNet. No stride divides this size.
     "other": {
         "old_config": True,
-        "edit": _with_unused_tensors,
+        "edit": _as_trained,
         "tie_word_embeddings": False,
         "text": {"altup_num_inputs": 3, "altup_correct_scale": False, "attention_bias": True},
         "image_processor": {"size": {"height": 75, "width": 101}, "do_normalize": True, "image_mean": [0.4, 0.5, 0.6]},

@@ -27,7 +27,7 @@ class Dense:
         windows = x.unfold(0, self.size, self.stride).unfold(1, self.size, self.stride).permute(0, 1, 3, 4, 2)
         bands = windows.split(BAND) if self.size > 1 else [windows]
         rows = [self._product(band.contiguous().flatten(2).flatten(0, 1)) for band in bands]
-        return (torch.cat(rows) if len(rows) > 1 else rows[0]).unflatten(0, windows.shape[:2])
+        return (torch.cat(rows) if len(rows) > 1 else rows[0]).view(*windows.shape[:2], -1)
 
 
 class Depthwise:

@@ -5,7 +5,7 @@ Its matrices have no role, and so keep 16 bits: in bytes, 84 blocks leave an err
 
 import functools
 from collections.abc import Callable, Generator, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -74,7 +74,7 @@ class Attention:
         return self._out(attended.reshape(rows + spare, -1)[:rows].unflatten(0, x.shape[:2]))
 
 
-class Fused(NamedTuple):
+class Fused:
     """A block that widens with a dense 3x3 convolution."""
 
     def build(self, loader: Loader, inputs: int, outputs: int, stride: int) -> list[Block]:
@@ -84,7 +84,8 @@ class Fused(NamedTuple):
         ]
 
 
-class Inverted(NamedTuple):
+@dataclass(frozen=True)
+class Inverted:
     """A block that widens each place alone, with depthwise convolutions of these sizes before and after, or none."""
 
     expansion: int
@@ -109,7 +110,8 @@ class Inverted(NamedTuple):
         return [*steps, _scale(loader, outputs)] if self.scaled else steps
 
 
-class Attending(NamedTuple):
+@dataclass(frozen=True)
+class Attending:
     heads: int
     dim: int
     kv_stride: int
@@ -122,8 +124,8 @@ class Attending(NamedTuple):
 _STAGES: list[tuple[int, list[Fused | Inverted | Attending]]] = [
     (128, [Fused()] * 3),
     (256, [Inverted(6, 3, 5), Inverted(4, 5), Inverted(4, 3), Inverted(4, 5), Inverted(4, 3)]),
-    (640, [Inverted(6, 5, 5), *[Inverted(4, 5)] * 7, Inverted(1), *[Attending(12, 64, 2), Inverted(2)] * 14]),
-    (1280, [Inverted(6, 5, 5), *[Attending(16, 96, 1), Inverted(2)] * 19]),
+    (640, [Inverted(6, 5, 5), *[Inverted(4, 5)] * 7, Inverted(1), *(Attending(12, 64, 2), Inverted(2)) * 14]),
+    (1280, [Inverted(6, 5, 5), *(Attending(16, 96, 1), Inverted(2)) * 19]),
 ]
 """Channels and blocks."""
 
