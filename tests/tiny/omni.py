@@ -98,7 +98,7 @@ def with_speech(weights):
 
 
 def _recipe(name):
-    variants = {"published": {"old_config": True, "edit": with_speech}}
+    variants = {"published": {"old_config": True, "edit": with_speech}, "alone": {"alone": True}}
     modalities = ("image", "video", "audio")
     return Recipe(
         f"{name}ForConditionalGeneration", functools.partial(make, name), modalities, variants, published_config
