@@ -234,6 +234,12 @@ def test_a_bad_option_is_refused(folder, options):
         builder(folder).build(prompt(IMAGE, noise(0), **options))
 
 
+@pytest.mark.parametrize("name", ["image", "both"])
+def test_the_processors_ids_are_taken_though_line_ends_have_merged(folder, name):
+    ids, data = processed(folder, **CASES[name])["input_ids"][0].tolist(), prompt(**CASES[name])["multi_modal_data"]
+    assert builder(folder).build({"prompt_token_ids": ids, "multi_modal_data": data}).token_ids == ids
+
+
 def test_text_comes_back_from_its_tokens(folder):
     tokenizer = Tokenizer(Checkpoint(str(folder)), None)
     ids, stream = tokenizer.encode(f" {TEXT}"), Detokenizer(tokenizer, skip_special_tokens=True)

@@ -188,8 +188,8 @@ class PromptBuilder:
     def _expansion(self, slot: Slot) -> Expansion:
         ids = self._tokenizer.encode(slot.expansion, add_special_tokens=False)
         reserved = self.media_ids + self._tokenizer.convert_tokens_to_ids(self._layout.markers)
-        first = next(index for index, token in enumerate(ids) if token in reserved)
-        return Expansion(ids[:first], ids[first:])
+        places = [index for index, token in enumerate(ids) if token in reserved]
+        return Expansion(ids[: places[0]], ids[places[0] : places[-1] + 1], ids[places[-1] + 1 :])
 
     def _check_vocabulary(self, ids: Sequence[int]) -> None:
         for token in (min(ids, default=0), max(ids, default=0)):

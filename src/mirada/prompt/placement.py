@@ -30,10 +30,11 @@ class Placeholder:
 
 @dataclass(frozen=True)
 class Expansion:
-    """An item's tokens. They may begin with a label, whose first token merges with any text before it."""
+    """An item's tokens. They may begin with a label and end with a tail, which merge with any text beside them."""
 
     label: list[int]
     body: list[int]
+    tail: list[int]
 
 
 def expand_text(text: str, placeholders: Mapping[str, str], slots: Sequence[Slot]) -> tuple[str, list[int]]:
@@ -83,7 +84,7 @@ def expand_ids(
             elif bare := next((p for p in placeholders if ids[at : at + len(p.ids)] == p.ids), None):
                 modality, read = bare.modality, bare.ids
                 if queue := queues[modality]:
-                    written = expansions[queue[0]].label + expansions[queue[0]].body
+                    written = expansions[queue[0]].label + expansions[queue[0]].body + expansions[queue[0]].tail
         if modality is not None:
             found[modality] += 1
             if queues[modality]:

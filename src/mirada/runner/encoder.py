@@ -79,9 +79,8 @@ class EncoderRunner:
     def _encode(self, units: list[Unit]) -> _Job:
         try:
             encoded = yield from self._model.encode(units)
-            if not self._ops.steps_ahead and not all(
-                part.isfinite().all() for part in encoded.parts
-            ):  # a GPU would wait
+            checked = () if self._ops.steps_ahead else encoded.parts  # on a GPU, looking would mean waiting
+            if not all(part.isfinite().all() for part in checked):
                 raise FloatingPointError("the encoder's output is not finite")
             return _split(encoded, units)
         except Exception as error:  # the encoder keeps no state, so it can go on
