@@ -4,6 +4,7 @@ import base64
 import io
 import json
 
+import av
 import httpx
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from mirada.prompt.budget import largest_units
 from mirada.prompt.cache import MediaCache
 from mirada.prompt.frontend import Frontend
 from mirada.prompt.inputs import Chat
-from tests.clips import clip
+from tests.clips import clip, played
 from tests.driving import noise
 from tests.prompting import builder, frames, processor, tiny_folder
 from tests.recordings import RATE, as_integers, recording, talkie, tones, wav
@@ -141,11 +142,12 @@ def test_limits_and_faults_are_found_before_anything_runs(folder):
 
 
 def test_a_budget_shrinks_pictures_around_the_sound(folder):
-    picture = {"type": "image", "image": noise(0, 224, 224)}
-    sound, seen = builder(folder).build(chat(audio(wav(tones(1.6))), picture, max_media_tokens=50)).media
-    assert (sound.tokens, sound.warnings, seen.tokens) == (40, (), 9)
+    picture, film = {"type": "image", "image": noise(0, 224, 224)}, talkie({0: SAMPLES}, frames=2)
     sound, seen = builder(folder).build(chat(audio(), picture, max_media_tokens=85)).media
-    assert (sound.tokens, seen.tokens) == (75, 9)
+    assert (sound.tokens, sound.warnings, seen.tokens) == (75, (), 9)
+    asked = chat({"type": "video", "video": film}, picture, max_media_tokens=85, **WITH_SOUND)
+    heard, seen = builder(folder).build(asked).media
+    assert (heard.duration, heard.tokens, seen.tokens) == (3, 76, 9)
 
 
 def test_a_clip_is_heard_only_when_asked_whatever_was_cached(folder):
@@ -170,6 +172,17 @@ def test_a_videos_sound_may_come_as_an_audio_item(folder):
     assert content(prompts.build(raw(VIDEO, options, video=film, audio=OTHER))) != content(own)
     expanded = raw(None, options, video=film, audio=FILE) | {"prompt_token_ids": own.token_ids}
     assert content(prompts.build(expanded)) == content(own)
+
+
+def test_a_damaged_video_is_planned_again_with_its_sound(folder):
+    film = talkie({0: SAMPLES})
+    with av.open(io.BytesIO(film)) as file:
+        spoilt = bytes([packet for packet in file.demux(video=0) if packet.size][3])
+    film = film.replace(spoilt, b"\xff" * len(spoilt))
+    [plan] = builder(folder).build(raw(VIDEO, WITH_SOUND | {"do_sample_frames": False}, video=film)).media
+    assert len(set(plan.timestamps)) == len(played(film)) < 8
+    assert plan.duration == 3
+    assert "damaged" in plan.warnings[0]
 
 
 def test_a_video_with_sound_is_not_pruned(folder):

@@ -74,7 +74,8 @@ class Fields:
 
     def matrices(self, width: int, width_first: bool = False) -> list[Array]:
         """The features or embeddings of each clip, padding included, as our own float32 [rows, width]."""
-        name, matrices = self.data_name, []
+        name = self.data_name
+        matrices: list[Array] = []
         for array in self._arrays(name, "f", "floating-point numbers"):
             wanted = f"of shape [clips, {f'{width}, rows' if width_first else f'rows, {width}'}], or one such clip"
             check.that(array.ndim in (2, 3) and array.shape[-1 - width_first] == width, name, wanted, list(array.shape))

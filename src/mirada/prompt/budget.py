@@ -23,12 +23,22 @@ def share_out(items: Sequence[Item], tokens: int, extra: Cost) -> int:
 
     Each gets an equal share, and what a small one does not need goes to the larger ones.
     """
-    used = 0
     in_order = sorted(items, key=lambda item: (item.shrinks, item.billed.tokens))
-    for done, item in enumerate(in_order):
-        item.fit((tokens - used) // (len(items) - done), extra)
+    floors = [_floor(item, extra) for item in in_order]
+    used, reserved = 0, sum(floors)
+    for done, (item, floor) in enumerate(zip(in_order, floors, strict=True)):
+        reserved -= floor
+        item.fit(min((tokens - used) // (len(items) - done), tokens - used - reserved), extra)
         used += item.billed.tokens + extra(item.plan)
     return used
+
+
+def _floor(item: Item, extra: Cost) -> int:
+    """What must be kept for an item with sound, which may be more than its share."""
+    if item.plan.sound is None:
+        return 0
+    item.fit(0, extra)
+    return item.billed.tokens + extra(item.plan)
 
 
 def largest_item(options: Options) -> int:

@@ -12,8 +12,9 @@ from mirada.core.media import MediaPlan, Unit
 from mirada.families.precomputed import is_precomputed, read_precomputed
 from mirada.media.stamp import Stamp
 from mirada.media.video import is_jpeg_frames, timed_jpeg_frames
-from mirada.prompt.items import Item, MediaInput, RawItem, keyed, naming, warned, with_output
+from mirada.prompt.items import Item, MediaInput, keyed, naming, warned, with_output
 from mirada.prompt.options import Options
+from mirada.prompt.raw_item import RawItem
 from mirada.prompt.source import Reading, Source
 
 MAX_UUID_LENGTH = 1024
@@ -67,9 +68,8 @@ def open_entry(given: MediaInput, options: Options, reading: Reading, pruning: f
         hears = given.modality == "audio" or (given.modality == "video" and layout.wants_sound(options.processor))
         if given.sound and not hears:
             raise RequestError("the video comes with audio, but the processor's options do not ask for its sound")
-        source = Source(
-            given.modality, frames or data, reading, layout.sample_rate if hears and not given.sound else None
-        )
+        rate = layout.sample_rate if hears and not given.sound else None
+        source = Source(given.modality, frames or data, reading, rate)
         binds = [_binding(given, reading, lambda: (data, len(data)) if frames else (source.snapshot(), source.nbytes))]
         track = None
         if given.sound:
