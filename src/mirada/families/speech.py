@@ -22,7 +22,7 @@ class Phrase(NamedTuple):
     end: float | None
     """None if the answer stopped before it said."""
     tokens: list[int]
-    """Of text only, and at least one."""
+    """Of text only. There are none if the answer stopped right after `start`."""
 
 
 class Speech(ABC):

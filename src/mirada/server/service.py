@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from mirada.core.checks import show
+from mirada.core.errors import RequestError
 from mirada.core.sampling import SamplingParams
 from mirada.core.timings import Timings
 from mirada.engine.async_llm import AsyncLLM, GoOn, Stream
@@ -73,6 +74,8 @@ class Service(AsyncLLM):
     async def _off_the_loop(
         self, given: Any, work: Callable[[Parsed, GoOn], T], aborted: Callable[[], bool] = lambda: False
     ) -> T:
+        if isinstance(given, Chat) and self.layout.speech:
+            raise RequestError("this model transcribes speech and cannot chat; use /v1/audio/transcriptions", "model")
         if not isinstance(given, RawPrompt):
             return await super()._off_the_loop(given, work, aborted)
         for item in given.media:

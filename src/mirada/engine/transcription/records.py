@@ -51,7 +51,7 @@ class TranscriptionOptions:
     def sampling(self) -> SamplingParams:
         names = (field.name for field in dataclasses.fields(SamplingParams))
         given = {name: value for name in names if (value := getattr(self, name, None)) is not None}
-        return SamplingParams(**{"max_tokens": None, **given})
+        return SamplingParams(max_tokens=given.pop("max_tokens", None), **given)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,11 @@ SYLLABLE, PAUSE = 0.1, 0.5  # the seconds over which loudness is smoothed, to fi
 LONG_SILENCE, MARGIN = 1.0, 0.3  # seconds: a silence that is left out, and what stays of it
 INAUDIBLE = 1e-9  # power; about that of the last bit of 16
 EARLINESS_DB = 0.7  # a cut that is a second earlier must be this much quieter, since short windows waste the encoder
-SHORTEST_REST = 3.0  # seconds
+SHORTEST_REST, SHORTEST_STEADY = 3.0, 2.0  # seconds
+BAND_EDGES = (4, 14, 24, 40, 60, 90)  # in steps of 50 Hz
+STEADY_RISE = 2.2
+
+Power = npt.NDArray[np.float64]
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,9 +59,13 @@ class Stretch:
         return np.count_nonzero(self._power(SYLLABLE) > self.silence) / FRAMES_PER_SECOND
 
     def is_steady(self) -> bool:
-        """Like hum or hiss, and unlike speech, which rises and falls."""
-        power = self._power(PAUSE)
-        return bool(power.max() < 2 * np.median(power))
+        """Like hum or hiss. Speech makes some band of frequencies rise, even under noise that is louder."""
+        if self.seconds < SHORTEST_STEADY:
+            return False
+        frames = self._frames()
+        spectra = abs(np.fft.rfft(frames * np.hanning(frames.shape[1]))) ** 2
+        bands = np.add.reduceat(spectra, BAND_EDGES, axis=1) + INAUDIBLE
+        return all(band.max() < STEADY_RISE * np.median(band) for band in (_smoothed(b, PAUSE) for b in bands.T))
 
     def trimmed(self) -> Self | None:
         """Without a long silence at either end; None if that is all it is."""
@@ -75,16 +83,22 @@ class Stretch:
         cost = 10 * np.log10(np.maximum(power, floor)) + EARLINESS_DB * abs(times - best)
         return float(times[np.where((times >= earliest) & (times <= latest), cost, np.inf).argmin()])
 
-    def _power(self, smoothing: float) -> npt.NDArray[np.float64]:
-        """For each frame, without any constant offset."""
+    def _frames(self) -> Samples:
+        """[frames, samples]"""
         size, samples = self.rate // FRAMES_PER_SECOND, self.samples
         if len(samples) < size:
-            return np.zeros(1)
-        frames = samples[: len(samples) // size * size].reshape(-1, size)
-        reach = round(smoothing * FRAMES_PER_SECOND / 2)
-        weights = np.hanning(2 * reach + 3)[1:-1]
-        padded = np.pad(frames.var(axis=1, dtype=np.float64), reach, "reflect")
-        return np.convolve(padded, weights / weights.sum(), "valid")
+            return np.zeros((1, size), np.float32)
+        return samples[: len(samples) // size * size].reshape(-1, size)
+
+    def _power(self, smoothing: float) -> Power:
+        """For each frame, without any constant offset."""
+        return _smoothed(self._frames().var(axis=1, dtype=np.float64), smoothing)
+
+
+def _smoothed(power: Power, seconds: float) -> Power:
+    reach = round(seconds * FRAMES_PER_SECOND / 2)
+    weights = np.hanning(2 * reach + 3)[1:-1]
+    return np.convolve(np.pad(power, reach, "reflect"), weights / weights.sum(), "valid")
 
 
 def windows(recording: Samples, rate: int, longest: float) -> Iterator[Stretch]:

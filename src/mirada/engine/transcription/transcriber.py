@@ -10,7 +10,7 @@ from concurrent.futures import CancelledError
 from typing import Any
 
 from mirada.core.checks import check_request as check
-from mirada.core.errors import RequestError
+from mirada.core.errors import MiradaError, RequestError
 from mirada.core.media import Samples
 from mirada.core.outputs import RequestOutput
 from mirada.core.sampling import SamplingParams
@@ -104,10 +104,15 @@ class Transcriber(Engine):
         mailbox, media = Mailbox(), {"audio": (samples, self._layout.sample_rate)}
         given = {"prompt_token_ids": tokens, "multi_modal_data": media, "cache_salt": options.cache_salt}
 
+        def ended(outcome: RequestOutput | MiradaError) -> None:
+            # No other window can use this one's blocks, and left in the cache they would grow with the recording.
+            self._loop.scheduler.forget_prefixes()
+            mailbox.put(outcome)
+
         def prepare() -> Request:
             parsed = self._prompts.parse(given)
             prompt = self._prompts.draft(parsed).finish()
-            request = self._request(prompt, parsed.timings, params, None, mailbox.put, options.priority)
+            request = self._request(prompt, parsed.timings, params, None, ended, options.priority)
             request.completions[0].sequence.constraint = rules
             return request
 

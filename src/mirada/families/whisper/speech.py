@@ -59,13 +59,13 @@ class WhisperSpeech(Speech):
     def phrases(self, answer: Sequence[int]) -> list[Phrase]:
         phrases: list[Phrase] = []
         text: list[int] = []
-        start = 0.0
+        start: float | None = None
         for token in answer:
             if token >= self._first_time:
                 time = (token - self._first_time) / TIMES_PER_SECOND
                 if text:
-                    phrases.append(Phrase(start, time, text))
-                start, text = time, []
+                    phrases.append(Phrase(start or 0, time, text))
+                start, text = None if text else time, []
             elif token < self._end:
                 text.append(token)
-        return [*phrases, Phrase(start, None, text)] if text else phrases
+        return phrases if start is None else [*phrases, Phrase(start, None, text)]
