@@ -28,10 +28,11 @@ def cases_of(name):
 
 
 def runs():
-    ends = dict.fromkeys((KERNELS[0], KERNELS[-1]))  # a variant changes loading, which the native builds share
+    ends = dict.fromkeys((KERNELS[0], KERNELS[-1]))  # the native builds share all but their arithmetic
     for name, recipe in tiny.RECIPES.items():
         prompts = list(cases_of(name))
-        yield from ((name, "plain", prompt, kernels) for prompt in prompts for kernels in KERNELS)
+        yield from ((name, "plain", prompt, kernels) for prompt in prompts for kernels in ends)
+        yield from ((name, "plain", prompts[-1], kernels) for kernels in KERNELS[1:-1])
         yield from ((name, variant, prompts[-1], kernels) for variant in recipe.variants for kernels in ends)
 
 
@@ -74,7 +75,7 @@ def test_float32_equals_the_reference(name, variant, prompt, kernels, built, mon
         given = answer(llm, cases_of(name)[prompt], PARAMS, processor.as_images)
     result = compare(given, processor, reference)
     assert not result.mismatches(1e-3)
-    assert result.has_positions
+    assert result.has_positions == (name != "whisper")  # which has no rotary
     assert len(result.scores.ours) == result.tokens - 1 + PARAMS.max_tokens
     assert min(row.std() for row in result.scores.theirs[-PARAMS.max_tokens :]) > 1, "such flat logits hide a fault"
     assert (result.resizing_error or 0) <= 2
@@ -89,7 +90,7 @@ def test_the_default_arithmetic_is_close_and_replays_to_the_bit(name, kernels, b
     *_, case = cases_of(name).values()
     with LLM(folder, device="cpu") as replaying, LLM(folder, device="cpu", enforce_eager=True) as eager:
         replayed, direct = (answer(llm, case, PARAMS, processor.as_images) for llm in (replaying, eager))
-        assert replaying._loop._runner._forward._whole
+        assert bool(replaying._loop._runner._forward._whole) == (not name.startswith("gemma3n"))
         assert not eager._loop._runner._forward._whole | eager._loop._runner._forward._layers
     assert replayed.logprobs == direct.logprobs
     kl = compare(replayed, processor, reference).scores.kl

@@ -9,7 +9,9 @@ pytest.importorskip("triton")
 
 from mirada import LLM, SamplingParams
 from mirada.core.media import Size
-from mirada.media.dummy import dummy_image, dummy_video
+from mirada.core.settings import Settings
+from mirada.media.dummy import dummy_image, dummy_sound, dummy_video
+from mirada.prompt.frontend import Frontend
 from tests import tiny
 from tests.triton_checks import DEVICE
 
@@ -18,6 +20,14 @@ pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::RuntimeWarnin
 # The interpreter takes milliseconds for each program, so there are few layers and few tokens.
 ONE_LAYER = {"num_hidden_layers": 1}
 QWEN3_VL = ONE_LAYER | {"vision": {"depth": 1, "deepstack_visual_indexes": [0]}}
+GEMMA = {
+    "num_hidden_layers": 2,
+    "layer_types": ["sliding_attention"] * 2,
+    "num_kv_shared_layers": 1,
+    "intermediate_size": 96,
+    "activation_sparsity_pattern": [0.8, 0.0],
+    "sliding_window": 3,
+}
 FP8 = {"fp8": (16, 16)}
 MODELS = {
     "llama": ("llama", ONE_LAYER, ()),
@@ -31,8 +41,14 @@ MODELS = {
     "qwen2_5_vl": ("qwen2_5_vl", ONE_LAYER | {"vision": {"depth": 2}}, ["image"]),
     "qwen3_vl": ("qwen3_vl", QWEN3_VL, ["image"]),
     "qwen3_vl_moe": ("qwen3_vl_moe", QWEN3_VL, ["image"]),
+    "qwen2_5_omni": ("qwen2_5_omni", ONE_LAYER, ["audio"]),
+    "qwen3_omni": ("qwen3_omni", ONE_LAYER, ["audio"]),
+    "gemma3n": ("gemma3n", {"text": GEMMA, "audio": {"conf_num_hidden_layers": 1}}, ["audio"]),
+    "gemma3n_text": ("gemma3n_text", GEMMA, ()),
+    "whisper": ("whisper", {"seconds": 1, "encoder_layers": 1, "decoder_layers": 1}, ["audio"]),
 }
 MEDIA = {"image": dummy_image(Size(84, 56)), "video": dummy_video(Size(64, 64), 2, 2.0)}
+MEDIA["audio"] = dummy_sound(0.3, 16_000), 16_000
 PARAMS = SamplingParams(temperature=0, max_tokens=2, ignore_eos=True, logprobs=5, prompt_logprobs=5)
 
 
@@ -60,7 +76,8 @@ def answers(folder, prompts, **settings):
 def test_float32_equals_the_reference_operations(model, eager, tmp_path, monkeypatch):
     name, options, modalities = MODELS[model]
     folder = tiny.build(name, tmp_path, **options)
-    text = "".join(f"<{kind}>" if name == "smolvlm" else f"<|{kind}_pad|>" for kind in modalities) + "A?"
+    placeholders = Frontend(str(folder), Settings()).layout.placeholders
+    text = "".join(placeholders[kind] for kind in modalities) + "A?"
     prompts = [{"prompt": text, "multi_modal_data": {kind: MEDIA[kind] for kind in modalities}}]
     prompts += ["Why"] * (model == "qwen3")
     monkeypatch.setenv("MIRADA_KERNELS", "reference")

@@ -6,13 +6,21 @@ an engine that drops one of them would still match. Sizes are unequal, so that a
 
 from pathlib import Path
 
-from tests.tiny import awq, gemma, llama, omni, qwen, smolvlm
+from tests.tiny import awq, gemma, llama, omni, qwen, smolvlm, whisper
 from tests.tiny.fp8 import dequantised, quantise
 from tests.tiny.shared import Recipe, edit_json, edit_weights, randomise
 
 __all__ = ["RECIPES", "Recipe", "awq", "build", "dequantised", "edit_json", "edit_weights"]
 
-RECIPES: dict[str, Recipe] = {**llama.RECIPES, **gemma.RECIPES, **smolvlm.RECIPES, **qwen.RECIPES, **omni.RECIPES}
+_MODULES = (
+    llama,
+    smolvlm,
+    qwen,
+    omni,
+    gemma,
+    whisper,
+)
+RECIPES: dict[str, Recipe] = {name: recipe for module in _MODULES for name, recipe in module.RECIPES.items()}
 
 
 def build(

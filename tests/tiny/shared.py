@@ -15,6 +15,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 HIDDEN = 64
 VOCABULARY = 320  # larger than the tokenizer, as in the published models
+SHARPENED = ("q_proj.weight", "lm_head.weight", "proj_out.weight", "embed_tokens.weight")
 
 
 def edit_json(path, change):
@@ -123,6 +124,6 @@ def randomise(model, seed):
             parameter.copy_(float((parameter == 1).all()) + 0.1 * noise)  # gains stay near 1, biases near 0
         else:
             # Sharper attention, and logits that spread over several nats, let a small fault show.
-            gain = 2.0 if name.endswith(("q_proj.weight", "lm_head.weight", "embed_tokens.weight")) else 1.0
+            gain = 2.0 if name.endswith(SHARPENED) else 1.0
             inputs = parameter.shape[-1] if ".experts." in name else parameter[0].numel()
             parameter.copy_(noise * gain / math.sqrt(inputs))

@@ -24,6 +24,8 @@ class Family:
     """`module:Class` of a `Layout`, made from the checkpoint."""
     model: str
     """`module:Class` of a `Model`, made from a `Loader` and that layout."""
+    aliases: tuple[str, ...] = ()
+    """Other names that configs give it."""
 
     def load_layout(self, checkpoint: Checkpoint) -> Layout:
         layout: Layout = pkgutil.resolve_name(self.layout)(checkpoint)
@@ -33,8 +35,8 @@ class Family:
         return pkgutil.resolve_name(self.model)
 
 
-def _built_in(architecture: str, layout: str, model: str) -> Family:
-    return Family(architecture, f"mirada.families.{layout}", f"mirada.families.{model}")
+def _built_in(architecture: str, layout: str, model: str, *aliases: str) -> Family:
+    return Family(architecture, f"mirada.families.{layout}", f"mirada.families.{model}", aliases)
 
 
 BUILT_IN = (
@@ -47,13 +49,18 @@ BUILT_IN = (
     _built_in("Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl.layout:Qwen25VlLayout", "qwen2_vl.model:Qwen2Vl"),
     _built_in("Qwen3VLForConditionalGeneration", "qwen3_vl.layout:Qwen3VlLayout", "qwen3_vl.model:Qwen3Vl"),
     _built_in("Qwen3VLMoeForConditionalGeneration", "qwen3_vl.layout:Qwen3VlMoeLayout", "qwen3_vl.model:Qwen3Vl"),
-    *(
-        _built_in(f"Qwen2_5Omni{name}", "qwen2_5_omni.layout:Qwen25OmniLayout", "qwen2_5_omni.model:Thinker")
-        for name in ("ForConditionalGeneration", "ThinkerForConditionalGeneration", "Model")
+    _built_in(
+        "Qwen2_5OmniForConditionalGeneration",
+        "qwen2_5_omni.layout:Qwen25OmniLayout",
+        "qwen2_5_omni.model:Thinker",
+        "Qwen2_5OmniThinkerForConditionalGeneration",
+        "Qwen2_5OmniModel",
     ),
-    *(
-        _built_in(f"Qwen3OmniMoe{name}", "qwen3_omni.layout:Qwen3OmniLayout", "qwen3_omni.model:Qwen3Omni")
-        for name in ("ForConditionalGeneration", "ThinkerForConditionalGeneration")
+    _built_in(
+        "Qwen3OmniMoeForConditionalGeneration",
+        "qwen3_omni.layout:Qwen3OmniLayout",
+        "qwen3_omni.model:Qwen3Omni",
+        "Qwen3OmniMoeThinkerForConditionalGeneration",
     ),
     _built_in("Gemma3nForCausalLM", "gemma3n.layout:Gemma3nTextLayout", "gemma3n.model:Gemma3nText"),
     _built_in("Gemma3nForConditionalGeneration", "gemma3n.layout:Gemma3nLayout", "gemma3n.model:Gemma3n"),
@@ -78,6 +85,7 @@ def families() -> dict[str, Family]:
 def family_of(checkpoint: Checkpoint) -> Family:
     known = families()
     supported = "supported: " + ", ".join(sorted(known))
+    known = {alias: family for family in known.values() for alias in family.aliases} | known
     if not checkpoint.config.values:
         raise CheckpointError(f"{checkpoint.name} has no config.json; {supported}")
     named = checkpoint.config.get("architectures")

@@ -22,8 +22,9 @@ _PER_TOKEN = ("mm_token_type_ids", "token_type_ids")  # in both, 0 is text
 class Reference:
     def __init__(self, checkpoint: Checkpoint) -> None:
         architecture, values = family_of(checkpoint).architecture, copy.deepcopy(dict(checkpoint.config.values))
-        if "thinker_config" in values:  # of a model that also speaks, only the part that writes is loaded
-            architecture, values = architecture.replace("For", "ThinkerFor", 1), values["thinker_config"]
+        if hasattr(transformers, thinker := architecture.replace("For", "ThinkerFor", 1)):
+            # Of a model that also speaks, only the part that writes is loaded.
+            architecture, values = thinker, values.get("thinker_config", values)
         if not (model_class := getattr(transformers, architecture, None)):
             raise CheckpointError(f"transformers {transformers.__version__} has no {architecture} to compare with")
         for section in (values, values.get("text_config") or {}):

@@ -1,0 +1,87 @@
+"""Whisper's model, and cross-attention in the engine. test_families compares a tiny one with the reference."""
+
+import pytest
+
+from mirada import LLM, SamplingParams
+from mirada.checkpoint.files import Checkpoint
+from mirada.core.errors import RequestError, SettingError
+from mirada.media.dummy import dummy_sound
+from mirada.verify.answer import answer
+from mirada.verify.cases import cases_for
+from mirada.verify.comparison import compare
+from mirada.verify.processor import Processor
+from mirada.verify.reference import Reference
+from tests import tiny
+
+RATE, START = 16_000, "<|startoftranscript|>"
+PARAMS = SamplingParams(seed=1, max_tokens=40, ignore_eos=True, logprobs=3)
+
+
+def heard(seconds, text=START):
+    return {"prompt": text, "multi_modal_data": {"audio": (dummy_sound(seconds, RATE), RATE)}}
+
+
+def logprobs(outputs):
+    return [output.outputs[0].logprobs for output in outputs]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tiny.build("whisper", tmp_path_factory.mktemp("whisper"))
+
+
+@pytest.fixture(scope="module")
+def llm(folder):
+    with LLM(folder, threads=1, device="cpu") as llm:
+        yield llm
+
+
+def test_real_weights_equal_the_reference(record_property):
+    checkpoint, case = Checkpoint("openai/whisper-tiny"), cases_for(["audio"])["audio"]
+    with LLM(checkpoint.name, dtype="float32", device="cpu") as llm:
+        given = answer(llm, case, SamplingParams(temperature=0, max_tokens=12, ignore_eos=True))
+    result = compare(given, Processor(checkpoint), Reference(checkpoint))
+    assert not result.mismatches(1e-3)
+    record_property("largest_error", result.scores.largest_error)
+
+
+def test_one_text_over_other_sound_shares_no_prefix(llm):
+    text = START + "a long text that fills several blocks of the cache"
+    first, other, again = (llm.generate(heard(seconds, text), PARAMS)[0] for seconds in (1, 2, 1))
+    assert [output.num_cached_tokens for output in (first, other, again)] == [0, 0, 48]
+    assert [output.media[0]["units_encoded"] for output in (first, other, again)] == [1, 1, 0]
+    assert logprobs([again]) == logprobs([first]) != logprobs([other])
+
+
+def test_the_same_answers_batched_chunked_and_pre_empted(folder, llm):
+    prompts = [heard(1 + n / 2, START + "word " * n) for n in range(4)]
+    alone = [llm.generate(prompt, PARAMS)[0] for prompt in prompts]
+    block = 16 * sum(map(llm._loop._runner.ops.cache_bytes_per_token, llm._loop._runner._decoder.cache_kinds))
+    with LLM(folder, threads=1, device="cpu", max_num_batched_tokens=3, kv_cache_memory_bytes=36 * block) as small:
+        assert logprobs(small.generate(prompts, PARAMS)) == logprobs(alone)
+        assert small._loop.scheduler.preemptions
+        assert small._loop.scheduler.pool.available == 36
+    with pytest.raises(SettingError, match="a prompt takes"):
+        LLM(folder, device="cpu", kv_cache_memory_bytes=16 * block)
+
+
+def test_a_prompt_may_come_as_two(llm):
+    prompt = heard(1.5)
+    two = {"encoder_prompt": prompt | {"prompt": ""}, "decoder_prompt": START}
+    assert logprobs(llm.generate(two, PARAMS)) == logprobs(llm.generate(prompt, PARAMS))
+    assert llm.plan(two)["prompt_tokens"] == 1
+
+
+@pytest.mark.parametrize(
+    ("prompt", "message"),
+    [
+        (START, "needs audio"),
+        (heard(5.01), "lasts 5.01 s, but a prompt holds 5; `transcribe`"),
+        (heard(1, ""), "empty"),
+        ({"prompt": START, "multi_modal_data": {"audio": [heard(1)["multi_modal_data"]["audio"]] * 2}}, "allows 1"),
+        ({"encoder_prompt": heard(1), "decoder_prompt": START}, "media without text"),
+    ],
+)
+def test_what_it_cannot_take_is_refused(llm, prompt, message):
+    with pytest.raises(RequestError, match=message):
+        llm.generate(prompt, PARAMS)
