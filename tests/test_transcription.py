@@ -79,7 +79,7 @@ def test_speech_under_louder_noise_reaches_the_model(llm, monkeypatch, noise):
         {"stops_after": 3, "announces": True},
         {"last_time_off": -1.4},
         {"stops_after": 2, "last_time_off": 0.3},
-        {"stops_after": 2, "last_time_off": -0.3},
+        {"stops_after": 2, "last_time_off": -1.2},
         {"loops_if": lambda seconds, temperature: seconds > 15},
         {"loops_if": lambda seconds, temperature: temperature < 0.5},
     ],

@@ -75,18 +75,19 @@ class Listener:
         phrases = [phrase for phrase in answer.phrases if phrase.start < window.seconds]
         segments = [self._segment(window, phrase, answer) for phrase in phrases]
         end = phrases[-1].end if phrases else None
-        rest = _rest(window, end, LEFT_UNFINISHED if answer.unfinished else LEFT_OVER) if end else None
         if answer.failed:
             self._doubt(window, "the model repeated itself" if answer.loops else "the model wrote nothing")
         elif not (answer.ended or end):
             self._doubt(window, "the answer reached its token limit")
-        elif rest and passes + 1 == MOST_PASSES:
-            self._doubt(rest, f"the model stopped early {MOST_PASSES} times")
-        elif rest:
-            more = await self._hear(rest, prompt, passes + 1)
-            # A last time that is too early leaves the sound of words that are already written.
-            is_echo = not answer.unfinished and rest.seconds < LONGEST_ECHO and _bare(segments).endswith(_bare(more))
-            segments += [] if is_echo else more
+        elif end and window.part(end).sounding_seconds() >= (LEFT_UNFINISHED if answer.unfinished else LEFT_OVER):
+            kept, time = _seam(window, [phrase.end for phrase in phrases if phrase.end])
+            rest = window.part(time).trimmed()
+            if passes + 1 == MOST_PASSES:
+                self._doubt(window.part(end), f"the model stopped early {MOST_PASSES} times")
+            elif rest and not rest.is_steady() and (more := await self._hear(rest, prompt, passes + 1)):
+                # A last time that is too early leaves the sound of words that are already written.
+                is_echo = rest.seconds < LONGEST_ECHO and _bare(segments).endswith(_bare(more))
+                segments = segments if is_echo and not answer.unfinished else segments[:kept] + more
         return [segment for segment in segments if _bare([segment])]
 
     def _doubt(self, window: Stretch, cause: str) -> None:
@@ -116,9 +117,8 @@ def _bare(segments: Sequence[Segment]) -> str:
     return "".join(filter(str.isalnum, "".join(segment.text for segment in segments))).casefold()
 
 
-def _rest(window: Stretch, end: float, least: float) -> Stretch | None:
-    """The sound after an answer's last time. That time is not exact, so it starts at the pause next to it."""
-    if window.part(end).sounding_seconds() < least:
-        return None
-    rest = window.part(window.pause_between(max(end / 2, end - TIME_ERROR), end + TIME_ERROR, end)).trimmed()
-    return None if rest is None or rest.is_steady() else rest
+def _seam(window: Stretch, ends: Sequence[float]) -> tuple[int, float]:
+    """How many phrases to keep, and where to go on. Only a time at a pause surely parts the words that it claims to."""
+    times = [window.pause_between(max(end / 2, end - TIME_ERROR), end + TIME_ERROR, end) for end in ends]
+    seams = list(enumerate(times, 1))
+    return next((seam for seam in reversed(seams) if window.is_pause(seam[1])), seams[-1])

@@ -17,7 +17,7 @@ INAUDIBLE = 1e-9  # power; about that of the last bit of 16
 EARLINESS_DB = 0.7  # a cut that is a second earlier must be this much quieter, since short windows waste the encoder
 SHORTEST_REST, SHORTEST_STEADY = 3.0, 2.0  # seconds
 BAND_EDGES = (4, 14, 24, 40, 60, 90)  # in steps of 50 Hz
-STEADY_RISE = 2.2
+STEADY_RISE, PAUSE_SHARE = 2.2, 0.12  # of the usual power
 
 Power = npt.NDArray[np.float64]
 
@@ -82,6 +82,10 @@ class Stretch:
         floor = max(self.silence / 4, power.max() / 1e4)  # all true pauses are as good as each other
         cost = 10 * np.log10(np.maximum(power, floor)) + EARLINESS_DB * abs(times - best)
         return float(times[np.where((times >= earliest) & (times <= latest), cost, np.inf).argmin()])
+
+    def is_pause(self, time: float) -> bool:
+        power = self._power(PAUSE)
+        return bool(power[min(int(time * FRAMES_PER_SECOND), len(power) - 1)] < PAUSE_SHARE * power.mean())
 
     def _frames(self) -> Samples:
         """[frames, samples]"""
