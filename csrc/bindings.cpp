@@ -167,11 +167,15 @@ class Kernels {
     submit(MIRADA_ISA::linear, rows_of(x), matrix.view, activation, accumulate, rows_of(out));
   }
 
-  void route(Array<const float, 2> logits, bool renormalise, Array<int32_t, 2> chosen, Array<float, 2> weights) {
+  void route(Array<const float, 2> logits, bool renormalise, bool sigmoid, std::optional<Floats> bias, double gain,
+             std::optional<Array<const float, 2>> wanted, Array<int32_t, 2> chosen, Array<float, 2> weights) {
     const int64_t rows = size(logits, 0), count = size(chosen, 1);
     require(count > 0 && count <= size(logits, 1) && size(chosen, 0) == rows && has_shape(weights, {rows, count}),
             "route: chosen and weights are [rows, 1 to the number of experts]");
-    submit(MIRADA_ISA::route, rows_of(logits), renormalise, rows_of(chosen), rows_of(weights));
+    require((!bias || size(*bias, 0) == size(logits, 1)) && (!wanted || has_shape(*wanted, {rows, 1})),
+            "route: bias is [experts] and wanted is [rows, 1]");
+    submit(MIRADA_ISA::route, rows_of(logits), Router{renormalise, sigmoid, bias ? bias->data() : nullptr, float(gain)},
+           wanted ? rows_of(*wanted) : Rows<const float>{}, rows_of(chosen), rows_of(weights));
   }
 
   void experts(Array<const float, 2> x, const OwnedExperts& all, Activation activation, Array<const int32_t, 2> chosen,

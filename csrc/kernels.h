@@ -95,9 +95,16 @@ struct Experts {
   int64_t count;
 };
 
-// The largest logits of each row, the first among equals, with their softmax over the row or, if `renormalise`, over
-// themselves.
-void route(Pool& pool, Rows<const float> logits, bool renormalise, Rows<int32_t> chosen, Rows<float> weights);
+struct Router {
+  bool renormalise, sigmoid;
+  const float* bias;  // may be null; it counts for the choice alone
+  float gain;
+};
+
+// The best experts of each row, the first among equals.
+// A row whose entry in `wanted` is 0 gets the number of experts, which stands for none. `wanted` may have no data.
+void route(Pool& pool, Rows<const float> logits, Router router, Rows<const float> wanted, Rows<int32_t> chosen,
+           Rows<float> weights);
 // Adds to each row of `out` the weighted outputs of its chosen experts.
 void experts(Pool& pool, Rows<const float> x, Experts experts, Activation activation, Rows<const int32_t> chosen,
              Rows<const float> weights, Rows<float> out);

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from mirada.ops.cpu import CpuOps, instruction_sets
-from mirada.ops.interface import Expert, Projection, Routing
+from mirada.ops.interface import Expert, Projection, Router, Routing
 from mirada.ops.reference import ReferenceOps
 
 NATIVE = list(itertools.product(instruction_sets(), ("float32", "int16")))
@@ -34,14 +34,14 @@ def make_experts(count, width, hidden):
 
 
 def mixed(ops, packed, x, logits, per_row):
-    return ops.experts(x, packed, "silu", ops.route(logits, per_row, True), torch.zeros_like(x))
+    return ops.experts(x, packed, "silu", ops.route(logits, Router(per_row, True)), torch.zeros_like(x))
 
 
 @pytest.mark.parametrize("renormalise", [False, True])
 @pytest.mark.parametrize(("experts", "per_row"), [(1, 1), (6, 2), (7, 7), (128, 8)])
 def test_routing(ops, experts, per_row, renormalise):
     logits = 3 * torch.randn(300, experts)
-    chosen, weights = ops.route(logits, per_row, renormalise)
+    chosen, weights = ops.route(logits, Router(per_row, renormalise))
     for row, picked, shares in zip(logits.tolist(), chosen.tolist(), weights.tolist(), strict=True):
         best = sorted(range(experts), key=row.__getitem__, reverse=True)[:per_row]
         total = sum(math.exp(row[expert]) for expert in (best if renormalise else range(experts)))
@@ -49,9 +49,28 @@ def test_routing(ops, experts, per_row, renormalise):
         assert shares == pytest.approx([math.exp(row[expert]) / total for expert in best], rel=1e-5)
 
 
+@pytest.mark.parametrize("sigmoid", [False, True])
+def test_a_bias_changes_the_choice_but_not_the_weights(ops, sigmoid):
+    logits, bias = torch.randn(50, 11), torch.randn(11) / 4
+    chosen, weights = ops.route(logits, Router(3, True, sigmoid, bias, 2.5))
+    for row, picked, shares in zip(logits.tolist(), chosen.tolist(), weights.tolist(), strict=True):
+        scores = [1 / (1 + math.exp(-x)) if sigmoid else math.exp(x) / sum(map(math.exp, row)) for x in row]
+        best = sorted(range(11), key=lambda expert: -scores[expert] - bias[expert])[:3]
+        assert picked == best
+        assert shares == pytest.approx([2.5 * scores[e] / sum(scores[e] for e in best) for e in best], rel=1e-5)
+
+
+@pytest.mark.parametrize("flags", [[1, 0, 0, 1, 0], [0] * 5])
+def test_rows_that_are_not_wanted_get_nothing(ops, flags):
+    packed, x, logits = ops.pack_experts(make_experts(4, 24, 16)), torch.randn(5, 24), torch.randn(5, 4)
+    wanted = torch.tensor([flags, flags]).T.float().contiguous()[:, 1:]
+    some = ops.experts(x, packed, "silu", ops.route(logits, Router(2, True), wanted), torch.zeros_like(x))
+    torch.testing.assert_close(some, mixed(ops, packed, x, logits, 2) * wanted)
+
+
 def test_routing_broken_logits_still_names_different_experts(ops):
     logits = torch.tensor([[math.nan] * 5, [math.inf, 0, 0, 0, 0], [-math.inf] * 5, [1e30, -1e30, 0, 0, 0]])
-    for picked in ops.route(logits, 3, True).chosen.tolist():
+    for picked in ops.route(logits, Router(3, True)).chosen.tolist():
         assert len(set(picked) & set(range(5))) == 3
 
 
@@ -80,7 +99,7 @@ def test_a_row_has_the_same_bits_alone_in_a_batch_and_replayed(instruction_set, 
     many, one = CpuOps(instruction_set, 3, precision), CpuOps(instruction_set, 1, precision)
     together, packed = mixed(many, many.pack_experts(experts), x, logits, 3), one.pack_experts(experts)
     row, scores, out = torch.empty(1, 70), torch.empty(1, 6), torch.empty(1, 70)
-    replay = one.capture(lambda: one.experts(row, packed, "silu", one.route(scores, 3, True), out))
+    replay = one.capture(lambda: one.experts(row, packed, "silu", one.route(scores, Router(3, True)), out))
     for index in range(0, 300, 23):  # the one recording is routed anew each time
         row.copy_(x[index]), scores.copy_(logits[index]), out.zero_()
         assert mixed(one, packed, row, scores, 3)[0].equal(together[index])
@@ -91,10 +110,10 @@ def test_a_row_has_the_same_bits_alone_in_a_batch_and_replayed(instruction_set, 
 def test_bad_arguments_are_refused(instruction_set):
     ops = CpuOps(instruction_set, 2, "int16")
     packed, x = ops.pack_experts(make_experts(3, 8, 4)), torch.zeros(1, 8)
-    for chosen, given in [([[3]], x), ([[-1]], x), ([[0], [0]], x), ([[0]], torch.zeros(1, 9))]:
+    for chosen, given in [([[4]], x), ([[-1]], x), ([[0], [0]], x), ([[0]], torch.zeros(1, 9))]:
         with pytest.raises(ValueError, match="experts: "):
             ops.experts(given, packed, "silu", Routing(torch.tensor(chosen).int(), torch.ones(1, 1)), x.clone())
     with pytest.raises(ValueError, match="route: "):
-        ops.route(torch.zeros(1, 3), 4, True)
+        ops.route(torch.zeros(1, 3), Router(4, True))
     with pytest.raises(ValueError, match="same sizes"):
         ops.pack_experts(make_experts(1, 8, 4) + make_experts(1, 8, 5))

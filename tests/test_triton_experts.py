@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from mirada.core.errors import CheckpointError, SettingError
 from mirada.ops.cuda import experts, flashinfer_experts, routing
-from mirada.ops.interface import Expert, Projection, Routing
+from mirada.ops.interface import Expert, Projection, Router, Routing
 from tests.test_triton_matrices import E4M3, EXACT, HALVES, assert_close, keep_as, meta_fp8, needs_fp8, random_weight
 from tests.triton_checks import DEVICE, DTYPES, meta
 
@@ -46,16 +46,28 @@ def mixed(module, dtype, rows, count, per_row, width, hidden, block=None, activa
 )
 def test_routing(dtype, count, per_row, renormalise):
     logits = torch.stack([torch.randperm(count) / 16 - 3 for _ in range(4)])
-    chosen, weights = experts.route(logits.to(DEVICE, dtype), per_row, renormalise)
-    expected = EXACT.route(logits, per_row, renormalise)
+    chosen, weights = experts.route(logits.to(DEVICE, dtype), Router(per_row, renormalise))
+    expected = EXACT.route(logits, Router(per_row, renormalise))
     assert chosen.cpu().equal(expected.chosen)
     torch.testing.assert_close(weights.cpu(), expected.weights)
+
+
+@pytest.mark.parametrize("sigmoid", [False, True])
+def test_a_biased_router_that_leaves_rows_out(sigmoid):
+    layer, x, bias = make_experts(5, 32, 16), torch.randn(40, 32), torch.randn(5) / 4
+    wanted, router = (torch.rand(40, 2) < 0.4).float(), Router(2, True, sigmoid, bias, 2.5)
+    expected = EXACT.route(x[:, :5], router, wanted[:, 1:])
+    routed = experts.route(x[:, :5].to(DEVICE), router._replace(bias=bias.to(DEVICE)), wanted.to(DEVICE)[:, 1:])
+    assert routed.chosen.cpu().equal(expected.chosen)
+    packed, out = experts.pack_experts(layer, torch.float32, DEVICE), torch.zeros_like(x, device=DEVICE)
+    exact = EXACT.experts(x.double(), EXACT.pack_experts(layer), "silu", expected, torch.zeros_like(x).double())
+    torch.testing.assert_close(experts.experts(x.to(DEVICE), packed, "silu", routed, out).cpu(), exact.float())
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_broken_or_tied_logits_still_name_different_experts():
     logits = [[math.nan] * 5, [math.inf, 0, 0, 0, 0], [-math.inf] * 5, [0, math.nan, 1, math.nan, math.nan], [1] * 5]
-    for picked in experts.route(torch.tensor(logits, device=DEVICE), 3, True).chosen.tolist():
+    for picked in experts.route(torch.tensor(logits, device=DEVICE), Router(3, True)).chosen.tolist():
         assert len(set(picked) & set(range(5))) == 3
 
 
@@ -95,7 +107,7 @@ def test_a_row_of_nan_harms_no_other():
     x = torch.randn(4, 32).to(DEVICE)
 
     def run():
-        return experts.experts(x, packed, "silu", experts.route(x[:, :3], 2, True), torch.zeros_like(x))
+        return experts.experts(x, packed, "silu", experts.route(x[:, :3], Router(2, True)), torch.zeros_like(x))
 
     clean = run()
     x[0] = math.nan
@@ -162,9 +174,12 @@ def test_without_flashinfer(monkeypatch):
 
 
 def compile_cases(capability):
+    experts.route(meta(64, 64), Router(6, True, True, meta(64, dtype=torch.float32)), meta(64, 2)[:, 1:])
     shapes = [(768, 2048), (768, 2048), (2048, 768)]
     plain, quantised = [Projection(meta(*shape)) for shape in shapes], [meta_fp8(*shape) for shape in shapes]
     for parts in (plain, quantised):
         packed = experts.pack_experts([Expert(*parts)] * 16, torch.bfloat16, torch.device("meta"))
         for rows in (1, 64, 8192):
-            experts.experts(meta(rows, 2048), packed, "silu", experts.route(meta(rows, 128), 8, True), meta(rows, 2048))
+            experts.experts(
+                meta(rows, 2048), packed, "silu", experts.route(meta(rows, 128), Router(8, True)), meta(rows, 2048)
+            )

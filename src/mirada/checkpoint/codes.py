@@ -27,7 +27,7 @@ class Fp8:
     def t(self) -> "Fp8":
         return Fp8(self.codes.t(), self.scales.t(), (self.block[1], self.block[0]))
 
-    def __getitem__(self, rows: slice) -> "Fp8":
+    def __getitem__(self, rows: slice | Tensor) -> "Fp8":
         return Fp8(self.codes[rows], self.row_scales()[rows], (1, self.block[1]))
 
     def row_scales(self) -> Tensor:

@@ -45,8 +45,13 @@ class Norm:
 
 class Mlp:
     def __init__(self, loader: Loader, config: MlpConfig, inputs: int, outputs: int | None = None) -> None:
-        gate = loader.projection(config.gate, config.hidden, inputs, bias=config.bias) if config.gate else None
-        up = loader.projection(config.up, config.hidden, inputs, bias=config.bias)
+        gate: Projection | None
+        if config.gate == config.up:
+            both = loader.projection(config.up, 2 * config.hidden, inputs, bias=config.bias)
+            gate, up = map(both.rows, torch.arange(2 * config.hidden).chunk(2))
+        else:
+            gate = loader.projection(config.gate, config.hidden, inputs, bias=config.bias) if config.gate else None
+            up = loader.projection(config.up, config.hidden, inputs, bias=config.bias)
         self.up = Linear(loader.ops, [up], config.activation, gate)
         loader = loader.with_role("decoder_down") if loader.role == "decoder" else loader
         self.down = Linear.load(loader, config.down, outputs or inputs, config.hidden, bias=config.bias)

@@ -33,6 +33,7 @@ class MlpConfig:
     up: str = "up_proj"
     down: str = "down_proj"
     gate: str | None = "gate_proj"
+    """The same as `up` where one tensor holds both, the gate first."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +46,14 @@ class ExpertsConfig:
     activation: Activation
     renormalise: bool
     """Whether a token's weights add up to 1."""
+    sigmoid: bool = False
+    gain: float = 1.0
+    bias: str | None = None
+    """The name of the router's tensor that counts only for the choice."""
+    shared_hidden: int = 0
+    """Of an MLP that every token passes too."""
+    second_pool: frozenset[int] = frozenset()
+    """The ids of the tokens that go to other experts than the rest."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +72,10 @@ class DecoderConfig:
     rotary: RotaryConfig
     tied: bool
     qk_norm: bool = False
+    adjacent_pairs: bool = False
+    """Whether rotary turns neighbouring channels together, rather than the two halves."""
+    output_norms: tuple[str, str] | None = None
+    """The names of norms on what attention and the MLP add, in a model without experts."""
     experts: ExpertsConfig | None = None
     window: int = 0
     """How many of the latest tokens a query sees in `windowed_layers`."""

@@ -40,6 +40,8 @@ class Batch:
     blocks: Tensor
     """[sequences, most blocks] int32"""
     block_size: int
+    token_ids: Tensor | None = None
+    """[rows] int32"""
     indices: Tensor | None = None
     """[rows] int32: each row's place in its sequence."""
     causal: bool = True
@@ -79,6 +81,11 @@ class Projection:
         """[outputs, inputs], in a floating-point type of 16 bits or more."""
         return self.stored.values if isinstance(self.stored, Fp8) else self.stored
 
+    def rows(self, index: Tensor) -> "Projection":
+        """These outputs, in this order."""
+        grid = self.grid and Grid(self.grid.steps[index], self.grid.floors[index], self.grid.group)
+        return Projection(self.stored[index], None if self.bias is None else self.bias[index], grid, self.role)
+
 
 class NormWeights(NamedTuple):
     weight: Tensor
@@ -92,9 +99,23 @@ class Expert(NamedTuple):
     down: Projection
 
 
+class Router(NamedTuple):
+    """How a row's logits choose its experts."""
+
+    picks: int
+    renormalise: bool
+    """Whether the chosen scores are made to add up to 1."""
+    sigmoid: bool = False
+    """Of each logit, or else a softmax of them all, gives the scores."""
+    bias: Tensor | None = None
+    """[experts] float32: added to the scores for the choice, but not to the weights."""
+    gain: float = 1.0
+    """On the weights, at the end."""
+
+
 class Routing(NamedTuple):
     chosen: Tensor
-    """[rows, experts per row] int32"""
+    """[rows, experts per row] int32. The number of experts stands for none."""
     weights: Tensor
     """[rows, experts per row] float32"""
 
@@ -172,8 +193,8 @@ class Ops(ABC):
         return to.add_(x)
 
     @abstractmethod
-    def route(self, logits: Tensor, count: int, renormalise: bool) -> Routing:
-        """The `count` largest of each row of [rows, experts], with their softmax over the row or over themselves."""
+    def route(self, logits: Tensor, router: Router, wanted: Tensor | None = None) -> Routing:
+        """From [rows, experts]. A row whose entry in `wanted`, [rows, 1], is 0 gets no expert and no weight."""
 
     @abstractmethod
     def experts(self, x: Tensor, experts: Experts, activation: Activation, routing: Routing, add_to: Tensor) -> Tensor:

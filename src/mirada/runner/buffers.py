@@ -157,7 +157,14 @@ class StepBuffers:
         fields = _Fields(*device)
         own, *side = self._tables.view(-1, self._sequences, self._most_blocks)[:, :rows]
         batch = Batch(
-            fields.positions, fields.slots, fields.starts, fields.lengths, own, self._block_size, fields.indices
+            fields.positions,
+            fields.slots,
+            fields.starts,
+            fields.lengths,
+            own,
+            self._block_size,
+            fields.token_ids,
+            fields.indices,
         )
         if self._sliding:
             batch = replace(batch, sliding=replace(batch, slots=fields.window_slots, blocks=side[0]))

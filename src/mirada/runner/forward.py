@@ -109,4 +109,6 @@ class Forward:
 
 
 def _resolved(token_ids: Tensor, last_tokens: Tensor) -> Tensor:
-    return torch.where(token_ids < 0, last_tokens.index_select(0, (~token_ids).clamp(min=0)), token_ids)
+    """In place, since the layers may read them too."""
+    drawn = last_tokens.index_select(0, (~token_ids).clamp(min=0))
+    return torch.where(token_ids < 0, drawn, token_ids, out=token_ids)

@@ -34,6 +34,7 @@ def heaviest_step(ops: Ops, decoder: AnyDecoder, rows: int, drawn: int, addition
         lengths=torch.tensor([rows], dtype=torch.int32, device=ops.device),
         blocks=slots[None, :blocks],
         block_size=block_size,
+        token_ids=slots % decoder.config.vocabulary,
         indices=slots % decoder.config.context,
     )
     batch = dataclasses.replace(batch, cross=batch)

@@ -15,7 +15,7 @@ from mirada.ops.activation import Activation
 from mirada.ops.cpu.memory import aligned, untouched
 from mirada.ops.cpu.packing import PANEL, Packer, Precision
 from mirada.ops.cpu.recording import Buffers, OnlyViews
-from mirada.ops.interface import Batch, Cache, Expert, Experts, Matrix, Ops, Projection, Routing
+from mirada.ops.interface import Batch, Cache, Expert, Experts, Matrix, Ops, Projection, Router, Routing
 
 _DESCRIPTIONS: dict[Precision, str] = {
     "float32": "float32",
@@ -113,10 +113,12 @@ class CpuOps(Ops):
         self._run(self._kernels.add, x, to)
         return to
 
-    def route(self, logits: Tensor, count: int, renormalise: bool) -> Routing:
-        shape = (logits.shape[0], count)
+    def route(self, logits: Tensor, router: Router, wanted: Tensor | None = None) -> Routing:
+        shape = (logits.shape[0], router.picks)
         routing = Routing(self._empty(shape).view(torch.int32), self._empty(shape))
-        self._run(self._kernels.route, logits, renormalise, *routing)
+        self._run(
+            self._kernels.route, logits, router.renormalise, router.sigmoid, router.bias, router.gain, wanted, *routing
+        )
         return routing
 
     def experts(self, x: Tensor, experts: Experts, activation: Activation, routing: Routing, add_to: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from mirada.ops.interface import (
     Matrix,
     NormWeights,
     Projection,
+    Router,
     Routing,
 )
 
@@ -66,8 +67,8 @@ class CudaOps(QueuedOps):
         y = activations.activated(matrices.product(x, packed), activation, packed.gated)
         return y if add_to is None else add_to.add_(y)
 
-    def route(self, logits: Tensor, count: int, renormalise: bool) -> Routing:
-        return cast(Routing, self._experts.route(logits, count, renormalise))
+    def route(self, logits: Tensor, router: Router, wanted: Tensor | None = None) -> Routing:
+        return cast(Routing, self._experts.route(logits, router, wanted))
 
     def experts(self, x: Tensor, experts: Experts, activation: Activation, routing: Routing, add_to: Tensor) -> Tensor:
         self._experts.experts(x, experts, activation, routing, add_to)

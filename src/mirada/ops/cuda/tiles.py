@@ -100,7 +100,8 @@ def _sum_parts(parts, shares, bias, out, stride, width, COUNT: tl.constexpr, ADD
     for index in tl.static_range(COUNT):
         part = tl.load(parts + (row * COUNT + index) * width + columns, inside, other=0.0).to(tl.float32)
         if shares is not None:
-            part *= tl.load(shares + row * COUNT + index)
+            share = tl.load(shares + row * COUNT + index)
+            part = tl.where(share == 0, 0.0, part * share)  # a part without a share may never have been written
         total += part
     if bias is not None:
         total += tl.load(bias + columns, inside, other=0.0).to(tl.float32)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mirada.core.cache import CacheKind
 from mirada.ops.activation import Activation
-from mirada.ops.interface import Batch, Cache, Expert, Experts, Matrix, Ops, Projection, Routing
+from mirada.ops.interface import Batch, Cache, Expert, Experts, Matrix, Ops, Projection, Router, Routing
 
 ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
@@ -62,14 +62,20 @@ class ReferenceOps(Ops):
         y = activate(F.linear(x, gate.weight, gate.bias)) * y if gate else activate(y)
         return y if add_to is None else add_to.add_(y)
 
-    def route(self, logits: Tensor, count: int, renormalise: bool) -> Routing:
-        weights, chosen = logits.float().softmax(dim=1).topk(count)
-        return Routing(chosen.int(), weights / weights.sum(dim=1, keepdim=True) if renormalise else weights)
+    def route(self, logits: Tensor, router: Router, wanted: Tensor | None = None) -> Routing:
+        scores = logits.float().sigmoid() if router.sigmoid else logits.float().softmax(dim=1)
+        chosen = (scores if router.bias is None else scores + router.bias).topk(router.picks).indices
+        weights = scores.gather(1, chosen)
+        weights *= router.gain / (weights.sum(dim=1, keepdim=True).clamp(min=1e-20) if router.renormalise else 1)
+        if wanted is not None:
+            chosen, weights = chosen.masked_fill(wanted == 0, logits.shape[1]), weights.masked_fill(wanted == 0, 0)
+        return Routing(chosen.int(), weights)
 
     def experts(self, x: Tensor, experts: Experts, activation: Activation, routing: Routing, add_to: Tensor) -> Tensor:
         total = torch.zeros_like(x, dtype=torch.float32)
-        for expert in routing.chosen.unique().tolist():
-            up, down = cast(list[tuple[Matrix, Matrix]], experts)[expert]
+        matrices = cast(list[tuple[Matrix, Matrix]], experts)
+        for expert in routing.chosen[routing.chosen < len(matrices)].unique().tolist():
+            up, down = matrices[expert]
             rows, places = torch.where(routing.chosen == expert)
             y = self.linear(self.linear(x[rows], up, activation), down)
             total.index_add_(0, rows, y * routing.weights[rows, places, None])
