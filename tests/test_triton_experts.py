@@ -60,8 +60,9 @@ def test_a_biased_router_that_leaves_rows_out(sigmoid):
     routed = experts.route(x[:, :5].to(DEVICE), router._replace(bias=bias.to(DEVICE)), wanted.to(DEVICE)[:, 1:])
     assert routed.chosen.cpu().equal(expected.chosen)
     packed, out = experts.pack_experts(layer, torch.float32, DEVICE), torch.zeros_like(x, device=DEVICE)
-    exact = EXACT.experts(x.double(), EXACT.pack_experts(layer), "silu", expected, torch.zeros_like(x).double())
-    torch.testing.assert_close(experts.experts(x.to(DEVICE), packed, "silu", routed, out).cpu(), exact.float())
+    plain = ReferenceOps(torch.device("cpu"), torch.float32)
+    exact = plain.experts(x, plain.pack_experts(layer), "silu", expected, torch.zeros_like(x))
+    torch.testing.assert_close(experts.experts(x.to(DEVICE), packed, "silu", routed, out).cpu(), exact)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
