@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from mirada.core.errors import CheckpointError, SettingError
 from mirada.ops.cuda import experts, flashinfer_experts, routing
 from mirada.ops.interface import Expert, Projection, Router, Routing
+from mirada.ops.reference import ReferenceOps
 from tests.test_triton_matrices import E4M3, EXACT, HALVES, assert_close, keep_as, meta_fp8, needs_fp8, random_weight
 from tests.triton_checks import DEVICE, DTYPES, meta
 
