@@ -139,7 +139,7 @@ def test_a_language_is_a_code_or_a_name(llm, monkeypatch, language):
         ((HISS, RATE), {"temperature": -1}, "temperature must be"),
         ((HISS, RATE), {"prompt": "\ud800"}, "lone surrogate"),
         (HISS, {}, "need their rate"),
-        ((np.array([0, np.nan]), RATE), {}, "not finite"),
+        ((np.array([0, np.nan, 0], np.float32), RATE), {}, "not finite"),
         (b"", {}, "the file is empty"),
     ],
 )
@@ -236,12 +236,12 @@ while at + len(once) <= len(samples):
 with LLM(sys.argv[3], threads=1) as llm:
     result = llm.transcribe((samples, 16000), language="en")
 peak = next(int(line.split()[1]) << 10 for line in open("/proc/self/status") if line.startswith("VmHWM"))
-print(json.dumps([peak - samples.nbytes, starts, [(segment.start, segment.text) for segment in result.segments]]))
+print(json.dumps([peak, starts, [(segment.start, segment.text) for segment in result.segments]]))
 """
 
 
 def repeated(seconds):
-    """The peak memory beside the caller's samples, when the speech starts each time, and the segments."""
+    """The peak memory, when the speech starts each time, and the segments."""
     return json.loads(subprocess.check_output([sys.executable, "-c", _MEASURE, JFK, str(seconds), MODEL]))
 
 

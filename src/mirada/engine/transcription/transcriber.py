@@ -9,6 +9,8 @@ from collections.abc import AsyncGenerator
 from concurrent.futures import CancelledError
 from typing import Any
 
+import numpy as np
+
 from mirada.core.checks import check_request as check
 from mirada.core.errors import MiradaError, RequestError
 from mirada.core.media import Samples
@@ -23,7 +25,7 @@ from mirada.engine.transcription.stretch import Stretch, windows
 from mirada.engine.transcription.tasks import in_order
 from mirada.engine.transcription.transcript import Transcript
 from mirada.families.speech import Speech
-from mirada.media.audio import read_audio
+from mirada.media.audio import open_audio
 from mirada.media.urls import is_web_url
 from mirada.scheduler.sequence import Constraint
 
@@ -80,11 +82,12 @@ class Transcriber(Engine):
         def read() -> list[Stretch]:
             with transcript.timings.stage("media_decode_time"):
                 try:
-                    samples, warnings = read_audio(audio, rate, self.settings.limits, go_on)
+                    item = open_audio(audio, rate, self.settings.limits, go_on)
+                    samples = audio[0] if _is_ready(audio, rate) else item.samples(range(item.probe.samples))
                 except RequestError as error:
                     raise RequestError(f"audio: {error}", "audio") from None
                 transcript.duration = len(samples) / rate
-                transcript.warnings += warnings
+                transcript.warnings += item.probe.warnings
                 return list(windows(samples, rate, self._speech.seconds))
 
         try:
@@ -103,10 +106,11 @@ class Transcriber(Engine):
     ) -> RequestOutput:
         mailbox, media = Mailbox(), {"audio": (samples, self._layout.sample_rate)}
         given = {"prompt_token_ids": tokens, "multi_modal_data": media, "cache_salt": options.cache_salt}
+        scheduler = self._loop.scheduler  # the step loop must not hold the engine, or it may be the one to close it
 
         def ended(outcome: RequestOutput | MiradaError) -> None:
             # No other window can use this one's blocks, and left in the cache they would grow with the recording.
-            self._loop.scheduler.forget_prefixes()
+            scheduler.forget_prefixes()
             mailbox.put(outcome)
 
         def prepare() -> Request:
@@ -123,6 +127,12 @@ class Transcriber(Engine):
             return output
         finally:
             self._loop.abort(request)
+
+
+def _is_ready(audio: Any, rate: int) -> bool:
+    """Whether it has samples that can be used where they are. A copy of an hour's is 230 MB."""
+    samples = audio[0] if isinstance(audio, tuple | list) else None
+    return type(samples) is np.ndarray and samples.ndim == 1 and samples.dtype == np.float32 and audio[1] == rate
 
 
 def _language(speech: Speech, given: str | None) -> str | None:
