@@ -195,10 +195,8 @@ class Kernels {
     submit(MIRADA_ISA::norm, heads_of(x), weight.data(), bias ? bias->data() : nullptr, eps, heads_of(out));
   }
 
-  void add(Array<const float, 2> x, Array<float, 2> to) {
-    require(has_shape(to, {size(x, 0), size(x, 1)}), "add: both must have one shape");
-    submit(MIRADA_ISA::add, rows_of(x), rows_of(to));
-  }
+  void add(Array<const float, 2> x, Array<float, 2> to) { put(x, true, to); }
+  void copy(Array<const float, 2> x, Array<float, 2> to) { put(x, false, to); }
 
   void rotary_table(Array<const float, 2> positions, Floats frequencies, Ints axes, Array<float, 2> table) {
     require(axes.size() == frequencies.size() && has_shape(table, {size(positions, 1), 2 * size(axes, 0)}),
@@ -251,6 +249,11 @@ class Kernels {
   }
 
  private:
+  void put(Array<const float, 2> x, bool adding, Array<float, 2> to) {
+    require(has_shape(to, {size(x, 0), size(x, 1)}), "add, copy: both must have one shape");
+    submit(MIRADA_ISA::put, rows_of(x), adding, rows_of(to));
+  }
+
   template <class Call>
   void execute(const Call& call) {
     nb::gil_scoped_release released;
@@ -342,6 +345,7 @@ void define_module(nb::module_& module) {
   define(kernels, "experts", &Kernels::experts);
   define(kernels, "norm", &Kernels::norm);
   define(kernels, "add", &Kernels::add);
+  define(kernels, "copy", &Kernels::copy);
   define(kernels, "rotary_table", &Kernels::rotary_table);
   define(kernels, "rotate", &Kernels::rotate);
   define(kernels, "store_kv", &Kernels::store_kv);

@@ -113,7 +113,8 @@ void experts(Pool& pool, Rows<const float> x, Experts experts, Activation activa
 
 // Normalises each head. With a bias it is a layer norm; without, the mean is left in.
 void norm(Pool& pool, Heads x, const float* weight, const float* bias, float eps, Heads out);
-void add(Pool& pool, Rows<const float> x, Rows<float> to);
+// Adds x to `to`, or without `adding` overwrites it.
+void put(Pool& pool, Rows<const float> x, bool adding, Rows<float> to);
 
 // ---- rotary.cpp
 

@@ -304,10 +304,11 @@ def test_a_token_that_is_not_finite_leaves_the_rows_before_it_alone(ops, bad):
     assert sequences.whole(ops)[:40].equal(before)
 
 
-def test_add(ops):
+def test_add_and_copy(ops):
     x, to = torch.randn(2, 5, 40)
     expected = to[:, 3:] + x[:, :37]
     assert ops.add(x[:, :37], to[:, 3:]).equal(expected)
+    assert ops.copy(x[:, :37], to[:, 3:]).equal(x[:, :37])
     with pytest.raises(ValueError, match="one shape"):
         ops.add(x[:4], to)
 

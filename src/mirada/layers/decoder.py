@@ -86,7 +86,14 @@ class Decoder(AnyDecoder):
         experts = config.experts
         self._pools = pool_table(loader.ops, experts, config.vocabulary) if experts and experts.second_pool else None
         self._norm = Norm(inner.at("norm"), config.width, config.eps)
+        self._taps: list[tuple[int, Tensor]] = []
         self.cache_kinds = [layer.attention.cache_kind for layer in self._layers]
+
+    def tap(self, layers: Sequence[int], rows: int) -> Tensor:
+        """[rows, layers * width], where each later pass leaves the inputs of those layers. Before any is recorded."""
+        states = self._ops.constant(torch.zeros(rows, len(layers) * self.config.width))
+        self._taps = list(zip(layers, states.split(self.config.width, dim=1), strict=True))
+        return states
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return self._ops.embed(self._embedding.matrix, token_ids)
@@ -97,13 +104,20 @@ class Decoder(AnyDecoder):
             None if self._pools is None or batch.token_ids is None else self._ops.embed(self._pools, batch.token_ids)
         )
         for index, (layer, cache) in enumerate(zip(self._layers, caches, strict=True)):
+            self._hand_out(x, index)
             x = layer(x, rotary, pools, cache, batch)
             if index < len(additions):
                 self._ops.add(additions[index], to=x)
+        self._hand_out(x, len(self._layers))
         return x
 
     def logits(self, x: Tensor) -> Tensor:
         return self._head(self._norm(x))
+
+    def _hand_out(self, x: Tensor, layer: int) -> None:
+        for tapped, states in self._taps:
+            if tapped == layer:
+                self._ops.copy(x, to=states[: x.shape[0]])
 
 
 def load_vocabulary(

@@ -192,6 +192,10 @@ class Ops(ABC):
         """[rows, width] each, in place."""
         return to.add_(x)
 
+    def copy(self, x: Tensor, to: Tensor) -> Tensor:
+        """[rows, width] each."""
+        return to.copy_(x)
+
     @abstractmethod
     def route(self, logits: Tensor, router: Router, wanted: Tensor | None = None) -> Routing:
         """From [rows, experts]. A row whose entry in `wanted`, [rows, 1], is 0 gets no expert and no weight."""

@@ -113,6 +113,10 @@ class CpuOps(Ops):
         self._run(self._kernels.add, x, to)
         return to
 
+    def copy(self, x: Tensor, to: Tensor) -> Tensor:
+        self._run(self._kernels.copy, x, to)
+        return to
+
     def route(self, logits: Tensor, router: Router, wanted: Tensor | None = None) -> Routing:
         shape = (logits.shape[0], router.picks)
         routing = Routing(self._empty(shape).view(torch.int32), self._empty(shape))
