@@ -1,5 +1,6 @@
 """Sound from files and arrays, against signals that are known at every rate; log-mel against transformers."""
 
+import struct
 import tracemalloc
 
 import numpy as np
@@ -43,6 +44,7 @@ def error(samples, expected):
         ("wav", "pcm_mulaw", 8000, 0.01),
         ("aiff", "pcm_s16be", 22_050, 1e-4),
         ("ipod", "alac", 32_000, 1e-4),
+        ("caf", "alac", 16_000, 1e-4),
         ("flac", "flac", 96_000, 1e-4),
         ("mp3", "libmp3lame", 44_100, 0.02),
         ("ipod", "aac", 44_100, 0.02),
@@ -98,9 +100,15 @@ def test_any_length_and_any_span(rate):
 
 
 def test_samples_are_counted_whatever_the_header_says():
-    piped = bytearray(wav(tones(2)))
-    piped[4:8] = piped[40:44] = b"\xff\xff\xff\x7f"
-    assert len(heard(bytes(piped))) == 2 * RATE
+    def stating(whole, samples):
+        return data[:4] + struct.pack("<I", whole) + data[8:40] + struct.pack("<I", samples) + data[44:]
+
+    data, tag = wav(tones(2)), b"\x64\0\0\0" + b"x" * 100
+    unknown = [stating(size, size) for size in (0, 2**31 - 1, 2**32 - 1)]
+    tagged = [data + b"TAG" + bytes(125), stating(len(data) + 100, 4 * RATE) + b"note" + tag]
+    for file in (*unknown, *tagged, stating(36, 0), stating(10**6, 4 * RATE)):
+        assert np.array_equal(heard(file), heard(data))
+    assert np.array_equal(heard(stating(2084, 2048), "longer than its header"), heard(data))
     assert len(heard(recording(tones(2, 48_000), 48_000, "webm", "libopus", {"live": "1"}))) == 2 * RATE
     mp3 = recording(tones(6), format="mp3", codec="libmp3lame")
     assert len(heard(mp3[: len(mp3) // 2], "cut off")) == pytest.approx(3 * RATE, rel=0.05)
@@ -158,6 +166,11 @@ def _holed(data):
         (lambda: wav(tones(1))[:44], "no samples"),
         (lambda: _halved(wav(tones(3))), "cut off: of its [23].[0-9]+ seconds, 1.499 decode"),
         (lambda: _halved(recording(tones(3))), "cut off"),
+        *(
+            (lambda kind=kind: _halved(recording(tones(3), RATE, *kind)), "cut off: of its 3.000 seconds")
+            for kind in [("wav", "pcm_s16le", {"rf64": "always"}), *((f, "pcm_s16be") for f in ("aiff", "au", "caf"))]
+        ),
+        (lambda: wav(tones(1)) * 2, "several WAV files"),
         (lambda: _holed(recording(tones(3))), "damaged"),
         (lambda: _halved(recording(tones(3), format="ipod", codec="aac")), "header is lost"),
         (lambda: recording(tones(1) * np.nan, format="wav", codec="pcm_f32le"), "not finite"),

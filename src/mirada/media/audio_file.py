@@ -17,7 +17,7 @@ from av.stream import Disposition
 from mirada.core.errors import RequestError
 from mirada.core.limits import Limits
 from mirada.core.media import AudioProbe
-from mirada.media.audio_header import LOSSLESS, is_cut_off, riff_share
+from mirada.media.audio_header import LOSSLESS, is_cut_off, wav_share
 from mirada.media.audio_item import BLOCK, AudioItem, Block, NoSound, check_form, check_length, mixed_down
 from mirada.media.containers import (
     CONTAINERS,
@@ -39,6 +39,7 @@ _RESTART = 1  # a stamp that goes back by more seconds than this starts a new cl
 
 _DAMAGED = "the audio is damaged: some of it does not decode, and the rest is used"
 _CUT_OFF = "the audio is cut off: it is shorter than its header promises, and what remains is used"
+_UNFINISHED = "the audio is longer than its header says, and all of it is used"
 _GAPS = "the audio has gaps, which are filled with silence"
 _EARLY = "the sound starts before the video's first frame, and that part is left out"
 
@@ -82,8 +83,9 @@ class AudioFile(AudioItem):
     def _pieces(self) -> Iterator[_Piece]:
         unknown = f"not audio in a known format (such as {', '.join(_COMMON)}), or its header is lost"
         with open_file(self._content, self._limits) as file:
-            share = riff_share(file)
-            with open_container(file, FORMATS, unknown) as container:
+            if (share := wav_share(file)) > 1:
+                self._warnings[_UNFINISHED] = None
+            with open_container(file, FORMATS, unknown, {"ignore_length": "1"} if share > 1 else None) as container:
                 stream = _main_stream(container)
                 seconds, values, checked = 0.0, 0, 0
                 for piece, seconds in self._placed(container, self._frames(container, stream)):
@@ -122,6 +124,8 @@ class AudioFile(AudioItem):
         """Passes over a little damage, as a player does."""
         keep_only(container, stream)
         stream.codec_context.thread_count = 1
+        if is_format(container, "caf") and stream.codec_context.name in ("alac", "flac"):
+            stream.codec_context.options = {"flags2": "+skip_manual"}  # else a short last packet is trimmed twice
         good = bad = 0
         form = None
         try:

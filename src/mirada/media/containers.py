@@ -1,6 +1,6 @@
 """Opens a file with FFmpeg, which may read that file and nothing else."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import BinaryIO
 
 import av
@@ -16,8 +16,10 @@ READ_ERRORS = (av.FFmpegError, IndexError)
 JUMP_SECONDS = 10  # in a broadcast stream, a longer step is a new clock and not a pause
 
 
-def open_container(file: BinaryIO, formats: Sequence[str], refusal: str) -> InputContainer:
-    allowed = {"format_whitelist": ",".join(formats), "protocol_whitelist": "none"}
+def open_container(
+    file: BinaryIO, formats: Sequence[str], refusal: str, options: Mapping[str, str] | None = None
+) -> InputContainer:
+    allowed = {**(options or {}), "format_whitelist": ",".join(formats), "protocol_whitelist": "none"}
     try:
         return av.open(_Reader(file), "r", container_options=allowed, metadata_errors="replace")
     except av.FFmpegError:
