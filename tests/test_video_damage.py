@@ -75,6 +75,14 @@ def test_frames_that_do_not_decode_leave_the_probe(lost):
     assert ["damaged" in warning for warning in video.probe.warnings] == [True]
 
 
+@pytest.mark.parametrize("place", [26, 27, 28, 29])
+def test_damage_near_the_end_costs_no_good_frame(place, monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 8)
+    video = open_video(wiped(clip(30, options=LOSSLESS), [place]))
+    settle(video, 30)
+    assert np.rint(video.probe.times * 10).tolist() == [number for number in range(30) if number != place]
+
+
 def test_damage_in_a_long_clip():
     video = open_video(wiped(remuxed(clip(60), repeat=20), range(600, 1200)))
     times, numbers, rounds = settle(video)

@@ -51,6 +51,7 @@ class Decoder:
         self._track: Track | None = None
         self._ahead: Iterator[tuple[int, av.VideoFrame]] = iter(())
         self._at = -math.inf
+        self._threads = min(MAX_THREADS, os.cpu_count() or 1)
 
     def close(self) -> None:
         self._ahead = iter(())
@@ -74,7 +75,11 @@ class Decoder:
             self._at = max(self._at, found)
             if found == stamp:
                 return frame
-        return Gap(self._at, math.inf)
+        if self._threads == 1:
+            return Gap(self._at, math.inf)
+        # After a bad packet near the end, PyAV cannot get at the frames that other threads still hold.
+        self._threads, self._track = 1, None
+        return self.reach(stamp)
 
     def _start_before(self, stamp: int, key: int) -> None:
         """Seeking is inexact, and not all that is marked as a keyframe is one: go back until a start works."""
@@ -105,7 +110,7 @@ class Decoder:
         self.close()
         self._track = self._open.enter_context(open_track(self._content, self._limits))
         codec = self._track.stream.codec_context
-        codec.thread_type, codec.thread_count = "AUTO", min(MAX_THREADS, os.cpu_count() or 1)
+        codec.thread_type, codec.thread_count = "AUTO", self._threads
         return self._track
 
 
