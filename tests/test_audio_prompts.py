@@ -174,6 +174,17 @@ def test_a_videos_sound_may_come_as_an_audio_item(folder):
     assert content(prompts.build(expanded)) == content(own)
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_expanded_ids_of_a_video_with_sound_beside_a_recording(folder, order):
+    build, film = builder(folder).build, talkie({0: SAMPLES})
+    text = "and".join([f"<|vision_bos|>{VIDEO}<|vision_eos|>", f"<|audio_bos|>{AUDIO}<|audio_eos|>"][::order])
+    expected = build(raw(text, WITH_SOUND, video=film, audio=OTHER))
+    for media in ({"video": film, "audio": OTHER}, {"video": talkie({}), "audio": [FILE, OTHER][::order]}):
+        assert content(build(raw(None, WITH_SOUND, **media) | {"prompt_token_ids": expected.token_ids})) == content(
+            expected
+        )
+
+
 def test_a_damaged_video_is_planned_again_with_its_sound(folder):
     film = talkie({0: SAMPLES})
     with av.open(io.BytesIO(film)) as file:

@@ -14,11 +14,10 @@ def with_tracks(media: Sequence[MediaInput], options: Options, text: Callable[[]
     if not (videos and sounds and options.layout.wants_sound(options.processor)):
         return media
     video, audio = options.layout.placeholders["video"], options.layout.placeholders["audio"]
-    marks = re.findall(f"{re.escape(video)}|{re.escape(audio)}", text())
-    if marks.count(audio) == len(sounds):
-        return media
-    if len(sounds) == len(videos):  # the placeholders may be expanded already
-        marks = [video] * len(videos)
+    mark, prompt = f"{re.escape(video)}|{re.escape(audio)}", text()
+    marks = re.findall(mark, prompt)
+    if marks.count(video) != len(videos) or marks.count(audio) > len(sounds):  # expanded already: a run for each item
+        marks = [video if video in run else audio for run in re.findall(f"(?:{mark})++", prompt)]
     if len(marks) != len(sounds) or marks.count(video) != len(videos):
         return media
     tracks = (sound for sound, mark in zip(sounds, marks, strict=True) if mark == video)
