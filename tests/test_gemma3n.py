@@ -20,6 +20,7 @@ from mirada.families.gemma3n.inputs import Features
 from mirada.families.registry import family_of
 from mirada.layers.loader import Loader
 from mirada.ops.cpu import instruction_sets
+from mirada.ops.interface import Ops
 from mirada.ops.reference import ReferenceOps
 from mirada.prompt.detokenizer import Detokenizer
 from mirada.prompt.inputs import Chat
@@ -110,11 +111,12 @@ def test_one_batch_of_every_kind_equals_the_reference(folder, llm, reference):
         check(output, reference, processed(folder, **case))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "auto"])
-def test_chunks_neighbours_and_the_prefix_cache_change_nothing(folder, dtype):
+@pytest.mark.parametrize(("dtype", "ahead"), [("auto", 1), pytest.param("float32", 0, marks=pytest.mark.long)])
+def test_chunks_neighbours_the_prefix_cache_and_running_ahead_change_nothing(folder, dtype, ahead, monkeypatch):
     prompts = [prompt(**CASES[name]) for name in ("both", "text", "audio")]
     with engine(folder, dtype=dtype, enable_prefix_caching=False, max_num_batched_tokens=1024) as whole:
         expected = [scores(generate(whole, one)[0]) for one in prompts]
+    monkeypatch.setattr(Ops, "steps_ahead", ahead)
     with engine(folder, dtype=dtype, max_num_batched_tokens=13) as chunked:
         first, again = generate(chunked, prompts), generate(chunked, prompts)
     assert all(output.num_cached_tokens > WINDOW for output in again)

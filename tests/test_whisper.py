@@ -1,11 +1,15 @@
 """Whisper's model, and cross-attention in the engine. test_families compares a tiny one with the reference."""
 
+import shutil
+
 import pytest
 
 from mirada import LLM, SamplingParams
 from mirada.checkpoint.files import Checkpoint
 from mirada.core.errors import RequestError, SettingError
 from mirada.media.dummy import dummy_sound
+from mirada.ops.interface import Ops
+from mirada.prompt.tokenizer import Tokenizer
 from mirada.verify.answer import answer
 from mirada.verify.cases import cases_for
 from mirada.verify.comparison import compare
@@ -45,6 +49,17 @@ def test_real_weights_equal_the_reference(record_property):
     record_property("largest_error", result.scores.largest_error)
 
 
+def test_a_fine_tune_without_tokenizer_json_has_the_same_tokens(tmp_path):
+    published = Checkpoint("openai/whisper-tiny")
+    for path in published.fetch(["config.json", "tokenizer_config.json", "vocab.json", "merges.txt"]):
+        shutil.copy(path, tmp_path)
+    whole, rebuilt = Tokenizer(published, None), Tokenizer(Checkpoint(str(tmp_path)), None)
+    text = f"{START}<|de|><|0.02|> It's  2024,\n señor: 中文 🙂<|endoftext|>"
+    assert rebuilt.encode(text, False) == whole.encode(text, False)
+    assert (rebuilt.all_special_ids, len(rebuilt)) == (whole.all_special_ids, len(whole))
+    assert rebuilt.decode(rebuilt.encode(text, False)) == text
+
+
 def test_one_text_over_other_sound_shares_no_prefix(llm):
     text = START + "a long text that fills several blocks of the cache"
     first, other, again = (llm.generate(heard(seconds, text), PARAMS)[0] for seconds in (1, 2, 1))
@@ -53,9 +68,11 @@ def test_one_text_over_other_sound_shares_no_prefix(llm):
     assert logprobs([again]) == logprobs([first]) != logprobs([other])
 
 
-def test_the_same_answers_batched_chunked_and_pre_empted(folder, llm):
+@pytest.mark.parametrize("ahead", [0, 1])
+def test_the_same_answers_batched_chunked_and_pre_empted(folder, llm, ahead, monkeypatch):
     prompts = [heard(1 + n / 2, START + "word " * n) for n in range(4)]
     alone = [llm.generate(prompt, PARAMS)[0] for prompt in prompts]
+    monkeypatch.setattr(Ops, "steps_ahead", ahead)
     block = 16 * sum(map(llm._loop._runner.ops.cache_bytes_per_token, llm._loop._runner._decoder.cache_kinds))
     with LLM(folder, threads=1, device="cpu", max_num_batched_tokens=3, kv_cache_memory_bytes=36 * block) as small:
         assert logprobs(small.generate(prompts, PARAMS)) == logprobs(alone)

@@ -11,6 +11,7 @@ from mirada.core.errors import CheckpointError
 # class's own way. None is the byte-level splitter's built-in pattern; the others also compose accents first.
 _WORD_PATTERNS = {
     "GPT2Tokenizer": None,
+    "WhisperTokenizer": None,
     "Qwen2Tokenizer": (
         r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
         r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"

@@ -76,7 +76,6 @@ class Gemma3nLayout(Layout):
             type="audio",
             tokens=units * self.unit_tokens["audio"],
             units=units,
-            warnings=probe.warnings,
             sound=range(probe.samples),
             duration=probe.samples / probe.rate,
         )

@@ -39,10 +39,7 @@ class WhisperLayout(Layout):
         if probe.samples > self.window_samples:
             most = self.window_samples / probe.rate
             raise RequestError(f"it lasts {seconds:g} s, but a prompt holds {most:g}; `transcribe` takes any length")
-        sound = range(probe.samples)
-        return MediaPlan(
-            type="audio", tokens=self.rows, units=1, warnings=probe.warnings, sound=sound, duration=seconds
-        )
+        return MediaPlan(type="audio", tokens=self.rows, units=1, sound=range(probe.samples), duration=seconds)
 
     def sound_units(self, samples: Samples, plan: MediaPlan) -> Iterable[Unit]:
         padded = np.pad(samples, (0, self.window_samples - len(samples)))
