@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -38,6 +39,10 @@ class AudioProbe:
     warnings: tuple[str, ...] = ()
 
 
+Question = Callable[[Iterator[Any]], Sequence[bool]]
+"""Says yes or no of each of some pictures. It is a frozen dataclass, so that equal ones share their answers."""
+
+
 @dataclass(frozen=True, eq=False)
 class VideoProbe:
     size: Size
@@ -55,11 +60,14 @@ class VideoProbe:
     """Whether the frames came one by one, not in a file."""
     sound: AudioProbe | None = None
     """If it was asked for and the clip has any. It starts at time 0 of the frames' clock."""
+    ask: Callable[[Sequence[float], Question], Sequence[bool]] | None = None
+    """For a plan that depends on pixels: puts a question to the frames at those times, and remembers the answer.
+    None where there are no frames, as when the largest possible item is planned."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class MediaPlan:
-    """All that is decided about an item before its pixels are touched. A family may add fields."""
+    """All that is decided about an item before its pixels are processed. A family may add fields."""
 
     type: str
     tokens: int
@@ -78,6 +86,10 @@ class MediaPlan:
     """Which samples the model hears, at its own rate. For a video, only if its sound is used."""
     duration: float | None = None
     """The length of those, in seconds."""
+
+    @property
+    def first_unit_tokens(self) -> int:
+        return self.tokens // self.units
 
     def report(self) -> dict[str, Any]:
         """The public fields that apply to this item, as JSON values."""

@@ -1,5 +1,6 @@
 """What shared code asks of a family before any weights are loaded."""
 
+import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -13,6 +14,9 @@ from mirada.core.prompt import Positions
 from mirada.families.replies import ReplyFormat
 from mirada.layers.config import DecoderConfig
 from mirada.media.image import Picture
+
+BREAK = str(secrets.randbelow(9 * 10**29) + 10**29)
+"""In an item's expansion, it keeps the text on its two sides from merging into one token. No user can type it."""
 
 
 class PlainPlaceholder(str):
@@ -77,6 +81,10 @@ class Layout:
 
     def override(self, options: Any, given: Mapping[str, Any]) -> Any:
         """`options` with a user's processor options laid over them. An unknown or bad one is a `RequestError`."""
+        return options
+
+    def among(self, options: Any, modalities: Sequence[str]) -> Any:
+        """`options` for a prompt whose items are of these modalities."""
         return options
 
     def low_detail(self, options: Any) -> Any:

@@ -1,5 +1,6 @@
 """From what a user sends to a `Draft`: the template is rendered, the media planned, and the text tokenised."""
 
+import dataclasses
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -97,7 +98,8 @@ class PromptBuilder:
         if ids is None and (least := len(text or "") // MAX_CHARACTERS_PER_TOKEN) > max(self.room.context, 4096):
             self.room.check(least, exact=False)
         options = self.options.over(fields.get("mm_processor_kwargs"), fields.get("media_io_kwargs"))
-        self._check_counts([item.modality for item in media])
+        self._check_counts(modalities := [item.modality for item in media])
+        options = dataclasses.replace(options, processor=self._layout.among(options.processor, modalities))
         media = with_tracks(media, options, lambda: str(text) if ids is None else self._tokenizer.decode(ids))
         reading = Reading(self._limits, self._cache, timings, salt, go_on)
         opened = [open_entry(entry, options, reading, self._pruning) for entry in media]

@@ -39,7 +39,8 @@ class MediaCache:
         self._disk = disk
         self.pixels: Lru[Sequence[Unit]] = Lru(capacity // 2, entries=64)
         self.uuids: Lru[Any] = Lru(capacity * 3 // 8, entries=4096)
-        self._probes: Lru[Probe] = Lru(capacity // 16, entries=4096)
+        self.answers: Lru[Sequence[bool]] = Lru(capacity // 32, entries=4096)
+        self._probes: Lru[Probe] = Lru(capacity // 32, entries=4096)
         self._records: Lru[Record] = Lru(capacity // 16, entries=4096)
         self.in_memory: Callable[[bytes], Encoded | None] = lambda key: None
         """Finds a unit's output among those that the engine holds."""
@@ -76,5 +77,5 @@ class MediaCache:
 
     def clear(self) -> None:
         """What is on disk stays."""
-        for cache in (self.pixels, self.uuids, self._probes, self._records):
+        for cache in (self.pixels, self.uuids, self.answers, self._probes, self._records):
             cache.clear()

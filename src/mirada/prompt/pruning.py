@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import numpy.typing as npt
+from PIL import Image
 
 from mirada.core.media import MediaPlan, Unit
 
@@ -14,7 +15,7 @@ def dropped_count(plan: MediaPlan, rate: float) -> int:
     """The first unit is always kept whole."""
     if plan.type != "video" or plan.sound is not None:
         return 0
-    return min(int(plan.tokens * rate), plan.tokens - plan.tokens // plan.units)
+    return min(int(plan.tokens * rate), plan.tokens - plan.first_unit_tokens)
 
 
 def least_changed(units: Sequence[Unit], count: int) -> npt.NDArray[np.int64]:
@@ -32,7 +33,10 @@ def _change(before: Unit, after: Unit) -> npt.NDArray[np.int64]:
     frames, height, width, _ = after.data.shape
     rows = round(math.sqrt(after.tokens * height / width))
     columns, side = after.tokens // rows, height // rows
-    difference = np.abs(after.data.astype(np.int16) - before.data)[:, : rows * side, : columns * side]
+    earlier = before.data
+    if earlier.shape != after.data.shape:
+        earlier = np.stack([np.asarray(Image.fromarray(frame).resize((width, height))) for frame in earlier])
+    difference = np.abs(after.data.astype(np.int16) - earlier)[:, : rows * side, : columns * side]
     cells = difference.reshape(frames, rows, side, columns, side * 3)
     sums: npt.NDArray[np.int64] = cells.sum(axis=(0, 2, 4), dtype=np.int64).ravel()
     return sums

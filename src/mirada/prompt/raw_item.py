@@ -1,12 +1,14 @@
 """An item that the engine processes itself: planned from its probe, and turned into units, from a cache if possible."""
 
+import contextlib
 import dataclasses
 import hashlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from mirada.core.checks import check_request as check
 from mirada.core.media import NO_PIXELS, AudioProbe, ImageProbe, MediaPlan, Unit
+from mirada.media.video import ProbeChanged
 from mirada.prompt.cache import Record
 from mirada.prompt.items import Cost, Item, Loaded, keyed, naming, warned, with_output
 from mirada.prompt.options import BUDGET, Options
@@ -14,6 +16,15 @@ from mirada.prompt.pruning import dropped_count, least_changed
 from mirada.prompt.source import Reading, Source
 
 _BISECTIONS = 20
+
+T = TypeVar("T")
+
+
+def _until_settled(planning: Callable[[], T]) -> T:
+    """The frames that a layout asks about may contradict the probe, and so every plan that was made from it."""
+    while True:
+        with contextlib.suppress(ProbeChanged):
+            return planning()
 
 
 class RawItem(Item):
@@ -24,7 +35,7 @@ class RawItem(Item):
         self._name, self._source, self._options, self._reading, self._pruning = name, source, options, reading, pruning
         self._track, self._sources = track, [source, track] if track else [source]
         self._loaded: tuple[MediaPlan, Loaded] | None = None
-        super().__init__(self._plan(options.processor))
+        super().__init__(_until_settled(lambda: self._plan(options.processor)))
         self.shrinks = self.plan.type != "audio"
 
     @property
@@ -46,6 +57,9 @@ class RawItem(Item):
         return sum(source.nbytes for source in self._sources) + pictures + 8 * len(self.plan.sound or ())
 
     def fit(self, tokens: int | None, extra: Cost) -> None:
+        _until_settled(lambda: self._fit(tokens, extra))
+
+    def _fit(self, tokens: int | None, extra: Cost) -> None:
         layout, own = self._options.layout, self._options.budget
 
         def fits(plan: MediaPlan) -> bool:
@@ -111,7 +125,7 @@ class RawItem(Item):
     def _made(self) -> Iterator[Unit]:
         layout = self._options.layout
         if self.plan.type != "audio":
-            yield from layout.units(self._source.pictures(self.plan), self.plan)
+            yield from layout.units(self._source.pictures(self.plan.timestamps or ()), self.plan)
         if (span := self._span()) is not None:
             yield from layout.sound_units(self._sources[-1].samples(span), self.plan)
 
@@ -151,4 +165,5 @@ class RawItem(Item):
             return warned(layout.plan_audio(part, options), *probe.warnings)
         if self._track and isinstance(self._track.probe, AudioProbe):
             probe = dataclasses.replace(probe, sound=self._track.probe)
-        return warned(layout.plan_video(probe, options), *(probe.sound.warnings if probe.sound else ()))
+        plan = layout.plan_video(dataclasses.replace(probe, ask=self._source.ask), options)
+        return warned(plan, *(probe.sound.warnings if probe.sound else ()))

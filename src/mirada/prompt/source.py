@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import hashlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ import numpy as np
 
 from mirada.core.errors import RequestError
 from mirada.core.limits import Limits
-from mirada.core.media import AudioProbe, MediaPlan, Samples, VideoProbe
+from mirada.core.media import AudioProbe, Question, Samples, VideoProbe
 from mirada.core.timings import Timings
 from mirada.media.audio import AudioItem, NoSound, open_audio
 from mirada.media.image import ImageItem, Picture
@@ -59,6 +59,7 @@ class Source:
         self._track: tuple[VideoProbe, AudioItem | None, VideoProbe] | None = None
         """A video's probe, its sound on that clock, and the two together."""
         self._digest: bytes | None = None
+        self._answers: dict[Hashable, Sequence[bool]] = {}
         digest = self.digest() if self._is_file else None
         with reading.timings.stage("cache_lookup_time"):
             known = reading.cache.probe(digest) if digest else None
@@ -111,19 +112,29 @@ class Source:
             with contextlib.suppress(ProbeChanged):
                 self.samples(span)
 
-    def pictures(self, plan: MediaPlan) -> Iterator[Picture]:
+    def pictures(self, times: Sequence[float]) -> Iterator[Picture]:
         """Raises `ProbeChanged`, with `probe` corrected, if the content is not as it was planned."""
         opened = self._as_planned()
         if not isinstance(opened, VideoItem):
             yield self._decoded()
             return
         try:
-            for frame in self._reading.timings.each("media_decode_time", opened.frames(plan.timestamps or ())):
+            for frame in self._reading.timings.each("media_decode_time", opened.frames(times)):
                 self._reading.go_on()
                 yield frame
         except ProbeChanged:
             self.probe = self._probed()
             raise
+
+    def ask(self, times: Sequence[float], question: Question) -> Sequence[bool]:
+        """Raises `ProbeChanged` likewise."""
+        digest, cache = self.digest(), self._reading.cache
+        key = digest, hashlib.sha256(np.array(times).tobytes()).digest(), question
+        if key not in self._answers:
+            self._answers[key] = (digest and cache.answers.get(key)) or question(self.pictures(times))
+            if digest:
+                cache.answers.put(key, self._answers[key], 8 * len(times))
+        return self._answers[key]
 
     def samples(self, span: range) -> Samples:
         """Raises `ProbeChanged` likewise."""

@@ -10,6 +10,7 @@ from tokenizers import normalizers
 from mirada.checkpoint.files import Checkpoint
 from mirada.core.checks import check_request
 from mirada.core.errors import RequestError
+from mirada.families.base import BREAK
 from mirada.prompt.template import ChatTemplate, Message
 from mirada.prompt.vocabulary import load_backend
 
@@ -53,9 +54,11 @@ class Tokenizer:
         return int(self._backend.get_vocab_size())
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        broken = BREAK in text
+        batch: list[Any] = [text.split(BREAK) if broken else text]
         try:
             # The batch call releases the GIL.
-            return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+            return list(self._backend.encode_batch_fast(batch, broken, add_special_tokens)[0].ids)
         except (TypeError, UnicodeError):
             raise RequestError("the text is not valid Unicode: it has a lone surrogate") from None
 

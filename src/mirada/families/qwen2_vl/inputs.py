@@ -70,6 +70,12 @@ def frames_wanted(total: int, rate: float, options: FrameOptions) -> int:
     return min(count, options.max_frames, total)
 
 
+def pick_evenly(total: int, rate: float, options: FrameOptions) -> Sequence[int]:
+    """From the first frame to the last."""
+    indices: list[int] = np.linspace(0, total - 1, frames_wanted(total, rate, options)).round().astype(int).tolist()
+    return indices
+
+
 def pick_in_groups(total: int, rate: float, options: FrameOptions, group: int) -> Sequence[int]:
     """Whole groups where the clip has that many frames, evenly spaced from the first."""
     if options.num_frames:

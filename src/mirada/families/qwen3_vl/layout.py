@@ -5,15 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-import numpy as np
-
 from mirada.checkpoint.config import Config
 from mirada.core.media import MediaPlan, Size
 from mirada.families.base import PlacedItem
 from mirada.families.frames import FrameOptions
 from mirada.families.grid import Grid, interleaved
 from mirada.families.qwen2_vl.config import on_three_axes, read_patches, read_tower, text_section
-from mirada.families.qwen2_vl.inputs import PixelBudget, frames_wanted
+from mirada.families.qwen2_vl.inputs import PixelBudget, pick_evenly
 from mirada.families.qwen2_vl.layout import END, START, VIDEO, Qwen2VlLayout
 from mirada.families.qwen3 import config as qwen3
 from mirada.layers.config import ACTIVATIONS, DecoderConfig, MlpConfig
@@ -91,8 +89,7 @@ class Qwen3VlLayout(DeepStackLayout):
         return ClipBudget.read(read, *self.video_pixels)
 
     def pick_frames(self, total: int, rate: float, options: FrameOptions) -> Sequence[int]:
-        indices: list[int] = np.linspace(0, total - 1, frames_wanted(total, rate, options)).round().astype(int).tolist()
-        return indices
+        return pick_evenly(total, rate, options)
 
     def frame_size(self, size: Size, frames: int, budget: PixelBudget) -> Size:
         return budget.fit(size, self.step, frames)
