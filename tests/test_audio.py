@@ -187,6 +187,7 @@ def _holed(data):
         (lambda: ([[0.0], [0.0, 1.0]], RATE), "list of numbers"),
         (lambda: (np.zeros(9, complex), RATE), "not 'complex128'"),
         (lambda: ("a.wav", RATE), "integers or floating-point"),
+        (lambda: ["a.wav", "b.wav"], "one recording"),
         (lambda: 3, "not int"),
     ],
 )

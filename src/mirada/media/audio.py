@@ -22,6 +22,8 @@ def open_audio(
         from mirada.media.audio_file import AudioFile  # imports av, which is slow
 
         return AudioFile(content_of(item, limits, Downloads(go_on)), rate, limits, go_on)
+    if isinstance(item, tuple | list) and item and all(map(is_source, item)):
+        raise RequestError("one recording is taken at a time, not a list of them")
     if isinstance(item, tuple | list) and len(item) == 2:
         return GivenSamples(item[0], item[1], rate, limits, go_on)
     if isinstance(item, tuple | list) or hasattr(item, "__array__"):
