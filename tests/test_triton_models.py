@@ -43,8 +43,11 @@ MODELS = {
     "qwen3_vl_moe": ("qwen3_vl_moe", QWEN3_VL, ["image"]),
     "qwen2_5_omni": ("qwen2_5_omni", ONE_LAYER, ["audio"]),
     "qwen3_omni": ("qwen3_omni", ONE_LAYER, ["audio"]),
+    "ernie": ("ernie", ONE_LAYER | {"mlp_layer_types": ["sparse"], "vision": {"depth": 1}}, ["video"]),
     "gemma3n": ("gemma3n", {"text": GEMMA, "audio": {"conf_num_hidden_layers": 1}}, ["audio"]),
     "gemma3n_text": ("gemma3n_text", GEMMA, ()),
+    "glm4v": ("glm4v", ONE_LAYER | {"vision": {"depth": 1}}, ["image"]),
+    "glm4v_moe": ("glm4v_moe", ONE_LAYER | {"first_k_dense_replace": 0}, ()),
     "whisper": ("whisper", {"seconds": 1, "encoder_layers": 1, "decoder_layers": 1}, ["audio"]),
 }
 MEDIA = {"image": dummy_image(Size(84, 56)), "video": dummy_video(Size(64, 64), 2, 2.0)}

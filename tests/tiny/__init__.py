@@ -6,7 +6,7 @@ an engine that drops one of them would still match. Sizes are unequal, so that a
 
 from pathlib import Path
 
-from tests.tiny import awq, gemma, llama, omni, qwen, smolvlm, whisper
+from tests.tiny import awq, ernie, gemma, glm, llama, omni, qwen, smolvlm, whisper
 from tests.tiny.fp8 import dequantised, quantise
 from tests.tiny.shared import Recipe, edit_json, edit_weights, randomise
 
@@ -18,6 +18,8 @@ _MODULES = (
     qwen,
     omni,
     gemma,
+    glm,
+    ernie,
     whisper,
 )
 RECIPES: dict[str, Recipe] = {name: recipe for module in _MODULES for name, recipe in module.RECIPES.items()}

@@ -21,11 +21,11 @@ class Family:
     architecture: str
     """As in the `architectures` of config.json."""
     layout: str
-    """`module:Class` of a `Layout`, made from the checkpoint."""
+    """`module:Class` of a `Layout`, made from the checkpoint, or a function that chooses one."""
     model: str
     """`module:Class` of a `Model`, made from a `Loader` and that layout."""
     aliases: tuple[str, ...] = ()
-    """Other names that configs give it."""
+    """Other names that configs give it, or the `model_type` of those that name no architecture."""
 
     def load_layout(self, checkpoint: Checkpoint) -> Layout:
         layout: Layout = pkgutil.resolve_name(self.layout)(checkpoint)
@@ -62,9 +62,24 @@ BUILT_IN = (
         "qwen3_omni.model:Qwen3Omni",
         "Qwen3OmniMoeThinkerForConditionalGeneration",
     ),
+    _built_in(
+        "Ernie4_5_VLMoeForConditionalGeneration",
+        "ernie.layout:load_layout",
+        "ernie.model:Ernie",
+        "Ernie4_5_VL_MoeForConditionalGeneration",
+    ),
+    _built_in(
+        "Glm4vForConditionalGeneration",
+        "glm4v.layout:Glm4vLayout",
+        "glm4v.model:Glm4v",
+        "Glm46VForConditionalGeneration",
+    ),
+    _built_in("Glm4vMoeForConditionalGeneration", "glm4v.layout:Glm4vMoeLayout", "glm4v.model:Glm4v"),
     _built_in("Gemma3nForCausalLM", "gemma3n.layout:Gemma3nTextLayout", "gemma3n.model:Gemma3nText"),
     _built_in("Gemma3nForConditionalGeneration", "gemma3n.layout:Gemma3nLayout", "gemma3n.model:Gemma3n"),
     _built_in("WhisperForConditionalGeneration", "whisper.layout:WhisperLayout", "whisper.model:Whisper"),
+    _built_in("CLIPModel", "clip.layout:ClipLayout", "clip.model:Clip", "clip"),
+    _built_in("SiglipModel", "clip.layout:SiglipLayout", "clip.model:Siglip", "siglip", "Siglip2Model", "siglip2"),
 )
 
 
@@ -89,7 +104,7 @@ def family_of(checkpoint: Checkpoint) -> Family:
     if not checkpoint.config.values:
         raise CheckpointError(f"{checkpoint.name} has no config.json; {supported}")
     named = checkpoint.config.get("architectures")
-    for architecture in named if isinstance(named, list) else []:
+    for architecture in named if isinstance(named, list) else [checkpoint.config.get("model_type")]:
         if isinstance(architecture, str) and architecture in known:
             return known[architecture]
     raise CheckpointError(f"{checkpoint.name} has the unsupported architecture {show(named)}; {supported}")

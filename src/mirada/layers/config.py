@@ -54,6 +54,7 @@ class ExpertsConfig:
     """Of an MLP that every token passes too."""
     second_pool: frozenset[int] = frozenset()
     """The ids of the tokens that go to other experts than the rest."""
+    second_hidden: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,25 +1,35 @@
 """What is particular to a tower for pictures: patches in, and squares of them merged into tokens."""
 
 import itertools
+import math
+import math
 from collections.abc import Sequence
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from mirada.core.lru import Lru
 from mirada.core.media import Unit
 from mirada.layers.basic import Linear, Mlp, Norm
 from mirada.layers.config import MlpConfig, VisionConfig
 from mirada.layers.loader import Loader
-from mirada.layers.patches import Arranger, Patches, PatchGrid
+from mirada.layers.patches import Arranger, Patches, PatchGrid, in_merge_order
 from mirada.layers.tower import EXAMPLE_SIDE, Tower
+from mirada.ops.interface import Ops
+
+KEPT_BYTES, KEPT_TABLES = 64 << 20, 64
 
 
 class PatchEmbedding:
     def __init__(self, loader: Loader, name: str, config: VisionConfig, bias: bool) -> None:
         self._ops, self._patch = loader.ops, config.patch
         frames = (config.patch.frames,) if config.patch.frames > 1 else ()
-        self._project = Linear.load(loader, name, config.width, 3, *frames, *[config.patch.size] * 2, bias=bias)
+        inputs = [3, *frames, config.patch.size, config.patch.size]
+        if len(loader.shape(f"{name}.weight") or ()) == 2:  # stored as a linear map, not a convolution
+            inputs = [math.prod(inputs)]
+        self._project = Linear.load(loader, name, config.width, *inputs, bias=bias)
         self._mean, self._std = torch.tensor([config.patch.mean, config.patch.std]).to(loader.ops.device)[..., None]
 
     def grid(self, unit: Unit) -> PatchGrid:
@@ -45,6 +55,29 @@ class PatchEmbedding:
         if pixels.dtype == torch.uint8:
             values.sub_(self._mean).div_(self._std)
         return self._ops.constant(values.flatten(1))
+
+
+class PositionTable:
+    """Learned positions of a square of patches, stretched to each grid."""
+
+    def __init__(self, ops: Ops, table: Tensor, merge: int, mode: str, align_corners: bool) -> None:
+        """`table` is [patches, width]. The last two are as in torch's `interpolate`."""
+        side = math.isqrt(len(table))
+        self._table = table[: side**2].to(ops.device, torch.float32).view(1, side, side, -1).permute(0, 3, 1, 2)
+        self._ops, self._merge, self._mode, self._align_corners = ops, merge, mode, align_corners
+        self._kept: Lru[Tensor] = Lru(KEPT_BYTES, KEPT_TABLES)
+
+    def __call__(self, grids: Sequence[PatchGrid]) -> Tensor:
+        """[patches, width], in merge order."""
+        tables = {grid: self._stretched(grid) for grid in set(grids)}
+        return torch.cat([tables[grid] for grid in grids])
+
+    def _stretched(self, grid: PatchGrid) -> Tensor:
+        if (table := self._kept.get(grid)) is None:
+            stretched = F.interpolate(self._table, grid, mode=self._mode, align_corners=self._align_corners)
+            table = self._ops.constant(in_merge_order(stretched[0].permute(1, 2, 0), self._merge))
+            self._kept.put(grid, table, table.nbytes)
+        return table
 
 
 class VisionTower(Tower):

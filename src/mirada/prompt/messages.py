@@ -40,7 +40,7 @@ PART_TYPES = ("text", "refusal", *_MODALITY_OF_PART)
 class MessageReader:
     def __init__(self, layout: Layout, calls: ToolFormat) -> None:
         self._layout, self._calls = layout, calls
-        reserved = {*layout.placeholders.values(), *layout.media_tokens, *layout.markers}
+        reserved = {*layout.placeholders.values(), *layout.media_tokens, *layout.markers} - {""}
         self._reserved = re.compile("|".join(map(re.escape, sorted(reserved))) or "(?!)")
         self._openings = tuple({token[:length] for token in reserved for length in range(1, len(token))})
 
@@ -48,13 +48,17 @@ class MessageReader:
         self, messages: Any, tools: Sequence[Tool], template: ChatTemplate
     ) -> tuple[list[Message], list[MediaInput]]:
         """`tools` are plain text already."""
+        read, media = self.take_apart(messages)
+        fitted = fit_to_template(read, tools, template, self._calls)
+        return [{**message, "content": self._content(message["content"], template)} for message in fitted], media
+
+    def take_apart(self, messages: Any) -> tuple[list[Message], list[MediaInput]]:
         valid = isinstance(messages, list | tuple) and messages and all(isinstance(m, Mapping) for m in messages)
         check.that(valid, "messages", "a list of at least one dict with a role and content", messages)
         check.that(len(messages) <= MAX_MESSAGES, "messages", f"at most {MAX_MESSAGES} in number", len(messages))
         media: list[MediaInput] = []
         read = [self._message(message, f"messages[{index}]", media) for index, message in enumerate(messages)]
-        fitted = fit_to_template(read, tools, template, self._calls)
-        return [{**message, "content": self._content(message["content"], template)} for message in fitted], media
+        return read, media
 
     def as_plain_text(self, value: Any, name: str, depth: int = 0) -> Any:
         """A copy in which no string can spell one of the model's media tokens, even joined to the next string."""
@@ -98,7 +102,9 @@ class MessageReader:
             return [{"type": "text", "text": content}] if as_part else content
         if template.takes_parts:
             return content
-        placeholders = self._layout.placeholders
+        placeholders = {
+            self._layout.template_part(kind)["type"]: text for kind, text in self._layout.placeholders.items()
+        }
         return "\n".join(part["text"] if "text" in part else placeholders[part["type"]] for part in content)
 
     def _part(self, part: Any, name: str, media: list[MediaInput]) -> dict[str, str]:

@@ -6,6 +6,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 from mirada.checkpoint.config import Config
 from mirada.checkpoint.files import Checkpoint
 from mirada.core.errors import CheckpointError
+from mirada.prompt.sentencepiece import SPACE, from_sentencepiece
 
 # For these tokenizer classes the reference takes only the vocabulary from the files, and splits text in the
 # class's own way. None is the byte-level splitter's built-in pattern; the others also compose accents first.
@@ -17,13 +18,48 @@ _WORD_PATTERNS = {
         r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     ),
 }
-_SPACE = "\u2581"
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def load_backend(checkpoint: Checkpoint, config: Config) -> tokenizers.Tokenizer:
     """`config` is tokenizer_config.json."""
     kind, text = str(config.get("tokenizer_class")).removesuffix("Fast"), checkpoint.text("tokenizer.json")
+    if text is None and kind not in (*_WORD_PATTERNS, "LlamaTokenizer"):
+        backend = _from_pieces(checkpoint, config)
+    else:
+        backend = _from_json(checkpoint, config, kind, text)
+    _add_listed_tokens(backend, config.section("added_tokens_decoder"))
+    # The joiner is made of digits, and only the normaliser deletes it: no token may cut it up before that.
+    digits = [token for token in backend.get_added_tokens_decoder().values() if token.content.isdigit()]
+    backend.add_tokens([tokenizers.AddedToken(t.content, normalized=True, special=t.special) for t in digits])
+    return backend
+
+
+def _from_pieces(checkpoint: Checkpoint, config: Config) -> tokenizers.Tokenizer:
+    """For a tokenizer class of the checkpoint's own, which hands the text between added tokens to SentencePiece."""
+    file = checkpoint.fetch(["tokenizer.model", "added_tokens.json"])[0]
+    if not file.is_file():
+        raise CheckpointError(f"{checkpoint.name} has no tokenizer.json")
+    for key in ("add_bos_token", "add_eos_token"):
+        config.require(not config.flag(key, False), key, "false where there is no tokenizer.json")
+    roles, added = (
+        {**checkpoint.json("special_tokens_map.json").values, **config.values},
+        checkpoint.json("added_tokens.json"),
+    )
+    named = [value for role, value in roles.items() if role.endswith(("_token", "_special_tokens"))]
+    tokens = [token for value in named for token in (value if isinstance(value, list) else [value])]
+    listed = config.section("added_tokens_decoder")
+    tokens += [listed.get(number) for number in listed.values if listed.section(number).flag("special", False)]
+    special = [str(token.get("content") if isinstance(token, dict) else token) for token in tokens]
+    try:
+        return from_sentencepiece(file.read_bytes(), added.values, special)
+    except Exception as error:  # the library raises plain Exception
+        raise CheckpointError(
+            f"{checkpoint.name} has no tokenizer.json, and its tokenizer.model cannot stand in: {error}"
+        ) from None
+
+
+def _from_json(checkpoint: Checkpoint, config: Config, kind: str, text: str | None) -> tokenizers.Tokenizer:
     pair = checkpoint.fetch(["vocab.json", "merges.txt"]) if text is None and kind in _WORD_PATTERNS else []
     if text is None and not (pair and all(path.is_file() for path in pair)):
         raise CheckpointError(f"{checkpoint.name} has no tokenizer.json")
@@ -42,7 +78,6 @@ def load_backend(checkpoint: Checkpoint, config: Config) -> tokenizers.Tokenizer
         _split_words(backend, _WORD_PATTERNS[kind], config.flag("add_prefix_space", False))
     elif kind == "LlamaTokenizer" and not _is_byte_level(backend):
         backend = _with_metaspace(backend, config.flag("add_prefix_space", True), config.flag("legacy", False))
-    _add_listed_tokens(backend, config.section("added_tokens_decoder"))
     return backend
 
 
@@ -62,8 +97,8 @@ def _with_metaspace(stored: tokenizers.Tokenizer, prefix_space: bool, legacy: bo
     """Older files put a space after every special token. The reference does so only if `legacy` is set."""
     backend = tokenizers.Tokenizer(stored.model)
     scheme = ("always" if legacy else "first") if prefix_space else "never"
-    backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, prepend_scheme=scheme, split=False)
-    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, prepend_scheme=scheme, split=False)
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=int(prefix_space))])
     if stored.post_processor is not None:
         backend.post_processor = stored.post_processor

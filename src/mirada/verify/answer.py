@@ -50,8 +50,9 @@ def answer(
     if llm._prompts.options.layout.cross_attends:
         request = {"prompt": case.text, "multi_modal_data": {part["type"]: part[part["type"]] for part in case.media}}
     prompt = llm._prompts.build(request)
-    # The reference would take a media token in the answer for a place to fill.
-    banned = dict.fromkeys(llm._prompts.media_ids, -100.0)
+    # The reference would take a media token in the answer for a place to fill, and a marker there for text.
+    experts = llm._prompts.options.layout.decoder.experts
+    banned = dict.fromkeys([*llm._prompts.media_ids, *(experts.second_pool if experts else ())], -100.0)
     changes: dict[str, Any] = {"logit_bias": banned, "prompt_logprobs": MAX_LOGPROBS if score_prompt else None}
     wide = _WideParams(**dataclasses.asdict(params) | changes)
     is_chat = isinstance(request, Chat)

@@ -15,6 +15,8 @@ from mirada.families.frames import FrameOptions
 from mirada.families.registry import family_of
 from mirada.verify.cases import WITH_SOUND, Case, Clip, Messages
 
+_DRAW = "draw_on_frames"
+
 
 class Processor:
     """Images go through its Pillow resizer, whose pixels are Mirada's. For videos it has only torchvision's, which
@@ -30,6 +32,10 @@ class Processor:
             )
         self._options = options or {}
         self._video = getattr(self.processor, "video_processor", None)
+        # Such a processor paints before it resizes, so here that is a step of its own.
+        self._paints = self._options.get(_DRAW, getattr(self._video, _DRAW, False))
+        if self._video and hasattr(self._video, _DRAW):
+            self._video.draw_on_frames = False
         self._hears_video = hasattr(self.processor, "load_audio_from_video")
         layout = family_of(checkpoint).load_layout(checkpoint)
         self.as_images: VideoAsImages | None = layout.video_as_images
@@ -90,7 +96,7 @@ class Processor:
         ):  # the processor's wins over the saved one
             options.setdefault("size", bounds)
         for clip, size in _clips(case, plans):
-            theirs = self._video([clip.frames], **options)
+            theirs = self._video([self._painted(clip)], **options)
             ours = self._video([self._resized(clip, size)], **options | {"do_resize": False})
             pixels, *grids = self._video.model_input_names
             same = ours[pixels].shape == theirs[pixels].shape and all(ours[name].equal(theirs[name]) for name in grids)
@@ -98,7 +104,7 @@ class Processor:
 
     def _options_of(self, case: Case) -> dict[str, Any]:
         given = {**self._options, **case.options}
-        ours = (*FrameOptions.NAMES, WITH_SOUND, "load_audio_from_video")
+        ours = (*FrameOptions.NAMES, WITH_SOUND, "load_audio_from_video", _DRAW)
         return {name: value for name, value in given.items() if name not in ours and value is not None}
 
     def _parts(self, part: dict[str, Any], sizes: Iterator[Size]) -> Iterator[dict[str, Any]]:
@@ -116,7 +122,14 @@ class Processor:
 
     def _resized(self, clip: Clip, size: Size) -> Pixels:
         resample = self.processor.video_processor.resample
-        return np.stack([np.asarray(Image.fromarray(frame).resize(size, resample)) for frame in clip.frames])
+        return np.stack([np.asarray(Image.fromarray(frame).resize(size, resample)) for frame in self._painted(clip)])
+
+    def _painted(self, clip: Clip) -> Pixels:
+        if not self._paints:
+            return clip.frames
+        metadata = transformers.video_utils.VideoMetadata(**_metadata(clip))
+        [frames] = self.processor.video_processor._prepare_input_videos([clip.frames], video_metadata=[metadata])
+        return np.ascontiguousarray(frames[: len(clip.frames)].permute(0, 2, 3, 1))
 
 
 def _clips(case: Case, plans: Sequence[MediaPlan]) -> Iterator[tuple[Clip, Size]]:

@@ -16,7 +16,8 @@ from mirada.checkpoint.weights import SCALES
 from mirada.core.errors import CheckpointError
 from mirada.families.registry import family_of
 
-_PER_TOKEN = ("mm_token_type_ids", "token_type_ids")  # in both, 0 is text
+_PER_TOKEN = ("mm_token_type_ids", "moe_mm_token_type_ids", "token_type_ids")  # in each, 0 is text
+_VIDEO = 2
 
 
 class Reference:
@@ -29,6 +30,9 @@ class Reference:
             raise CheckpointError(f"transformers {transformers.__version__} has no {architecture} to compare with")
         for section in (values, values.get("text_config") or {}):
             section.pop("quantization_config", None)
+        if "text_config" in model_class.config_class.sub_configs and "text_config" not in values:
+            # Some classes ignore the text's keys in a flat file.
+            values["text_config"] = {key: values[key] for key in values.keys() - {"model_type", "vision_config"}}
         checkpoint.weight_files()
         scheme = scheme_of(checkpoint, None)
         self._model, loading = model_class.from_pretrained(
@@ -51,6 +55,8 @@ class Reference:
             given = {"input_features": inputs["input_features"], "decoder_input_ids": ids}
         else:
             given = inputs | longer | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        if {"pixel_values", "pixel_values_videos", "mm_token_type_ids"} <= given.keys():
+            given = self._with_frames_apart(given)
         seen: list[Tensor] = []
 
         def watch(_: Any, arguments: tuple[Tensor, ...], keywords: dict[str, Tensor]) -> None:
@@ -60,6 +66,15 @@ class Reference:
         with rotary.register_forward_pre_hook(watch, with_kwargs=True):
             logits = self._model(**given, use_cache=False).logits[0]
         return logits, seen[0].reshape(-1, len(logits)).float() if seen else None
+
+    def _with_frames_apart(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Where frames are spelled with the image's token, the model tells them from images only by embeddings."""
+        ids, video = given["input_ids"], self._model.config.video_token_id
+        if video in ids:
+            return given
+        positions, _ = self._model.model.get_rope_index(**given)
+        embedded = self._model.get_input_embeddings()(ids.masked_fill(given["mm_token_type_ids"] == _VIDEO, video))
+        return given | {"input_ids": None, "inputs_embeds": embedded, "position_ids": positions}
 
 
 def _dequantised(checkpoint: Checkpoint, scheme: Block | Awq) -> dict[str, Tensor]:

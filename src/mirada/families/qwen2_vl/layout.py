@@ -84,7 +84,7 @@ class Qwen2VlLayout(Layout):
         bounds = {"min_pixels": 1, "max_pixels": area, "do_resize": True}
         return bounds | ({"num_frames": frames, "do_sample_frames": True} if units < plan.units else {})
 
-    def box_scale(self, size: Size) -> Size:
+    def box_scale(self, size: Size) -> Size | None:
         return Size(1000, 1000)
 
     def plan_image(self, probe: ImageProbe, options: Options) -> MediaPlan:
