@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import math
 from collections.abc import Sequence
 
 import numpy as np

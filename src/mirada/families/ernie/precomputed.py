@@ -15,7 +15,7 @@ class ErniePrecomputed(QwenPrecomputed):
         return f"{modality}_grid_thw", "moe_mm_token_type_ids"  # the second follows from the ids
 
     def read(self, modality: str, fields: Fields) -> list[ReadItem]:
-        grids = self._grids(modality, fields)
+        grids = fields.grids(modality, self.layout.vision.patch.merge)
         for grid in grids:
             check.that(modality == "image" or grid[0] % 2 == 0, "video_grid_thw", "an even number of frames deep", grid)
         plans = [self._plan(modality, math.ceil(frames / 2), rows, columns) for frames, rows, columns in grids]
