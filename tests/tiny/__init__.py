@@ -6,7 +6,7 @@ an engine that drops one of them would still match. Sizes are unequal, so that a
 
 from pathlib import Path
 
-from tests.tiny import awq, ernie, gemma, glm, llama, omni, qwen, smolvlm, whisper
+from tests.tiny import awq, clip, ernie, gemma, glm, llama, omni, qwen, smolvlm, whisper
 from tests.tiny.fp8 import dequantised, quantise
 from tests.tiny.shared import Recipe, edit_json, edit_weights, randomise
 
@@ -23,6 +23,8 @@ _MODULES = (
     whisper,
 )
 RECIPES: dict[str, Recipe] = {name: recipe for module in _MODULES for name, recipe in module.RECIPES.items()}
+ALL_RECIPES = RECIPES | clip.RECIPES
+"""With the models that embed, and so do not generate."""
 
 
 def build(
@@ -44,7 +46,7 @@ def build(
     changes the dict of stored tensors in place. `fp8` is the rows and columns of a block that shares one scale, and
     `awq_group` the inputs that do.
     """
-    recipe, folder = RECIPES[name], Path(folder)
+    recipe, folder = ALL_RECIPES[name], Path(folder)
     model, processor = recipe.make(**options)
     randomise(model, seed)
     (model.to(dtype) if dtype else model).save_pretrained(folder, max_shard_size=shard_size)

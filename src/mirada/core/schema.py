@@ -105,7 +105,7 @@ def _partial(root: Schema) -> set[int]:
 def _joined(schema: Schema, root: Schema) -> list[list[Schema]]:
     """The other schemas that may list properties of the same object. One of each list applies."""
     every, *some = (value if isinstance(value := schema.get(key), list) else [] for key in _COMBINING)
-    groups = [*([part] for part in every), *some, [_resolved(schema, root)] if "$ref" in schema else []]
+    groups = [*([part] for part in every), *some, [resolved(schema, root)] if "$ref" in schema else []]
     keys = {"properties", "patternProperties", "$ref", *_COMBINING}
     groups = [[part for part in group if isinstance(part, dict) and keys & part.keys()] for group in groups]
     return [group for group in groups if group]
@@ -117,14 +117,14 @@ def _restate_tagged_union(schema: Schema, root: Schema) -> None:
     tag = discriminator.get("propertyName") if isinstance(discriminator, dict) else None
     if not (isinstance(tag, str) and isinstance(branches, list)) or "anyOf" in schema:
         return
-    targets = [_resolved(branch, root) for branch in branches]
+    targets = [resolved(branch, root) for branch in branches]
     for target in targets:
         if "properties" in target and isinstance(required := target.get("required", []), list) and tag not in required:
             target["required"] = [*required, tag]
     schema["anyOf"] = schema.pop("oneOf")
 
 
-def _resolved(schema: Any, root: Schema) -> Schema:
+def resolved(schema: Any, root: Schema) -> Schema:
     if isinstance(schema, dict) and isinstance(path := schema.get("$ref"), str):
         schema = root
         for key in path.split("/")[1:]:

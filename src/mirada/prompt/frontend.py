@@ -13,6 +13,7 @@ from mirada.families.replies import ReplyFormat
 from mirada.prompt.builder import PromptBuilder
 from mirada.prompt.cache import MediaCache
 from mirada.prompt.draft import Room
+from mirada.prompt.embedding import EmbeddingBuilder
 from mirada.prompt.template import template_source
 from mirada.prompt.tokenizer import Tokenizer
 
@@ -23,29 +24,29 @@ class Frontend:
         self.checkpoint = Checkpoint(model, settings.revision, settings.hf_overrides, offline)
         self.family = family_of(self.checkpoint)
         self.layout = self.family.load_layout(self.checkpoint)
-        self.context = settings.max_model_len or self.layout.decoder.context
-        if self.context > self.layout.decoder.context:
-            raise SettingError(
-                f"max_model_len is {self.context}, but the model's context is {self.layout.decoder.context}"
-            )
+        self.context = settings.max_model_len or self.layout.context_length
+        if self.context > (most := self.layout.context_length):
+            raise SettingError(f"max_model_len is {self.context}, but the model's context is {most}")
         source = Checkpoint(settings.tokenizer, offline=offline) if settings.tokenizer else self.checkpoint
         template = _given_template(settings) or template_source(source) or template_source(self.checkpoint)
         replies = self.layout.replies.override(settings.tool_call_parser, settings.reasoning_parser)
         with _as_setting_error():
             self.tokenizer = Tokenizer(source, template, (*self.layout.shown_tokens, *replies.markers))
             self.replies = _for_template(replies, self.tokenizer, asked=settings.reasoning_parser is not None)
-            self.prompts = PromptBuilder(self.layout, self.tokenizer, Room(self.context, self.context), settings, cache)
+            builder = EmbeddingBuilder if self.layout.embeds else PromptBuilder
+            self.prompts = builder(self.layout, self.tokenizer, Room(self.context, self.context), settings, cache)
 
 
 def _for_template(replies: ReplyFormat, tokenizer: Tokenizer, asked: bool) -> ReplyFormat:
     """A checkpoint thinks if its template can start an answer with a thought, even the empty one that turns thinking
     off. The vocabulary says nothing: checkpoints that never think have the markers too."""
-    thinking = replies.thinking
+    thinking, asked = replies.thinking, asked or replies.thinks_unasked
+    answer = () if None in tokenizer.convert_tokens_to_ids(replies.answer) else replies.answer
     if thinking is not None and tokenizer.chat_template is not None:
         openings = [tokenizer.template().reply_opening(enable_thinking=wish) for wish in (False, True)]
         asked = asked or any(thinking.opening in opening for opening in openings)
         thinking = dataclasses.replace(thinking, turn=openings[1].partition(thinking.opening)[0].strip())
-    return dataclasses.replace(replies, thinking=thinking if asked else None)
+    return dataclasses.replace(replies, thinking=thinking if asked else None, answer=answer)
 
 
 def _given_template(settings: Settings) -> str | None:

@@ -48,7 +48,7 @@ def on_three_axes(
 ) -> DecoderConfig:
     windowed = decoder.window and decoder.windowed_layers  # the references of these families differ on it
     text.require(not windowed, "use_sliding_window", "false in a vision model")
-    rope, pairs = rope_section(text), decoder.head_dim // 2
+    rope, pairs = rope_section(text), len(decoder.rotary.frequencies)
     sections = rope.integers("mrope_section", default)
     valid = len(sections) == 3 and min(sections) > 0 and sum(sections) == pairs
     rope.require(valid, "mrope_section", f"three counts that add up to {pairs}")
@@ -84,12 +84,16 @@ def check_video_processor(image: Config, video: Config, mean: list[float], std: 
     video.require(not video.flag("cap_pixels_per_frame", False), "cap_pixels_per_frame", "false; lower size instead")
 
 
+def read_axial_rotary(vision: Config, head_dim: int) -> RotaryConfig:
+    """Half of a head's channel pairs turn with the patch's row, and half with its column."""
+    rope_section(vision).choice("rope_type", dict.fromkeys(("axial", "default")))
+    frequencies = plain_frequencies(rope_section(vision).number("rope_theta", 10000.0), head_dim // 2).tolist()
+    return RotaryConfig(frequencies=tuple(frequencies * 2), axes=(0,) * len(frequencies) + (1,) * len(frequencies))
+
+
 def read_tower(vision: Config, patch: PatchConfig, width: int, depth: int, mlp: MlpConfig) -> VisionConfig:
     heads = vision.count("num_heads", 16)
     vision.require(width % (4 * heads) == 0, "num_heads", f"a divisor of a quarter of the width, {width}")
-    rope_section(vision).choice("rope_type", dict.fromkeys(("axial", "default")))
-    # Half of a head's channel pairs turn with the patch's row, and half with its column.
-    frequencies = plain_frequencies(rope_section(vision).number("rope_theta", 10000.0), width // heads // 2).tolist()
     return VisionConfig(
         patch=patch,
         layers=vision.count("depth", depth),
@@ -100,7 +104,7 @@ def read_tower(vision: Config, patch: PatchConfig, width: int, depth: int, mlp: 
         norms=("norm1", "norm2"),
         qkv=("attn.qkv",),
         output="attn.proj",
-        rotary=RotaryConfig(frequencies=tuple(frequencies * 2), axes=(0,) * len(frequencies) + (1,) * len(frequencies)),
+        rotary=read_axial_rotary(vision, width // heads),
     )
 
 

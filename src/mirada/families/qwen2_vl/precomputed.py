@@ -22,7 +22,8 @@ class QwenPrecomputed(Precomputed[Qwen2VlLayout]):
         return ("video_grid_thw", *SPACINGS, TIMES) if modality == "video" else ("image_grid_thw",)
 
     def read(self, modality: str, fields: Fields) -> list[ReadItem]:
-        patch, grids = self.layout.vision.patch, self._grids(modality, fields)
+        patch = self.layout.vision.patch
+        grids = fields.grids(modality, patch.merge)
         lengths = [math.prod(grid) // (patch.merge**2 if fields.encoded else 1) for grid in grids]
         if fields.encoded:
             data = self.embeddings(fields, sum(lengths))
@@ -36,20 +37,9 @@ class QwenPrecomputed(Precomputed[Qwen2VlLayout]):
             for plan, rows in zip(plans, runs(data, lengths), strict=True)
         ]
 
-    def _grids(self, modality: str, fields: Fields) -> list[list[int]]:
-        name, merge = f"{modality}_grid_thw", self.layout.vision.patch.merge
-        fields.require(name, "the positions of the tokens follow from it")
-        sides = fields.integers(name, 1)
-        check.that(len(sides) % 3 == 0, name, "three counts for each item", sides)
-        grids = list(runs(sides, [3] * (len(sides) // 3)))
-        for grid in grids:
-            check.that(grid[1] % merge == grid[2] % merge == 0, name, f"rows and columns in multiples of {merge}", grid)
-            check.that(modality == "video" or grid[0] == 1, name, "one frame deep", grid)
-        return grids
-
     def _plan(self, modality: str, groups: int, rows: int, columns: int) -> MediaPlan:
         layout, side = self.layout, self.layout.vision.patch.size
-        as_it_is = layout.override(layout.default_options, {"min_pixels": 1, "max_pixels": 2**40})
+        as_it_is = layout.override(layout.default_options, {"do_resize": False})
         frame = layout.plan_image(ImageProbe(Size(columns * side, rows * side)), as_it_is)
         return dataclasses.replace(frame, type=modality, tokens=groups * frame.tokens, units=groups)
 

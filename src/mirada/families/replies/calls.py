@@ -12,6 +12,9 @@ from mirada.families.replies.stream import Parser, Stream
 Tool = Mapping[str, Any]
 """`{"type": "function", "function": {"name": ..., "parameters": ...}}`"""
 
+ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+"""llguidance's options for JSON as templates write it."""
+
 
 class ToolFormat(Protocol):
     @property
@@ -31,6 +34,11 @@ class ToolFormat(Protocol):
 
     def grammar(self, tools: Sequence[Tool], parallel: bool) -> str:
         """In llguidance's Lark: one call, or if `parallel`, at least one."""
+
+
+def literal(text: str) -> str:
+    """In Lark."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def arguments_schema(function: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,11 +9,15 @@ from mirada.core.checks import check_setting
 from mirada.families.replies.calls import Tool, ToolFormat
 from mirada.families.replies.json_calls import JsonCalls
 from mirada.families.replies.stream import Content, Parser, Piece, Stream
+from mirada.families.replies.tagged_calls import TaggedCalls
 from mirada.families.replies.thinking import Thinking
 
-TOOL_FORMATS: Mapping[str, ToolFormat] = dict.fromkeys(("hermes", "qwen", "qwen25", "qwen3_json"), JsonCalls())
+TOOL_FORMATS: Mapping[str, ToolFormat] = {
+    **dict.fromkeys(("hermes", "qwen", "qwen25", "qwen3_json"), JsonCalls()),
+    **dict.fromkeys(("glm45", "glm47", "glm"), TaggedCalls()),
+}
 THINKING_FORMATS: Mapping[str, Thinking | None] = {
-    **dict.fromkeys(("qwen3", "qwen3-thinking", "deepseek_r1", "deepseek-r1"), Thinking()),
+    **dict.fromkeys(("qwen3", "qwen3-thinking", "deepseek_r1", "deepseek-r1", "glm45", "glm47"), Thinking()),
     "none": None,
 }
 
@@ -41,10 +45,15 @@ class ReplyFormat:
     tools: ToolFormat = TOOL_FORMATS["hermes"]
     thinking: Thinking | None = THINKING_FORMATS["qwen3"]
     """On a `Layout`, how the family would think. On a `Frontend`, None unless this checkpoint does."""
+    thinks_unasked: bool = False
+    """Whether a checkpoint may think although its template never opens a thought."""
+    answer: tuple[str, ...] = ()
+    """The two tags around what follows a thought. On a `Frontend`, only if they are tokens of this checkpoint."""
 
     @property
     def markers(self) -> tuple[str, ...]:
-        return (*self.tools.markers, *((self.thinking.opening, self.thinking.closing) if self.thinking else ()))
+        thought = (self.thinking.opening, self.thinking.closing) if self.thinking else ()
+        return (*self.tools.markers, *thought, *self.answer)
 
     def override(self, tool_call_parser: str | None, reasoning_parser: str | None) -> Self:
         tools, thinking = self.tools, self.thinking
@@ -54,7 +63,7 @@ class ReplyFormat:
         if reasoning_parser is not None:
             check_setting.choice("reasoning_parser", reasoning_parser, THINKING_FORMATS)
             thinking = THINKING_FORMATS[reasoning_parser]
-        return type(self)(tools, thinking)
+        return replace(self, tools=tools, thinking=thinking)
 
     def starts_thinking(self, prompt_tail: str) -> bool:
         """Whether the prompt ends inside a thought."""
@@ -70,15 +79,20 @@ class ReplyFormat:
         return ReplyReader(stream, self._read(stream, prompt, functions))
 
     def _read(self, stream: Stream, prompt: str, functions: Mapping[str, Any]) -> Parser[None]:
-        space, calls = "", 0
+        space, calls, markers = "", 0, [self.tools.opening] if functions else []
         if self.thinking:
             space = yield from self.thinking.read(stream, prompt)
-        if not functions:
+        if self.thinking and self.answer and (yield from stream.skip(self.answer[0])):
+            space, markers = "", [*markers, self.answer[1]]
+            yield from stream.space()
+        if not markers:
             yield from stream.rest(space)
             return
-        while (before := (yield from stream.text_until(self.tools.opening, Content, space))) is not None:
-            space, taken = "", (yield from self.tools.read(stream, functions, calls))
-            if taken is None:
+        while (before := (yield from stream.text_before(markers, Content, space))) is not None:
+            space = ""
+            if not (yield from stream.skip(self.tools.opening)):
+                stream.take(len(self.answer[1]))
+            elif (taken := (yield from self.tools.read(stream, functions, calls))) is None:
                 calls += 1
                 yield from stream.space()
             else:

@@ -6,14 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mirada.families.replies.calls import Tool, arguments_schema
+from mirada.families.replies.calls import ONE_LINE, Tool, arguments_schema, literal
 from mirada.families.replies.stream import Arguments, Call, Content, Parser, Stream
 
 _IN_STRING = re.compile(r'[^"\\]+')
 _BETWEEN_STRINGS = re.compile(r'[^"{}\[\]<]+')
 _SCALAR = re.compile(r"[\w.+-]+")
 _LONGEST_ESCAPE = len(r"\u0000")
-_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}  # as templates write calls
 
 
 @dataclass(frozen=True)
@@ -33,9 +32,6 @@ class JsonCalls:
         return f"{self.opening}\n{call}\n{self.closing}"
 
     def grammar(self, tools: Sequence[Tool], parallel: bool) -> str:
-        def literal(text: str) -> str:
-            return json.dumps(text, ensure_ascii=False)
-
         before, after = literal(f'{self.opening}\n{{"name": '), literal(f"}}\n{self.closing}")
         rules = [
             r'start: call ("\n" call)*' if parallel else "start: call",
@@ -43,7 +39,7 @@ class JsonCalls:
         ]
         for index, tool in enumerate(tools):
             head = literal(literal(tool["function"]["name"]) + ', "arguments": ')
-            schema = arguments_schema(tool["function"]) | {"x-guidance": _ONE_LINE}
+            schema = arguments_schema(tool["function"]) | {"x-guidance": ONE_LINE}
             rules += [f"function_{index}: {head} arguments_{index}", f"arguments_{index}: %json {json.dumps(schema)}"]
         return "\n".join(rules)
 

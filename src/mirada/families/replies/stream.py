@@ -2,7 +2,7 @@
 it cannot tell where the text was split."""
 
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
@@ -63,13 +63,18 @@ class Stream:
         self._at += len(text)
         return text
 
-    def skip(self, marker: str) -> Parser[bool]:
-        """Takes the marker if it comes next. Waits only while it still may."""
+    def sees(self, marker: str) -> Parser[bool]:
+        """Whether the marker comes next. Waits only while it still may."""
         for count in range(1, len(marker) + 1):
             if (yield from self.peek(count)) != marker[:count]:
                 return False
-        self.take(len(marker))
         return True
+
+    def skip(self, marker: str) -> Parser[bool]:
+        """Takes the marker if it comes next."""
+        found = yield from self.sees(marker)
+        self.take(len(marker) * found)
+        return found
 
     def some(self, run: re.Pattern[str]) -> str:
         """Takes as much of a run of characters as has come."""
@@ -85,14 +90,16 @@ class Stream:
     def space(self) -> Parser[str]:
         return self.all(_SPACE)
 
-    def text_until(self, marker: str, kind: Callable[[str], Piece], space: str = "") -> Parser[str | None]:
-        """Hands on `space` and the text up to a marker. Returns the whitespace before the marker, which it keeps
-        back, or None if the answer ends first."""
-        words = re.compile(rf"[^{re.escape(marker[0])}]*[^\s{re.escape(marker[0])}]")
+    def text_before(self, markers: Sequence[str], kind: Callable[[str], Piece], space: str = "") -> Parser[str | None]:
+        """Hands on `space` and the text up to a marker, which stays. Returns the whitespace before the marker, which
+        it keeps back, or None if the answer ends first."""
+        firsts = re.escape("".join({marker[0] for marker in markers}))
+        words = re.compile(rf"[^{firsts}]*[^\s{firsts}]")
         while True:
             space += yield from self.space()
-            if (yield from self.skip(marker)):
-                return space
+            for marker in markers:
+                if (yield from self.sees(marker)):
+                    return space
             if not (yield from self.peek()):
                 self.pieces += [kind(space)] if space else []
                 return None

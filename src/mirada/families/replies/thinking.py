@@ -32,7 +32,8 @@ class Thinking:
             if not (yield from stream.skip(self.opening)) and not is_open:
                 return space
             yield from stream.space()
-        yield from stream.text_until(self.closing, Reasoning)
+        yield from stream.text_before([self.closing], Reasoning)
+        yield from stream.skip(self.closing)
         yield from stream.space()
         return ""
 

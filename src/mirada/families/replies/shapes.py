@@ -1,0 +1,106 @@
+"""What a JSON schema allows at its top level, for calls whose arguments are written one by one."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from mirada.core.checks import show
+from mirada.core.schema import MAX_SCHEMA_DEPTH, Schema, resolved
+
+MAX_STEPS = 2000
+TYPES = ("string", "integer", "number", "boolean", "null", "object", "array")
+_REMARKS = frozenset(("title", "description", "default", "examples", "$schema", "$comment", "$defs", "definitions"))
+
+_TYPE_OF = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null", list: "array"}
+
+
+class TooInvolved(Exception):
+    """Its text says what the schema has."""
+
+
+def type_of(value: Any) -> str:
+    return _TYPE_OF.get(type(value), "object")
+
+
+def shapes(schema: Any, root: Schema) -> list[Schema]:
+    """Alternatives with no reference or combination at their top. Each has a `type`, which is a list that may be
+    empty, and an `enum` for a `const`. The schema may be malformed."""
+    steps = iter(range(MAX_STEPS))
+
+    def step(depth: int) -> None:
+        if next(steps, None) is None or depth > MAX_SCHEMA_DEPTH:
+            raise TooInvolved("too many alternatives, or a reference to itself")
+
+    def flatten(part: Any, depth: int) -> list[Schema]:
+        step(depth)
+        if not isinstance(part, dict):
+            return [] if part is False else [_own({})]
+        found = [_own(part)]
+        for group in _groups(part, root):
+            others, earlier, found = [shape for one in group for shape in flatten(one, depth + 1)], found, []
+            for shape in earlier:
+                for other in others:
+                    step(depth)
+                    found.append(_both(shape, other))
+        return found
+
+    return flatten(schema, 0)
+
+
+def is_quoted(shape: Schema) -> bool:
+    """Whether a grammar has its strings written as JSON, which is the only form in which it can check them."""
+    return "enum" not in shape and any(key in shape for key in ("pattern", "format", "not", "if"))
+
+
+def property_of(shape: Schema, name: str) -> Any:
+    return shape.get("properties", {}).get(name, shape.get("additionalProperties", True))
+
+
+def referred(schema: Schema, root: Schema) -> Schema:
+    if not (str(schema["$ref"]).startswith("#") and (target := resolved(schema, root))):
+        raise TooInvolved(f"a reference to nothing, {show(schema['$ref'])}")
+    return target
+
+
+def _groups(schema: Schema, root: Schema) -> Iterator[list[Any]]:
+    """One schema of each group applies."""
+    if "$ref" in schema:
+        yield [referred(schema, root)]
+    yield from ([part] for part in _listed(schema, "allOf"))
+    yield from (parts for key in ("anyOf", "oneOf") if (parts := _listed(schema, key)))
+
+
+def _listed(schema: Schema, key: str) -> list[Any]:
+    value = schema.get(key)
+    return value if isinstance(value, list) else []
+
+
+def _own(schema: Schema) -> Schema:
+    apart = ("$ref", "allOf", "anyOf", "oneOf", "const", "enum", "properties", "required")
+    shape = {key: value for key, value in schema.items() if key not in apart and key not in _REMARKS}
+    named = [schema["type"]] if isinstance(schema.get("type"), str) else _listed(schema, "type") or TYPES
+    shape["type"] = [kind for kind in TYPES if kind in named or (kind == "integer" and "number" in named)]
+    if values := [schema["const"]] if "const" in schema else _listed(schema, "enum"):
+        present = set(map(type_of, values))
+        shape |= {"enum": values, "type": [kind for kind in shape["type"] if kind in present]}
+    if isinstance(schema.get("properties"), Mapping):
+        shape["properties"] = schema["properties"]
+    if required := [name for name in _listed(schema, "required") if isinstance(name, str)]:
+        shape["required"] = required
+    return shape
+
+
+def _both(one: Schema, other: Schema) -> Schema:
+    both = one | other
+    for key in one.keys() & other.keys():
+        first, second = one[key], other[key]
+        if key in ("type", "enum"):
+            allowed = set(map(repr, second))
+            both[key] = [value for value in first if repr(value) in allowed]
+        elif key == "required":
+            both[key] = list(dict.fromkeys(first + second))
+        elif key == "properties":
+            twice = {name: {"allOf": [first[name], second[name]]} for name in first.keys() & second.keys()}
+            both[key] = {**first, **second, **twice}
+        elif first != second:
+            raise TooInvolved(f"two values of {key} that apply together")
+    return both

@@ -1,0 +1,148 @@
+"""Calls as a name and then each key and value in tags. A string is written bare, so only the schema tells its type."""
+
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from mirada.core.schema import Schema
+from mirada.families.replies.calls import Tool
+from mirada.families.replies.shapes import TYPES, TooInvolved, is_quoted, property_of, shapes, type_of
+from mirada.families.replies.stream import Arguments, Call, Content, Parser, Stream
+from mirada.families.replies.tagged_grammar import tagged_grammar
+from mirada.families.replies.tags import CALL, CALL_END, KEY, KEY_END, VALUE, VALUE_END
+
+_NAME = re.compile(r"[^\s<]+")
+_NO_TAG = re.compile(r"[^<]+")
+_ESCAPE = re.compile(r"\\.")
+_FROM_PYTHON = {"True": "true", "False": "false", "None": "null"}
+
+
+class TaggedCalls:
+    opening = CALL
+    markers = (CALL, CALL_END, KEY, KEY_END, VALUE, VALUE_END)
+
+    def read(self, stream: Stream, functions: Mapping[str, Any], index: int) -> Parser[str | None]:
+        space = yield from stream.space()
+        name = yield from stream.all(_NAME)
+        if name not in functions or not (yield from stream.peek()):  # a name that was cut off may be another
+            return space + name
+        stream.pieces.append(Call(index, name))
+        yield from _ArgumentsReader(stream, functions[name].get("parameters") or {}, index).read()
+        return None
+
+    def write(self, name: str, arguments: Any) -> str:
+        if not isinstance(arguments, Mapping):
+            return f"{CALL}{name}\n{arguments}\n{CALL_END}"
+        values = {key: value if isinstance(value, str) else _json(value) for key, value in arguments.items()}
+        pairs = "".join(f"{KEY}{key}{KEY_END}\n{VALUE}{value}{VALUE_END}\n" for key, value in values.items())
+        return f"{CALL}{name}\n{pairs}{CALL_END}"
+
+    def grammar(self, tools: Sequence[Tool], parallel: bool) -> str:
+        return tagged_grammar(tools, parallel)
+
+
+class _ArgumentsReader:
+    """Makes a JSON object of them. Where the answer ends inside an argument, the object stays open."""
+
+    def __init__(self, stream: Stream, parameters: Schema, index: int) -> None:
+        self._stream, self._root, self._index = stream, parameters, index
+        self._objects = self._shapes(parameters)
+
+    def read(self) -> Parser[None]:
+        stream, count, strays = self._stream, 0, []
+        yield from stream.space()
+        while (yield from stream.skip(KEY)):
+            parts: list[str] = []
+            if not (yield from self._until(KEY_END, parts.append)):
+                return
+            key = "".join(parts).strip()
+            yield from stream.space()
+            if (yield from stream.skip(VALUE)):
+                self._add(f"{', ' if count else '{'}{_json(key)}: ")
+                count += 1
+                if not (yield from self._value(key)):
+                    return
+            elif (yield from self._ends_in(VALUE)):
+                return
+            else:
+                strays.append(Content(KEY + key + KEY_END))
+            yield from stream.space()
+        closed = (yield from stream.skip(CALL_END)) or (yield from self._ends_in(CALL_END))
+        if closed or not (yield from self._ends_in(KEY)):
+            self._add("}" if count else "{}")
+        stream.pieces += strays
+
+    def _value(self, key: str) -> Parser[bool]:
+        """False if it is cut off."""
+        listing = [shape for shape in self._objects if key in shape.get("properties", ())] or self._objects
+        allowed = self._shapes({"anyOf": [property_of(shape, key) for shape in listing]})
+        if all(shape["type"] == ["string"] and not is_quoted(shape) for shape in allowed):
+            self._add('"')
+            whole = yield from self._until(VALUE_END, lambda text: self._add(_json(text)[1:-1]))
+            self._add('"' * whole)
+            return whole
+        bare = any("string" in shape["type"] and not is_quoted(shape) for shape in allowed)
+        parts, quotes = list[str](), 0
+        while True:
+            start = len(parts)
+            whole = yield from self._until(VALUE_END, parts.append)
+            quotes += _ESCAPE.sub("", "".join(parts[start:])).count('"')
+            # The tag may be inside a JSON string, but a line's end cannot.
+            in_string = quotes % 2 and not bare and parts[0][0] in '{["'
+            if not (whole and in_string) or (yield from self._stream.peek()) in ("", "\n"):
+                break
+            parts.append(VALUE_END)
+        self._add(_typed("".join(parts), allowed) if whole else "".join(parts))
+        return whole
+
+    def _until(self, tag: str, give: Callable[[str], None]) -> Parser[bool]:
+        """False if the answer ends first."""
+        stream = self._stream
+        while not (yield from stream.skip(tag)):
+            if (yield from self._ends_in(tag)):
+                return False
+            give(stream.some(_NO_TAG) or stream.take())
+        return True
+
+    def _ends_in(self, tag: str) -> Parser[bool]:
+        """Takes the rest of the answer if that is no more than a beginning of the tag."""
+        for count in range(1, len(tag) + 1):
+            if not tag.startswith(rest := (yield from self._stream.peek(count))):
+                return False
+            if len(rest) < count:
+                self._stream.take(count)
+                return True
+        return False
+
+    def _shapes(self, schema: Any) -> list[Schema]:
+        """A schema that says nothing usable allows anything."""
+        try:
+            found = [shape for shape in shapes(schema, self._root) if shape["type"]]
+        except TooInvolved:
+            found = []
+        return found or [{"type": list(TYPES)}]
+
+    def _add(self, text: str) -> None:
+        if text:
+            self._stream.pieces.append(Arguments(self._index, text))
+
+
+def _typed(text: str, allowed: list[Schema]) -> str:
+    """As JSON: what the text spells, unless the schema would rather have a string."""
+    strings = [shape for shape in allowed if "string" in shape["type"]]
+    spelled = text.strip() if strings else _FROM_PYTHON.get(text.strip(), text.strip())
+    try:
+        value = json.loads(spelled, parse_constant=int)  # which refuses NaN and Infinity
+    except (ValueError, RecursionError):
+        return _json(text)
+    if isinstance(value, str):
+        fits = any(map(is_quoted, strings))
+    else:
+        listed = any(text in shape.get("enum", ()) for shape in strings)
+        fits = not listed and any(type_of(value) in shape["type"] for shape in allowed)
+    return spelled if fits or not strings else _json(text)
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
