@@ -24,7 +24,7 @@ PARAMS = SamplingParams(seed=0, max_tokens=10, ignore_eos=True)  # sampled: a ti
 @functools.cache
 def cases_of(name):
     """The last one asks the most of the model."""
-    return cases_for(tiny.RECIPES[name].modalities)
+    return cases_for(tiny.ALL_RECIPES[name].modalities)
 
 
 def runs():
@@ -42,7 +42,7 @@ def built(tmp_path_factory):
 
     @functools.cache
     def build(name, variant="plain"):
-        recipe = tiny.RECIPES[name]
+        recipe = tiny.ALL_RECIPES[name]
         options = {} if variant == "plain" else recipe.variants[variant]
         folder = plain = tiny.build(name, tmp_path_factory.mktemp(name), **options)
         if variant in recipe.twins:
@@ -56,14 +56,14 @@ def built(tmp_path_factory):
 
 @pytest.mark.parametrize("architecture", families())
 def test_a_registered_family_has_a_recipe_for_all_its_modalities(architecture, built):
-    names = [name for name, recipe in tiny.RECIPES.items() if recipe.architecture == architecture]
+    names = [name for name, recipe in tiny.ALL_RECIPES.items() if recipe.architecture == architecture]
     assert names, f"tests/tiny has no recipe for {architecture}"
     for name in names:
         checkpoint = Checkpoint(str(built(name)[0]))
         family = family_of(checkpoint)
         assert family.architecture == architecture
         modalities = set(family.load_layout(checkpoint).placeholders)
-        assert modalities == set(tiny.RECIPES[name].modalities)
+        assert modalities == set(tiny.ALL_RECIPES[name].modalities)
         assert modalities == {modality for case in cases_of(name).values() for modality in case.modalities}
 
 

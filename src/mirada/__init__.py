@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mirada.core.errors import MiradaError
-    from mirada.core.outputs import CompletionOutput, Logprob, RequestOutput
+    from mirada.core.outputs import CompletionOutput, EmbeddingOutput, EmbeddingRequestOutput, Logprob, RequestOutput
     from mirada.core.sampling import SamplingParams
     from mirada.core.structured import RepetitionDetectionParams, StructuredOutputsParams
     from mirada.engine.async_llm import AsyncLLM
@@ -16,6 +16,8 @@ __all__ = [
     "LLM",
     "AsyncLLM",
     "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "Logprob",
     "MiradaError",
     "RepetitionDetectionParams",
@@ -32,6 +34,7 @@ _HOMES = {
     "SamplingParams": "core.sampling",
     "MiradaError": "core.errors",
     **dict.fromkeys(("CompletionOutput", "Logprob", "RequestOutput"), "core.outputs"),
+    **dict.fromkeys(("EmbeddingOutput", "EmbeddingRequestOutput"), "core.outputs"),
     **dict.fromkeys(("RepetitionDetectionParams", "StructuredOutputsParams"), "core.structured"),
     **dict.fromkeys(("Segment", "Transcription"), "engine.transcription.records"),
 }

@@ -125,8 +125,9 @@ class Unit:
 
     data: npt.NDArray[Any]
     """[frames, height, width, 3]: bytes, which are normalised on the device, or float32 that already is.
-    For sound, [frames, bands] of float32."""
+    For sound, [frames, bands] of float32. For a text that is embedded, [tokens] ids."""
     tokens: int
+    """The rows of its output, except in an embedding model, which makes one row of them."""
     salt: str | None = None
     encoded: Encoded | None = None
     """Its output, where that is already known. Holding it here pins it, so `data` may then be NO_PIXELS."""
@@ -142,6 +143,10 @@ class Unit:
         for array in arrays:
             digest.update(np.ascontiguousarray(array).data)
         return digest.digest()
+
+    @property
+    def is_text(self) -> bool:
+        return self.data.ndim == 1
 
     @property
     def is_sound(self) -> bool:

@@ -50,3 +50,25 @@ class RequestOutput:
     """For each media item: its type, tokens, sizes, units and warnings, and how many units were encoded."""
     timings: dict[str, float] = field(default_factory=dict)
     """Seconds spent in each stage, once the request has finished."""
+
+
+@dataclass
+class EmbeddingOutput:
+    embedding: list[float]
+    """Of length 1, so that the product of two is their cosine."""
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+
+@dataclass
+class EmbeddingRequestOutput:
+    """`media` and `timings` are as in a `RequestOutput`."""
+
+    request_id: str
+    outputs: EmbeddingOutput
+    prompt_token_ids: list[int]
+    media: list[dict[str, Any]]
+    timings: dict[str, float]
+    finished: bool = True

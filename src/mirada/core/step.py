@@ -90,6 +90,8 @@ class ChunkResult:
     """The tokens that follow the chunk: none in the middle of a prompt."""
     logprobs: list[Logprobs] = field(default_factory=list)
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
+    embedding: Floats | None = None
+    """In place of tokens, from a model that has no decoder."""
 
 
 @dataclass(slots=True)

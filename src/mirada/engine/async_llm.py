@@ -8,12 +8,14 @@ from typing import Any, TypeVar
 
 from mirada.core.checks import show
 from mirada.core.errors import RequestError
-from mirada.core.outputs import CompletionOutput, RequestOutput
+from mirada.core.outputs import CompletionOutput, EmbeddingRequestOutput, RequestOutput
 from mirada.core.sampling import SamplingParams
+from mirada.engine.embedding import EMBED, as_embedding, embedding_layout, truncation
 from mirada.engine.mailbox import Mailbox
 from mirada.engine.request import Request
 from mirada.engine.transcription.transcriber import Transcriber, Transcriptions
 from mirada.media.urls import is_web_url
+from mirada.prompt.embedding import ToEmbed
 from mirada.prompt.inputs import Chat, Parsed, as_request
 
 T = TypeVar("T")
@@ -74,6 +76,21 @@ class AsyncLLM(Transcriber):
             cache_salt=cache_salt,
         )
         return self._stream(chat, sampling_params, request_id, priority, stream)
+
+    async def embed(
+        self,
+        prompt: str | Mapping[str, Any] | Sequence[int] | Chat,
+        request_id: str | None = None,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        priority: int = 0,
+    ) -> EmbeddingRequestOutput:
+        """Of one text or one image. Calls that overlap are batched. Cancelling one aborts it."""
+        layout = embedding_layout(self._layout, self._checkpoint.name)
+        given = ToEmbed(prompt, truncation(layout, truncate_prompt_tokens, tokenization_kwargs))
+        [output] = [output async for output in self._stream(given, EMBED, request_id, priority, streamed=False)]
+        return as_embedding(output)
 
     def transcribe(self, audio: Any, *, stream: bool = True, **options: Any) -> Transcriptions:
         """As `LLM.transcribe`. The first output comes once the audio is read, and one more after each window.

@@ -13,7 +13,7 @@ from typing import Any, Self, TypeVar
 import torch
 
 from mirada.core.checks import check_request, check_setting
-from mirada.core.errors import SettingError
+from mirada.core.errors import RequestError, SettingError
 from mirada.core.machine import usable_cores
 from mirada.core.prompt import Prompt
 from mirada.core.sampling import SamplingParams
@@ -22,6 +22,7 @@ from mirada.core.structured import StructuredOutputsParams
 from mirada.core.timings import Timings
 from mirada.engine.completion import Completion
 from mirada.engine.defaults import read_defaults
+from mirada.engine.embedding import EMBED, Embedding
 from mirada.engine.grammar import Grammar, Grammars
 from mirada.engine.guide import Guide, Thinking
 from mirada.engine.loop import StepLoop
@@ -37,9 +38,10 @@ from mirada.prompt.disk import DiskCache
 from mirada.prompt.draft import Room
 from mirada.prompt.frontend import Frontend
 from mirada.prompt.tokenizer import Tokenizer
+from mirada.runner.embedding import EmbeddingRunner
 from mirada.runner.loading import load_model
 from mirada.runner.runner import Runner
-from mirada.runner.sizing import Media, explaining_shortage, size_budgets
+from mirada.runner.sizing import Media, embedding_budgets, explaining_shortage, size_budgets
 from mirada.scheduler.scheduler import Scheduler
 from mirada.scheduler.sequence import Sequence
 
@@ -65,7 +67,7 @@ class Engine:
         front = Frontend(os.fspath(model), config, self._media)
         self._tokenizer, self._prompts, context = front.tokenizer, front.prompts, front.context
         self._checkpoint, self._layout, self._on_gpu = front.checkpoint, front.layout, ops.memory is not None
-        self._vocabulary = front.layout.decoder.vocabulary
+        self._vocabulary = front.layout.vocabulary_size
         self._defaults = read_defaults(front.checkpoint, self._tokenizer.eos_token_id, self._vocabulary)
         self._replies, thought = front.replies, front.replies.thinking
         markers = (thought.opening, thought.closing) if thought else None
@@ -78,12 +80,14 @@ class Engine:
         options = self._prompts.options
         units = functools.partial(largest_units, options, context, config.limit_mm_per_prompt or {})
         media = Media(min(context, largest_item(options)), front.layout.output_parts, units)
-        self._budgets = size_budgets(config, ops, network, context, media)
+        embeds = front.layout.embeds
+        self._budgets = embedding_budgets(config, ops) if embeds else size_budgets(config, ops, network, context, media)
         for tower in () if config.enforce_eager else towers_of(network):
             tower.speed_up(compiling=_wants_compiling(config.compilation_config))
         room = self._prompts.room = Room(context, self._budgets.longest)
         try:
-            runner = Runner(ops, network, self._budgets, context, config.enforce_eager)
+            decoding = self._budgets, context, config.enforce_eager
+            runner = EmbeddingRunner(ops, network) if embeds else Runner(ops, network, *decoding)
         except torch.OutOfMemoryError:
             setting = "kv_cache_memory_bytes" if config.kv_cache_memory_bytes else "gpu_memory_utilization"
             problem = f"a KV cache of {room.kv_cache} tokens does not fit the free memory of {ops.device}"
@@ -132,6 +136,11 @@ class Engine:
     def _checked(self, params: SamplingParams | None, priority: int) -> SamplingParams:
         """A copy of the parameters, checked against this model."""
         check_request.integer("priority", priority)
+        if params is EMBED:
+            return params
+        if self._layout.embeds:
+            problem = f"{self._checkpoint.name} cannot generate: it is an embedding model"
+            raise RequestError(f"{problem}; use embed, or /v1/embeddings", "model")
         if params is None:
             return self.get_default_sampling_params()
         check_request.that(isinstance(params, SamplingParams), "sampling_params", "a SamplingParams", params)
@@ -156,6 +165,10 @@ class Engine:
         request_id: str | None = None,
         streamed: bool = False,
     ) -> Request:
+        name = request_id or str(next(self._request_ids))
+        if params is EMBED:
+            sequence = Sequence(next(self._sequence_ids), prompt, params, self._seeds, priority)
+            return Request(name, prompt, [Embedding(0, sequence, self._tokenizer, 1)], listener, streamed, timings)
         # The last token of an answer is never computed, so it needs no room in the KV cache.
         room = self._prompts.room.prompt + 1 - len(prompt.token_ids)
         ends = self._defaults.end_tokens.union(params.stop_token_ids or ())
@@ -171,7 +184,7 @@ class Engine:
             guide = Guide(grammar, stops, self._thinking(prompt)) if grammar else None
             sequence = Sequence(next(self._sequence_ids), prompt, own, numbers, priority, ends, bad_words, guide)
             completions.append(Completion(index, sequence, self._tokenizer, min(room, params.max_tokens or room)))
-        return Request(request_id or str(next(self._request_ids)), prompt, completions, listener, streamed, timings)
+        return Request(name, prompt, completions, listener, streamed, timings)
 
     def _thinking(self, prompt: Prompt) -> Thinking:
         spelled = b"".join(map(self._tokenizer.token_bytes, prompt.token_ids[-PROMPT_TAIL_TOKENS:]))

@@ -6,15 +6,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from mirada.core.checks import check_request as check
-from mirada.core.outputs import RequestOutput
+from mirada.core.checks import is_int
+from mirada.core.outputs import EmbeddingRequestOutput, RequestOutput
 from mirada.core.prompt import Prompt
 from mirada.core.sampling import SamplingParams
+from mirada.engine.embedding import EMBED, as_embedding, embedding_layout, truncation
 from mirada.engine.feed import Feed, naming
 from mirada.engine.grammar import Grammar
 from mirada.engine.request import Listener, Request
 from mirada.engine.transcription.records import Transcription
 from mirada.engine.transcription.tasks import wait_for
 from mirada.engine.transcription.transcriber import Transcriber
+from mirada.prompt.embedding import ToEmbed
 from mirada.prompt.inputs import Chat, Parsed, as_request, is_conversation
 
 PromptInput = str | Mapping[str, Any]
@@ -68,6 +71,22 @@ class LLM(Transcriber):
             for conversation in (messages if several else [messages])
         ]
         return self._answer(chats, sampling_params, priority, use_tqdm)
+
+    def embed(
+        self,
+        prompts: PromptInput | Sequence[int] | Sequence[PromptInput | Sequence[int]],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        use_tqdm: bool = True,
+        priority: Sequence[int] | None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """A vector for each prompt, which is one text or one image. A bad prompt raises before any runs."""
+        layout = embedding_layout(self._layout, self._checkpoint.name)
+        most = truncation(layout, truncate_prompt_tokens, tokenization_kwargs)
+        several = isinstance(prompts, list | tuple) and not (prompts and is_int(prompts[0]))
+        inputs = [ToEmbed(prompt, most) for prompt in (prompts if several else [prompts])]
+        return list(map(as_embedding, self._answer(inputs, EMBED, priority, use_tqdm)))
 
     def transcribe(self, audio: Any, **options: Any) -> Transcription:
         """`audio` is a path, URL, bytes or (samples, rate), of any length. See `TranscriptionOptions`."""

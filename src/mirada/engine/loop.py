@@ -17,7 +17,7 @@ from mirada.engine.accounting import charge_encoder
 from mirada.engine.completion import Completion
 from mirada.engine.metrics import Metric, Recorder
 from mirada.engine.request import Request
-from mirada.runner.runner import Launch, Runner
+from mirada.runner.runner import EncoderOnly, Launch
 from mirada.scheduler.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ Keep = Callable[[bytes, Floats], None]
 
 
 class StepLoop:
-    def __init__(self, scheduler: Scheduler, runner: Runner, keep: Keep | None = None) -> None:
+    def __init__(self, scheduler: Scheduler, runner: EncoderOnly, keep: Keep | None = None) -> None:
         """`keep` is given each unit's output as it is made."""
         self.scheduler = scheduler
         self._recorder = Recorder()
@@ -57,7 +57,7 @@ class StepLoop:
         gauges = {
             "num_requests_running": len(scheduler.running),
             "num_requests_waiting": len(scheduler.waiting),
-            "kv_cache_usage_perc": 1 - scheduler.pool.available / scheduler.pool.total,
+            "kv_cache_usage_perc": 1 - scheduler.pool.available / scheduler.pool.total if scheduler.pool.total else 0,
         }
         counts = {"num_preemptions": scheduler.preemptions, "encoder_units": scheduler.encoder.units_encoded}
         return self._recorder.read(gauges, counts)
@@ -185,7 +185,7 @@ class StepLoop:
             if request not in charged and not request.timings.answering:
                 charged.add(request)
                 request.timings.prefill += result.decoder_seconds
-            if outcome.token_ids:
+            if outcome.token_ids or outcome.embedding is not None:
                 changed[request] = None
                 last, self._last_token[chunk.sequence] = self._last_token.get(chunk.sequence), now
                 self._recorder.tokens(len(outcome.token_ids), last and now - last)

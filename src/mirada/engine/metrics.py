@@ -117,7 +117,8 @@ class Recorder:
         for answer in output.outputs:
             self._reasons[answer.finish_reason or "abort"] += 1
         lengths, times = [len(answer.token_ids) for answer in output.outputs], output.timings
-        if not all(lengths) or any(answer.finish_reason == "abort" for answer in output.outputs):
+        begun = all(answer.token_ids or answer.finish_reason == "stop" for answer in output.outputs)
+        if not begun or any(answer.finish_reason == "abort" for answer in output.outputs):
             return
         decode = times["decode_time"]
         values = [

@@ -70,6 +70,8 @@ class Layout:
     cross_attends = False
     """Whether the decoder attends to a prompt's one unit from the side. Its item then takes no tokens."""
 
+    embeds = False
+    """Whether it is an `EmbeddingLayout`, which has no `decoder`."""
     speech: ClassVar[str | None] = None
     """`module:Class` of a `Speech`, if the family transcribes."""
 
@@ -78,6 +80,14 @@ class Layout:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         raise NotImplementedError
+
+    @property
+    def context_length(self) -> int:
+        return self.decoder.context
+
+    @property
+    def vocabulary_size(self) -> int:
+        return self.decoder.vocabulary
 
     def override(self, options: Any, given: Mapping[str, Any]) -> Any:
         """`options` with a user's processor options laid over them. An unknown or bad one is a `RequestError`."""

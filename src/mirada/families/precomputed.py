@@ -117,6 +117,18 @@ class Fields:
     def seconds(self, name: str, count: int | None = None) -> list[float]:
         return self._flat(name, self._arrays(name, "iuf", "numbers"), 0, MAX_SECONDS, count)
 
+    def grids(self, modality: str, merge: int) -> list[list[int]]:
+        """Frames, rows and columns, in patches."""
+        name = f"{modality}_grid_thw"
+        self.require(name, "the positions of the tokens follow from it")
+        sides = self.integers(name, 1)
+        check.that(len(sides) % 3 == 0, name, "three counts for each item", sides)
+        grids = list(runs(sides, [3] * (len(sides) // 3)))
+        for grid in grids:
+            check.that(grid[1] % merge == grid[2] % merge == 0, name, f"rows and columns in multiples of {merge}", grid)
+            check.that(modality == "video" or grid[0] == 1, name, "one frame deep", grid)
+        return grids
+
     def all_set(self, name: str) -> bool:
         return all(array.all() for array in self._arrays(name, "biuf", "a mask"))
 
@@ -154,6 +166,14 @@ class Precomputed(Generic[LayoutT]):
         """[tokens, parts * width]"""
         return fields.data(tokens, self.layout.output_parts * self.layout.decoder.width)
 
+    def tiles(self, fields: Fields, side: int, tokens: int) -> list[Unit]:
+        """From pixels [tiles, 3, side, side], or embeddings with that many tokens for each."""
+        if not fields.encoded:
+            return [Unit(tile.transpose(1, 2, 0)[None].copy(), tokens) for tile in fields.data(None, 3, side, side)]
+        rows = self.embeddings(fields, None)
+        check.that(len(rows) % tokens == 0, fields.data_name, f"a multiple of {tokens} tokens long", len(rows))
+        return self.encoded_units(rows, len(rows) // tokens)
+
     def encoded_units(self, embeddings: Array, count: int) -> list[Unit]:
         """Cuts [tokens, parts * width] into equal units."""
         units = []
@@ -168,6 +188,8 @@ def is_precomputed(layout: Layout, data: Any) -> bool:
     """A float array is embeddings if it is as wide as they are, or if no picture has its shape."""
     if isinstance(data, Mapping):
         return True
+    if layout.embeds:
+        return isinstance(data, Mapping)
     shape, width = tuple(getattr(data, "shape", ())), layout.decoder.width
     if len(shape) not in (2, 3) or "float" not in str(getattr(data, "dtype", "")):
         return False

@@ -45,6 +45,11 @@ class Model:
     """A family's subclass is made from a `Loader` and the config that its layout has read."""
 
     decoder: AnyDecoder
+    """An embedding model has none."""
+
+    def rows_of(self, unit: Unit) -> int:
+        """In the output of `encode`."""
+        return unit.tokens
 
     def encode(self, units: Sequence[Unit]) -> Encoding:
         """The units' tokens, in order. A unit's output must not depend on the units beside it."""

@@ -33,9 +33,16 @@ class Block:
 
     def __call__(self, ops: Ops, x: Tensor, starts: Tensor, rotary: Tensor | None) -> Tensor:
         """[patches, width] -> the same. It may overwrite x. A compiler traces this with `ops` of its own."""
+        heads = self.heads(ops, x)
+        return self.finish(ops, x, ops.rotary_attention(heads, rotary, starts, heads[0].shape[2] ** -0.5))
+
+    def heads(self, ops: Ops, x: Tensor) -> tuple[Tensor, ...]:
+        """Queries, keys and values."""
         qkv = ops.linear(ops.norm(x, *self._attention_norm.weights), self._qkv.matrix)
-        heads = qkv.view(x.shape[0], 3, self._heads, -1).unbind(1)
-        attended = ops.rotary_attention(heads, rotary, starts, heads[0].shape[2] ** -0.5)
+        return qkv.view(x.shape[0], 3, self._heads, -1).unbind(1)
+
+    def finish(self, ops: Ops, x: Tensor, attended: Tensor) -> Tensor:
+        """All that follows attention, where rows no longer see each other."""
         normed = ops.add_and_norm(attended.flatten(1), self._out.matrix, x, self._mlp_norm.weights)
         hidden = ops.linear(normed, self._mlp.up.matrix, self._mlp.up.activation)
         return ops.linear(hidden, self._mlp.down.matrix, add_to=x)

@@ -184,7 +184,7 @@ class PromptBuilder:
         spellings = [*self._layout.wrapped_placeholders.items(), *self._layout.placeholders.items()]
         placeholders = [Placeholder(modality, text, encode(text, False)) for modality, text in spellings]
         expansions = [self._expansion(slot) for slot in slots]
-        ids, order = expand_ids(ids, placeholders, slots, expansions, self._tokenizer.decode)
+        ids, order = expand_ids(ids, placeholders, slots, expansions, self._tokenizer)
         return ids, [items[index] for index in order]
 
     def _expansion(self, slot: Slot) -> Expansion:
@@ -195,4 +195,4 @@ class PromptBuilder:
 
     def _check_vocabulary(self, ids: Sequence[int]) -> None:
         for token in (min(ids, default=0), max(ids, default=0)):
-            check.integer("a prompt's token id", token, 0, self._layout.decoder.vocabulary - 1)
+            check.integer("a prompt's token id", token, 0, self._layout.vocabulary_size - 1)

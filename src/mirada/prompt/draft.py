@@ -59,6 +59,10 @@ class Draft:
         return len(self._ids) - sum(item.plan.tokens - item.billed.tokens for item in self._items)
 
     @property
+    def fits(self) -> bool:
+        return self.tokens <= self.room.prompt
+
+    @property
     def media_bytes(self) -> int:
         """About what its media holds in memory, at the most."""
         return sum(item.nbytes for item in self._items)
@@ -67,7 +71,7 @@ class Draft:
         return {
             "prompt_tokens": self.tokens,
             "max_model_len": self.room.context,
-            "fits": self.tokens <= self.room.prompt,
+            "fits": self.fits,
             "media": [item.billed.report() for item in self._items],
         }
 
@@ -77,7 +81,7 @@ class Draft:
 
     def check(self) -> None:
         """Raises now what `finish` would raise later."""
-        self.room.check(self.tokens)
+        self._check_room()
         for item in self._items:
             item.check()
 
@@ -90,13 +94,16 @@ class Draft:
         """Decoding may contradict a video's probe, a few times at most. The prompt then follows the new plan."""
         with self.timings.stage("prompt_update_time"):
             while True:
-                self.room.check(self.tokens)
+                self._check_room()
                 with contextlib.suppress(ProbeChanged):
                     prompt = self._assemble()
                     for bind in self.bindings:
                         bind()
                     return prompt
                 self._ids, self._items = self.expand()
+
+    def _check_room(self) -> None:
+        self.room.check(self.tokens)
 
     def _assemble(self) -> Prompt:
         loaded = [item.load() for item in self._items]

@@ -11,7 +11,7 @@ from tokenizers import AddedToken, decoders, models, normalizers
 SPACE = "\u2581"
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = range(1, 5)
 _VARINT, _SIZED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}
-_BPE = 2
+_UNIGRAM, _BPE = 1, 2
 
 
 def from_sentencepiece(file: bytes, added: Mapping[str, int], special: Collection[str]) -> tokenizers.Tokenizer:
@@ -41,6 +41,21 @@ def from_sentencepiece(file: bytes, added: Mapping[str, int], special: Collectio
             if text in special or text in added or kinds[text] == _USER_DEFINED
         ]
     )
+    return backend
+
+
+def unigram_from_sentencepiece(file: bytes) -> tokenizers.Tokenizer:
+    """With the file's normalisation rules. What happens to spaces is left to the caller."""
+    model = _fields(file)
+    trainer, normaliser = (_fields(b"".join(model[number])) for number in (2, 3))
+    if _last(trainer, 3, _UNIGRAM) != _UNIGRAM:
+        raise ValueError("it has a model_type other than unigram")
+    entries = list(map(_fields, model[1]))
+    pieces = [(entry[1][-1].decode(), struct.unpack("<f", _last(entry, 2, bytes(4)))[0]) for entry in entries]
+    unknown = [_last(entry, 3, _NORMAL) for entry in entries].index(_UNKNOWN)
+    backend = tokenizers.Tokenizer(models.Unigram(pieces, unknown, byte_fallback=bool(_last(trainer, 35, False))))
+    if rules := _last(normaliser, 2, b""):
+        backend.normalizer = normalizers.Precompiled(rules)
     return backend
 
 

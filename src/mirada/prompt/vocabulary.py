@@ -6,6 +6,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 from mirada.checkpoint.config import Config
 from mirada.checkpoint.files import Checkpoint
 from mirada.core.errors import CheckpointError
+from mirada.prompt.captions import for_captions
 from mirada.prompt.sentencepiece import SPACE, from_sentencepiece
 
 # For these tokenizer classes the reference takes only the vocabulary from the files, and splits text in the
@@ -24,7 +25,9 @@ _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 def load_backend(checkpoint: Checkpoint, config: Config) -> tokenizers.Tokenizer:
     """`config` is tokenizer_config.json."""
     kind, text = str(config.get("tokenizer_class")).removesuffix("Fast"), checkpoint.text("tokenizer.json")
-    if text is None and kind not in (*_WORD_PATTERNS, "LlamaTokenizer"):
+    if (own := for_captions(checkpoint, config, kind)) is not None:
+        backend = own
+    elif text is None and kind not in (*_WORD_PATTERNS, "LlamaTokenizer"):
         backend = _from_pieces(checkpoint, config)
     else:
         backend = _from_json(checkpoint, config, kind, text)

@@ -82,7 +82,7 @@ class EncoderRunner:
             checked = () if self._ops.steps_ahead else encoded.parts  # on a GPU, looking would mean waiting
             if not all(part.isfinite().all() for part in checked):
                 raise FloatingPointError("the encoder's output is not finite")
-            return _split(encoded, units)
+            return _split(encoded, units, self._model)
         except Exception as error:  # the encoder keeps no state, so it can go on
             logger.debug("The encoder failed", exc_info=True)
             reason = f"{type(error).__name__}: {error}".partition("\n")[0]
@@ -98,12 +98,13 @@ class EncoderRunner:
         return outcomes
 
 
-def _split(encoded: Encoded, units: list[Unit]) -> _Outcomes:
+def _split(encoded: Encoded, units: list[Unit], model: Model) -> _Outcomes:
     """Copies, so that one unit's output can be freed without the others'."""
     outcomes: _Outcomes = {}
     start = 0
     for unit in units:
-        first, *rest = torch.stack([part[start : start + unit.tokens] for part in encoded.parts])
+        end = start + model.rows_of(unit)
+        first, *rest = torch.stack([part[start:end] for part in encoded.parts])
         outcomes[unit.key] = Encoded(first, tuple(rest))
-        start += unit.tokens
+        start = end
     return outcomes

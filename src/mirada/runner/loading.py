@@ -28,7 +28,7 @@ def load_model(front: Frontend, settings: Settings, ops: Ops) -> tuple[Model, by
         weights = StoredWeights.open(checkpoint.weight_files(), scheme)
         decoder = Loader(ops, weights)
     fingerprinted = Fingerprinted(weights)
-    if all(limits.get(modality) == 0 for modality in front.layout.placeholders):
+    if not front.layout.embeds and all(limits.get(modality) == 0 for modality in front.layout.placeholders):
         loader = Loader(ReferenceOps(torch.device("meta"), ops.dtype), Skipped(weights), decoder=decoder)
     else:
         loader = Loader(ops, fingerprinted if settings.cache_dir else weights, decoder=decoder)

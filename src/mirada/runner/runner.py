@@ -41,10 +41,33 @@ class Launch:
     prompt_logprobs: list[tuple[ChunkResult, sampler.Scores]] = field(default_factory=list)
 
 
-class Runner:
+class EncoderOnly:
+    """The part of a step that every model has."""
+
+    def __init__(self, ops: Ops, model: Model) -> None:
+        self.ops, self.encoder = ops, EncoderRunner(ops, model)
+
+    def run(self, step: Step) -> Launch:
+        result, started = StepResult([ChunkResult([], [], []) for _ in step.chunks]), time.perf_counter()
+        self.encoder.run(step, result)
+        result.encoder_seconds = time.perf_counter() - started
+        return Launch(step, result)
+
+    def sample(self, launch: Launch) -> None:
+        pass
+
+    def wait(self, launch: Launch) -> StepResult:
+        return launch.result
+
+    def export(self, key: bytes) -> npt.NDArray[np.float32]:
+        """A unit's output as [parts, tokens, width], in main memory."""
+        return torch.stack(self.encoder.outputs[key].parts).float().cpu().numpy()
+
+
+class Runner(EncoderOnly):
     def __init__(self, ops: Ops, model: Model, budgets: Budgets, context: int, eager: bool) -> None:
-        self.ops, self._decoder = ops, model.decoder
-        self.encoder = EncoderRunner(ops, model)
+        super().__init__(ops, model)
+        self._decoder = model.decoder
         kinds, size = self._decoder.cache_kinds, budgets.block_size
         counts = [(budgets.window_blocks if isinstance(kind, SlidingCache) else 0) or budgets.blocks for kind in kinds]
         self._caches = [ops.new_cache(kind, count * size) for kind, count in zip(kinds, counts, strict=True)]
@@ -59,11 +82,9 @@ class Runner:
     @torch.inference_mode()
     def run(self, step: Step) -> Launch:
         """All up to the logits."""
-        result, started = StepResult([ChunkResult([], [], []) for _ in step.chunks]), time.perf_counter()
-        self.encoder.run(step, result)
-        result.encoder_seconds = time.perf_counter() - started
-        self._encoder_seconds += result.encoder_seconds
-        launch = Launch(step, result, self._decoder_clock())
+        launch = super().run(step)
+        self._encoder_seconds += launch.result.encoder_seconds
+        launch.started = self._decoder_clock()
         if step.chunks:
             self._decode(step.chunks, launch)
         return launch
@@ -89,10 +110,6 @@ class Runner:
         started, self._waited_until = max(launch.started, self._waited_until), self._decoder_clock()
         result.decoder_seconds = self._waited_until - started  # steps that overlap share no time
         return result
-
-    def export(self, key: bytes) -> npt.NDArray[np.float32]:
-        """A unit's output as [parts, tokens, width], in main memory."""
-        return torch.stack(self.encoder.outputs[key].parts).float().cpu().numpy()
 
     def _decoder_clock(self) -> float:
         return time.perf_counter() - self._encoder_seconds

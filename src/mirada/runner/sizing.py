@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -31,6 +32,7 @@ CPU_KV_BYTES = 4 << 30
 CPU_STEP_TOKENS, CPU_TOKENS_BESIDE_STREAMS, CPU_ENCODER_TOKENS = 256, 80, 64
 CPU_SEQUENCES, GPU_SEQUENCES = 64, 256
 GPU_STEP_TOKENS = 4096
+CPU_EMBEDDED_TOKENS, GPU_EMBEDDED_TOKENS = 1024, 16384  # in one batch, which no stream waits for
 GPU_ENCODER_CACHE_SHARE = 1 / 64
 GPU_SPARE_SHARE, GPU_LEAST_SPARE_BYTES = 1 / 40, 512 << 20  # for graphs, kernels' code and gaps between tensors
 
@@ -63,6 +65,21 @@ def explaining_shortage(settings: Settings, ops: Ops, checkpoint: Checkpoint) ->
             f"{error}: {stored}{_gib(before.free)} of {_gib(before.total)} was free, before any working memory; "
             "free the card of other processes, or use a smaller or quantised model, or device='cpu'"
         ) from None
+
+
+def embedding_budgets(settings: Settings, ops: Ops) -> Budgets:
+    """There are no blocks, and a step hands out all the vectors that are ready."""
+    batch, sequences = (GPU_EMBEDDED_TOKENS, GPU_SEQUENCES) if ops.memory else (CPU_EMBEDDED_TOKENS, CPU_SEQUENCES)
+    return Budgets(
+        blocks=0,
+        block_size=settings.block_size,
+        sequences=settings.max_num_seqs or sequences,
+        step_tokens=sys.maxsize,
+        tokens_beside_streams=0,
+        encoder_step_tokens=settings.max_num_batched_tokens or batch,
+        encoder_cache_bytes=ENCODER_CACHE_BYTES,
+        prefix_caching=False,
+    )
 
 
 def size_budgets(settings: Settings, ops: Ops, model: Model, context: int, media: Media) -> Budgets:

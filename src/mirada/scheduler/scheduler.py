@@ -24,6 +24,7 @@ _RANK = attrgetter("rank")
 @dataclass(frozen=True, kw_only=True)
 class Budgets:
     blocks: int
+    """0 for a model that has no decoder. Its sequences wait for their one unit, and end with their first chunk."""
     block_size: int
     sequences: int
     step_tokens: int
@@ -64,8 +65,10 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         """It has finished, failed or been aborted. Steps run in order, so its blocks are free at once."""
         del self._by_id[sequence.id]
-        queue = self.running if sequence.blocks else self.waiting
-        del queue[bisect.bisect_left(queue, sequence.rank, key=_RANK)]
+        for queue in (self.running, self.waiting):
+            index = bisect.bisect_left(queue, sequence.rank, key=_RANK)
+            if queue[index : index + 1] == [sequence]:
+                del queue[index]
         self._release(sequence)
 
     def forget_prefixes(self) -> None:
@@ -230,7 +233,8 @@ class Scheduler:
                 self.windows.publish(sequence, index)
 
     def _blocks_for(self, sequence: Sequence) -> int:
-        return math.ceil(min(sequence.length, sequence.longest - 1) / self.budgets.block_size)
+        stored = min(sequence.length, sequence.longest - 1) if self.budgets.blocks else 0
+        return math.ceil(stored / self.budgets.block_size)
 
     def _release(self, sequence: Sequence) -> None:
         # In reverse, so that the tail is evicted before the prefix that it needs.

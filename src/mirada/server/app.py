@@ -9,10 +9,10 @@ from mirada.core.errors import MiradaError
 from mirada.server.errors import error_response
 from mirada.server.openapi import with_description
 from mirada.server.operation import operated
-from mirada.server.routes import audio, chat, completions, monitoring, responses, sglang, tokens, utility
+from mirada.server.routes import audio, chat, completions, embeddings, monitoring, responses, sglang, tokens, utility
 from mirada.server.service import Service
 
-_GROUPS = (chat, completions, responses, audio, sglang, tokens, utility, monitoring)
+_GROUPS = (chat, completions, responses, embeddings, audio, sglang, tokens, utility, monitoring)
 ROUTES = with_description([route for group in _GROUPS for route in group.ROUTES])
 
 

@@ -31,14 +31,14 @@ class Job:
     """The client's names for the fields of `params`, where they differ."""
 
 
-def listed_prompts(field: str, given: Any) -> tuple[list[dict[str, Any]], bool]:
+def listed_prompts(field: str, given: Any, most: int = MAX_PROMPTS) -> tuple[list[dict[str, Any]], bool]:
     """Each prompt as the engine takes it, and whether they came as a batch. The engine checks the token ids."""
     valid = isinstance(given, str) or (isinstance(given, list) and given)
     check.that(valid, field, "a string, token ids, or a list of either", given)
     batched = isinstance(given, list) and isinstance(given[0], str | list)
     prompts = given if batched else [given]
-    if len(prompts) > MAX_PROMPTS:
-        raise RequestError(f"{field} has {len(prompts)} prompts, more than the limit of {MAX_PROMPTS}", field)
+    if len(prompts) > most:
+        raise RequestError(f"{field} has {len(prompts)} prompts, more than the limit of {most}", field)
     for index, prompt in enumerate(prompts):
         check.that(isinstance(prompt, str | list), f"{field}[{index}]", "a string or token ids", prompt)
     return [{"prompt" if isinstance(one, str) else "prompt_token_ids": one} for one in prompts], batched
@@ -60,7 +60,7 @@ async def run_batch(
     async def follow(index: int, job: Job) -> None:
         try:
             outputs = service.complete(job.prompt, job.params, job.id, job.priority, stream and not job.scores_only)
-            with _naming(field, index, len(jobs)), respelling(job.spellings):
+            with naming(field, index, len(jobs)), respelling(job.spellings):
                 async with contextlib.aclosing(outputs):
                     async for output in outputs:
                         if output.finished or _is_scored(output):
@@ -107,7 +107,7 @@ def _check_lists(params: Sequence[SamplingParams]) -> None:
 
 
 @contextlib.contextmanager
-def _naming(field: str, index: int, count: int) -> Iterator[None]:
+def naming(field: str, index: int, count: int) -> Iterator[None]:
     try:
         yield
     except RequestError as error:

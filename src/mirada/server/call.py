@@ -4,7 +4,7 @@ import re
 import uuid
 from collections import Counter
 
-from mirada.core.outputs import RequestOutput
+from mirada.core.outputs import EmbeddingRequestOutput, RequestOutput
 from mirada.engine.transcription.records import Transcription
 from mirada.server.exporter import Exporter
 from mirada.server.queue import Queue
@@ -47,6 +47,10 @@ class Call:
         )
         self._counts.update(f"{item['type']}s" for item in output.media)
         self._reasons.update(str(answer.finish_reason) for answer in output.outputs)
+
+    def note_embedding(self, output: EmbeddingRequestOutput) -> None:
+        self._counts.update(prompt_tokens=len(output.prompt_token_ids))
+        self._counts.update(f"{item['type']}s" for item in output.media)
 
     def note_transcription(self, result: Transcription) -> None:
         self._counts.update(prompt_tokens=result.num_prompt_tokens, output_tokens=result.num_output_tokens)

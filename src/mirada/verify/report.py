@@ -1,10 +1,17 @@
 """The table that `mirada verify` prints."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mirada.verify.comparison import Comparison
 
 _HEADINGS = ("prompt", "tokens", "ids", "positions", "logprobs", "resizing", "result")
+
+
+def table(rows: Sequence[Sequence[str]], mismatches: Sequence[str], notes: Sequence[str]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return "\n".join([*lines, "", *(f"Mismatch in {text}." for text in mismatches), *notes])
 
 
 @dataclass(frozen=True)
@@ -25,9 +32,7 @@ class Report:
 
     def __str__(self) -> str:
         rows = [_HEADINGS, *((name, *self._cells(comparison)) for name, comparison in self.comparisons.items())]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([*lines, "", *(f"Mismatch in {text}." for text in self.mismatches), *self.notes])
+        return table(rows, self.mismatches, self.notes)
 
     def _cells(self, comparison: Comparison | None) -> tuple[str, ...]:
         if comparison is None:

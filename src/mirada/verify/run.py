@@ -19,8 +19,9 @@ from mirada.core.sampling import SamplingParams
 from mirada.engine.llm import LLM
 from mirada.families.registry import family_of
 from mirada.verify.answer import answer
-from mirada.verify.cases import cases_for
+from mirada.verify.cases import Case, cases_for
 from mirada.verify.comparison import TOLERANCE, Comparison, compare
+from mirada.verify.embedding import EmbeddingReference, EmbeddingReport, prompt_for, subjects_of
 from mirada.verify.processor import Processor
 from mirada.verify.reference import Reference
 from mirada.verify.report import Report
@@ -30,7 +31,9 @@ logger = logging.getLogger(__name__)
 PARAMS = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
 
 
-def verify(model: str, files: Sequence[tuple[str, Any]] = (), tolerance: float = TOLERANCE, **settings: Any) -> Report:
+def verify(
+    model: str, files: Sequence[tuple[str, Any]] = (), tolerance: float = TOLERANCE, **settings: Any
+) -> Report | EmbeddingReport:
     """`files` are modalities and contents. `settings` are the engine's."""
     checkpoint = Checkpoint(model, settings.get("revision"), settings.get("hf_overrides"))
     limits = settings.get("limit_mm_per_prompt") or {}
@@ -39,6 +42,8 @@ def verify(model: str, files: Sequence[tuple[str, Any]] = (), tolerance: float =
     cases = cases_for(modalities, files, layout.sample_rate)
     scheme = scheme_of(checkpoint, settings.get("quantization"))
     _check_memory(checkpoint)
+    if layout.embeds:
+        return _verify_embeddings(checkpoint, cases, settings)
     with _blaming_the_reference():
         processor = Processor(checkpoint, settings.get("mm_processor_kwargs"))
     answers = {}
@@ -59,6 +64,16 @@ def verify(model: str, files: Sequence[tuple[str, Any]] = (), tolerance: float =
             logger.info("transformers: %s", name)
             comparisons[name] = compare(given, processor, reference)
     return Report(comparisons, tolerance, list(_notes(comparisons, processor, tolerance, bool(scheme))))
+
+
+def _verify_embeddings(checkpoint: Checkpoint, cases: Mapping[str, Case], settings: dict[str, Any]) -> EmbeddingReport:
+    subjects = subjects_of(cases)
+    with LLM(checkpoint.name, **settings | {"dtype": "float32"}) as llm:
+        outputs = llm.embed(list(map(prompt_for, subjects.values())), use_tqdm=False)
+    gc.collect()
+    with _blaming_the_reference():
+        reference = EmbeddingReference(checkpoint)
+        return EmbeddingReport(dict(zip(subjects, map(reference.compare, subjects.values(), outputs), strict=True)))
 
 
 def _notes(

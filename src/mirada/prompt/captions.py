@@ -1,0 +1,64 @@
+"""The tokenizer classes of models that were trained on captions. They clean a text up before they split it."""
+
+import string
+
+import tokenizers
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
+
+from mirada.checkpoint.config import Config
+from mirada.checkpoint.files import Checkpoint
+from mirada.core.errors import CheckpointError
+from mirada.prompt.sentencepiece import SPACE, unigram_from_sentencepiece
+
+_START, _END, _WORD_END = "<|startoftext|>", "<|endoftext|>", "</w>"
+_WORDS = r"<\|(?:start|end)oftext\|>|'(?:s|t|re|ve|m|ll|d)|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
+_PUNCTUATION = "[" + "".join(f"\\{mark}" for mark in string.punctuation) + "]"
+_FINAL_SIGMA = Regex(r"(?<=\p{Cased})Σ(?!\p{Cased})")  # Python's lower() knows it, the library's does not
+
+
+def for_captions(checkpoint: Checkpoint, config: Config, kind: str) -> tokenizers.Tokenizer | None:
+    """None for another class, or where tokenizer.json has to be taken as it is."""
+    try:
+        if kind == "CLIPTokenizer":
+            return _lower_case_words(checkpoint)
+        if kind == "SiglipTokenizer" and (file := checkpoint.fetch(["spiece.model"])[0]).is_file():
+            return _canonical_pieces(file.read_bytes(), config.flag("do_lower_case", True))
+    except Exception as error:  # the library raises plain Exception
+        raise CheckpointError(f"the tokenizer of {checkpoint.name} cannot be read: {error}") from None
+    return None
+
+
+def _lower_case_words(checkpoint: Checkpoint) -> tokenizers.Tokenizer:
+    if (text := checkpoint.text("tokenizer.json")) is not None:
+        backend = tokenizers.Tokenizer.from_str(text)
+        backend.no_truncation()
+        backend.no_padding()
+    else:
+        files = map(str, checkpoint.fetch(["vocab.json", "merges.txt"]))
+        backend = tokenizers.Tokenizer(models.BPE.from_file(*files, unk_token=_END, end_of_word_suffix=_WORD_END))
+        backend.add_special_tokens([_START, _END])
+    spaces = normalizers.Replace(Regex(r"\s+"), " ")
+    backend.normalizer = normalizers.Sequence([normalizers.NFC(), spaces, normalizers.Lowercase()])
+    words = pre_tokenizers.Split(Regex(_WORDS), "removed", invert=True)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(add_prefix_space=False)])
+    backend.decoder = decoders.Sequence([decoders.ByteLevel(), decoders.Replace(_WORD_END, " ")])
+    return _framed(backend, _START, "$A", _END)
+
+
+def _canonical_pieces(file: bytes, lower: bool) -> tokenizers.Tokenizer:
+    backend = unigram_from_sentencepiece(file)
+    steps = [normalizers.Replace(_FINAL_SIGMA, "ς"), normalizers.Lowercase()] if lower else []
+    steps += [normalizers.Replace(Regex(_PUNCTUATION), ""), normalizers.Replace(Regex(rf"[\s\x1c-\x1f{SPACE}]+"), " ")]
+    steps += [backend.normalizer] if backend.normalizer is not None else []
+    backend.normalizer = normalizers.Sequence([*steps, normalizers.Replace(Regex(" +"), " "), normalizers.Strip()])
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(SPACE), decoders.Metaspace(SPACE)
+    backend.add_special_tokens(
+        [AddedToken(one, lstrip=True, rstrip=True, normalized=False) for one in ("</s>", "<unk>")]
+    )
+    return _framed(backend, "$A", "</s>")
+
+
+def _framed(backend: tokenizers.Tokenizer, *template: str) -> tokenizers.Tokenizer:
+    marks = [(mark, backend.token_to_id(mark)) for mark in template if mark != "$A"]
+    backend.post_processor = processors.TemplateProcessing(" ".join(template), None, marks)
+    return backend

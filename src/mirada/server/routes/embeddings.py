@@ -1,0 +1,96 @@
+"""Embeddings of texts and images."""
+
+import asyncio
+import base64
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from starlette.responses import Response
+
+from mirada.core.checks import check_request as check
+from mirada.core.errors import RequestError
+from mirada.core.outputs import EmbeddingRequestOutput
+from mirada.engine.embedding import embedding_layout, truncation
+from mirada.prompt.inputs import Chat
+from mirada.server.batch import listed_prompts, naming
+from mirada.server.call import Call
+from mirada.server.media_guard import guard_media
+from mirada.server.route import Route
+from mirada.server.service import Service
+from mirada.server.transport import json_response
+from mirada.server.wire.embeddings import EmbeddingBody, EmbeddingList
+
+MAX_INPUTS = 2048  # as at OpenAI
+
+
+async def embeddings(service: Service, call: Call, body: EmbeddingBody) -> Response:
+    """A vector for each text or image."""
+    model = service.name_for(body.model)
+    layout = embedding_layout(service.layout, model)
+    own = f"{layout.dimensions}, since this model's vectors cannot be shortened"
+    check.that(body.dimensions in (None, layout.dimensions), "dimensions", own, body.dimensions)
+    most = truncation(layout, body.truncate_prompt_tokens, body.given("padding"))
+    field, prompts = await asyncio.to_thread(_prompts, body, service.settings.enable_mm_embeds)
+    call.reserve(len(prompts))
+
+    async def embed(index: int) -> EmbeddingRequestOutput:
+        name, priority = f"embd-{call.unique_id}-{index}", body.priority or 0
+        with naming(field, index, len(prompts)):
+            output = await service.embed(prompts[index], name, truncate_prompt_tokens=most, priority=priority)
+        call.note_embedding(output)
+        return output
+
+    tasks = [asyncio.create_task(embed(index)) for index in range(len(prompts))]
+    try:
+        outputs = await asyncio.gather(*tasks)
+    finally:  # the first failure aborts the rest
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+    return await asyncio.to_thread(lambda: json_response(_reply(call, model, outputs, body.encoding_format)))
+
+
+def _prompts(body: EmbeddingBody, enable_mm_embeds: bool) -> tuple[str, list[Any]]:
+    """The field that has them, and each as the engine takes it."""
+    fields = body.given("input", "messages")
+    if len(fields) != 1:
+        raise RequestError("the request must have either input or messages", "input")
+    [(field, given)], options = fields.items(), body.given("mm_processor_kwargs", "cache_salt")
+    several = isinstance(given, list) and given and isinstance(given[0], list)
+    first = given[0] if several else given
+    if field == "input" and not (isinstance(first, list) and first and isinstance(first[0], dict)):
+        return field, [prompt | options for prompt in listed_prompts(field, given, MAX_INPUTS)[0]]
+    conversations = given if several else [given]
+    check.that(len(conversations) <= MAX_INPUTS, field, f"at most {MAX_INPUTS} conversations", len(conversations))
+    for index, messages in enumerate(conversations):
+        with naming(field, index, len(conversations)):
+            guard_media(messages, enable_mm_embeds)
+    return field, [Chat(messages=messages, **options) for messages in conversations]
+
+
+def _reply(call: Call, model: str, outputs: Sequence[EmbeddingRequestOutput], form: str | None) -> EmbeddingList:
+    """The prompts run side by side, so each stage is given its longest time."""
+    tokens, vectors = sum(len(one.prompt_token_ids) for one in outputs), [one.outputs.embedding for one in outputs]
+    media: list[Any] = [item for output in outputs for item in output.media]
+    return {
+        "id": f"embd-{call.id}",
+        "object": "list",
+        "created": int(time.time()),
+        "model": model,
+        "data": [
+            {"object": "embedding", "index": index, "embedding": _in_base64(vector) if form == "base64" else vector}
+            for index, vector in enumerate(vectors)
+        ],
+        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+        "media": media,
+        "timings": {stage: max(output.timings[stage] for output in outputs) for stage in outputs[0].timings},
+    }
+
+
+def _in_base64(vector: list[float]) -> str:
+    return base64.b64encode(np.array(vector, "<f4").tobytes()).decode()
+
+
+ROUTES = [Route("POST", "/v1/embeddings", embeddings, EmbeddingBody, EmbeddingList)]
