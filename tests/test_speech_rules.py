@@ -106,7 +106,12 @@ def test_an_old_fine_tune_without_generation_settings_gets_the_same_prompts(spee
 def test_an_english_checkpoint_is_not_told_a_language(tokenizer, tmp_path):
     english = changed(tokenizer, tmp_path, {"is_multilingual": False})
     assert english.languages == {"en": "english"} and not english.language_tokens and not english.translates
-    assert english.prompt("en", False, []) == [50258]
+    assert (english.prompt("en", False, []), english.default_language) == ([50258], "en")
+
+
+@pytest.mark.parametrize(("stated", "code"), [("Hindi", "hi"), ("<|en|>", "en"), ("de", "de"), (None, None)])
+def test_a_fine_tune_keeps_to_the_language_that_it_states(tokenizer, tmp_path, stated, code):
+    assert changed(tokenizer, tmp_path, {"language": stated}).default_language == code
 
 
 def bursts(pattern, hiss):

@@ -30,8 +30,10 @@ class Speech(ABC):
     """Of the longest window."""
     languages: Mapping[str, str]
     """English names in lower case, by code."""
-    aliases: Mapping[str, str]
-    """Codes, by other names and codes that are in use."""
+    codes: Mapping[str, str]
+    """By every name and code that is in use, in lower case."""
+    default_language: str | None
+    """The code of the one that the checkpoint is made for, if it says."""
     language_tokens: Mapping[int, str]
     """Codes, by the token that follows `opening`. Empty if there is only one language."""
     translates: bool

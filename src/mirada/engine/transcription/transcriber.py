@@ -138,9 +138,7 @@ def _is_ready(audio: Any, rate: int) -> bool:
 def _language(speech: Speech, given: str | None) -> str | None:
     """Its code, or None if it has to be detected. A region, as in pt-BR, is ignored."""
     if given is None:
-        return None if speech.language_tokens else next(iter(speech.languages))
-    codes = {**{code: code for code in speech.languages}, **speech.aliases}
-    codes |= {name: code for code, name in speech.languages.items()}
-    code = codes.get(given.strip().lower().replace("_", "-").partition("-")[0])
+        return speech.default_language
+    code = speech.codes.get(given.strip().lower().replace("_", "-").partition("-")[0])
     check.that(code, "language", f"one of {', '.join(sorted(speech.languages))}, or its name in English", given)
     return code

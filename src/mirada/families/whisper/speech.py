@@ -41,7 +41,10 @@ class WhisperSpeech(Speech):
         self._tasks = {task: token(task, task, "task_to_id") for task in ("transcribe", "translate") if self.translates}
         self.language_tokens = {number: code for code, number in self._languages.items()}
         self.languages = {code: NAMES.get(code, code) for code in self._languages or ["en"]}
-        self.aliases = {name: code for name, code in ALIASES.items() if code in self.languages}
+        self.codes = {name: code for name, code in ALIASES.items() if code in self.languages}
+        self.codes |= {spelling: code for code, name in self.languages.items() for spelling in (code, name)}
+        stated = str(config.get("language", "")).strip("<|>").lower()
+        self.default_language = self.codes.get(stated) if self._languages else "en"
 
     def plain(self, text: str) -> list[int]:
         pieces = re.split(r"(?<=<)(?=\|)", " " + text.strip())
