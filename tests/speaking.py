@@ -1,8 +1,6 @@
 """Recordings of numbered tones, and a stand-in for the model that hears them, with the faults that Whisper has."""
 
-import io
 import math
-import wave
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -27,14 +25,6 @@ def tones(spans, seconds=None):
         at = np.arange(round(start * RATE), round(end * RATE))
         samples[at] = np.geomspace(0.3, 0.1, len(at)) * np.sin(2 * np.pi * (300 + 20 * number) * at / RATE)
     return samples
-
-
-def wav(samples):
-    file = io.BytesIO()
-    with wave.open(file, "wb") as out:
-        out.setparams((1, 2, RATE, 0, "NONE", ""))
-        out.writeframes((samples * 32767).astype("<i2").tobytes())
-    return file.getvalue()
 
 
 @dataclass

@@ -108,6 +108,10 @@ def test_samples_are_counted_whatever_the_header_says():
     tagged = [data + b"TAG" + bytes(125), stating(len(data) + 100, 4 * RATE) + b"note" + tag]
     for file in (*unknown, *tagged, stating(36, 0), stating(10**6, 4 * RATE)):
         assert np.array_equal(heard(file), heard(data))
+    piped = bytearray(recording(tones(2), format="aiff", codec="pcm_s16be"))  # as SoX writes it
+    for name, after, size in [(b"FORM", 4, 0x7F000050), (b"COMM", 10, 0x3F800000), (b"SSND", 4, 0x7F000008)]:
+        struct.pack_into(">I", piped, piped.index(name) + after, size)
+    assert len(heard(bytes(piped))) == 2 * RATE
     assert np.array_equal(heard(stating(2084, 2048), "longer than its header"), heard(data))
     assert len(heard(recording(tones(2, 48_000), 48_000, "webm", "libopus", {"live": "1"}))) == 2 * RATE
     mp3 = recording(tones(6), format="mp3", codec="libmp3lame")

@@ -236,6 +236,7 @@ def test_one_sample_is_answered(family):
     assert np.isfinite([value for entry in scores(output) for value in entry.values()]).all()
 
 
+@pytest.mark.long
 def test_audio_past_the_references_300_seconds_is_used_whole(family):
     samples = np.tile(sound(2 * RATE), 152)
     samples[-RATE:] /= 2

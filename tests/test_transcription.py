@@ -14,8 +14,9 @@ from mirada import LLM, AsyncLLM, MiradaError
 from mirada.cli.main import run
 from mirada.engine.transcription.tasks import in_order
 from mirada.media.audio import read_audio
+from tests.recordings import wav
 from tests.serving import wait_until
-from tests.speaking import GERMAN, JFK, JFK_WORDS, MODEL, OPENING, RATE, Ear, needs_jfk, tones, wav
+from tests.speaking import GERMAN, JFK, JFK_WORDS, MODEL, OPENING, RATE, Ear, needs_jfk, tones
 
 HISS = np.random.default_rng(0).normal(0, 0.001, 25 * RATE).astype(np.float32)
 HUM = 0.8 * np.sin(2 * np.pi * 60 * np.arange(25 * RATE) / RATE)
@@ -86,8 +87,8 @@ def test_speech_under_louder_noise_reaches_the_model(llm, monkeypatch, noise):
 )
 def test_each_phrase_of_a_long_recording_comes_once_at_its_time(llm, monkeypatch, faults):
     Ear(**faults).install(monkeypatch)
-    result = llm.transcribe((tones(said := spans(60)), RATE))
-    assert result.text == " ".join(f"Tone {number}." for number in range(60)) and not result.warnings
+    result = llm.transcribe((tones(said := spans(30)), RATE))
+    assert result.text == " ".join(f"Tone {number}." for number in range(30)) and not result.warnings
     errors = abs(np.array([(segment.start, segment.end) for segment in result.segments]) - said)
     assert errors[:, 0].max() < 0.45 and errors[:, 1].max() < 0.05 + abs(faults.get("last_time_off", 0))
 

@@ -13,8 +13,9 @@ import openai
 import pytest
 from openai.types.audio import TranscriptionTextDeltaEvent, TranscriptionTextDoneEvent, TranscriptionVerbose
 
+from tests.recordings import wav
 from tests.serving import refusal, serving, wait_until
-from tests.speaking import JFK, JFK_WORDS, MODEL, RATE, Ear, needs_jfk, tones, wav
+from tests.speaking import JFK, JFK_WORDS, MODEL, RATE, Ear, needs_jfk, tones
 
 SPANS = [(0.5, 2), (3, 4.5), (65, 67)]
 FILE, TEXT = wav(tones(SPANS)), "Tone 0. Tone 1. Tone 2."
