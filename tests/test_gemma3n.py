@@ -237,9 +237,10 @@ def test_a_bad_option_is_refused(folder, options):
 
 
 @pytest.mark.parametrize("name", ["image", "both"])
-def test_the_processors_ids_are_taken_though_line_ends_have_merged(folder, name):
+def test_ids_whether_expanded_or_not_have_their_line_ends_merged(folder, name):
     ids, data = processed(folder, **CASES[name])["input_ids"][0].tolist(), prompt(**CASES[name])["multi_modal_data"]
-    assert builder(folder).build({"prompt_token_ids": ids, "multi_modal_data": data}).token_ids == ids
+    for given in (ids, processor(folder).tokenizer.encode(CASES[name]["text"])):
+        assert builder(folder).build({"prompt_token_ids": given, "multi_modal_data": data}).token_ids == ids
 
 
 def test_text_comes_back_from_its_tokens(folder):

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from mirada.core.errors import RequestError
 from mirada.core.media import Placement, Unit
 from mirada.families.base import PlainPlaceholder
+from mirada.prompt.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def expand_ids(
     placeholders: Sequence[Placeholder],
     slots: Sequence[Slot],
     expansions: Sequence[Expansion],
-    decode: Callable[[list[int]], str],
+    tokenizer: Tokenizer,
 ) -> tuple[list[int], list[int]]:
     """The same for token ids, with the longest spellings first. An item that is already expanded is kept."""
     placeholders = [one for one in placeholders if _counts(one.modality, one.text, slots)]
@@ -69,12 +70,12 @@ def expand_ids(
     def stands_at(at: int, expansion: Expansion) -> bool:
         if ids[at : at + len(expansion.body)] != expansion.body:
             return False
-        label = decode(expansion.label)
-        return decode(ids[max(0, at - len(label.encode())) : at]).endswith(label)
+        label = tokenizer.decode(expansion.label)
+        return tokenizer.decode(ids[max(0, at - len(label.encode())) : at]).endswith(label)
 
     expanded: list[int] = []
     order: list[int] = []
-    at = 0
+    at, grew = 0, False
     while at < len(ids):
         modality, read, written = None, ids[at : at + 1], ids[at : at + 1]
         if ids[at] in starters:
@@ -90,7 +91,9 @@ def expand_ids(
             if queues[modality]:
                 order.append(queues[modality].popleft())
         at += len(read)
-        expanded += written
+        after_one, grew = grew, written != read
+        seam = [*expanded[-1:], written[0]]
+        expanded[-1:] = (_merged(seam, tokenizer) if grew or after_one else seam) + written[1:]
     for modality, placeholder in texts.items():
         _check_count(found[modality], modality, placeholder, slots)
     return expanded, order
@@ -108,6 +111,12 @@ def place(units: Sequence[Unit], indices: np.ndarray) -> list[Placement]:
         placements += [Placement(int(own[a]), b - a, unit, a) for a, b in itertools.pairwise(cuts) if own[a] >= 0]
         first += unit.tokens
     return placements
+
+
+def _merged(pair: list[int], tokenizer: Tokenizer) -> list[int]:
+    """Line ends on both sides of an expansion's edge become one token, as they do in a text."""
+    text = tokenizer.decode(pair)
+    return one if text.isspace() and len(one := tokenizer.encode(text, False)) == 1 else pair
 
 
 def _queue(modality: str, slots: Sequence[Slot]) -> deque[int]:
