@@ -48,14 +48,14 @@ def _as_transformers_builds(folder):
 def _as_published(family, name, tensor):
     if family.startswith("qwen2"):
         return {name.replace("model.visual.", "visual.").replace("language_model.", ""): tensor}
-    prefix, experts, kind = name.partition("experts.")
+    prefix, experts, kind = name.partition(".experts.")
     if not experts:
         return {name: tensor}
     if family == "qwen3_vl_moe":
         return {name: tensor.transpose(1, 2)}
     parts = ["gate_proj", "up_proj"] if kind == "gate_up_proj" else [kind]
     one = tensor[0].chunk(len(parts))[0]
-    return {f"{prefix}experts.{index}.{part}.weight": one for index in range(len(tensor)) for part in parts}
+    return {f"{prefix}.experts.{index}.{part}.weight": one for index in range(len(tensor)) for part in parts}
 
 
 def _meta(shape, dtype):

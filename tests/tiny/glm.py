@@ -37,6 +37,7 @@ TOWER = {
     "intermediate_size": 40,
     "rms_norm_eps": 1e-2,
 }
+_BIAS_SEED = 6  # no token of the tests' prompts is so near a tie that rounding would choose its experts
 
 
 def vision_model(name, base, processor="Glm4v", vision=None, tie_word_embeddings=False, **changes):
@@ -53,7 +54,7 @@ def vision_model(name, base, processor="Glm4v", vision=None, tie_word_embeddings
     model = getattr(transformers, f"{name}ForConditionalGeneration")(config)
     for key, bias in model.named_buffers():
         if key.endswith("e_score_correction_bias"):  # no parameter, so it would stay zero
-            bias.copy_(0.3 * draw(key, bias.shape, 0))
+            bias.copy_(0.3 * draw(key, bias.shape, _BIAS_SEED))
     return model, getattr(transformers, f"{processor}Processor")(
         image_processor=getattr(transformers, f"{processor}ImageProcessorPil")(size=budget(28, 128)),
         video_processor=getattr(transformers, f"{processor}VideoProcessor")(size=budget(28, 512)),

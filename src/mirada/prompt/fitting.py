@@ -40,6 +40,9 @@ def fit_to_template(
 
 def _fitted(message: Message, first: bool, names: dict[str, str], template: ChatTemplate, calls: ToolFormat) -> Message:
     role, content = message["role"], message["content"]
+    if not isinstance(content, str) and role in template.roles_without_parts and all("text" in p for p in content):
+        content = "\n".join(part["text"] for part in content)
+        message = {**message, "content": content}
     if role == "system" and not (template.takes_system if first else template.takes_later_system):
         return {**message, "role": "user"}
     if role == "tool":

@@ -96,6 +96,14 @@ class ChatTemplate:
     def takes_result_parts(self) -> bool:
         return _is_bare(self._exchange({}, [{"type": "text", "text": _MARK}]))
 
+    @functools.cached_property
+    def roles_without_parts(self) -> frozenset[str]:
+        """Those whose list of parts would be printed as a list."""
+        parts, asked = [{"type": "text", "text": _MARK}], self._turn("user")
+        system, assistant = ({"role": role, "content": parts} for role in ("system", "assistant"))
+        texts = {"system": self._try([system, asked]), "assistant": self._try([asked, assistant, asked])}
+        return frozenset(role for role, text in texts.items() if _MARK in text and not _is_bare(text))
+
     def reply_opening(self, **variables: Any) -> str:
         """What the template writes to start an answer."""
         question = [self._turn("user", _MARK)]

@@ -6,10 +6,10 @@ from typing import Any
 from mirada.core.checks import show
 from mirada.core.schema import MAX_SCHEMA_DEPTH, Schema, resolved
 
-MAX_STEPS = 2000
 TYPES = ("string", "integer", "number", "boolean", "null", "object", "array")
 _REMARKS = frozenset(("title", "description", "default", "examples", "$schema", "$comment", "$defs", "definitions"))
 
+_STEP = 100
 _TYPE_OF = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null", list: "array"}
 
 
@@ -17,30 +17,39 @@ class TooInvolved(Exception):
     """Its text says what the schema has."""
 
 
+class Budget:
+    """Bounds the work on schemas, which combining can make exponential. A unit is about a character's worth."""
+
+    def __init__(self, units: int) -> None:
+        self._left = units
+
+    def spend(self, units: int) -> None:
+        self._left -= units
+        if self._left < 0:
+            raise TooInvolved("too many parts or alternatives")
+
+
 def type_of(value: Any) -> str:
     return _TYPE_OF.get(type(value), "object")
 
 
-def shapes(schema: Any, root: Schema) -> list[Schema]:
+def shapes(schema: Any, root: Schema, budget: Budget) -> list[Schema]:
     """Alternatives with no reference or combination at their top. Each has a `type`, which is a list that may be
     empty, and an `enum` for a `const`. The schema may be malformed."""
-    steps = iter(range(MAX_STEPS))
 
-    def step(depth: int) -> None:
-        if next(steps, None) is None or depth > MAX_SCHEMA_DEPTH:
-            raise TooInvolved("too many alternatives, or a reference to itself")
+    def paid(shape: Schema) -> Schema:
+        budget.spend(_STEP + len(shape) + sum(len(shape.get(key, ())) for key in ("enum", "properties", "required")))
+        return shape
 
     def flatten(part: Any, depth: int) -> list[Schema]:
-        step(depth)
+        if depth > MAX_SCHEMA_DEPTH:
+            raise TooInvolved("a reference to itself")
+        found = [paid(_own(part if isinstance(part, dict) else {}))]
         if not isinstance(part, dict):
-            return [] if part is False else [_own({})]
-        found = [_own(part)]
+            return [] if part is False else found
         for group in _groups(part, root):
-            others, earlier, found = [shape for one in group for shape in flatten(one, depth + 1)], found, []
-            for shape in earlier:
-                for other in others:
-                    step(depth)
-                    found.append(_both(shape, other))
+            others = [shape for one in group for shape in flatten(one, depth + 1)]
+            found = [paid(_both(shape, other)) for shape in found for other in others]
         return found
 
     return flatten(schema, 0)

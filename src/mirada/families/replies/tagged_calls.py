@@ -7,10 +7,12 @@ from typing import Any
 
 from mirada.core.schema import Schema
 from mirada.families.replies.calls import Tool
-from mirada.families.replies.shapes import TYPES, TooInvolved, is_quoted, property_of, shapes, type_of
+from mirada.families.replies.shapes import TYPES, Budget, TooInvolved, is_quoted, property_of, shapes, type_of
 from mirada.families.replies.stream import Arguments, Call, Content, Parser, Stream
 from mirada.families.replies.tagged_grammar import tagged_grammar
 from mirada.families.replies.tags import CALL, CALL_END, KEY, KEY_END, VALUE, VALUE_END
+
+WORK_PER_CALL = 1 << 20
 
 _NAME = re.compile(r"[^\s<]+")
 _NO_TAG = re.compile(r"[^<]+")
@@ -47,6 +49,7 @@ class _ArgumentsReader:
 
     def __init__(self, stream: Stream, parameters: Schema, index: int) -> None:
         self._stream, self._root, self._index = stream, parameters, index
+        self._budget = Budget(WORK_PER_CALL)
         self._objects = self._shapes(parameters)
 
     def read(self) -> Parser[None]:
@@ -118,7 +121,7 @@ class _ArgumentsReader:
     def _shapes(self, schema: Any) -> list[Schema]:
         """A schema that says nothing usable allows anything."""
         try:
-            found = [shape for shape in shapes(schema, self._root) if shape["type"]]
+            found = [shape for shape in shapes(schema, self._root, self._budget) if shape["type"]]
         except TooInvolved:
             found = []
         return found or [{"type": list(TYPES)}]

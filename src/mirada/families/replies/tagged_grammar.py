@@ -8,10 +8,10 @@ from mirada.core.checks import is_int, show
 from mirada.core.errors import RequestError
 from mirada.core.schema import Schema
 from mirada.families.replies.calls import ONE_LINE, Tool, arguments_schema, literal
-from mirada.families.replies.shapes import TooInvolved, is_quoted, property_of, referred, shapes
+from mirada.families.replies.shapes import Budget, TooInvolved, is_quoted, property_of, referred, shapes
 from mirada.families.replies.tags import CALL, CALL_END, KEY, KEY_END, VALUE, VALUE_END
 
-MAX_CHARACTERS = 16 << 20
+WORK = 16 << 20
 
 _ON_ALL_KEYS = (
     *("patternProperties", "propertyNames", "minProperties", "maxProperties", "unevaluatedProperties"),
@@ -36,19 +36,17 @@ def tagged_grammar(tools: Sequence[Tool], parallel: bool) -> str:
 class _Rules:
     def __init__(self) -> None:
         self._names: dict[str, str] = {}
-        self._characters = 0
+        self._budget = Budget(WORK)
 
     def lines(self) -> list[str]:
         return [f"{name}: {body}" for body, name in self._names.items()]
 
     def arguments(self, root: Schema) -> str:
-        return self._either([self._object(shape, root) for shape in shapes(root, root) if shape["type"]])
+        return self._either([self._object(shape, root) for shape in shapes(root, root, self._budget) if shape["type"]])
 
     def _name(self, body: str, stem: str = "part") -> str:
         """A stem in capitals makes it one lexeme."""
-        self._characters += len(body)
-        if self._characters > MAX_CHARACTERS:
-            raise TooInvolved(f"a grammar of over {MAX_CHARACTERS} characters")
+        self._budget.spend(len(body))
         return self._names.setdefault(body, f"{stem}_{len(self._names)}")
 
     def _either(self, bodies: list[str]) -> str:
@@ -74,7 +72,7 @@ class _Rules:
 
     def _value(self, schema: Any, root: Schema) -> str:
         """With its closing tag. Strings are bare, and all else is JSON."""
-        found = shapes(schema, root)
+        found = shapes(schema, root, self._budget)
         bare = [shape for shape in found if "string" in shape["type"] and not is_quoted(shape)]
         if found and not bare:
             return self._json(schema, root)
