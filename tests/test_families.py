@@ -1,4 +1,7 @@
-"""Every registered family against transformers. A new one needs a recipe in tests/tiny, and nothing here."""
+"""Every registered family against transformers. A new one needs a recipe in tests/tiny, and nothing here.
+
+One that transformers lacks is compared with what tests/recorded keeps of other references.
+"""
 
 import functools
 
@@ -16,6 +19,7 @@ from mirada.verify.comparison import compare
 from mirada.verify.processor import Processor
 from mirada.verify.reference import Reference
 from tests import tiny
+from tests.recorded import assert_as_recorded, recorded
 
 KERNELS = [*instruction_sets(), "reference"]
 PARAMS = SamplingParams(seed=0, max_tokens=10, ignore_eos=True)  # sampled: a tiny model's likeliest token repeats
@@ -27,9 +31,11 @@ def cases_of(name):
     return cases_for(tiny.ALL_RECIPES[name].modalities)
 
 
-def runs():
+def runs(from_records):
     ends = dict.fromkeys((KERNELS[0], KERNELS[-1]))  # the native builds share all but their arithmetic
     for name, recipe in tiny.RECIPES.items():
+        if recipe.recorded != from_records:
+            continue
         prompts = list(cases_of(name))
         yield from ((name, "plain", prompt, kernels) for prompt in prompts for kernels in ends)
         yield from ((name, "plain", prompts[-1], kernels) for kernels in KERNELS[1:-1])
@@ -45,6 +51,8 @@ def built(tmp_path_factory):
         recipe = tiny.ALL_RECIPES[name]
         options = {} if variant == "plain" else recipe.variants[variant]
         folder = plain = tiny.build(name, tmp_path_factory.mktemp(name), **options)
+        if recipe.recorded:
+            return folder, None, None
         if variant in recipe.twins:
             return folder, *build(name, recipe.twins[variant])[1:]
         if "fp8" in options:
@@ -67,7 +75,7 @@ def test_a_registered_family_has_a_recipe_for_all_its_modalities(architecture, b
         assert modalities == {modality for case in cases_of(name).values() for modality in case.modalities}
 
 
-@pytest.mark.parametrize(("name", "variant", "prompt", "kernels"), list(runs()))
+@pytest.mark.parametrize(("name", "variant", "prompt", "kernels"), list(runs(from_records=False)))
 def test_float32_equals_the_reference(name, variant, prompt, kernels, built, monkeypatch, record_property):
     monkeypatch.setenv("MIRADA_KERNELS", kernels)
     folder, processor, reference = built(name, variant)
@@ -82,7 +90,25 @@ def test_float32_equals_the_reference(name, variant, prompt, kernels, built, mon
     record_property("largest_error", result.scores.largest_error)
 
 
-@pytest.mark.parametrize("name", tiny.RECIPES)
+@pytest.mark.parametrize(("name", "variant", "prompt", "kernels"), list(runs(from_records=True)))
+def test_float32_equals_the_recorded_reference(name, variant, prompt, kernels, built, monkeypatch, record_property):
+    monkeypatch.setenv("MIRADA_KERNELS", kernels)
+    with LLM(built(name, variant)[0], dtype="float32", device="cpu") as llm:
+        record_property("largest_error", assert_as_recorded(llm, cases_of(name)[prompt], recorded(name)[prompt]))
+
+
+@pytest.mark.parametrize("name", [name for name, recipe in tiny.RECIPES.items() if recipe.recorded])
+@pytest.mark.parametrize("kernels", instruction_sets())
+def test_the_default_arithmetic_is_close_to_the_records_and_replays_to_the_bit(name, kernels, built, monkeypatch):
+    monkeypatch.setenv("MIRADA_KERNELS", kernels)
+    *_, (prompt, case) = cases_of(name).items()
+    with LLM(built(name)[0], device="cpu") as replaying, LLM(built(name)[0], device="cpu", enforce_eager=True) as eager:
+        assert answer(replaying, case, PARAMS).logprobs == answer(eager, case, PARAMS).logprobs
+        assert replaying._loop._runner._forward._whole
+        assert_as_recorded(replaying, case, recorded(name)[prompt], tolerance=0.03)  # about a KL of 0.0005
+
+
+@pytest.mark.parametrize("name", [name for name, recipe in tiny.RECIPES.items() if not recipe.recorded])
 @pytest.mark.parametrize("kernels", instruction_sets())
 def test_the_default_arithmetic_is_close_and_replays_to_the_bit(name, kernels, built, monkeypatch):
     monkeypatch.setenv("MIRADA_KERNELS", kernels)

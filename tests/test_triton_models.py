@@ -48,6 +48,8 @@ MODELS = {
     "gemma3n_text": ("gemma3n_text", GEMMA, ()),
     "glm4v": ("glm4v", ONE_LAYER | {"vision": {"depth": 1}}, ["image"]),
     "glm4v_moe": ("glm4v_moe", ONE_LAYER | {"first_k_dense_replace": 0}, ()),
+    "keye": ("keye", ONE_LAYER | {"vision": ONE_LAYER}, ["image"]),
+    "vila": ("vila", ONE_LAYER | {"vision": {"num_hidden_layers": 2, "image_size": 8}}, ["video"]),
     "whisper": ("whisper", {"seconds": 1, "encoder_layers": 1, "decoder_layers": 1}, ["audio"]),
 }
 MEDIA = {"image": dummy_image(Size(84, 56)), "video": dummy_video(Size(64, 64), 2, 2.0)}
@@ -90,6 +92,21 @@ def test_float32_equals_the_reference_operations(model, eager, tmp_path, monkeyp
     assert "Triton" in description
     assert tokens == expected_tokens
     assert logprobs == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("name", tiny.clip.RECIPES)
+def test_embeddings_equal_those_of_the_reference_operations(name, tmp_path, monkeypatch):
+    causal = name == "clip"  # its text fills more than one block of a cache
+    text = ONE_LAYER | {"max_position_embeddings": 24 if causal else 4}
+    folder = tiny.build(name, tmp_path, text=text, vision=ONE_LAYER | {"patch_size": 28})
+    prompts = ["a", {"multi_modal_data": {"image": MEDIA["image"]}}, "b" * (16 if causal else 3)]
+
+    def vectors(kernels, device):
+        monkeypatch.setenv("MIRADA_KERNELS", kernels)
+        with LLM(folder, dtype="float32", threads=1, device=device) as llm:
+            return [value for output in llm.embed(prompts) for value in output.outputs.embedding]
+
+    assert vectors("triton", DEVICE.type) == pytest.approx(vectors("reference", "cpu"), abs=1e-5)
 
 
 def test_a_picture_needs_no_optional_package_and_a_cpu_no_triton(tiny_smolvlm, monkeypatch):

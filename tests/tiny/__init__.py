@@ -6,7 +6,7 @@ an engine that drops one of them would still match. Sizes are unequal, so that a
 
 from pathlib import Path
 
-from tests.tiny import awq, clip, ernie, gemma, glm, llama, omni, qwen, smolvlm, whisper
+from tests.tiny import awq, clip, ernie, gemma, glm, keye, llama, omni, qwen, smolvlm, vila, whisper
 from tests.tiny.fp8 import dequantised, quantise
 from tests.tiny.shared import Recipe, edit_json, edit_weights, randomise
 
@@ -20,6 +20,8 @@ _MODULES = (
     gemma,
     glm,
     ernie,
+    keye,
+    vila,
     whisper,
 )
 RECIPES: dict[str, Recipe] = {name: recipe for module in _MODULES for name, recipe in module.RECIPES.items()}

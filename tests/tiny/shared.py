@@ -65,12 +65,15 @@ class Recipe:
     to_old_config: Callable[[Path], None] = old_config
     twins: Mapping[str, str] = field(default_factory=dict)
     """For a variant that the reference misreads, another with the same weights."""
+    recorded: bool = False
+    """Whether transformers lacks the family, so that tests/recorded has its numbers instead."""
 
 
-def byte_tokenizer(specials, **roles):
+def byte_tokenizer(specials, merges=(), **roles):
     """One token per byte, then the family's special tokens under their real spellings."""
     vocabulary = {letter: index for index, letter in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
-    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    vocabulary |= {"".join(pair): index for index, pair in enumerate(merges, len(vocabulary))}
+    tokenizer = Tokenizer(models.BPE(vocabulary, list(merges)))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(specials)

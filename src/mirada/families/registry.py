@@ -75,6 +75,8 @@ BUILT_IN = (
         "Glm46VForConditionalGeneration",
     ),
     _built_in("Glm4vMoeForConditionalGeneration", "glm4v.layout:Glm4vMoeLayout", "glm4v.model:Glm4v"),
+    _built_in("KeyeVL1_5ForConditionalGeneration", "keye.layout:KeyeLayout", "keye.model:Keye"),
+    _built_in("NVILALiteForConditionalGeneration", "vila.layout:VilaLayout", "vila.model:Vila"),
     _built_in("Gemma3nForCausalLM", "gemma3n.layout:Gemma3nTextLayout", "gemma3n.model:Gemma3nText"),
     _built_in("Gemma3nForConditionalGeneration", "gemma3n.layout:Gemma3nLayout", "gemma3n.model:Gemma3n"),
     _built_in("WhisperForConditionalGeneration", "whisper.layout:WhisperLayout", "whisper.model:Whisper"),

@@ -3,7 +3,8 @@
 from mirada.checkpoint.config import Config
 from mirada.families.llama import config as llama
 from mirada.families.pixels import read_patch
-from mirada.layers.config import ACTIVATIONS, DecoderConfig, MlpConfig, VisionConfig
+from mirada.families.siglip_tower import read_siglip_tower
+from mirada.layers.config import DecoderConfig, VisionConfig
 
 
 def read_decoder(config: Config) -> DecoderConfig:
@@ -14,26 +15,6 @@ def read_decoder(config: Config) -> DecoderConfig:
 
 
 def read_vision(config: Config, processor: Config) -> VisionConfig:
-    vision = config.section("vision_config")
-    width, heads = vision.count("hidden_size", 1152), vision.count("num_attention_heads", 16)
-    vision.require(width % heads == 0, "num_attention_heads", f"a divisor of the width, {width}")
-    return VisionConfig(
-        patch=read_patch(
-            processor, vision.count("patch_size", 32), config.count("scale_factor", 2), [0.5] * 3, [0.5] * 3
-        ),
-        layers=vision.count("num_hidden_layers", 12),
-        width=width,
-        heads=heads,
-        mlp=MlpConfig(
-            hidden=vision.count("intermediate_size", 3072),
-            activation=vision.choice("hidden_act", ACTIVATIONS, "gelu_pytorch_tanh"),
-            bias=True,
-            up="fc1",
-            down="fc2",
-            gate=None,
-        ),
-        eps=vision.positive("layer_norm_eps", 1e-6),
-        norms=("layer_norm1", "layer_norm2"),
-        qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-        output="self_attn.out_proj",
-    )
+    vision = config.section("vision_config").over({"hidden_size": 1152, "num_attention_heads": 16})
+    size, merge = vision.count("patch_size", 32), config.count("scale_factor", 2)
+    return read_siglip_tower(vision, read_patch(processor, size, merge, [0.5] * 3, [0.5] * 3))

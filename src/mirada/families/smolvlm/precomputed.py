@@ -19,7 +19,7 @@ class SmolVlmPrecomputed(Precomputed[SmolVlmLayout]):
     def read(self, modality: str, fields: Fields) -> list[ReadItem]:
         if MASK in fields and not fields.all_set(MASK):
             raise RequestError(f"{MASK} must be all ones: send the tiles without padding", MASK)
-        tiles = self._tiles(fields)
+        tiles = self.tiles(fields, self.layout.tile, (self.layout.side // self.layout.vision.patch.merge) ** 2)
         if modality == "video":
             return [(self._video_plan(fields, tiles), tiles)]
         plans = [self._plan(rows, columns, tiles[0].tokens) for rows, columns in self._grids(fields, len(tiles))]
@@ -30,16 +30,6 @@ class SmolVlmPrecomputed(Precomputed[SmolVlmLayout]):
         if COUNTS in fields:
             check.that((given := fields.integers(COUNTS, 1)) == counts, COUNTS, str(counts), given)
         return list(zip(plans, runs(tiles, counts), strict=True))
-
-    def _tiles(self, fields: Fields) -> list[Unit]:
-        layout = self.layout
-        tokens = (layout.side // layout.vision.patch.merge) ** 2
-        if not fields.encoded:
-            pixels = fields.data(None, 3, layout.tile, layout.tile)
-            return [Unit(tile.transpose(1, 2, 0)[None].copy(), tokens) for tile in pixels]
-        rows = self.embeddings(fields, None)
-        check.that(len(rows) % tokens == 0, fields.data_name, f"a multiple of {tokens} tokens long", len(rows))
-        return self.encoded_units(rows, len(rows) // tokens)
 
     def _grids(self, fields: Fields, tiles: int) -> list[tuple[int, int]]:
         unsplit = tiles == 1 or (COUNTS in fields and fields.integers(COUNTS, 1) == [1] * tiles)
