@@ -60,10 +60,10 @@ def test_a_fine_tune_without_tokenizer_json_has_the_same_tokens(tmp_path):
     assert rebuilt.decode(rebuilt.encode(text, False)) == text
 
 
-def test_one_text_over_other_sound_shares_no_prefix(llm):
+def test_a_sound_is_encoded_once_and_its_text_is_not_kept(llm):
     text = START + "a long text that fills several blocks of the cache"
     first, other, again = (llm.generate(heard(seconds, text), PARAMS)[0] for seconds in (1, 2, 1))
-    assert [output.num_cached_tokens for output in (first, other, again)] == [0, 0, 48]
+    assert [output.num_cached_tokens for output in (first, other, again)] == [0, 0, 0]
     assert [output.media[0]["units_encoded"] for output in (first, other, again)] == [1, 1, 0]
     assert logprobs([again]) == logprobs([first]) != logprobs([other])
 

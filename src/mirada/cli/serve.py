@@ -17,7 +17,7 @@ from mirada.server.settings import KEY_VARIABLES, ServerSettings
 
 CLOSING_SECONDS = 15  # beyond the shutdown timeout, for a step or a thread that does not end
 
-_PACKAGES = ("starlette", "uvicorn", "pydantic", "prometheus_client")
+_PACKAGES = ("starlette", "uvicorn", "pydantic", "prometheus_client", "python_multipart")
 
 
 def _with_vllms_lists(command: Command) -> Command:

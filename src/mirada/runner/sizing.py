@@ -100,7 +100,8 @@ def size_budgets(settings: Settings, ops: Ops, model: Model, context: int, media
         encoder_step_tokens=step_tokens if card else min(step_tokens, CPU_ENCODER_TOKENS),
         encoder_cache_bytes=max(ENCODER_CACHE_BYTES, largest_output),
         context_blocks=context_blocks,
-        prefix_caching=settings.enable_prefix_caching,
+        # Beside a context, a prefix is a few tokens that serve no other recording, and would only fill the memory.
+        prefix_caching=settings.enable_prefix_caching and not context_blocks,
     )
     if context_blocks:
         output = context_rows(kinds) * model.decoder.config.width * ops.dtype.itemsize

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from mirada.core.checks import check_request as check
-from mirada.core.errors import MiradaError, RequestError
+from mirada.core.errors import RequestError
 from mirada.core.media import Samples
 from mirada.core.outputs import RequestOutput
 from mirada.core.sampling import SamplingParams
@@ -106,17 +106,11 @@ class Transcriber(Engine):
     ) -> RequestOutput:
         mailbox, media = Mailbox(), {"audio": (samples, self._layout.sample_rate)}
         given = {"prompt_token_ids": tokens, "multi_modal_data": media, "cache_salt": options.cache_salt}
-        scheduler = self._loop.scheduler  # the step loop must not hold the engine, or it may be the one to close it
-
-        def ended(outcome: RequestOutput | MiradaError) -> None:
-            # No other window can use this one's blocks, and left in the cache they would grow with the recording.
-            scheduler.forget_prefixes()
-            mailbox.put(outcome)
 
         def prepare() -> Request:
             parsed = self._prompts.parse(given)
             prompt = self._prompts.draft(parsed).finish()
-            request = self._request(prompt, parsed.timings, params, None, ended, options.priority)
+            request = self._request(prompt, parsed.timings, params, None, mailbox.put, options.priority)
             request.completions[0].sequence.constraint = rules
             return request
 

@@ -13,11 +13,12 @@ from mirada.families.replies.tagged_calls import TaggedCalls
 from mirada.families.replies.thinking import Thinking
 
 TOOL_FORMATS: Mapping[str, ToolFormat] = {
-    **dict.fromkeys(("hermes", "qwen", "qwen25", "qwen3_json"), JsonCalls()),
+    **dict.fromkeys(("hermes", "qwen", "qwen25", "qwen3_json", "ernie45"), JsonCalls()),
     **dict.fromkeys(("glm45", "glm47", "glm"), TaggedCalls()),
 }
 THINKING_FORMATS: Mapping[str, Thinking | None] = {
     **dict.fromkeys(("qwen3", "qwen3-thinking", "deepseek_r1", "deepseek-r1", "glm45", "glm47"), Thinking()),
+    "ernie45": Thinking(),
     "none": None,
 }
 
