@@ -57,6 +57,7 @@ def test_clip(form, tmp_path):
 
 def test_siglip(tmp_path):
     sentencepiece = pytest.importorskip("sentencepiece")
+    pytest.importorskip("google.protobuf")
     corpus = [text.lower().replace("\n", " ") for text in texts() if "😀" not in text]
     marks = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}
     with (tmp_path / "trained").open("wb") as file:

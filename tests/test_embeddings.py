@@ -16,11 +16,14 @@ from PIL import Image
 
 from mirada import LLM, AsyncLLM
 from mirada.checkpoint.files import Checkpoint
+from mirada.checkpoint.weights import Weights
 from mirada.core.errors import CheckpointError, RequestError
 from mirada.core.media import Size
 from mirada.core.settings import Settings
 from mirada.families.clip.model import Clip
+from mirada.layers.loader import Loader
 from mirada.media.dummy import dummy_image
+from mirada.media.image import ImageItem
 from mirada.ops.cpu import CpuOps, instruction_sets
 from mirada.ops.reference import ReferenceOps
 from mirada.prompt.frontend import Frontend
@@ -139,6 +142,25 @@ def test_more_prompts_than_places_keep_their_order(built, llm):
     np.testing.assert_allclose(given, vectors(llm, MIXED), atol=1e-5)
 
 
+@pytest.mark.parametrize(("room", "decodings"), [(1 << 20, 3), (1, 5)])
+def test_a_file_is_decoded_once_unless_its_pixels_cannot_be_held(room, decodings, built, llm, tmp_path, monkeypatch):
+    expected, decode, calls = vectors(llm, PICTURES[:3]), ImageItem.decode, []
+    paths = [tmp_path / f"{index}.png" for index in range(3)]
+    for path, picture in zip(paths, PICTURES, strict=False):
+        picture.save(path)
+    monkeypatch.setattr("mirada.engine.feed.HELD_MEDIA_BYTES", room)
+    monkeypatch.setattr(ImageItem, "decode", lambda self: calls.append(self) or decode(self))
+    with LLM(built("clip"), threads=1, device="cpu", mm_processor_cache_gb=0) as uncached:
+        np.testing.assert_allclose(vectors(uncached, paths), expected, atol=1e-5)
+    assert len(calls) == decodings
+
+
+def test_a_uuid_stands_for_an_image(llm):
+    named = [prompt_for(picture) | {"multi_modal_uuids": {"image": str(n)}} for n, picture in enumerate(PICTURES[:2])]
+    first, again = llm.embed(named), llm.embed({"multi_modal_uuids": {"image": "1"}})
+    assert again[0].outputs == first[1].outputs
+
+
 def test_the_disk_cache_serves_another_engine_but_not_other_weights(built, tmp_path):
     def run(folder):
         with LLM(folder, threads=1, device="cpu", cache_dir=str(tmp_path / "cache")) as llm:
@@ -189,7 +211,7 @@ def test_a_long_text_is_refused_or_cut_as_the_tokenizer_cuts_it(name, built, ref
         ({"multi_modal_data": {"image": b"no picture"}}, {}, r"image\[0\]"),
         (prompt_for(PICTURES[0]) | {"mm_processor_kwargs": {"size": 3}}, {}, "unknown processor option 'size'"),
         (["a", ""], {}, "prompt 1: the prompt is empty"),
-        ([1, 2], {}, "lacks the end token"),
+        (["a", [1, 2]], {}, "prompt 1: the prompt lacks the end token"),
         ([1, 10**6], {}, "token id must be"),
         ([None], {}, "a string or a dict"),
         *(("a", {"truncate_prompt_tokens": most}, "truncate_prompt_tokens must be") for most in (0, -2, 78, "3", True)),
@@ -264,8 +286,6 @@ def test_a_unit_that_fails_harms_no_other_and_an_abort_frees_its_place(built, mo
 )
 def test_the_published_base_configs_rest_on_defaults(config, processor, tokens, parameters, built, tmp_path):
     """The counts are those of transformers' default models, which are ViT-B/32 and SigLIP B/16."""
-    from mirada.checkpoint.weights import Weights
-    from mirada.layers.loader import Loader
 
     class Counted(Weights):
         total = 0

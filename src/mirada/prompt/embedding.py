@@ -37,6 +37,21 @@ class ToEmbed:
 @dataclass
 class EmbeddingDraft(Draft):
     text_unit: Callable[[list[int]], Unit]
+    _unit: Unit | None = None
+
+    @property
+    def media_bytes(self) -> int:
+        return self._unit.nbytes if self._unit else super().media_bytes
+
+    def check(self) -> None:
+        """A unit is smaller than most files, so it is kept in place of its file, which is then decoded only once."""
+        self._check_room()
+        self._unit = self._load()
+        super().shed()
+
+    def shed(self) -> None:
+        self._unit = None
+        super().shed()
 
     @property
     def fits(self) -> bool:
@@ -47,8 +62,11 @@ class EmbeddingDraft(Draft):
         if not self.fits:
             raise _too_long(str(self.tokens), self.room.context)
 
+    def _load(self) -> Unit:
+        return self._items[0].load().units[0] if self._items else self.text_unit(self._ids)
+
     def _assemble(self) -> Prompt:
-        unit = self._items[0].load().units[0] if self._items else self.text_unit(self._ids)
+        unit = self._unit or self._load()
         positions, media = Positions.consecutive(len(self._ids)), tuple(item.billed for item in self._items)
         return Prompt(self._ids, positions, (Placement(0, 1, unit),), media, self.text, self.salt, {unit.key: 0})
 

@@ -95,6 +95,7 @@ class RawItem(Item):
                 source.check(self._span())
 
     def shed(self) -> None:
+        self._loaded = None
         for source in self._sources:
             source.shed()
 

@@ -37,6 +37,7 @@ class Launch:
     started: float = 0
     to_sample: tuple[Tensor, sampler.Draws] | None = None
     tokens: Callable[[], Sequence[Tensor]] | None = None
+    vectors: Callable[[], Sequence[Tensor]] | None = None
     logprobs: list[tuple[list[int], sampler.Scores]] = field(default_factory=list)
     prompt_logprobs: list[tuple[ChunkResult, sampler.Scores]] = field(default_factory=list)
 
