@@ -80,9 +80,8 @@ def patches(pixels):
     return values.unfold(0, 14, 14).unfold(1, 14, 14).flatten(0, 1)
 
 
-def test_frames_of_two_sizes_equal_the_reference_in_chunks_and_from_the_caches(llm):
-    for _ in range(2):
-        assert_as_recorded(llm, CASES["slow and fast"], RECORDED["slow and fast"])
+def test_frames_of_two_sizes_equal_the_reference_in_chunks(llm):
+    assert_as_recorded(llm, CASES["slow and fast"], RECORDED["slow and fast"])
 
 
 @pytest.mark.parametrize("name", CLIPS)
@@ -165,6 +164,13 @@ def test_processed_pixels_equal_raw_media(llm):
         {"prompt": VIDEO + IMAGE, "multi_modal_data": x} for x in ({"image": image, "video": video}, processed)
     )
     assert scores(llm, given) == pytest.approx(scores(llm, raw), abs=1e-4)
+
+
+def test_a_cached_prefix_gives_the_same_answer(llm):
+    prompt = with_video(clip(SIZE, 3, 1), VIDEO + "Again?")
+    whole = scores(llm, prompt)
+    assert scores(llm, prompt) == pytest.approx(whole, abs=1e-4)
+    assert llm.generate(prompt, PARAMS)[0].num_cached_tokens > 200
 
 
 EMBEDDED = {

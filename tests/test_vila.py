@@ -14,6 +14,7 @@ from mirada.families.vila.layout import VilaLayout
 from mirada.media.dummy import dummy_image, dummy_video
 from mirada.prompt.inputs import Chat
 from mirada.verify.cases import ask
+from mirada.verify.run import verify
 from tests import tiny
 from tests.listings import PUBLISHED, needs_published
 from tests.prompting import builder, tiny_folder, with_video
@@ -49,9 +50,8 @@ def normalised(tiles):
     return ((np.stack(tiles) / 255 - [0.4, 0.5, 0.6]) / [0.3, 0.25, 0.2]).transpose(0, 3, 1, 2)
 
 
-def test_only_the_second_line_end_merges_with_text_in_chunks_and_from_the_caches(llm):
-    for _ in range(2):
-        assert_as_recorded(llm, ask(dummy_image(Size(50, 47)), "\nAnd this one?"), RECORDED["line ends"])
+def test_only_the_second_line_end_merges_with_text_in_chunks(llm):
+    assert_as_recorded(llm, ask(dummy_image(Size(50, 47)), "\nAnd this one?"), RECORDED["line ends"])
 
 
 @pytest.mark.parametrize("published", [False, pytest.param(True, marks=needs_published)])
@@ -112,6 +112,19 @@ def test_processed_pixels_equal_raw_media(llm):
         assert scores(llm, processed) == pytest.approx(scores(llm, raw), abs=1e-4)
     with pytest.raises(RequestError, match="num_patches must be"):
         llm.generate(with_images({"image_embeds": np.ones((242, 64)), "num_patches": [1]}))
+
+
+def test_a_cached_prefix_gives_the_same_answer(llm):
+    prompt = with_images(WIDE, "Again: <image>")
+    whole = scores(llm, prompt)
+    assert scores(llm, prompt) == pytest.approx(whole, abs=1e-4)
+    assert llm.generate(prompt, PARAMS)[0].num_cached_tokens > 300
+
+
+def test_verify_says_that_there_is_no_reference_before_it_needs_weights(folder, tmp_path):
+    shutil.copy(folder / "config.json", tmp_path)
+    with pytest.raises(CheckpointError, match="has no NVILALiteForConditionalGeneration to compare with"):
+        verify(str(tmp_path))
 
 
 def test_a_tower_saved_without_vision_model_in_its_names_loads_alike(llm, tmp_path):

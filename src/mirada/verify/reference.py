@@ -20,14 +20,19 @@ _PER_TOKEN = ("mm_token_type_ids", "moe_mm_token_type_ids", "token_type_ids")  #
 _VIDEO = 2
 
 
+def reference_class(checkpoint: Checkpoint) -> Any:
+    """Of a model that also speaks, only the part that writes."""
+    architecture = family_of(checkpoint).architecture
+    for name in (architecture.replace("For", "ThinkerFor", 1), architecture):
+        if hasattr(transformers, name):
+            return getattr(transformers, name)
+    raise CheckpointError(f"transformers {transformers.__version__} has no {architecture} to compare with")
+
+
 class Reference:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        architecture, values = family_of(checkpoint).architecture, copy.deepcopy(dict(checkpoint.config.values))
-        if hasattr(transformers, thinker := architecture.replace("For", "ThinkerFor", 1)):
-            # Of a model that also speaks, only the part that writes is loaded.
-            architecture, values = thinker, values.get("thinker_config", values)
-        if not (model_class := getattr(transformers, architecture, None)):
-            raise CheckpointError(f"transformers {transformers.__version__} has no {architecture} to compare with")
+        model_class, values = reference_class(checkpoint), copy.deepcopy(dict(checkpoint.config.values))
+        values = values.get("thinker_config", values)
         for section in (values, values.get("text_config") or {}):
             section.pop("quantization_config", None)
         if "text_config" in model_class.config_class.sub_configs and "text_config" not in values:

@@ -23,7 +23,7 @@ from mirada.verify.cases import Case, cases_for
 from mirada.verify.comparison import TOLERANCE, Comparison, compare
 from mirada.verify.embedding import EmbeddingReference, EmbeddingReport, prompt_for, subjects_of
 from mirada.verify.processor import Processor
-from mirada.verify.reference import Reference
+from mirada.verify.reference import Reference, reference_class
 from mirada.verify.report import Report
 
 logger = logging.getLogger(__name__)
@@ -41,6 +41,7 @@ def verify(
     modalities = list(layout.placeholders)
     cases = cases_for(modalities, files, layout.sample_rate)
     scheme = scheme_of(checkpoint, settings.get("quantization"))
+    reference_class(checkpoint)  # if there is none, that is said before any weights are fetched
     _check_memory(checkpoint)
     if layout.embeds:
         return _verify_embeddings(checkpoint, cases, settings)

@@ -10,6 +10,8 @@ from mirada.core.media import Size
 from mirada.families.pixels import read_patch, read_resampling
 from mirada.layers.config import ACTIVATIONS, MlpConfig, TowerConfig, VisionConfig
 
+TOWER_DEFAULTS = {"num_hidden_layers": 12, "hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12}
+
 
 @dataclass(frozen=True)
 class Resizing:
@@ -25,8 +27,7 @@ class Resizing:
 
 def tower_section(config: Config, name: str, defaults: dict[str, Any]) -> Config:
     """An old `_dict` section replaces the plain one."""
-    common = {"num_hidden_layers": 12, "hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12}
-    return config.section(f"{name}_dict" if f"{name}_dict" in config else name).over(common | defaults)
+    return config.section(f"{name}_dict" if f"{name}_dict" in config else name).over(TOWER_DEFAULTS | defaults)
 
 
 def read_tower(tower: Config) -> TowerConfig:

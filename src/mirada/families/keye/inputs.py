@@ -13,7 +13,7 @@ from mirada.core.media import Size
 from mirada.families.qwen2_vl.inputs import PixelBudget
 from mirada.media.image import Picture
 
-FRAME_TOKENS, COMPARED_TOKENS = (48, 768), (48, 256)  # the least and the most
+LEAST_TOKENS, MOST_TOKENS, MOST_COMPARED = 48, 768, 256  # of a frame
 FAST_SHARE = 0.3  # of a slow frame's tokens
 ALIKE = 0.7  # the cosine above which two cells are
 
@@ -37,7 +37,7 @@ class IsFast:
     def _cells(self, frame: Picture) -> npt.NDArray[np.float32]:
         """[cells, values], each of length 1, or 0 if it is black."""
         step = self.step
-        size = PixelBudget(*(tokens * step**2 for tokens in COMPARED_TOKENS)).fit(Size(*frame.size), step)
+        size = PixelBudget(LEAST_TOKENS * step**2, MOST_COMPARED * step**2).fit(Size(*frame.size), step)
         planes = _hsv(np.asarray(frame.resize(size, Resampling.BILINEAR)))
         cut = planes.reshape(3, size.height // step, step, size.width // step, step)
         cells = cut.transpose(1, 3, 0, 2, 4).reshape(-1, 3 * step**2)
@@ -72,5 +72,5 @@ def frame_sizes(source: Size, step: int, budget: PixelBudget, total: int, slow: 
     # As in the reference, the first count that is too large.
     tokens = least + bisect.bisect_right(range(least, budget.max_pixels // cell), total, key=pixels)
     large = dataclasses.replace(budget, max_pixels=tokens * cell).fit(source, step)
-    tokens = max(int(large.width * large.height // cell * FAST_SHARE), min(least, FRAME_TOKENS[0]))
+    tokens = max(int(large.width * large.height // cell * FAST_SHARE), min(least, LEAST_TOKENS))
     return large, dataclasses.replace(budget, max_pixels=tokens * cell).fit(source, step)

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from PIL.Image import Resampling
@@ -17,7 +17,7 @@ from mirada.core.media import ImageProbe, MediaPlan, Size, Unit, VideoProbe
 from mirada.families.base import PlacedItem
 from mirada.families.frames import MOST_FRAMES, FrameOptions, choose_frames
 from mirada.families.grid import Grid, sectioned
-from mirada.families.keye.inputs import FRAME_TOKENS, IsFast, frame_sizes
+from mirada.families.keye.inputs import LEAST_TOKENS, MOST_TOKENS, IsFast, frame_sizes
 from mirada.families.pixels import read_patch
 from mirada.families.qwen2_vl import config as qwen2_vl
 from mirada.families.qwen2_vl.inputs import PixelBudget, pick_evenly
@@ -67,7 +67,7 @@ class KeyeLayout(Qwen2VlLayout):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         cell = self.step**2
-        video = PixelBudget(*(tokens * cell for tokens in FRAME_TOKENS))
+        video = PixelBudget(LEAST_TOKENS * cell, MOST_TOKENS * cell)
         frames = FrameOptions(fps=2, min_frames=1, max_frames=MOST_FRAMES)
         self.default_options = KeyeOptions(self.default_options.image, video, frames, VIDEO_TOKENS * cell)
 

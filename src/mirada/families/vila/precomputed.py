@@ -21,6 +21,6 @@ class VilaPrecomputed(Precomputed[VilaLayout]):
         check.that(sum(counts) == len(tiles), name, f"counts that add up to the {len(tiles)} tiles", counts)
         return [self._item(modality, units, name not in fields) for units in runs(tiles, counts)]
 
-    def _item(self, modality: str, units: Sequence[Unit], alone: bool) -> ReadItem:
+    def _item(self, modality: str, units: list[Unit], alone: bool) -> ReadItem:
         count, tiled = len(units), modality == "image" and (alone or len(units) > 1)
         return TilePlan(type=modality, tokens=count * self.layout.tile_tokens, units=count, tiled=tiled), units
