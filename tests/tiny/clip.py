@@ -1,9 +1,10 @@
 """SigLIP has the tokenizer of its second generation, since the first one's needs sentencepiece."""
 
+import torch
 import transformers
 from tokenizers import pre_tokenizers, processors
 
-from tests.tiny.shared import Recipe, edit_json
+from tests.tiny.shared import Recipe, edit_json, edit_weights
 
 TEXT = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 3, "num_attention_heads": 2}
 VISION = {
@@ -61,6 +62,12 @@ def as_published(folder):
         (folder / "preprocessor_config.json").write_text("{}")
         edit_json(folder / "preprocessor_config.json", lambda empty: empty.update(images))
 
+    def add_buffers(weights):
+        for tower in ("text_model", "vision_model"):
+            places = len(weights[f"{tower}.embeddings.position_embedding.weight"])
+            weights[f"{tower}.embeddings.position_ids"] = torch.arange(places)[None]
+
+    edit_weights(folder, add_buffers)
     edit_json(folder / "config.json", respell)
     edit_json(folder / "processor_config.json", split)
 
