@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from tokenizers import AddedToken, models, normalizers, pre_tokenizers, processors
 from tokenizers import Tokenizer as Backend
 
@@ -114,8 +115,24 @@ def test_a_clone_without_its_large_files(llama):
 
 
 def test_no_weight_file(llama):
-    (llama / "model.safetensors").rename(llama / "pytorch_model.bin")
-    assert_refused(llama, "has no model.safetensors", "only safetensors")
+    (llama / "model.safetensors").rename(llama / "model.gguf")
+    assert_refused(llama, "has no model.safetensors", "nor a pytorch_model.bin")
+
+
+def test_pytorchs_own_format_gives_its_tensors_and_runs_no_code(llama, tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return open, (str(tmp_path / "sprung"), "w")
+
+    expected, tensors, path = logprobs(llama), load_file(llama / "model.safetensors"), llama / "pytorch_model.bin"
+    torch.save(tensors, path)
+    (llama / "model.safetensors").unlink()
+    assert logprobs(llama) == expected
+    path.write_bytes(path.read_bytes()[:5000])
+    assert_refused(llama, "pytorch_model.bin is damaged")
+    torch.save(tensors | {"trap": Trap()}, path)
+    assert_refused(llama, "holds more than tensors")
+    assert not (tmp_path / "sprung").exists()
 
 
 def test_a_missing_shard(sharded):

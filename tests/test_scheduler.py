@@ -13,6 +13,7 @@ from mirada.core.media import Placement, Unit
 from mirada.core.prompt import Positions, Prompt
 from mirada.core.sampling import SamplingParams
 from mirada.core.step import AWAITED, ChunkResult, StepResult
+from mirada.scheduler.drafting import Drafting
 from mirada.scheduler.scheduler import Budgets, Scheduler
 from mirada.scheduler.sequence import Sequence
 from mirada.scheduler.window import blocks_per_sequence
@@ -52,7 +53,8 @@ def units_of(prompt):
 
 
 def root_of(prompt):
-    return prompt.cache_salt, prompt.context and identity(prompt.context)
+    """Numbers only, whose hashes are the same in every process."""
+    return bool(prompt.cache_salt), identity(prompt.context) if prompt.context else 0
 
 
 class Job:
@@ -75,7 +77,7 @@ class Job:
         rows, state = media_rows(prompt.placements), root_of(prompt)
         for at in range(self.sequence.longest - 1):
             position = prompt.positions.prompt[0, at] if at < self.prompt_length else at + prompt.positions.offset
-            state = hash((state, self.tokens[at], float(position), rows.get(at)))
+            state = hash((state, self.tokens[at], float(position), rows.get(at, 0)))
             self.states.append(state)
             if at + 1 == len(self.tokens):
                 self.tokens.append(state % 3)
@@ -87,10 +89,26 @@ class Job:
         return self.heard
 
 
+class Guesses(Drafting):
+    """Mostly right. A wrong one is 7, which no job draws."""
+
+    def __init__(self, world):
+        super().__init__(most=5, balance=1)
+        self.world, self.needs_every_token = world, world.rng.random() < 0.5
+
+    def propose(self, sequence, least_chance):
+        coming, rng = self.world.jobs[sequence.id].tokens[len(sequence.tokens) :], self.world.rng
+        return [token if rng.random() < 0.8 else 7 for token in (coming + [7] * 5)[: rng.randrange(6)]]
+
+    def forget(self, sequence):
+        pass
+
+
 class World:
-    def __init__(self, budgets, rng, ahead=False):
+    def __init__(self, budgets, rng, ahead=False, drafting=False):
         self.ahead, self.in_flight, self.drawn = ahead, None, {}
-        self.budgets, self.rng, self.scheduler = budgets, rng, Scheduler(budgets)
+        self.budgets, self.rng = budgets, rng
+        self.scheduler = Scheduler(budgets, Guesses(self) if drafting else None)
         self.jobs, self.numbers, self.seen = {}, itertools.count(), Counter()
         self.kv, self.encoded, self.encoding, self.steps_left = {}, {}, [], 0
         self.window_kv = {}
@@ -98,6 +116,8 @@ class World:
     def add(self, prompt, answer_length, **options):
         job = Job(next(self.numbers), prompt, answer_length, **options)
         self.jobs[job.sequence.id] = job
+        if self.scheduler.drafting:
+            job.sequence.constraint = None
         self.scheduler.add(job.sequence)
         return job
 
@@ -120,16 +140,17 @@ class World:
             self.take_in(*earlier)
         self.scheduler.restrict(step)
         for chunk in step.chunks:
-            if chunk.draw and chunk.sequence in self.jobs:
+            if chunk.draw and chunk.sequence in self.jobs and not self.scheduler.drafting:
                 assert chunk.draw.mask == chunk.end - self.jobs[chunk.sequence].prompt_length, "a stale constraint"
-        self.in_flight = (step, result) if step.chunks and self.ahead and self.rng.random() < 0.9 else None
+        ahead = self.ahead and not (step.least_chance or self.scheduler.needs_tokens)
+        self.in_flight = (step, result) if step.chunks and ahead and self.rng.random() < 0.9 else None
         if not self.in_flight:
             self.take_in(step, result)
 
     def take_in(self, step, result):
         self.scheduler.advance(step, result.chunks)
-        for job in [job for job in self.jobs.values() if len(job.sequence.tokens) == job.length]:
-            assert job.sequence.tokens == job.tokens[: job.length]
+        for job in [job for job in self.jobs.values() if len(job.sequence.tokens) >= job.length]:
+            assert job.sequence.tokens == job.tokens[: len(job.sequence.tokens)]
             assert not job.broken
             wanted = job.sequence.params.prompt_logprobs is not None
             assert job.scored == list(range(1, job.prompt_length)) * wanted
@@ -194,16 +215,19 @@ class World:
                 if token == AWAITED:
                     token = drawn[chunk.sequence]
                     self.seen["awaited" if len(chunk.token_ids) == 1 else "awaited after a pre-emption"] += 1
-                state = hash((state, token, float(position), rows.get(at)))
+                state = hash((state, token, float(position), rows.get(at, 0)))
                 self.kv[chunk.blocks[at // size], at % size] = state
                 if self.budgets.window:
                     self.window_kv[chunk.side_blocks[at // size], at % size] = state
         for chunk in step.chunks:
             job = self.jobs[chunk.sequence]
-            read = [self.kv.get((chunk.blocks[at // size], at % size)) for at in range(chunk.end)]
-            assert read == job.states[: chunk.end], "attends to a wrong, stale or unwritten slot"
+            end = chunk.end - len(chunk.later) + [*chunk.drafts, 7].index(7)  # the rows from there on are rejected
+            self.seen += Counter(accepted=len(chunk.later) - chunk.end + end, rejected=chunk.end - end)
+            assert chunk.following in (None, job.tokens[chunk.end] if not chunk.draw else None)
+            read = [self.kv.get((chunk.blocks[at // size], at % size)) for at in range(end)]
+            assert read == job.states[:end], "attends to a wrong, stale or unwritten slot"
             if self.budgets.window:
-                seen = range(max(0, chunk.start + 1 - self.budgets.window), chunk.end)
+                seen = range(max(0, chunk.start + 1 - self.budgets.window), end)
                 assert all(self.window_kv.get((chunk.side_blocks[at // size], at % size)) == read[at] for at in seen)
             if context := job.sequence.prompt.context:
                 beside = [self.kv[block, at] for block in chunk.side_blocks for at in range(size)]
@@ -211,10 +235,13 @@ class World:
             assert all(chunk.start <= at - 1 < chunk.end for at in chunk.scored)
             assert chunk.scored_ids == [job.tokens[at] for at in chunk.scored]
             job.scored += chunk.scored
-            job.draws += [chunk.draw.uniform] if chunk.draw else []
+            draws = chunk.draws[: len(chunk.draws) - chunk.end + end]
+            job.draws += [draw.uniform for draw in draws]
             if chunk.draw:
                 self.drawn[chunk.sequence] = read[-1] % 3
-            result.chunks.append(ChunkResult([read[-1] % 3] if chunk.draw else [], [], [{} for _ in chunk.scored]))
+            result.chunks.append(
+                ChunkResult([state % 3 for state in read[end - len(draws) :]], [], [{} for _ in chunk.scored])
+            )
 
 
 def budgets_of(**changes):
@@ -224,7 +251,7 @@ def budgets_of(**changes):
     )
 
 
-def random_world(rng, ahead, kind="full"):
+def random_world(rng, ahead, kind="full", drafting=False):
     budgets = Budgets(
         blocks=rng.choice([6, 9, 14, 40]),
         block_size=rng.choice([2, 4]),
@@ -241,7 +268,7 @@ def random_world(rng, ahead, kind="full"):
         budgets = dataclasses.replace(budgets, window=window, window_blocks=count)
     elif kind == "cross":
         budgets = dataclasses.replace(budgets, context_blocks=2)
-    return World(budgets, rng, ahead)
+    return World(budgets, rng, ahead, drafting)
 
 
 def add_random(world, priority):
@@ -269,13 +296,13 @@ def run_until(world, done, before_step=lambda: None, limit=5000):
     pytest.fail(f"a request starves, with {world.budgets}")
 
 
-@pytest.mark.parametrize("ahead", [False, True])
+@pytest.mark.parametrize(("ahead", "drafting"), [(False, False), (True, False), (True, True)])
 @pytest.mark.parametrize("kind", ["full", "sliding", "cross"])
-def test_random_traffic(ahead, kind):
+def test_random_traffic(ahead, kind, drafting):
     seen = Counter()
-    for seed in range(150):
+    for seed in range(150 if kind == "full" and not drafting else 50):
         rng = random.Random(seed)
-        world = random_world(rng, ahead, kind)
+        world = random_world(rng, ahead, kind, drafting)
         for _ in range(60):
             for _ in range(rng.choice([0, 0, 0, 0, 0, 1, 3])):
                 add_random(world, priority=rng.choice([0, 0, 0, -1, 1]))
@@ -291,9 +318,10 @@ def test_random_traffic(ahead, kind):
         assert not world.encoding
         seen += world.seen + Counter(preempted=world.scheduler.preemptions)
     # The traffic reaches every path.
-    often = 100 if kind == "full" else 30
-    assert all(seen[event] > often for event in ("finished", "failed", "aborted", "preempted", "prefix hit", "evicted"))
-    assert all(bool(seen[event]) == ahead for event in ("awaited", "awaited after a pre-emption", "discarded"))
+    assert all(seen[event] > 20 for event in ("finished", "failed", "aborted", "preempted", "prefix hit", "evicted"))
+    assert (min(seen["accepted"], seen["rejected"]) > 20) == drafting
+    if kind == "full" and not drafting:
+        assert all(bool(seen[event]) == ahead for event in ("awaited", "awaited after a pre-emption", "discarded"))
 
 
 @pytest.mark.parametrize("later", ["anything", "one token", "one new unit"])

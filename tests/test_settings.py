@@ -13,7 +13,6 @@ from mirada.core.errors import SettingError
         ({"max_model_length": 5}, "unknown setting 'max_model_length'; did you mean 'max_model_len'"),
         ({"tensor_paralel_size": 1}, "did you mean 'tensor_parallel_size'"),
         ({"tensor_parallel_size": 2}, "tensor_parallel_size=2 is not supported yet"),
-        ({"speculative_config": {"method": "ngram"}}, "speculative_config=.* is not supported yet"),
         ({"allowed_media_domains": "example.org"}, "allowed_media_domains must be a list"),
         ({"allowed_media_domains": ["https://example.org"]}, "no scheme, port or wildcard"),
         ({"allowed_media_domains": ["example.org:80"]}, "no scheme, port or wildcard"),

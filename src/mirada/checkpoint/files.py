@@ -11,6 +11,7 @@ from mirada.core.checks import show
 from mirada.core.errors import CheckpointError
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_TORCH = "pytorch_model.bin"
 _ROPE = ("rope_scaling", "rope_parameters")
 _OUTER = ("model_type", "architectures")
 _WRAPPED = "thinker_config"  # where a model that also speaks keeps the part that writes text
@@ -77,10 +78,12 @@ class Checkpoint:
         files = sorted(set(shards.values())) or [_SINGLE]
         if not all(path.is_file() for path in self.fetch(files, progress=True)) and shards:
             files = [_SINGLE] if self.fetch([_SINGLE], progress=True)[0].is_file() else files
+        if files == [_SINGLE] and not (self.folder / _SINGLE).is_file():
+            files = [_TORCH] if self.fetch([_TORCH], progress=True)[0].is_file() else files
         for file in files:
             if not (self.folder / file).is_file():
                 tensor = next((name for name, shard in shards.items() if shard == file), None)
-                reason = f"which holds tensor {tensor}" if tensor else "and only safetensors weights are read"
+                reason = f"which holds tensor {tensor}" if tensor else f"nor a {_TORCH}"
                 raise CheckpointError(f"{self.name} has no {file}, {reason}")
         return [self.folder / file for file in files]
 

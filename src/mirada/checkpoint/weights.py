@@ -15,6 +15,7 @@ from torch import Tensor
 
 from mirada.checkpoint.codes import FourBit, Fp8, unpack_awq
 from mirada.checkpoint.quantization import Awq, Block, Scheme
+from mirada.checkpoint.torch_file import TorchFile
 from mirada.core.errors import CheckpointError
 
 SCALES = "_scale_inv"  # after an FP8 tensor's name. Despite the name, they multiply.
@@ -40,6 +41,9 @@ class Weights(ABC):
     def read_stack(self, name: str, shape: tuple[int, ...]) -> Iterator[Tensor | Fp8]:
         yield from self.read(name, shape)
 
+    def read_integers(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        return torch.zeros(shape, dtype=torch.int64)
+
     def skip(self, name: str) -> None:  # noqa: B027
         """The tensor is left out on purpose."""
 
@@ -64,7 +68,7 @@ class StoredWeights(Weights):
         for path in paths:
             try:
                 # Mapped pages would count as this process's memory, beside the packed copy.
-                file = safetensors.safe_open(path, "pt", backend="pread")
+                file = TorchFile(path) if path.suffix == ".bin" else safetensors.safe_open(path, "pt", backend="pread")
             except (safetensors.SafetensorError, OSError) as error:
                 raise CheckpointError(f"{path.name} is damaged: {_damage(path) or error}") from None
             if repeated := file_of.keys() & file.keys():
@@ -89,6 +93,11 @@ class StoredWeights(Weights):
         if block := self._block_of(name):
             return (_checked_fp8(name, Fp8(*pair, block)) for pair in zip(*self._fp8(name, shape, block), strict=True))
         return (_checked(name, matrix) for matrix in self._raw(name, shape))
+
+    def read_integers(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        if (tensor := self._raw(name, shape)).dtype not in (torch.int32, torch.int64):
+            raise CheckpointError(f"tensor {name} is {tensor.dtype}, but must hold integers")
+        return tensor.long()
 
     def skip(self, name: str) -> None:
         self._unread -= {name, name + SCALES, *_awq_names(name)}

@@ -12,7 +12,6 @@ logger = logging.getLogger(__name__)
 NOT_BUILT: dict[str, object] = {
     **dict.fromkeys(("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"), 1),
     **dict.fromkeys(("enable_expert_parallel", "enable_eplb", "enable_dbo"), False),
-    "speculative_config": {},
 }
 # These choose between ways to the same answer.
 WITHOUT_EFFECT = (

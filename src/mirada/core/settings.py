@@ -11,6 +11,7 @@ from typing import Any, Self
 from mirada.core import compatibility
 from mirada.core.checks import check_setting as check
 from mirada.core.limits import Limits
+from mirada.core.speculation import Speculation
 
 DTYPES = ("auto", "float32", "float", "bfloat16", "float16", "half")
 LOAD_FORMATS = ("auto", "safetensors", "dummy")
@@ -63,6 +64,8 @@ class Settings:
     """On a GPU: auto, triton, or flashinfer, which needs mirada[flashinfer]."""
     moe_backend: str = "auto"
     """The same choice, for mixtures of experts."""
+    speculative_config: dict[str, Any] | None = None
+    """Drafts tokens and checks them together: {"method": "ngram"}, or {"method": "eagle3", "model": HEAD}."""
     limit_mm_per_prompt: dict[str, Any] | None = None
     """Most items of each kind in a prompt, such as {"image": 4}. By default, as many as fit."""
     media_limits: dict[str, Any] | None = None
@@ -125,10 +128,17 @@ class Settings:
         ):
             check.that(isinstance(value, str), name, "a string", value)
         for name, value in self._given(
-            "hf_overrides", "media_limits", "limit_mm_per_prompt", "mm_processor_kwargs", "media_io_kwargs"
+            "hf_overrides",
+            "media_limits",
+            "limit_mm_per_prompt",
+            "mm_processor_kwargs",
+            "media_io_kwargs",
+            "speculative_config",
         ):
             check.that(isinstance(value, dict), name, "a dict", value)
         Limits.from_setting(self.media_limits)
+        if self.speculative_config:
+            Speculation.from_setting(self.speculative_config)
         for name, value in self._given("allowed_local_media_path"):
             check.that(not value or _real_folder(value), name, "a folder", value)
         for name, value in self._given("allowed_media_domains"):
@@ -152,6 +162,10 @@ class Settings:
             folder=folder and _real_folder(folder),
             hosts=None if hosts is None else tuple(host.lower().strip("[]") for host in hosts),
         )
+
+    @functools.cached_property
+    def speculation(self) -> Speculation | None:
+        return Speculation.from_setting(self.speculative_config) if self.speculative_config else None
 
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> Self:
@@ -184,6 +198,8 @@ def _plain(name: str, value: Any) -> Any:
     """A path, or one of torch's dtypes, stands for its name."""
     if name == "limit_mm_per_prompt" and isinstance(value, dict):  # vLLM's other keys size its dummy inputs
         return {key: limit.get("count", 2**31) if isinstance(limit, dict) else limit for key, limit in value.items()}
+    if name == "speculative_config" and isinstance(value, dict):
+        return {key: _plain("", entry) for key, entry in value.items()}
     if name == "dtype" and type(value).__module__ == "torch":
         return str(value).removeprefix("torch.")
     return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -33,6 +33,8 @@ class Draw:
     """The tokens that a constraint allows; there is at least one."""
     pooled_from: int | None = None
     """If the allowed tokens from this id on are together likelier than any other one, one of them is drawn."""
+    final: bool = False
+    """Whether the chunk's later draws are void, even if this one confirms the draft."""
 
 
 @dataclass(slots=True)
@@ -55,10 +57,28 @@ class Chunk:
     """How many of the likeliest tokens to report beside each scored one."""
     side_blocks: list[int] = field(default_factory=list)
     """Those of the sequence's sliding layers, or of its context. No model has both."""
+    later: list[Draw] = field(default_factory=list)
+    """The chunk ends in as many drafted tokens. `draw` is then for the row before them, and these for theirs."""
+    following: int | None = None
+    """The prompt's next token, if a draft head needs it. The placements then cover that one too."""
 
     @property
     def end(self) -> int:
         return self.start + len(self.token_ids)
+
+    @property
+    def draws(self) -> list[Draw]:
+        """One for each of its last rows."""
+        return [self.draw, *self.later] if self.draw else []
+
+    @property
+    def drafts(self) -> list[int]:
+        return self.token_ids[len(self.token_ids) - len(self.later) :]
+
+    def keep_drafts(self, drafts: list[int]) -> None:
+        """In place of those that it has, which may be more."""
+        self.token_ids[len(self.token_ids) - len(self.later) :] = drafts
+        self.positions, self.later = self.positions[:, : len(self.token_ids)], self.later[: len(drafts)]
 
 
 class Context(NamedTuple):
@@ -73,6 +93,8 @@ class Step:
     chunks: list[Chunk] = field(default_factory=list)
     contexts: list[Context] = field(default_factory=list)
     """To be written before the chunks run."""
+    least_chance: float = 0
+    """A draft head fills the chunks' drafts, and stops where it gives them less of a chance than this."""
     encode: list[Unit] = field(default_factory=list)
     """Units to encode together. That may take many steps, and is dropped when a step names other units."""
     waiting: dict[bytes, list[int]] = field(default_factory=dict)
@@ -87,7 +109,7 @@ class Step:
 @dataclass(slots=True)
 class ChunkResult:
     token_ids: list[int] = field(default_factory=list)
-    """The tokens that follow the chunk: none in the middle of a prompt."""
+    """The tokens that follow the chunk: none in the middle of a prompt, and several if drafts were right."""
     logprobs: list[Logprobs] = field(default_factory=list)
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
     embedding: Floats | None = None

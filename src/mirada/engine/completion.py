@@ -6,7 +6,7 @@ from mirada.core.structured import RepetitionDetectionParams
 from mirada.engine.repetition import Repetition
 from mirada.prompt.detokenizer import Detokenizer
 from mirada.prompt.tokenizer import Tokenizer
-from mirada.scheduler.sequence import Sequence
+from mirada.scheduler.sequence import Constraint, Sequence
 
 
 class Completion:
@@ -27,7 +27,8 @@ class Completion:
         self.prompt_logprobs: list[Logprobs | None] = [None]
         self.finish_reason: FinishReason | None = None
 
-    def add(self, result: ChunkResult) -> None:
+    def add(self, result: ChunkResult) -> int:
+        """How many of its tokens came before the answer's end."""
         if result.prompt_logprobs:
             self.prompt_logprobs += map(self._spelled, result.prompt_logprobs)
         for index, token in enumerate(result.token_ids):
@@ -35,9 +36,11 @@ class Completion:
             if result.logprobs:
                 self._logprobs.append(self._spelled(result.logprobs[index]))
                 self._cumulative += result.logprobs[index][token].logprob
-            self._take(token)
+            # The constraint has already heard them all, so it speaks of the last.
+            self._take(token, self.sequence.constraint if index == len(result.token_ids) - 1 else None)
             if self.finish_reason:
-                return
+                return index + 1
+        return len(result.token_ids)
 
     def finish(self, reason: FinishReason) -> None:
         self.finish_reason = reason
@@ -57,14 +60,13 @@ class Completion:
             stop_reason=self._stop_reason,
         )
 
-    def _take(self, token: int) -> None:
+    def _take(self, token: int, constraint: Constraint | None) -> None:
         asked = token in (self._params.stop_token_ids or ())
         ends = asked or (token in self.sequence.end_tokens and not self._params.ignore_eos)
         if not ends or self._params.include_stop_str_in_output:
             self._append(self._detokenizer.add(token))
         if self.finish_reason:
             return
-        constraint = self.sequence.constraint
         loops = self._repetition and self._repetition.loops_with(token)
         if constraint and constraint.failure:
             self._stop_reason = f"structured_outputs failed: {constraint.failure}"

@@ -30,8 +30,9 @@ class _Embedded(CompletionOutput):
 class Embedding(Completion):
     _vector: Floats | None = None
 
-    def add(self, result: ChunkResult) -> None:
+    def add(self, result: ChunkResult) -> int:
         self._vector, self.finish_reason = result.embedding, "stop"
+        return 0
 
     def output(self) -> CompletionOutput:
         return _Embedded(0, "", [], finish_reason=self.finish_reason, vector=self._vector)

@@ -42,6 +42,7 @@ from mirada.runner.embedding import EmbeddingRunner
 from mirada.runner.loading import load_model
 from mirada.runner.runner import Runner
 from mirada.runner.sizing import Media, embedding_budgets, explaining_shortage, size_budgets
+from mirada.runner.speculation import drafting_for, load_head
 from mirada.scheduler.scheduler import Scheduler
 from mirada.scheduler.sequence import Sequence
 
@@ -75,24 +76,30 @@ class Engine:
             functools.partial(Vocabulary, self._tokenizer, self._vocabulary, self._defaults.end_tokens, markers)
         )
 
+        if (speculation := config.speculation) and front.layout.embeds:
+            raise SettingError("speculative_config is for models that generate, and this one embeds")
         with explaining_shortage(config, ops, front.checkpoint):
             network, identity = load_model(front, config, ops)
+            head = load_head(config, ops, network.decoder) if speculation else None
         options = self._prompts.options
         units = functools.partial(largest_units, options, context, config.limit_mm_per_prompt or {})
         media = Media(min(context, largest_item(options)), front.layout.output_parts, units)
         embeds = front.layout.embeds
-        self._budgets = embedding_budgets(config, ops) if embeds else size_budgets(config, ops, network, context, media)
+        self._budgets = (
+            embedding_budgets(config, ops) if embeds else size_budgets(config, ops, network, context, media, head)
+        )
         for tower in () if config.enforce_eager else towers_of(network):
             tower.speed_up(compiling=_wants_compiling(config.compilation_config))
         room = self._prompts.room = Room(context, self._budgets.longest)
         try:
-            decoding = self._budgets, context, config.enforce_eager
+            decoding = self._budgets, context, config.enforce_eager, head
             runner = EmbeddingRunner(ops, network) if embeds else Runner(ops, network, *decoding)
         except torch.OutOfMemoryError:
             setting = "kv_cache_memory_bytes" if config.kv_cache_memory_bytes else "gpu_memory_utilization"
             problem = f"a KV cache of {room.kv_cache} tokens does not fit the free memory of {ops.device}"
             raise SettingError(f"{problem}; lower {setting}") from None
-        self._loop = StepLoop(Scheduler(self._budgets), runner, self._media.put_output if disk else None)
+        drafting = drafting_for(speculation, ops, network.decoder.config) if speculation else None
+        self._loop = StepLoop(Scheduler(self._budgets, drafting), runner, self._media.put_output if disk else None)
         self._media.in_memory = self._loop.output_of
         if disk:
             disk.identity = identity

@@ -1,6 +1,7 @@
 """Holds one answer to a grammar, from the end of its thinking on."""
 
-from typing import Literal
+import copy
+from typing import Literal, Self
 
 import numpy as np
 
@@ -53,6 +54,11 @@ class Guide:
         elif token not in self._ends:
             self._opening, self._gap = [], 0
             self._match(token)
+
+    def fork(self) -> Self:
+        other = copy.copy(self)
+        other._matcher = self._matcher.deep_copy()
+        return other
 
     def _opens(self, token: int) -> bool:
         """A piece of the marker that could also begin the answer is taken as the answer."""

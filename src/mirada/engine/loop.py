@@ -15,7 +15,7 @@ from mirada.core.prompt import Floats
 from mirada.core.step import Step
 from mirada.engine.accounting import charge_encoder
 from mirada.engine.completion import Completion
-from mirada.engine.metrics import Metric, Recorder
+from mirada.engine.metrics import Metric, Recorder, draft_metrics
 from mirada.engine.request import Request
 from mirada.runner.runner import EncoderOnly, Launch
 from mirada.scheduler.scheduler import Scheduler
@@ -60,7 +60,7 @@ class StepLoop:
             "kv_cache_usage_perc": 1 - scheduler.pool.available / scheduler.pool.total if scheduler.pool.total else 0,
         }
         counts = {"num_preemptions": scheduler.preemptions, "encoder_units": scheduler.encoder.units_encoded}
-        return self._recorder.read(gauges, counts)
+        return self._recorder.read(gauges, counts) + draft_metrics(scheduler.drafting)
 
     def output_of(self, key: bytes) -> Encoded | None:
         """Whoever holds the result keeps it alive, whatever the loop evicts later."""
@@ -151,7 +151,9 @@ class StepLoop:
 
     def _runs_past(self, step: Step) -> bool:
         """Never past a first token: launching a step can take far longer than running it."""
-        return bool(self._runner.ops.steps_ahead and step.chunks) and all(
+        if not (self._runner.ops.steps_ahead and step.chunks) or step.least_chance or self.scheduler.needs_tokens:
+            return False
+        return all(
             chunk.sequence in self._last_token or chunk.sequence not in self._scheduled
             for chunk in step.chunks
             if chunk.draw
@@ -185,15 +187,15 @@ class StepLoop:
             if request not in charged and not request.timings.answering:
                 charged.add(request)
                 request.timings.prefill += result.decoder_seconds
+            taken = completion.add(outcome)
             if outcome.token_ids or outcome.embedding is not None:
                 changed[request] = None
                 last, self._last_token[chunk.sequence] = self._last_token.get(chunk.sequence), now
-                self._recorder.tokens(len(outcome.token_ids), last and now - last)
+                self._recorder.tokens(taken, last and now - last)
                 if last is None:
                     request.timings.token()
                     if completion is request.completions[0]:
                         self._recorder.prefilled(request)
-            completion.add(outcome)
             if completion.finish_reason:
                 self._unschedule(completion)
                 ending[request] = None

@@ -9,6 +9,7 @@ from typing import get_args
 from mirada.core.outputs import FinishReason, RequestOutput
 from mirada.core.timings import Preparing
 from mirada.engine.request import Request
+from mirada.scheduler.drafting import Drafting
 
 PREFIX = "mirada:"
 
@@ -49,7 +50,14 @@ _HISTOGRAMS = {
     "request_params_n": "A request's number of answers.",
     **{name: f"The {stage} of a request with media." for stage, name in _MEDIA_STAGES.items()},
 }
-DESCRIPTIONS = _GAUGES | _COUNTERS | _HISTOGRAMS | {"request_success": "Answers that ended, by reason."}
+_DRAFTS = {
+    "spec_decode_num_drafts": "Times that a sequence's step had drafted tokens.",
+    "spec_decode_num_draft_tokens": "Drafted tokens.",
+    "spec_decode_num_accepted_tokens": "Drafted tokens that were accepted.",
+    "spec_decode_num_draft_tokens_per_pos": "Drafted tokens, by their position in the draft.",
+    "spec_decode_num_accepted_tokens_per_pos": "Accepted tokens, by their position in the draft.",
+}
+DESCRIPTIONS = _GAUGES | _COUNTERS | _HISTOGRAMS | _DRAFTS | {"request_success": "Answers that ended, by reason."}
 
 
 @dataclass(frozen=True)
@@ -145,6 +153,17 @@ class Recorder:
             *(Counter(f"{PREFIX}request_success", {"finished_reason": why}, n) for why, n in self._reasons.items()),
             *(tally.read(PREFIX + name) for name, tally in self._tallies.items()),
         ]
+
+
+def draft_metrics(drafting: Drafting | None) -> list[Metric]:
+    if not drafting:
+        return []
+    metrics: list[Metric] = [Counter(f"{PREFIX}spec_decode_num_drafts", {}, drafting.rounds)]
+    for kind, counts in (("draft", drafting.drafted.copy()), ("accepted", drafting.accepted.copy())):
+        name = f"{PREFIX}spec_decode_num_{kind}_tokens"
+        metrics.append(Counter(name, {}, sum(counts)))
+        metrics += [Counter(f"{name}_per_pos", {"position": str(n)}, count) for n, count in enumerate(counts)]
+    return metrics
 
 
 def _before_first_token(times: Mapping[str, float]) -> float:

@@ -15,14 +15,14 @@ from mirada.ops.interface import Batch, Cache, Projection
 
 
 class Attention:
-    def __init__(self, loader: Loader, config: DecoderConfig, window: int) -> None:
+    def __init__(self, loader: Loader, config: DecoderConfig, window: int, inputs: int | None = None) -> None:
         self._ops, self._window = loader.ops, window
         self._heads = (config.heads, config.kv_heads, config.kv_heads)
         self._scale = config.head_dim**-0.5 * config.rotary.gain**2
         shape = config.kv_heads, config.head_dim
         self.cache_kind = SlidingCache(*shape, window) if window else FullCache(*shape)
         projections = [
-            loader.projection(name, heads * config.head_dim, config.width, bias=config.qkv_bias)
+            loader.projection(name, heads * config.head_dim, inputs or config.width, bias=config.qkv_bias)
             for name, heads in zip(("q_proj", "k_proj", "v_proj"), self._heads, strict=True)
         ]
         if config.adjacent_pairs:
@@ -34,10 +34,13 @@ class Attention:
 
     def __call__(self, x: Tensor, rotary: Tensor, cache: Cache, batch: Batch) -> Tensor:
         """What `out` takes."""
-        batch = batch.of(self.cache_kind)
-        qkv = self._qkv(x).view(x.shape[0], sum(self._heads), -1).split(self._heads, dim=1)
-        queries = self._ops.prepare_attention(qkv, self._norms, rotary, cache, batch)
+        queries, batch = self.store(x, rotary, cache, batch), batch.of(self.cache_kind)
         return self._ops.paged_attention(queries, cache, batch, self._scale, self._window).flatten(1)
+
+    def store(self, x: Tensor, rotary: Tensor, cache: Cache, batch: Batch) -> Tensor:
+        """Stores the keys and values, and gives the queries."""
+        qkv = self._qkv(x).view(x.shape[0], sum(self._heads), -1).split(self._heads, dim=1)
+        return self._ops.prepare_attention(qkv, self._norms, rotary, cache, batch.of(self.cache_kind))
 
 
 def _in_halves(projection: Projection, heads: int, config: DecoderConfig) -> Projection:

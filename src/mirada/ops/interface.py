@@ -196,6 +196,10 @@ class Ops(ABC):
         """[rows, width] each."""
         return to.copy_(x)
 
+    def join(self, left: Tensor, right: Tensor) -> Tensor:
+        """[rows, a], [rows, b] -> [rows, a + b]"""
+        return torch.cat([left, right], dim=1)
+
     @abstractmethod
     def route(self, logits: Tensor, router: Router, wanted: Tensor | None = None) -> Routing:
         """From [rows, experts]. A row whose entry in `wanted`, [rows, 1], is 0 gets no expert and no weight."""

@@ -39,9 +39,9 @@ class Inputs(NamedTuple):
     """[rows] int32. The token of the last step's draw number d stands as ~d."""
     batch: Batch
     drawn_rows: Tensor
-    """[sequences] int32: the row of each draw."""
+    """[most draws] int32: the row of each draw."""
     settings: Tensor
-    """[sequences, SETTINGS] float64: what `Ops.sample` takes for each draw."""
+    """[most draws, SETTINGS] float64: what `Ops.sample` takes for each draw."""
 
 
 class _Layout(NamedTuple):
@@ -61,10 +61,12 @@ class StepBuffers:
         axes: int,
         sliding: bool = False,
         context: int = 0,
+        drafts: int = 0,
     ) -> None:
         """`blocks` is the length of a table. With `sliding` layers, or a `context` of so many rows, there are two."""
         self._ops, self._block_size, self._axes, self._sliding, self._context = ops, block_size, axes, sliding, context
         self._sequences, self._most_blocks = min(rows, sequences), blocks
+        self._most_draws = sequences * (1 + drafts)
         tables = self._sequences * (2 if sliding or context else 1)
         words = sum(_words(*field) for field in self._shapes(rows)) + 2 * tables * blocks
         self._words = np.zeros(words, np.int32)
@@ -93,9 +95,9 @@ class StepBuffers:
             slots += slots_of(chunk.blocks, start, count, self._block_size)
             starts.append(first)
             lengths.append(start + count)
-            if chunk.draw:
-                drawn_rows.append(row - 1)
-                settings += settings_of(chunk.draw)
+            for drawn_row, draw in enumerate(chunk.draws, row - 1 - len(chunk.later)):
+                drawn_rows.append(drawn_row)
+                settings += settings_of(draw)
         unused = len(host.lengths) - len(chunks)
         host.token_ids[:row], host.indices[:row], host.slots[:row] = token_ids, indices, slots
         if self._sliding:
@@ -134,7 +136,7 @@ class StepBuffers:
             self._tables.index_put_((self._device[words:middle],), self._device[middle:end])
 
     def _shapes(self, rows: int) -> _Fields[tuple[tuple[int, ...], torch.dtype]]:
-        sequences = min(rows, self._sequences)
+        sequences, draws = min(rows, self._sequences), min(rows, self._most_draws)
         return _Fields(
             token_ids=((rows,), torch.int32),
             positions=((self._axes, rows), torch.float32),
@@ -143,8 +145,8 @@ class StepBuffers:
             window_slots=((rows if self._sliding else 1,), torch.int32),
             starts=((sequences + 1,), torch.int32),
             lengths=((sequences,), torch.int32),
-            drawn_rows=((sequences,), torch.int32),
-            settings=((sequences, SETTINGS), torch.float64),
+            drawn_rows=((draws,), torch.int32),
+            settings=((draws, SETTINGS), torch.float64),
         )
 
     def _lay_out(self, rows: int) -> _Layout:

@@ -23,17 +23,20 @@ def bucket(rows: int) -> int:
 class Forward:
     """Its results are valid until its next pass."""
 
-    def __init__(self, ops: Ops, decoder: AnyDecoder, caches: Sequence[Cache], sequences: int, eager: bool) -> None:
+    def __init__(self, ops: Ops, decoder: AnyDecoder, caches: Sequence[Cache], draws: int, eager: bool) -> None:
         self._ops, self._decoder, self._caches = ops, decoder, caches
         self._replayed_rows = (
             ops.most_captured_rows if (decoder.recordable or ops.captures_any_work) and not eager else 0
         )
-        self._last_tokens = torch.zeros(sequences, dtype=torch.int32, device=ops.device)
+        self._last_tokens = torch.zeros(draws, dtype=torch.int32, device=ops.device)
         self._whole: dict[int, Callable[[], Tensor]] = {}  # by rows
         self._layers: dict[tuple[int, int], tuple[list[Tensor], Callable[[], Tensor]]] = {}  # by rows and parts
 
     def padded(self, rows: int) -> int:
         return bucket(rows) if self._is_graph(rows) else rows
+
+    def replays(self, rows: int) -> bool:
+        return rows <= self._replayed_rows
 
     def keep(self, tokens: Tensor) -> None:
         """The tokens just drawn, for a pass that is launched before the host has them."""
@@ -45,9 +48,10 @@ class Forward:
         recordable = self._ops.captures_any_work or not self._ops.steps_ahead  # finding awaited tokens takes torch
         return (
             recordable
-            and len(chunks) <= self._replayed_rows
+            and self.replays(sum([len(chunk.token_ids) for chunk in chunks]))
             and all(
-                chunk.draw and len(chunk.token_ids) == 1 and not (chunk.placements or chunk.scored) for chunk in chunks
+                chunk.draw and len(chunk.token_ids) == 1 + len(chunk.later) and not (chunk.placements or chunk.scored)
+                for chunk in chunks
             )
         )
 
@@ -69,8 +73,8 @@ class Forward:
     def hidden(self, inputs: Inputs, chunks: list[Chunk], encoded: Mapping[bytes, Encoded]) -> Tensor:
         """[rows, width]"""
         token_ids = _resolved(inputs.token_ids, self._last_tokens) if self._ops.steps_ahead else inputs.token_ids
-        parts = self._with_media(self._decoder.embed(token_ids), chunks, encoded)
-        if len(token_ids) <= self._replayed_rows and (len(parts) == 1 or self._ops.captures_any_work):
+        parts = with_media(self._ops, self._decoder.embed(token_ids), chunks, encoded)
+        if self.replays(len(token_ids)) and (len(parts) == 1 or self._ops.captures_any_work):
             return self._replay(parts, inputs.batch)
         return self._decoder(parts[0], self._caches, inputs.batch, parts[1:])
 
@@ -80,22 +84,7 @@ class Forward:
         self._decoder.store_context(x, self._caches, dataclasses.replace(batch, slots=slots))
 
     def _is_graph(self, rows: int) -> bool:
-        return self._ops.captures_any_work and rows <= self._replayed_rows
-
-    def _with_media(self, x: Tensor, chunks: list[Chunk], outputs: Mapping[bytes, Encoded]) -> list[Tensor]:
-        """The decoder's input, and what media adds after its first layers: zeros in the rows of text."""
-        parts, row = [x], 0
-        for chunk in chunks:
-            for placement in chunk.placements:
-                first, last = max(placement.start, chunk.start), min(placement.end, chunk.end)
-                to_unit, to_row = placement.offset - placement.start, row - chunk.start
-                encoded = placement.unit.encoded or outputs[placement.unit.key]
-                parts += [torch.zeros_like(x) for _ in encoded.parts[len(parts) :]]
-                for target, part in zip(parts, encoded.parts, strict=False):
-                    values = torch.as_tensor(part[first + to_unit : last + to_unit])
-                    self._ops.upload(values, into=target[first + to_row : last + to_row, : values.shape[1]])
-            row += len(chunk.token_ids)
-        return parts
+        return self._ops.captures_any_work and self.replays(rows)
 
     def _replay(self, parts: list[Tensor], batch: Batch) -> Tensor:
         key = parts[0].shape[0], len(parts)
@@ -106,6 +95,22 @@ class Forward:
         for buffer, part in zip(buffers, parts, strict=True):
             buffer.copy_(part)  # after the capture, which may have run the layers on them
         return replay()
+
+
+def with_media(ops: Ops, x: Tensor, chunks: list[Chunk], outputs: Mapping[bytes, Encoded]) -> list[Tensor]:
+    """The decoder's input, and what media adds after its first layers: zeros in the rows of text."""
+    parts, row = [x], 0
+    for chunk in chunks:
+        for placement in chunk.placements:
+            first, last = max(placement.start, chunk.start), min(placement.end, chunk.end)
+            to_unit, to_row = placement.offset - placement.start, row - chunk.start
+            encoded = placement.unit.encoded or outputs[placement.unit.key]
+            parts += [torch.zeros_like(x) for _ in encoded.parts[len(parts) :]]
+            for target, part in zip(parts, encoded.parts, strict=False):
+                values = torch.as_tensor(part[first + to_unit : last + to_unit])
+                ops.upload(values, into=target[first + to_row : last + to_row, : values.shape[1]])
+        row += len(chunk.token_ids)
+    return parts
 
 
 def _resolved(token_ids: Tensor, last_tokens: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ A step is `run`, then `sample`, then `wait`, and only the last waits for the dev
 before it, and takes the tokens that it awaits from the device's memory.
 """
 
+import functools
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -16,10 +17,12 @@ from torch import Tensor
 
 from mirada.core.cache import SlidingCache, context_rows
 from mirada.core.step import Chunk, ChunkResult, Step, StepResult
+from mirada.layers.eagle import DraftHead
 from mirada.layers.model import Model
-from mirada.ops.interface import Ops
+from mirada.ops.interface import Batch, Ops
 from mirada.runner import sampler
 from mirada.runner.buffers import Inputs, StepBuffers
+from mirada.runner.drafter import Drafter
 from mirada.runner.encoder import EncoderRunner
 from mirada.runner.forward import Forward
 from mirada.scheduler.scheduler import Budgets
@@ -35,6 +38,7 @@ class Launch:
     result: StepResult
     """The encoder's part is there at once, the decoder's after `wait`."""
     started: float = 0
+    batch: Batch | None = None
     to_sample: tuple[Tensor, sampler.Draws] | None = None
     tokens: Callable[[], Sequence[Tensor]] | None = None
     vectors: Callable[[], Sequence[Tensor]] | None = None
@@ -66,17 +70,22 @@ class EncoderOnly:
 
 
 class Runner(EncoderOnly):
-    def __init__(self, ops: Ops, model: Model, budgets: Budgets, context: int, eager: bool) -> None:
+    def __init__(
+        self, ops: Ops, model: Model, budgets: Budgets, context: int, eager: bool, head: DraftHead | None = None
+    ) -> None:
         super().__init__(ops, model)
         self._decoder = model.decoder
         kinds, size = self._decoder.cache_kinds, budgets.block_size
         counts = [(budgets.window_blocks if isinstance(kind, SlidingCache) else 0) or budgets.blocks for kind in kinds]
         self._caches = [ops.new_cache(kind, count * size) for kind, count in zip(kinds, counts, strict=True)]
         blocks = max(budgets.context_blocks, min(budgets.blocks, math.ceil(context / size)))
-        self._forward = Forward(ops, self._decoder, self._caches, budgets.sequences, eager)
+        self._forward = Forward(ops, self._decoder, self._caches, budgets.sequences * (1 + budgets.drafts), eager)
         rows, sequences = map(self._forward.padded, (budgets.step_tokens, budgets.sequences))
         axes = self._decoder.config.position_axes
-        self._buffers = StepBuffers(ops, rows, sequences, blocks, size, axes, budgets.window > 0, context_rows(kinds))
+        buffers = functools.partial(StepBuffers, ops, sequences=sequences, blocks=blocks, block_size=size, axes=axes)
+        self._buffers = buffers(rows, sliding=budgets.window > 0, context=context_rows(kinds), drafts=budgets.drafts)
+        slots = budgets.blocks * size
+        self._drafter = head and Drafter(ops, head, self._forward, buffers(sequences), rows, sequences, slots)
         self._last_draws: dict[int, int] = {}
         self._encoder_seconds = self._waited_until = 0.0
 
@@ -86,6 +95,8 @@ class Runner(EncoderOnly):
         launch = super().run(step)
         self._encoder_seconds += launch.result.encoder_seconds
         launch.started = self._decoder_clock()
+        if self._drafter:
+            self._drafter.draft(step)
         if step.chunks:
             self._decode(step.chunks, launch)
         return launch
@@ -98,14 +109,19 @@ class Runner(EncoderOnly):
             launch.to_sample, launch.tokens = None, self.ops.download([tokens])
             self._forward.keep(tokens)
 
+    @torch.inference_mode()
     def wait(self, launch: Launch) -> StepResult:
         result = launch.result
-        drawn = [outcome for chunk, outcome in zip(launch.step.chunks, result.chunks, strict=True) if chunk.draw]
-        for outcome, token in zip(drawn, launch.tokens()[0].tolist() if launch.tokens else (), strict=True):
-            outcome.token_ids.append(token)
-        for numbers, scores in launch.logprobs:
-            for number, entry in zip(numbers, scores(), strict=True):
-                drawn[number].logprobs.append(entry)
+        tokens, first = launch.tokens()[0].tolist() if launch.tokens else [], 0
+        entries = {n: entry for numbers, scores in launch.logprobs for n, entry in zip(numbers, scores(), strict=True)}
+        for chunk, outcome in zip(launch.step.chunks, result.chunks, strict=True):
+            if chunk.draw:
+                end = first + 1 + (accepted(chunk, tokens[first : first + len(chunk.later)]) if chunk.later else 0)
+                outcome.token_ids = tokens[first:end]
+                outcome.logprobs = [entries[number] for number in range(first, end)] if first in entries else []
+                first += 1 + len(chunk.later)
+        if self._drafter and launch.batch:
+            self._drafter.follow(launch.step.chunks, result.chunks, launch.batch, self.encoder.outputs)
         for outcome, scores in launch.prompt_logprobs:
             outcome.prompt_logprobs += scores()
         started, self._waited_until = max(launch.started, self._waited_until), self._decoder_clock()
@@ -120,8 +136,9 @@ class Runner(EncoderOnly):
         inputs = self._buffers.fill(chunks, self._forward.padded(rows), self._last_draws)
         for context in launch.step.contexts:
             self._forward.store_context(context, self.encoder.outputs, inputs.batch)
-        draws = {chunk.sequence: chunk.draw for chunk in chunks if chunk.draw}
-        self._last_draws = {sequence: number for number, sequence in enumerate(draws)}
+        launch.batch, draws = inputs.batch, [draw for chunk in chunks for draw in chunk.draws]
+        # No step is launched past one that has drafts.
+        self._last_draws = {sequence: n for n, sequence in enumerate(c.sequence for c in chunks if c.draw)}
         if self._forward.replays_whole(chunks):
             logits = self._forward.logits(inputs)[:rows]
         else:
@@ -130,7 +147,7 @@ class Runner(EncoderOnly):
             if not draws:
                 return
             logits = self._decoder.logits(_drawn(hidden, inputs, len(draws))).float()
-        launch.to_sample = logits, sampler.Draws(list(draws.values()), inputs.settings[: len(draws)])
+        launch.to_sample = logits, sampler.Draws(draws, inputs.settings[: len(draws)])
 
     def _score_prompts(self, hidden: Tensor, launch: Launch) -> None:
         row = 0
@@ -141,6 +158,16 @@ class Runner(EncoderOnly):
                 scores = sampler.score(self.ops, logits, self.ops.upload(torch.tensor(ids)), chunk.alternatives)
                 launch.prompt_logprobs.append((outcome, scores))
             row += len(chunk.token_ids)
+
+
+def accepted(chunk: Chunk, drawn: list[int]) -> int:
+    """How many drafts stand, given the tokens that were drawn in their places.
+
+    This is rejection sampling for a drafter that is certain of its token: the draft is kept with the model's own
+    probability for it, and otherwise the model's draw, which is then from the rest, takes its place.
+    """
+    checks = zip(drawn, chunk.drafts, chunk.draws, strict=False)
+    return next((n for n, (token, draft, draw) in enumerate(checks) if token != draft or draw.final), len(drawn))
 
 
 def _drawn(hidden: Tensor, inputs: Inputs, draws: int) -> Tensor:

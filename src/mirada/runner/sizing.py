@@ -16,6 +16,7 @@ from mirada.core.errors import SettingError
 from mirada.core.machine import total_memory
 from mirada.core.media import Unit
 from mirada.core.settings import Settings
+from mirada.layers.eagle import DraftHead
 from mirada.layers.model import Model
 from mirada.ops.interface import Ops
 from mirada.ops.memory import CardMemory
@@ -82,14 +83,16 @@ def embedding_budgets(settings: Settings, ops: Ops) -> Budgets:
     )
 
 
-def size_budgets(settings: Settings, ops: Ops, model: Model, context: int, media: Media) -> Budgets:
+def size_budgets(
+    settings: Settings, ops: Ops, model: Model, context: int, media: Media, head: DraftHead | None = None
+) -> Budgets:
     card = ops.memory
     if not card and settings.gpu_memory_utilization != Settings.gpu_memory_utilization:
         logger.warning("gpu_memory_utilization has no effect on a CPU; kv_cache_memory_bytes sizes the KV cache.")
     step_tokens = settings.max_num_batched_tokens or (GPU_STEP_TOKENS if card else CPU_STEP_TOKENS)
     sequences = settings.max_num_seqs or (GPU_SEQUENCES if card else CPU_SEQUENCES)
     largest_output = media.tokens * media.parts * model.decoder.config.width * ops.dtype.itemsize
-    kinds = model.decoder.cache_kinds
+    kinds = [*model.decoder.cache_kinds, *([head.cache_kind] if head else [])]
     context_blocks = math.ceil(context_rows(kinds) / settings.block_size)
     budgets = Budgets(
         blocks=0,
@@ -99,6 +102,7 @@ def size_budgets(settings: Settings, ops: Ops, model: Model, context: int, media
         tokens_beside_streams=settings.max_num_batched_tokens or (step_tokens if card else CPU_TOKENS_BESIDE_STREAMS),
         encoder_step_tokens=step_tokens if card else min(step_tokens, CPU_ENCODER_TOKENS),
         encoder_cache_bytes=max(ENCODER_CACHE_BYTES, largest_output),
+        drafts=settings.speculation.num_speculative_tokens if settings.speculation else 0,
         context_blocks=context_blocks,
         # Beside a context, a prefix is a few tokens that serve no other recording, and would only fill the memory.
         prefix_caching=settings.enable_prefix_caching and not context_blocks,
@@ -142,7 +146,7 @@ def _share_card(
     """The budgets with the encoder's cache on this card, and the bytes that are left for the KV cache."""
     (total, free, weights), units = card.read(), media.units()
     facts = f"the weights take {_gib(weights)} and leave {_gib(free)} of {_gib(total)} free"
-    step = budgets.step_tokens, budgets.sequences, media.parts - 1, budgets.block_size
+    step = budgets.step_tokens, budgets.sequences * (1 + budgets.drafts), media.parts - 1, budgets.block_size
     try:
         # Added, because the blocks that one of them frees seldom suit the other.
         working = card.peak(lambda: heaviest_step(ops, model.decoder, *step))

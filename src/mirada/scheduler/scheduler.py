@@ -14,6 +14,7 @@ from operator import attrgetter
 from mirada.core.media import Unit
 from mirada.core.step import AWAITED, Chunk, ChunkResult, Context, Step, StepResult
 from mirada.scheduler.blocks import BlockPool
+from mirada.scheduler.drafting import Drafting
 from mirada.scheduler.encoder import EncoderAccounts
 from mirada.scheduler.sequence import Sequence
 from mirada.scheduler.window import WindowBlocks
@@ -36,6 +37,8 @@ class Budgets:
     window: int = 0
     """The tokens that sliding layers see, if those have `window_blocks` of their own."""
     window_blocks: int = 0
+    drafts: int = 0
+    """The most in a chunk."""
     context_blocks: int = 0
     """How many of `blocks` each sequence takes for cross-attention."""
 
@@ -46,8 +49,9 @@ class Budgets:
 
 
 class Scheduler:
-    def __init__(self, budgets: Budgets) -> None:
-        self.budgets = budgets
+    def __init__(self, budgets: Budgets, drafting: Drafting | None = None) -> None:
+        self.budgets, self.drafting = budgets, drafting
+        self._peeks = bool(drafting and drafting.needs_every_token)
         self.pool = BlockPool(budgets.blocks)
         sliding = budgets.window, budgets.window_blocks, budgets.block_size, budgets.step_tokens
         self.windows = WindowBlocks(*sliding) if budgets.window else None
@@ -70,6 +74,13 @@ class Scheduler:
             if queue[index : index + 1] == [sequence]:
                 del queue[index]
         self._release(sequence)
+        if self.drafting:
+            self.drafting.forget(sequence)
+
+    @property
+    def needs_tokens(self) -> bool:
+        """Whether a step's tokens must be in before the next is scheduled."""
+        return self._peeks or bool(self.drafting and self.drafting.least_chance(len(self.running)))
 
     def forget_prefixes(self) -> None:
         self.pool.forget_all()
@@ -92,6 +103,8 @@ class Scheduler:
         if streams:
             step.chunks = [self._take(sequence, 1) for sequence in streams]
             room = min(room - len(streams), self.budgets.tokens_beside_streams)
+            if self.drafting and not prompts:  # beside a prompt, a step has no arithmetic to spare
+                self._add_drafts(self.drafting, step, streams)
         ahead: dict[Sequence, list[Unit]] = {}
         for sequence in prompts:
             self._skip_cached(sequence)
@@ -116,7 +129,7 @@ class Scheduler:
         """Completes the step's draws, once the step before it has been passed to `advance`."""
         for chunk in step.chunks:
             if chunk.draw and (sequence := self._by_id.get(chunk.sequence)):
-                sequence.restrict(chunk.draw)
+                sequence.restrict(chunk)
 
     def advance(self, step: Step, outcomes: list[ChunkResult]) -> None:
         """Takes in a step's tokens, except those of sequences that were removed meanwhile."""
@@ -124,9 +137,11 @@ class Scheduler:
         for chunk, outcome in zip(step.chunks, outcomes, strict=True):
             if outcome.token_ids and (sequence := self._by_id.get(chunk.sequence)):
                 sequence.advance(outcome)
-                known = len(sequence.tokens)
-                if known % size == 0 and sequence.computed >= known:  # the awaited token filled a block
-                    self._publish(sequence, known - 1, known)
+                first, known = chunk.end - len(chunk.later), min(len(sequence.tokens), sequence.computed)
+                if known // size > first // size:  # accepted drafts, or the awaited token, filled a block
+                    self._publish(sequence, first, known)
+                if self.drafting:
+                    self.drafting.observe(sequence, len(chunk.later), len(outcome.token_ids) - 1)
 
     def update_encoder(self, result: StepResult) -> list[tuple[Sequence, str]]:
         """Before the next `schedule`. Returns the sequences whose media could not be encoded, with the reasons."""
@@ -136,6 +151,25 @@ class Scheduler:
             reasons = [result.failed[unit.key] for unit in self._units_ahead(sequence) if unit.key in result.failed]
             failures += [(sequence, reason) for reason in reasons[:1]]
         return failures
+
+    def _add_drafts(self, drafting: Drafting, step: Step, streams: list[Sequence]) -> None:
+        """Drafts take only spare blocks, and pre-empt nobody."""
+        room, size = self.budgets.step_tokens - len(streams), self.budgets.block_size
+        step.least_chance = drafting.least_chance(len(streams)) or 0
+        for sequence, chunk in zip(streams, step.chunks, strict=True) if step.least_chance else ():
+            if chunk.token_ids[-1] == AWAITED:
+                continue
+            spare = (len(sequence.blocks) + self.pool.available) * size - chunk.end
+            if drafts := drafting.propose(sequence, step.least_chance)[
+                : min(room, spare, sequence.longest - sequence.length)
+            ]:
+                sequence.add_drafts(chunk, drafts)
+                room -= len(drafts)
+                sequence.blocks += [
+                    self.pool.allocate() for _ in range(math.ceil(chunk.end / size) - len(sequence.blocks))
+                ]
+                if self.windows:
+                    self.windows.cover(sequence, chunk.end)
 
     def _grow(self) -> None:
         size = self.budgets.block_size
@@ -211,13 +245,13 @@ class Scheduler:
     def _units_ahead(self, sequence: Sequence) -> list[Unit]:
         if unit := sequence.awaited_context:
             return [unit]
-        placements = sequence.prompt.placed_between(sequence.computed, sequence.computed + self.budgets.step_tokens)
-        return [placement.unit for placement in placements]
+        end = sequence.computed + self.budgets.step_tokens + self._peeks
+        return [placement.unit for placement in sequence.prompt.placed_between(sequence.computed, end)]
 
     def _take(self, sequence: Sequence, most: int) -> Chunk:
-        chunk, size = sequence.take(most), self.budgets.block_size
+        chunk, size = sequence.take(most, self._peeks), self.budgets.block_size
         if self.windows:
-            self.windows.cover(sequence)
+            self.windows.cover(sequence, chunk.end)
         known = sequence.computed - (chunk.token_ids[-1] == AWAITED)
         # A layer stores the KV of all rows before any row attends, so this very step can already share the blocks.
         if known // size > chunk.start // size:

@@ -1,11 +1,12 @@
 """One answer in the making: its tokens, how many of them are computed, and the blocks that hold them."""
 
 import hashlib
+import itertools
 import random
 import sys
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, Self
 
 from mirada.core.media import Unit
 from mirada.core.prompt import Floats, Prompt
@@ -28,6 +29,9 @@ class Constraint(Protocol):
     def mask(self) -> Mask: ...
 
     def advance(self, token: int) -> None: ...
+
+    def fork(self) -> Self:
+        """A copy that may hear drafted tokens."""
 
 
 @dataclass(eq=False)
@@ -68,6 +72,7 @@ class Sequence:
         self._generated: Counter[int] = Counter()
         self._seen = set(self.tokens) if self.params.repetition_penalty != 1 else set()
         self._unscored = range(0) if self.params.prompt_logprobs is None else range(1, len(self.tokens))
+        self._uniforms: deque[float] = deque()  # drawn for drafts, and still to be used
         self._block_keys: list[bytes] = []
         self._positions = 0, self.prompt.positions.prompt  # from that token on
 
@@ -100,8 +105,8 @@ class Sequence:
             self._block_keys.append(digest.digest())
         return self._block_keys[index]
 
-    def take(self, most: int) -> Chunk:
-        """Up to `most` of the next tokens, which count as computed from now on."""
+    def take(self, most: int, peek: bool = False) -> Chunk:
+        """Up to `most` of the next tokens, which count as computed from now on. With `peek`, it shows one more."""
         start, length = self.computed, self.length
         end = self.computed = min(start + most, length)
         token_ids = self.tokens[start:end]
@@ -109,35 +114,72 @@ class Sequence:
             token_ids.append(AWAITED)
         draw = None
         if end == length:
-            draw = Draw(self.params, self.random.random(), self._seen, self._generated, [])
+            draw = self._draw(self._uniforms.popleft() if self._uniforms else self.random.random())
             self.length += 1
         scored, scored_ids = self._unscored, []
         if scored:
             scored = range(max(self._unscored.start, start + 1), min(self._unscored.stop, end + 1))
             scored_ids, self._unscored = self.tokens[scored.start : scored.stop], self._unscored[len(scored) :]
-        placements = self.prompt.placed_between(start, end) if start < self._prompt_length else ()
+        placements = self.prompt.placed_between(start, end + peek) if start < self._prompt_length else ()
         positions, alternatives = self._positions_between(start, end), self.params.prompt_logprobs or 0
         scoring, side = (scored, scored_ids, alternatives), self.context_blocks or self.window_blocks
-        return Chunk(self.id, start, token_ids, positions, self.blocks, placements, draw, *scoring, side)
+        chunk = Chunk(self.id, start, token_ids, positions, self.blocks, placements, draw, *scoring, side)
+        chunk.following = self.tokens[end] if peek and not draw else None
+        return chunk
+
+    def add_drafts(self, chunk: Chunk, drafts: list[int]) -> None:
+        """They count as computed only once they are accepted. The nth token gets the nth random number whether it was
+        drafted or not, so a seed gives the same answer either way."""
+        self._uniforms += [self.random.random() for _ in range(len(drafts) - len(self._uniforms))]
+        chunk.token_ids += drafts
+        chunk.positions = self._positions_between(chunk.start, chunk.end)
+        chunk.later = [self._draw(uniform) for uniform in itertools.islice(self._uniforms, len(drafts))]
 
     def advance(self, result: ChunkResult) -> None:
         self.tokens += result.token_ids
+        for _ in result.token_ids[1:]:
+            self._uniforms.popleft()
+            self.computed += 1
+            self.length += 1
         for token in result.token_ids:
             self._generated[token] += 1
             self._seen.add(token)
             if self.constraint:
                 self.constraint.advance(token)
 
-    def restrict(self, draw: Draw) -> None:
-        """Once all tokens before the draw are in."""
-        generated = len(self.tokens) - self._prompt_length
-        for word in self.bad_words:
-            if len(word) - 1 <= generated and self.tokens[len(self.tokens) - len(word) + 1 :] == word[:-1]:
-                draw.banned.append(word[-1])
+    def restrict(self, chunk: Chunk) -> None:
+        """Completes its draws, once all tokens before it are in. Each supposes that the drafts before it are right."""
+        draws, drafts = chunk.draws, chunk.drafts
+        self._restrict(draws[0], [], self.constraint)
+        constraint = self.constraint.fork() if self.constraint and drafts else None
+        for count, (before, draw) in enumerate(itertools.pairwise(draws), 1):
+            if constraint and not self._goes_on(constraint, before, drafts[count - 1]):
+                before.final = True
+                return
+            if self.params.repetition_penalty != 1:
+                draw.seen = self._seen.union(drafts[:count])
+            if self.params.frequency_penalty or self.params.presence_penalty:
+                draw.generated = self._generated + Counter(drafts[:count])
+            self._restrict(draw, drafts[:count], constraint)
+
+    def _goes_on(self, constraint: Constraint, draw: Draw, token: int) -> bool:
+        if draw.mask is None or not draw.mask[token // 8] >> token % 8 & 1 or token in self.end_tokens:
+            return False
+        constraint.advance(token)
+        return not (constraint.complete or constraint.failure)
+
+    def _restrict(self, draw: Draw, drafts: list[int], constraint: Constraint | None) -> None:
+        generated = len(self.tokens) + len(drafts) - self._prompt_length
+        for *start, last in self.bad_words:
+            if not start or (len(start) <= generated and (self.tokens[-len(start) :] + drafts)[-len(start) :] == start):
+                draw.banned.append(last)
         if generated < self.params.min_tokens:
             draw.banned += self.end_tokens
-        if self.constraint:
-            draw.mask, draw.pooled_from = self.constraint.mask(), self.constraint.pooled_from
+        if constraint:
+            draw.mask, draw.pooled_from = constraint.mask(), constraint.pooled_from
+
+    def _draw(self, uniform: float) -> Draw:
+        return Draw(self.params, uniform, self._seen, self._generated, [])
 
     def _positions_between(self, start: int, end: int) -> Floats:
         first, known = self._positions

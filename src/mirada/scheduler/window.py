@@ -25,13 +25,15 @@ class WindowBlocks:
         most = blocks_per_sequence(self._window, self._size)
         return sum(min(most, math.ceil(sequence.longest / self._size)) for sequence in sequences) <= self._reservable
 
-    def cover(self, sequence: Sequence) -> None:
-        """Gives it blocks for the tokens that it has just taken."""
-        while len(sequence.window_blocks) * self._size < sequence.computed:
+    def cover(self, sequence: Sequence, end: int) -> None:
+        """Gives it blocks for the tokens before `end`, which are in this step."""
+        while len(sequence.window_blocks) * self._size < end:
             sequence.window_blocks.append(self.pool.allocate())
 
     def slide(self, sequence: Sequence) -> None:
-        """Frees what no later token sees."""
+        """Frees what no later token sees, and what held only rejected drafts."""
+        while (len(sequence.window_blocks) - 1) * self._size >= sequence.computed:
+            self.pool.release(sequence.window_blocks.pop())
         self._release_before(sequence, self._first_seen(sequence.computed))
 
     def release(self, sequence: Sequence) -> None:

@@ -1,5 +1,8 @@
 """Which tokens Whisper may write next: phrases, each between two timestamps that never go back."""
 
+import copy
+from typing import Self
+
 import numpy as np
 import numpy.typing as npt
 
@@ -35,3 +38,6 @@ class TimestampRules:
         self._closed, self._in_text = is_time and self._in_text, not is_time
         if is_time:
             self._time = token
+
+    def fork(self) -> Self:
+        return copy.copy(self)

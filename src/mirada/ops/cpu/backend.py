@@ -117,6 +117,12 @@ class CpuOps(Ops):
         self._run(self._kernels.copy, x, to)
         return to
 
+    def join(self, left: Tensor, right: Tensor) -> Tensor:
+        out = self._empty((left.shape[0], left.shape[1] + right.shape[1]))
+        self.copy(left, to=out[:, : left.shape[1]])
+        self.copy(right, to=out[:, left.shape[1] :])
+        return out
+
     def route(self, logits: Tensor, router: Router, wanted: Tensor | None = None) -> Routing:
         shape = (logits.shape[0], router.picks)
         routing = Routing(self._empty(shape).view(torch.int32), self._empty(shape))

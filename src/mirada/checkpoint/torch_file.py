@@ -1,0 +1,32 @@
+"""PyTorch's own format, which older models and some draft heads have. Only tensors are read from it, never code."""
+
+import pickle
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+from torch import Tensor
+
+from mirada.core.errors import CheckpointError
+
+
+class TorchFile:
+    """What `StoredWeights` needs of a safetensors file."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            self._tensors = torch.load(path, map_location="cpu", weights_only=True)
+        except (pickle.UnpicklingError, RuntimeError, OSError, EOFError, LookupError, ValueError):
+            raise CheckpointError(f"{path.name} is damaged, or holds more than tensors") from None
+        if not isinstance(self._tensors, dict) or not all(isinstance(one, Tensor) for one in self._tensors.values()):
+            raise CheckpointError(f"{path.name} is not a dict of tensors")
+
+    def keys(self) -> list[str]:
+        return list(self._tensors)
+
+    def get_tensor(self, name: str) -> Tensor:
+        tensor: Tensor = self._tensors[name].detach()
+        return tensor
+
+    def get_slice(self, name: str) -> SimpleNamespace:
+        return SimpleNamespace(get_shape=lambda: self._tensors[name].shape)
