@@ -17,10 +17,12 @@ from mirada.core.errors import CheckpointError, RequestError
 from mirada.core.media import ImageProbe, Size, VideoProbe
 from mirada.core.settings import Settings
 from mirada.families.registry import family_of
+from mirada.families.replies import Content, Reasoning
 from mirada.layers.loader import Loader
 from mirada.ops.reference import ReferenceOps
 from mirada.prompt.frontend import Frontend
 from mirada.prompt.inputs import Chat
+from mirada.verify.run import verify
 from tests import tiny
 from tests.driving import noise
 from tests.listings import PUBLISHED, needs_published
@@ -86,6 +88,19 @@ def test_the_makers_files_give_the_same_answer(folder, copy):
         assert max(llm.chat([user(typed)], PARAMS)[0].prompt_token_ids) < 256
     as_string = Chat(messages=CHAT, chat_template="{{ messages[0].content + '' }}")
     assert [plan.type for plan in builder(copy).build(as_string).media] == ["video", "image"]
+
+
+def test_verify_never_offers_to_run_the_makers_code_and_says_so_before_it_needs_weights(copy, monkeypatch):
+    ernie.published_config(copy)
+    ernie.published_prompts(copy)
+    (copy / "model.safetensors").unlink()
+    own = {"auto_map": {"AutoProcessor": "processing.Own", "AutoConfig": "configuration.Own"}}
+    for file in ("config.json", "processor_config.json"):
+        tiny.edit_json(copy / file, lambda values: values.update(own))
+    tiny.edit_json(copy / "tokenizer_config.json", lambda values: values.pop("processor_class"))
+    monkeypatch.setattr("builtins.input", lambda _: pytest.fail("it asked"))
+    with pytest.raises(CheckpointError, match=r"cannot run this model.*custom code"):
+        verify(str(copy))
 
 
 def test_the_names_that_transformers_holds_in_memory_load(folder, copy, reference):
@@ -173,6 +188,24 @@ def test_it_thinks_when_its_template_opens_a_thought(folder):
     for wish in (True, False):
         text = front.prompts.build(Chat(messages=[user("a")], chat_template_kwargs={"enable_thinking": wish})).text
         assert front.replies.starts_thinking(text) == wish
+
+
+def test_an_answer_loses_its_response_tags(copy):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(copy)
+    tokenizer.add_tokens(["<response>", "</response>"], special_tokens=True)
+    tokenizer.save_pretrained(copy)
+    reader = Frontend(str(copy), Settings()).replies.reader("Assistant: <think>", [])
+    pieces = reader.feed("abc\n</think>\n\n<response>\ndef\n</response>\n") + reader.finish()
+    assert pieces == [Reasoning("abc"), Content("def")]
+
+
+def test_the_makers_placeholders_serve_in_a_raw_prompt_for_either_form(folder):
+    prompts, media = builder(folder), {"image": PICTURE, "video": [CLIP]}
+    makers = "a<|VIDEO_START|><|video@placeholder|><|VIDEO_END|>b<|IMAGE_START|><|image@placeholder|><|IMAGE_END|>"
+    expected = prompts.build({"prompt": f"a{VIDEO}b{IMAGE}", "multi_modal_data": media}).token_ids
+    for given in ({"prompt": makers}, {"prompt_token_ids": prompts._tokenizer.encode(makers)}):
+        assert prompts.build(given | {"multi_modal_data": media}).token_ids == expected
+    assert max(prompts.build(Chat(messages=[user(makers)])).token_ids) < 256
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Keye-VL-1.5's slow and fast frames. tests/recorded/keye.json says where the expected values come from."""
 
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -17,11 +18,11 @@ from mirada.prompt.frontend import Frontend
 from mirada.verify.cases import Clip, ask
 from tests import clips, tiny
 from tests.prompting import IMAGE, VIDEO, builder, tiny_folder, with_video
-from tests.recorded import assert_as_recorded, recorded
+from tests.recorded import assert_as_recorded, recorded, scores
 from tests.test_video_damage import INTRA, wiped
 
 RECORDED = recorded("keye")
-PARAMS = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, logprobs=1)
+PARAMS = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True)
 
 
 def scenes(size, count, seed=0):
@@ -69,11 +70,6 @@ def comparisons(monkeypatch):
     return seen
 
 
-def scores(llm, prompt):
-    [completion] = llm.generate(prompt, PARAMS)[0].outputs
-    return [*completion.token_ids, completion.cumulative_logprob]
-
-
 def patches(pixels):
     """As the processor gives them for [height, width, 3]: normalised, row by row."""
     values = torch.tensor((pixels / 255 - [0.4, 0.5, 0.6]) / 0.3).float()
@@ -103,6 +99,13 @@ def test_frames_types_and_sizes_equal_the_reference(name, folder):
 def test_image_sizes_equal_the_reference(sides, folder):
     options = builder(folder).options
     assert list(options.layout.plan_image(ImageProbe(Size(*sides[:2])), options.processor).size) == sides[2:]
+
+
+def test_an_image_is_resized_bilinearly_where_the_processor_names_no_filter(folder, tmp_path):
+    copy, image = shutil.copytree(folder, tmp_path / "copy"), dummy_image(Size(90, 50))
+    tiny.edit_json(copy / "preprocessor_config.json", lambda processor: processor.pop("resample"))
+    [placement] = builder(copy).build({"prompt": IMAGE, "multi_modal_data": {"image": image}}).placements
+    assert np.array_equal(placement.unit.data[0], Image.fromarray(image).resize((84, 56), Image.Resampling.BILINEAR))
 
 
 def test_black_frames_are_fast_and_a_similarity_above_one_looks_at_none(folder, comparisons):

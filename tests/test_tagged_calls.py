@@ -68,6 +68,8 @@ CALL, F = call(a=12, n=3), ("f", '{"a": "12", "n": 3}')
         (CALL.partition("ey>n")[0], ("", "", [("f", '{"a": "12"')])),
         ("<think>Hm</think>\n<answer>\nA <b></answer>", ("Hm", "A <b>", [])),
         (f"<think>Hm</think><answer>{CALL}", ("Hm", "", [F])),
+        ("<answer>Yes\n</answer>\n", ("", "Yes", [])),
+        ("<answer>Yes</answer> or no", ("", "Yes or no", [])),
         ("<answer>Yes", ("", "Yes", [])),
         (" Use <answer>1</answer>", ("", " Use <answer>1</answer>", [])),
     ],

@@ -18,10 +18,10 @@ from mirada.verify.run import verify
 from tests import tiny
 from tests.listings import PUBLISHED, needs_published
 from tests.prompting import builder, tiny_folder, with_video
-from tests.recorded import assert_as_recorded, recorded
+from tests.recorded import assert_as_recorded, recorded, scores
 
 RECORDED = recorded("vila")
-PARAMS = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, logprobs=1)
+PARAMS = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True)
 WIDE = dummy_image(Size(128, 64))
 FULL_TILE = {"vision_config": {"image_size": 448, "patch_size": 14}}
 
@@ -39,11 +39,6 @@ def llm(folder):
 
 def with_images(images, text="<image>", **options):
     return {"prompt": text, "multi_modal_data": {"image": images}, "mm_processor_kwargs": options}
-
-
-def scores(llm, prompt):
-    [completion] = llm.generate(prompt, PARAMS)[0].outputs
-    return [*completion.token_ids, completion.cumulative_logprob]
 
 
 def normalised(tiles):

@@ -23,6 +23,13 @@ def recorded(name):
     return json.loads(Path(__file__).with_name(f"{name}.json").read_text())
 
 
+def scores(llm, prompt):
+    [completion] = llm.generate(prompt, SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, logprobs=1))[
+        0
+    ].outputs
+    return [*completion.token_ids, completion.cumulative_logprob]
+
+
 def checksum(numbers):
     return zlib.crc32(np.asarray(numbers).astype("<i8").tobytes())
 

@@ -41,6 +41,7 @@ def keye(vision=None, **changes):
     config = {key: value for key, value in text.items() if key != "rope_parameters"}
     config |= {"architectures": [ARCHITECTURE], "vision_config": tower, "rope_theta": 100.0, "rope_scaling": rope}
     pixels = {"min_pixels": 4 * 28**2, "max_pixels": 64 * 28**2, "image_mean": [0.4, 0.5, 0.6], "image_std": [0.3] * 3}
+    pixels["resample"] = 3  # the records were made with the preview's processor, which has this one
     return Parts(config, parts(text, tower)), ProcessorFiles(tokenizer, pixels)
 
 

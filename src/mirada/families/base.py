@@ -46,7 +46,7 @@ class Layout:
     placeholders: ClassVar[Mapping[str, str]] = {}
     """For each modality that the model takes, the text that marks an item's place in a prompt."""
     wrapped_placeholders: ClassVar[Mapping[str, str]] = {}
-    """A longer spelling of a placeholder, which is replaced whole."""
+    """Another spelling of a placeholder, which is replaced whole."""
     media_tokens: ClassVar[tuple[str, ...]] = ()
     """The tokens whose embeddings are replaced by encoder output."""
     markers: ClassVar[tuple[str, ...]] = ()

@@ -5,6 +5,8 @@ from PIL.Image import Resampling
 from mirada.checkpoint.config import Config
 from mirada.layers.config import PatchConfig
 
+CLIP_MEAN, CLIP_STD = [0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.26130258, 0.27577711]
+
 
 def read_patch(processor: Config, size: int, merge: int, mean: list[float], std: list[float]) -> PatchConfig:
     """`mean` and `std` are the family's defaults."""

@@ -11,6 +11,7 @@ from mirada.core.errors import CheckpointError, RequestError
 from mirada.core.media import ImageProbe, MediaPlan, Size, Unit
 from mirada.families.clip import config as clip
 from mirada.families.embedding import EmbeddingLayout, TextMarks
+from mirada.families.pixels import CLIP_MEAN, CLIP_STD
 from mirada.media.image import Picture
 
 LONGEST_STRIP = 16  # in squares. Of a longer picture, only the middle is resized: the whole could take gigabytes.
@@ -71,7 +72,7 @@ class ClipLayout(TwoTowerLayout):
         | {"hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 8},
         "vision": {"image_size": 224, "patch_size": 32},
         "processor": {"size": 224, "do_center_crop": True, "crop_size": 224}
-        | {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]},
+        | {"image_mean": CLIP_MEAN, "image_std": CLIP_STD},
     }
 
     def __init__(self, checkpoint: Checkpoint) -> None:

@@ -5,8 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from PIL.Image import Resampling
-
 from mirada.checkpoint.config import Config
 from mirada.checkpoint.files import Checkpoint
 from mirada.core.checks import check_request as check
@@ -18,6 +16,7 @@ from mirada.families.pixels import read_resampling
 from mirada.families.qwen2_vl.config import check_video_processor
 from mirada.families.qwen2_vl.inputs import PixelBudget
 from mirada.families.qwen2_vl.layout import Options, Qwen2VlLayout
+from mirada.families.replies import ReplyFormat
 from mirada.media.image import Picture
 
 IMAGE, VIDEO = "<|IMAGE_PLACEHOLDER|>", "<|VIDEO_PLACEHOLDER|>"
@@ -42,9 +41,13 @@ class PaintedPlan(MediaPlan):
 
 class ErnieLayout(Qwen2VlLayout):
     placeholders: ClassVar[Mapping[str, str]] = {"image": _framed("image", IMAGE), "video": _framed("video", VIDEO)}
+    wrapped_placeholders: ClassVar[Mapping[str, str]] = {
+        kind: _framed(kind, f"<|{kind}@placeholder|>") for kind in ("image", "video")
+    }
     media_tokens: ClassVar[tuple[str, ...]] = (IMAGE, VIDEO)
     markers = tuple(f"<|{kind}_{end}|>" for kind in ("IMAGE", "VIDEO") for end in ("START", "END"))
     shown_tokens = ()
+    replies = ReplyFormat(answer=("<response>", "</response>"))
     precomputed = "mirada.families.ernie.precomputed:ErniePrecomputed"
     option_names = (*Qwen2VlLayout.option_names, DRAW)
 
@@ -53,7 +56,7 @@ class ErnieLayout(Qwen2VlLayout):
         self.decoder = read_decoder(checkpoint.config, VIDEO in self.media_tokens)
         self.vision = read_vision(checkpoint.config, image)
         self.step = self.vision.patch.size * self.vision.patch.merge
-        self._filter = read_resampling(image, Resampling.BICUBIC)
+        self._filter = read_resampling(image, self.resampling)
         video.require(isinstance(font := video.get("font", "Roboto-Regular.ttf"), str), "font", "a file name")
         self._clock = Clock(checkpoint, font)
         self.default_options = ErnieOptions(
@@ -101,9 +104,8 @@ class ErnieLayout(Qwen2VlLayout):
 class OriginalLayout(ErnieLayout):
     """For the files of the model's makers. Their placeholders are plain text, and frames take the token of images."""
 
-    placeholders: ClassVar[Mapping[str, str]] = {
-        kind: _framed(kind, f"<|{kind}@placeholder|>") for kind in ("image", "video")
-    }
+    placeholders: ClassVar[Mapping[str, str]] = ErnieLayout.wrapped_placeholders
+    wrapped_placeholders: ClassVar[Mapping[str, str]] = {}
     media_tokens = (IMAGE,)
 
     def processors(self, checkpoint: Checkpoint) -> tuple[Config, Config]:

@@ -10,7 +10,8 @@ from mirada.core.media import MediaPlan
 from mirada.families.frames import MOST_FRAMES, FrameOptions
 from mirada.families.glm4v import config as glm4v
 from mirada.families.glm4v.inputs import BY_LENGTH, PairBudget, pick
-from mirada.families.qwen2_vl.config import CLIP_MEAN, CLIP_STD, processors, text_section
+from mirada.families.pixels import CLIP_MEAN, CLIP_STD
+from mirada.families.qwen2_vl.config import processors, text_section
 from mirada.families.qwen2_vl.layout import LOW_DETAIL_PIXELS, Options
 from mirada.families.qwen3_vl.layout import Qwen3VlLayout
 from mirada.families.replies import ReplyFormat

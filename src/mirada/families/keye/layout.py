@@ -18,7 +18,7 @@ from mirada.families.base import PlacedItem
 from mirada.families.frames import MOST_FRAMES, FrameOptions, choose_frames
 from mirada.families.grid import Grid, sectioned
 from mirada.families.keye.inputs import LEAST_TOKENS, MOST_TOKENS, IsFast, frame_sizes
-from mirada.families.pixels import read_patch
+from mirada.families.pixels import CLIP_MEAN, CLIP_STD, read_patch
 from mirada.families.qwen2_vl import config as qwen2_vl
 from mirada.families.qwen2_vl.inputs import PixelBudget, pick_evenly
 from mirada.families.qwen2_vl.layout import END, START, VIDEO, Options, Qwen2VlLayout
@@ -63,6 +63,7 @@ class KeyeLayout(Qwen2VlLayout):
         f"<|{kind}_{end}|>" for kind in ("point", "ocr_text", "clip_time") for end in ("start", "end")
     )
     option_names = (*Qwen2VlLayout.option_names, TOTAL, SIMILARITY)
+    resampling = Resampling.BILINEAR
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
@@ -75,7 +76,7 @@ class KeyeLayout(Qwen2VlLayout):
         text, vision = qwen2_vl.text_section(config).over(qwen2_vl.TEXT_DEFAULTS), config.section("vision_config")
         self.decoder = qwen2_vl.on_three_axes(qwen3.read_decoder(text), text, sectioned, [16, 24, 24])
         size, merge = vision.count("patch_size", 14), vision.count("spatial_merge_size", 2)
-        tower = read_siglip_tower(vision, read_patch(processor, size, merge, qwen2_vl.CLIP_MEAN, qwen2_vl.CLIP_STD))
+        tower = read_siglip_tower(vision, read_patch(processor, size, merge, CLIP_MEAN, CLIP_STD))
         vision.require(
             tower.width % (4 * tower.heads) == 0, "num_attention_heads", "a divisor of a quarter of the width"
         )

@@ -10,11 +10,9 @@ from mirada.checkpoint.config import Config
 from mirada.checkpoint.files import Checkpoint
 from mirada.families.grid import sectioned
 from mirada.families.llama.rope import plain_frequencies, rope_section
-from mirada.families.pixels import read_patch, read_resampling
+from mirada.families.pixels import CLIP_MEAN, CLIP_STD, read_patch, read_resampling
 from mirada.families.qwen2 import config as qwen2
 from mirada.layers.config import ACTIVATIONS, DecoderConfig, MlpConfig, PatchConfig, RotaryConfig, VisionConfig
-
-CLIP_MEAN, CLIP_STD = [0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.26130258, 0.27577711]
 
 TEXT_DEFAULTS = {
     "vocab_size": 152064,

@@ -18,7 +18,7 @@ from mirada.core.prompt import Positions
 from mirada.families.base import Layout, PlacedItem
 from mirada.families.frames import FrameOptions, Frames, choose_frames
 from mirada.families.grid import Grid, grid_positions
-from mirada.families.pixels import read_resampling
+from mirada.families.pixels import CLIP_MEAN, CLIP_STD, read_resampling
 from mirada.families.qwen2_vl import config as qwen2_vl
 from mirada.families.qwen2_vl.inputs import PixelBudget, pick_in_groups
 from mirada.media.image import Picture
@@ -45,15 +45,16 @@ class Qwen2VlLayout(Layout):
     option_names: ClassVar[tuple[str, ...]] = PixelBudget.NAMES + FrameOptions.NAMES
     video_pixels = (128 * 28 * 28, 768 * 28 * 28)
     """The reference's bounds where the checkpoint gives none."""
-    video_mean: ClassVar[list[float]] = qwen2_vl.CLIP_MEAN
-    video_std: ClassVar[list[float]] = qwen2_vl.CLIP_STD
+    video_mean: ClassVar[list[float]] = CLIP_MEAN
+    video_std: ClassVar[list[float]] = CLIP_STD
+    resampling = Resampling.BICUBIC
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         image, video = qwen2_vl.processors(checkpoint)
         self.read_config(checkpoint.config, image)
         qwen2_vl.check_video_processor(image, video, self.video_mean, self.video_std)
         self.step = self.vision.patch.size * self.vision.patch.merge
-        self._filter = read_resampling(image, Resampling.BICUBIC)
+        self._filter = read_resampling(image, self.resampling)
         self.default_options = Options(
             PixelBudget.read(image, 56 * 56, 1280 * 28 * 28),
             self.read_video_budget(video),

@@ -93,6 +93,9 @@ class ReplyFormat:
             space = ""
             if not (yield from stream.skip(self.tools.opening)):
                 stream.take(len(self.answer[1]))
+                space = yield from stream.space()
+                if not (yield from stream.peek()):
+                    return
             elif (taken := (yield from self.tools.read(stream, functions, calls))) is None:
                 calls += 1
                 yield from stream.space()
