@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 
 from mirada import LLM, AsyncLLM
 from mirada.checkpoint.files import Checkpoint
@@ -112,6 +113,20 @@ def test_verify_passes_and_notices_a_fault(name, built, monkeypatch):
         "image",
         "second image",
     ]
+
+
+@pytest.mark.parametrize("dtype", ["auto", "float32"])
+def test_a_torch_file_of_views_and_a_tokenizer_without_a_class_load(dtype, built, tmp_path):
+    """A conversion that transposes a matrix leaves a view, and PyTorch's format keeps that."""
+    folder = shutil.copytree(built("clip", "published"), tmp_path / "copy")
+    stored = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    views = {name: tensor.T.contiguous().T for name, tensor in stored.items() if tensor.ndim == 2}
+    torch.save(stored | views, folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    tiny.edit_json(folder / "tokenizer_config.json", lambda config: config.pop("tokenizer_class"))
+    settings = {"threads": 1, "device": "cpu", "dtype": dtype}
+    with LLM(folder, cache_dir=tmp_path / "cache", **settings) as llm, LLM(built("clip"), **settings) as plain:
+        assert vectors(llm, MIXED[:4]) == pytest.approx(vectors(plain, MIXED[:4]), abs=1e-6)
 
 
 def test_no_kv_cache_is_allocated(built, monkeypatch):

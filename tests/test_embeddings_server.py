@@ -65,6 +65,12 @@ def test_images_one_or_many_and_texts_among_them(served, expected, field):
     assert vectors(many) == expected([images[1], "a cat", images[0]])
 
 
+def test_items_as_sglang_takes_them(served, expected):
+    reply = served.sdk.embeddings.create(model="tiny", input=[{"text": "a cat", "image": None}, {"image": data_url()}])
+    assert vectors(reply) == expected(["a cat", {"multi_modal_data": {"image": data_url()}}])
+    assert "video" in refusal(post(served, input=[{"video": "data:video/mp4;base64,"}]))["message"]
+
+
 def test_base64_holds_the_same_floats_and_both_fit_the_description(served):
     description = httpx.get(f"{served.url}/openapi.json").json()
     schema = description["paths"]["/v1/embeddings"]["post"]["responses"]["200"]["content"]["application/json"]["schema"]
@@ -90,6 +96,10 @@ def test_truncation_and_metrics(served):
         *(({"input": bad}, "input", "input must be") for bad in ([], 3, {"prompt": "a"})),
         ({"input": ["a", 3]}, "input[1]", "a string or token ids"),
         ({"input": ["a", ""]}, "input[1]", "empty"),
+        ({"input": [{"text": "a"}, {}]}, "input[1]", "empty"),
+        ({"input": [{"text": "a"}, {"image": {"image_embeds": [0]}}]}, "input[1].image", "a string"),
+        ({"input": [{"text": "a"}] * 2049}, "input", "at most 2048"),
+        ({"input": [{"text": "a", "image": data_url()}]}, "input", "both text and an image"),
         ({"input": [[]]}, "input", "empty"),
         ({"input": [1.5]}, "input", "integers"),
         ({"input": ["a", "a " * 100]}, "input[1]", "set truncate_prompt_tokens"),
@@ -111,6 +121,8 @@ def test_a_bad_request_is_refused_by_name(served, body, param, message):
 
 def test_the_guards_on_files_and_addresses_hold(served, tmp_path):
     (path := tmp_path / "a.png").write_bytes(base64.b64decode(data_url().partition(",")[2]))
+    for source in (path.as_uri(), str(path), f"{served.url}/health"):
+        assert "allowed" in refusal(post(served, input=[{"image": source}]))["message"]
     for field in ("input", "messages"):
         assert "allowed" in refusal(post(served, **{field: showing(path.as_uri())}))["message"]
         assert "allowed" in refusal(post(served, **{field: [showing(f"{served.url}/health")]}))["message"]

@@ -20,7 +20,7 @@ from mirada.server.media_guard import guard_media
 from mirada.server.route import Route
 from mirada.server.service import Service
 from mirada.server.transport import json_response
-from mirada.server.wire.embeddings import EmbeddingBody, EmbeddingList
+from mirada.server.wire.embeddings import EmbeddingBody, EmbeddingItem, EmbeddingList
 
 MAX_INPUTS = 2048  # as at OpenAI
 
@@ -58,6 +58,9 @@ def _prompts(body: EmbeddingBody, enable_mm_embeds: bool) -> tuple[str, list[Any
     if len(fields) != 1:
         raise RequestError("the request must have either input or messages", "input")
     [(field, given)], options = fields.items(), body.given("mm_processor_kwargs", "cache_salt")
+    if field == "input" and isinstance(given, list) and given and all(map(_is_item, given)):
+        check.that(len(given) <= MAX_INPUTS, field, f"at most {MAX_INPUTS} items", len(given))
+        return field, [_from_item(index, item) | options for index, item in enumerate(given)]
     several = isinstance(given, list) and given and isinstance(given[0], list)
     first = given[0] if several else given
     if field == "input" and not (isinstance(first, list) and first and isinstance(first[0], dict)):
@@ -68,6 +71,19 @@ def _prompts(body: EmbeddingBody, enable_mm_embeds: bool) -> tuple[str, list[Any
         with naming(field, index, len(conversations)):
             guard_media(messages, enable_mm_embeds)
     return field, [Chat(messages=messages, **options) for messages in conversations]
+
+
+def _is_item(entry: Any) -> bool:
+    """SGLang's form of one input."""
+    return isinstance(entry, dict) and entry.keys() <= EmbeddingItem.__annotations__.keys()
+
+
+def _from_item(index: int, item: dict[str, Any]) -> dict[str, Any]:
+    """Only strings pass, so it holds no embeddings."""
+    given = {key: value for key, value in item.items() if value is not None}
+    for key, value in given.items():
+        check.that(isinstance(value, str), f"input[{index}].{key}", "a string", value)
+    return {"prompt": given.pop("text", ""), "multi_modal_data": given}
 
 
 def _reply(call: Call, model: str, outputs: Sequence[EmbeddingRequestOutput], form: str | None) -> EmbeddingList:

@@ -14,10 +14,20 @@ from mirada.server.wire.shared import MediaEntry
 Conversations = list[Message] | list[list[Message]]
 
 
+class EmbeddingItem(TypedDict, total=False):
+    """A text, or the URL of an item."""
+
+    text: str | None
+    image: str | None
+    video: str | None
+
+
 class EmbeddingBody(Body):
     model: str | None = None
-    input: SkipValidation[str | list[str] | list[int] | list[list[int]] | Conversations | None] = None
-    """One text or a list of them, each a string or token ids. It may also hold what `messages` does."""
+    input: SkipValidation[
+        str | list[str] | list[int] | list[list[int]] | list[EmbeddingItem] | Conversations | None
+    ] = None
+    """One text or a list of them, each a string, token ids or an item. It may also hold what `messages` does."""
     messages: SkipValidation[Conversations | None] = None
     """A conversation with one image or with text, or a list of those."""
     encoding_format: Literal["float", "base64"] | None = None
