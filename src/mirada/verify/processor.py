@@ -1,5 +1,6 @@
 """The reference's processor: from a case to the tensors that its model takes."""
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from mirada.checkpoint.files import Checkpoint
+from mirada.core.errors import CheckpointError
 from mirada.core.media import MediaPlan, Pixels, Size
 from mirada.families.base import VideoAsImages
 from mirada.families.frames import FrameOptions
@@ -16,6 +18,7 @@ from mirada.families.registry import family_of
 from mirada.verify.cases import WITH_SOUND, Case, Clip, Messages
 
 _DRAW = "draw_on_frames"
+_FILES = ["vocab.json", "merges.txt", "added_tokens.json", "*.model", "*.ttf"]  # the engine fetches them on demand
 
 
 class Processor:
@@ -25,10 +28,13 @@ class Processor:
     def __init__(self, checkpoint: Checkpoint, options: Mapping[str, Any] | None = None) -> None:
         """`options` are the engine's mm_processor_kwargs."""
         library: Any = transformers
-        self.processor = library.AutoProcessor.from_pretrained(checkpoint.folder)  # of a text model, the tokenizer
+        with contextlib.suppress(CheckpointError):  # without the hub, the cache may have all that is read
+            checkpoint.fetch(_FILES)
+        # Of a text model, the tokenizer. Unless told, it would offer to run a checkpoint's own code.
+        self.processor = library.AutoProcessor.from_pretrained(checkpoint.folder, trust_remote_code=False)
         if hasattr(self.processor, "image_processor"):
             self.processor.image_processor = library.AutoImageProcessor.from_pretrained(
-                checkpoint.folder, backend="pil"
+                checkpoint.folder, backend="pil", trust_remote_code=False
             )
         self._options = options or {}
         self._video = getattr(self.processor, "video_processor", None)

@@ -41,12 +41,12 @@ def verify(
     modalities = list(layout.placeholders)
     cases = cases_for(modalities, files, layout.sample_rate)
     scheme = scheme_of(checkpoint, settings.get("quantization"))
-    reference_class(checkpoint)  # if there is none, that is said before any weights are fetched
+    reference_class(checkpoint)  # what the reference lacks is said before any weights are fetched
+    with _blaming_the_reference():
+        processor = Processor(checkpoint, settings.get("mm_processor_kwargs"))
     _check_memory(checkpoint)
     if layout.embeds:
         return _verify_embeddings(checkpoint, cases, settings)
-    with _blaming_the_reference():
-        processor = Processor(checkpoint, settings.get("mm_processor_kwargs"))
     answers = {}
     with LLM(model, **settings | {"dtype": "float32"}) as llm:
         for name, case in cases.items():
