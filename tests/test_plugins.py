@@ -104,7 +104,7 @@ class Wrapped:
 
     def __init__(self, loader, layout):
         model = Qwen2Vl(loader, layout)
-        self.decoder, self.encode = model.decoder, model.encode
+        self.decoder, self.encode, self.rows_of = model.decoder, model.encode, model.rows_of
 
 
 WRAPPED = Family("Wrapped", "mirada.families.qwen2_5_vl.layout:Qwen25VlLayout", f"{__name__}:Wrapped")

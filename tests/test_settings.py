@@ -30,7 +30,7 @@ from mirada.core.errors import SettingError
         ({"gpu_memory_utilization": 1.5}, "gpu_memory_utilization must be"),
         ({"enforce_eager": "no"}, "enforce_eager must be"),
         ({"max_model_len": 5000}, "5000, but the model's context is 2048"),
-        ({"kv_cache_memory_bytes": 100}, r"100 bytes for the KV cache; a block takes \d+"),
+        ({"kv_cache_memory_bytes": 100}, r"100 bytes for the KV cache; a prompt takes \d+"),
         ({"kv_cache_memory_bytes": 1 << 60}, "but the device has"),
         ({"chat_template": "no/such.jinja"}, "neither a Jinja template nor a readable file"),
         ({"chat_template": "{% if %}"}, "not valid"),

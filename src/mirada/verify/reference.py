@@ -38,6 +38,7 @@ class Reference:
         if "text_config" in model_class.config_class.sub_configs and "text_config" not in values:
             # Some classes ignore the text's keys in a flat file.
             values["text_config"] = {key: values[key] for key in values.keys() - {"model_type", "vision_config"}}
+            values = {key: value for key, value in values.items() if not key.startswith("rope_")}
         checkpoint.weight_files()
         scheme = scheme_of(checkpoint, None)
         self._model, loading = model_class.from_pretrained(
