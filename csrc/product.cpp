@@ -36,13 +36,13 @@ __attribute__((noinline)) void multiply(const int32_t* x, int64_t stride, const 
   tile.save(out, kPanel);
 }
 
-template <Format F>
-__attribute__((noinline)) void multiply_streams(const int32_t* x, const Matrix& matrix, const int32_t* panel,
-                                                int64_t gap, int64_t depth, float* out) {
-  Tile<1, SumOf<F>, kStreams * kPanelVecs> tile;
-  auto add = [&](int64_t k, const auto& column) MIRADA_INLINED { tile.add_columns(x + k, 0, column); };
-  read_panels<F, kStreams * kPanelVecs>(matrix, panel, gap, depth, add, [] {});
-  tile.save(out, 0);
+template <Format F, int Height, int Streams>
+__attribute__((noinline)) void multiply_streams(const int32_t* x, int64_t stride, const Matrix& matrix,
+                                                const int32_t* panel, int64_t gap, int64_t depth, float* out) {
+  Tile<Height, SumOf<F>, Streams * kPanelVecs> tile;
+  auto add = [&](int64_t k, const auto& column) MIRADA_INLINED { tile.add_columns(x + k, stride, column); };
+  read_panels<F, Streams * kPanelVecs>(matrix, panel, gap, depth, add, [] {});
+  tile.save(out, Streams * kPanel);
 }
 
 // Where bytes are summed in 16 bits, twice as many are multiplied at once, and the sums are widened once a group.
@@ -150,16 +150,21 @@ void Product::run(int64_t first, int64_t count, int64_t panel, int32_t* spare) c
 }
 
 void Product::run_streams(int64_t panel, int64_t gap) const {
-  alignas(64) float sums[2][kStreams * kPanel];
-  for (int stream = 0; stream < kStreams; ++stream) expect(0, 1, panel + stream * gap);
-  with_format(matrix.format, [&](auto format) {
-    if constexpr (format() <= Format::int8)
-      for (int64_t part = 0; part < matrix.parts; ++part)
-        multiply_streams<format()>(x.rows[0], matrix, matrix.panel(panel * matrix.parts + part),
-                                   gap * matrix.parts * matrix.lines * kPanel, x.rows.width, sums[part]);
+  with_height<kMostStreamedRows>(x.rows.count, [&](auto rows) {
+    constexpr int kRows = rows(), kStreams = streams_for(kRows);
+    alignas(64) float sums[2][kRows][kStreams][kPanel];
+    for (int stream = 0; stream < kStreams; ++stream) expect(0, kRows, panel + stream * gap);
+    with_format(matrix.format, [&](auto format) {
+      if constexpr (format() <= Format::int8)
+        for (int64_t part = 0; part < matrix.parts; ++part)
+          multiply_streams<format(), kRows, kStreams>(
+              x.rows[0], x.rows.stride, matrix, matrix.panel(panel * matrix.parts + part),
+              gap * matrix.parts * matrix.lines * kPanel, x.rows.width, reinterpret_cast<float*>(sums[part]));
+    });
+    for (int row = 0; row < kRows; ++row)
+      for (int stream = 0; stream < kStreams; ++stream)
+        finish(row, 1, panel + stream * gap, sums[0][row][stream], sums[1][row][stream]);
   });
-  for (int stream = 0; stream < kStreams; ++stream)
-    finish(0, 1, panel + stream * gap, sums[0] + stream * kPanel, sums[1] + stream * kPanel);
 }
 
 void Product::finish(int64_t first, int64_t count, int64_t panel, const float* sums, const float* gated) const {

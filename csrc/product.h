@@ -1,12 +1,17 @@
 // Matrix products: a block of rows times a panel of weights, with bias, activation, gate and residual.
 #pragma once
 
+#include <algorithm>
+
 #include "kernels.h"
 
 namespace MIRADA_ISA {
 
 constexpr int64_t kBlockRows = 96;  // rows that share one pass over a panel of weights
-constexpr int kStreams = kPanelVecs > 2 ? 2 : 4;
+constexpr int kMostStreamedRows = 3;
+
+// How many panels a tile of so few rows reads side by side.
+constexpr int streams_for(int rows) { return std::min(kPanelVecs > 2 ? 2 : 4, std::max(1, kTileRows / rows)); }
 
 // The left side of a product, in words. Integers live in the pool's `operands` until the next one is made.
 struct Operand {
@@ -26,10 +31,12 @@ struct Product {
   // At most kBlockRows rows times one panel. `spare` has `spare_words` for this thread.
   void run(int64_t first, int64_t count, int64_t panel, int32_t* spare) const;
 
-  // For a single row: kStreams panels that are `gap` apart. The chip fetches ahead in each stream by itself, so
+  // For a few rows: `streams` panels that are `gap` apart. The chip fetches ahead in each stream by itself, so
   // several reach a speed that one cannot.
   void run_streams(int64_t panel, int64_t gap) const;
-  bool takes_streams() const { return x.rows.count == 1 && matrix.format <= Format::int8; }
+  int streams() const {
+    return x.rows.count <= kMostStreamedRows && matrix.format <= Format::int8 ? streams_for(x.rows.count) : 1;
+  }
 
   static int64_t spare_words(const Matrix& matrix) {
     return is_widened(matrix.format) ? matrix.padded / 2 * kPanel : 0;
