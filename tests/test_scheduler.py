@@ -13,8 +13,9 @@ from mirada.core.media import Placement, Unit
 from mirada.core.prompt import Positions, Prompt
 from mirada.core.sampling import SamplingParams
 from mirada.core.step import AWAITED, ChunkResult, StepResult
+from mirada.scheduler.budgets import Budgets
 from mirada.scheduler.drafting import Drafting
-from mirada.scheduler.scheduler import Budgets, Scheduler
+from mirada.scheduler.scheduler import Scheduler
 from mirada.scheduler.sequence import Sequence
 from mirada.scheduler.window import blocks_per_sequence
 

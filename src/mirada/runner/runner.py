@@ -25,7 +25,7 @@ from mirada.runner.buffers import Inputs, StepBuffers
 from mirada.runner.drafter import Drafter
 from mirada.runner.encoder import EncoderRunner
 from mirada.runner.forward import Forward
-from mirada.scheduler.scheduler import Budgets
+from mirada.scheduler.budgets import Budgets
 
 SCORED_ROWS = 32  # prompt tokens scored at once; each takes a row of logits
 

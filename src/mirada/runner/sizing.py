@@ -21,7 +21,7 @@ from mirada.layers.model import Model
 from mirada.ops.interface import Ops
 from mirada.ops.memory import CardMemory
 from mirada.runner.profiling import heaviest_encoding, heaviest_step
-from mirada.scheduler.scheduler import Budgets
+from mirada.scheduler.budgets import Budgets
 from mirada.scheduler.window import blocks_per_sequence
 
 logger = logging.getLogger(__name__)

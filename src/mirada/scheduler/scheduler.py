@@ -8,44 +8,18 @@ A step may be scheduled before the tokens of the one before it are in. Every ste
 
 import bisect
 import math
-from dataclasses import dataclass
 from operator import attrgetter
 
 from mirada.core.media import Unit
 from mirada.core.step import AWAITED, Chunk, ChunkResult, Context, Step, StepResult
 from mirada.scheduler.blocks import BlockPool
+from mirada.scheduler.budgets import Budgets
 from mirada.scheduler.drafting import Drafting
 from mirada.scheduler.encoder import EncoderAccounts
 from mirada.scheduler.sequence import Sequence
 from mirada.scheduler.window import WindowBlocks
 
 _RANK = attrgetter("rank")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Budgets:
-    blocks: int
-    """0 for a model that has no decoder. Its sequences wait for their one unit, and end with their first chunk."""
-    block_size: int
-    sequences: int
-    step_tokens: int
-    tokens_beside_streams: int
-    """Prompt tokens in a step that a decoding sequence waits for."""
-    encoder_step_tokens: int
-    encoder_cache_bytes: int
-    prefix_caching: bool
-    window: int = 0
-    """The tokens that sliding layers see, if those have `window_blocks` of their own."""
-    window_blocks: int = 0
-    drafts: int = 0
-    """The most in a chunk."""
-    context_blocks: int = 0
-    """How many of `blocks` each sequence takes for cross-attention."""
-
-    @property
-    def longest(self) -> int:
-        """The most tokens that one sequence can keep."""
-        return (self.blocks - self.context_blocks) * self.block_size
 
 
 class Scheduler:
@@ -160,14 +134,12 @@ class Scheduler:
             if chunk.token_ids[-1] == AWAITED:
                 continue
             spare = (len(sequence.blocks) + self.pool.available) * size - chunk.end
-            if drafts := drafting.propose(sequence, step.least_chance)[
-                : min(room, spare, sequence.longest - sequence.length)
-            ]:
+            most = min(room, spare, sequence.longest - sequence.length)
+            if drafts := drafting.propose(sequence, step.least_chance)[:most]:
                 sequence.add_drafts(chunk, drafts)
                 room -= len(drafts)
-                sequence.blocks += [
-                    self.pool.allocate() for _ in range(math.ceil(chunk.end / size) - len(sequence.blocks))
-                ]
+                while len(sequence.blocks) * size < chunk.end:
+                    sequence.blocks.append(self.pool.allocate())
                 if self.windows:
                     self.windows.cover(sequence, chunk.end)
 
