@@ -267,7 +267,7 @@ REFUSED = [
     (asking({"type": "input_text", "text": "a"}, BAD_IMAGE), "input[3].content[1]"),
     (asking({"type": "input_text", "text": 1}), "input[3].content[0].text"),
     (asking({"type": "input_image", "file_id": "file_1"}), "input[3].content[0].file_id"),
-    (asking({"type": "input_file", "file_id": "file_1"}), "input[3].content[0].type"),
+    (asking({"type": "input_file", "file_id": "file_1"}), "input[3].content[0].file_id"),
     (asking({"type": "image_embeds", "image_embeds": "AAAA"}), "input[3].content[0]"),
 ]
 

@@ -8,13 +8,16 @@ import json
 import types
 import typing
 from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from cyclopts import Group, Parameter
 
 from mirada.core import compatibility
+from mirada.core.checks import show
 from mirada.core.errors import SettingError
 from mirada.core.settings import Settings
+from mirada.core.structured import MAX_CONSTRAINT_LENGTH
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -55,6 +58,24 @@ def check_settings(flags: Mapping[str, Any]) -> Settings:
     return Settings.from_keywords(given(Settings, flags) | {name: flags.get(name) for name in compatibility.NAMES})
 
 
+def schema_from(text_or_path: str) -> dict[str, Any]:
+    """The value of --schema: a JSON schema, or the path of a file that holds one."""
+    text: str | bytes = text_or_path
+    if not text_or_path.lstrip().startswith(("{", "[")):
+        most = 16 * MAX_CONSTRAINT_LENGTH  # a file may be indented, and in UTF-16
+        try:
+            with Path(text_or_path).expanduser().open("rb") as file:
+                text = file.read(most + 1)
+        except (OSError, ValueError, RuntimeError) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise SettingError(f"--schema {show(text_or_path)} is neither JSON nor a readable file: {cause}") from None
+        if len(text) > most:
+            raise SettingError(f"--schema {show(text_or_path)} has more than {most} bytes")
+    if not isinstance(schema := _from_json("schema", text), dict):
+        raise SettingError(f"--schema must be a JSON object, not {show(schema)}")
+    return schema
+
+
 def as_arguments(values: Mapping[str, Any]) -> list[str]:
     """The flags that would give these values."""
     spelled = {name: value if isinstance(value, str) else json.dumps(value) for name, value in values.items()}
@@ -92,7 +113,7 @@ def _spelling(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _from_json(name: str, text: str) -> Any:
+def _from_json(name: str, text: str | bytes) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:

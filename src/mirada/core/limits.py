@@ -6,7 +6,10 @@ from typing import Any, Self
 from mirada.core.checks import check_setting
 from mirada.core.errors import RequestError
 
-KEYS = ("bytes", "pixels", "frames", "seconds", "audio_seconds", "samples", "items", "fetch_seconds", "fetch_bytes")
+KEYS = (
+    *("bytes", "pixels", "frames", "seconds", "audio_seconds", "samples", "items", "fetch_seconds", "fetch_bytes"),
+    *("pages", "document_pixels", "draw_seconds", "draw_bytes"),
+)
 
 
 @dataclass(frozen=True)
@@ -14,7 +17,15 @@ class Limits:
     bytes: int = 1 << 30
     """Of an item that is held in memory. A local video or audio file is read in place, and has no such limit."""
     pixels: int = 256_000_000
-    """Of an image, or of a video's frame."""
+    """Of an image, a page, or a video's frame."""
+    pages: int = 2000
+    """In a document, whether they are used or not."""
+    document_pixels: int = 5_000_000_000
+    """In all the pages that are used of a document. An A4 page at 150 dpi has 2.2 million."""
+    draw_seconds: int = 10
+    """Of processor time, to open a PDF or to draw one of its pages."""
+    draw_bytes: int = 1 << 30
+    """Of memory for that, besides the file and the page's pixels."""
     frames: int = 3_000_000
     """In a video, whether they are used or not."""
     seconds: int = 24 * 3600

@@ -28,6 +28,7 @@ class ImageProbe:
     size: Size
     """After turning the picture upright."""
     warnings: tuple[str, ...] = ()
+    page: int | None = None
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,8 @@ class MediaPlan:
     """Which samples the model hears, at its own rate. For a video, only if its sound is used."""
     duration: float | None = None
     """The length of those, in seconds."""
+    page: int | None = None
+    """Its number in a document, from 1."""
 
     @property
     def first_unit_tokens(self) -> int:

@@ -69,7 +69,7 @@ class Settings:
     limit_mm_per_prompt: dict[str, Any] | None = None
     """Most items of each kind in a prompt, such as {"image": 4}. By default, as many as fit."""
     media_limits: dict[str, Any] | None = None
-    """Changes the limits on an item's bytes, pixels, frames and seconds, on a prompt's items, and on downloads."""
+    """Changes the limits on an item's bytes, pixels, pages, frames and seconds, a prompt's items, and downloads."""
     allowed_local_media_path: str | None = None
     """The only folder from which media files are read; "" for none. By default any file, but none for a server."""
     allowed_media_domains: list[str] | None = None
@@ -87,7 +87,7 @@ class Settings:
     mm_processor_kwargs: dict[str, Any] | None = None
     """Options for the model's media processor, such as max_pixels, do_image_splitting or fps."""
     media_io_kwargs: dict[str, Any] | None = None
-    """Which frames of a video are read, such as {"video": {"num_frames": 8}}."""
+    """Which frames or pages are read, such as {"video": {"num_frames": 8}} or {"file": {"pages": "1-3"}}."""
     tool_call_parser: str | None = None
     """The format in which the model writes tool calls. By default, its family's."""
     reasoning_parser: str | None = None

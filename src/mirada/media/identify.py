@@ -1,8 +1,9 @@
-"""Tells images, videos and recordings apart by their content, whatever their names say."""
+"""Tells images, documents, videos and recordings apart by their content, whatever their names say."""
 
 from mirada.core.errors import RequestError
 from mirada.core.limits import DEFAULT_LIMITS, Limits
 from mirada.media.audio import open_audio
+from mirada.media.document import is_document, page_count
 from mirada.media.image import ImageItem
 from mirada.media.image_file import FORMATS, is_image
 from mirada.media.sources import Content, Source, content_of
@@ -12,11 +13,15 @@ _ANY_RATE = 16_000
 
 
 def identify(source: Source, limits: Limits = DEFAULT_LIMITS, check: bool = True) -> tuple[str, Content]:
-    """The modality, and the content to pass on. An animation in an image's format is an image.
+    """The modality, or "file" for a document, and the content to pass on. An animated GIF or the like is an image.
 
     With `check`, an image is known to decode and the others to open. Without, what is unknown passes for a video.
     """
     content = content_of(source, limits)
+    if is_document(content, limits):
+        if check:
+            page_count(content, limits)
+        return "file", content
     if is_image(content, limits):
         if check:
             ImageItem(content, limits).decode()

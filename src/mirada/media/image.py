@@ -29,9 +29,9 @@ _SIDEWAYS = (_T.TRANSPOSE, _T.ROTATE_270, _T.TRANSVERSE, _T.ROTATE_90)
 
 
 class ImageItem:
-    def __init__(self, item: Any, limits: Limits = DEFAULT_LIMITS) -> None:
+    def __init__(self, item: Any, limits: Limits = DEFAULT_LIMITS, frame: int = 0) -> None:
         """From a path, URL, bytes, PIL image or array."""
-        self._limits = limits
+        self._limits, self._frame = limits, frame
         self._held = (
             item if isinstance(item, Picture) else read_source(item, limits) if is_source(item) else picture_of(item)
         )
@@ -56,7 +56,9 @@ class ImageItem:
 
     def _open(self) -> Picture:
         """Anew each time, so that the item keeps no decoded pixels alive."""
-        return open_image(io.BytesIO(self._held), self._limits) if isinstance(self._held, bytes) else self._held
+        if isinstance(self._held, bytes):
+            return open_image(io.BytesIO(self._held), self._limits, self._frame)
+        return self._held
 
 
 def _turn_of(image: Picture) -> Image.Transpose | None:

@@ -13,7 +13,7 @@ from mirada.media.sources import Content, open_file
 
 # Pillow knows more, but some of those run other programs.
 _PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "ICO", "JPEG2000")
-FORMATS = (*_PILLOW_FORMATS, "HEIC")
+FORMATS = (*_PILLOW_FORMATS, "HEIC", "PDF")
 HEIF_BRANDS = ("heic", "heix", "heim", "heis", "hevc", "hevx", "hevm", "hevs", "mif1", "msf1")
 
 _limits: ContextVar[Limits | None] = ContextVar("limits", default=None)
@@ -56,9 +56,11 @@ def reading(limits: Limits) -> Iterator[None]:
         _limits.reset(token)
 
 
-def open_image(file: BinaryIO, limits: Limits) -> Image.Image:
+def open_image(file: BinaryIO, limits: Limits, frame: int = 0) -> Image.Image:
     with reading(limits):
         image = _open_heif(file) if _is_heif(file) else Image.open(file, formats=_PILLOW_FORMATS)
+        if frame:
+            image.seek(frame)
         check_pixels(image.size, limits)
         if tags := getattr(image, "tag_v2", None):  # a TIFF's tiles are decoded whole, however small the image is
             width, height = tags.get(ExifTags.Base.TileWidth, 0), tags.get(ExifTags.Base.TileLength, 0)

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from mirada.core.checks import check_request as check
@@ -20,9 +20,9 @@ from mirada.prompt.draft import Draft, Expanded, Room
 from mirada.prompt.inputs import Chat, Parsed, listed_media, prompt_fields
 from mirada.prompt.items import Item, MediaInput
 from mirada.prompt.messages import MessageReader
-from mirada.prompt.opening import open_entry, with_earlier_data
+from mirada.prompt.opening import open_entry, with_earlier_data, with_pages
 from mirada.prompt.options import BUDGET, Options, present
-from mirada.prompt.placement import Expansion, Placeholder, Slot, expand_ids, expand_text
+from mirada.prompt.placement import Expansion, Placeholder, Slot, expand_ids, expand_text, repeat_placeholders
 from mirada.prompt.source import Reading
 from mirada.prompt.tokenizer import JOINER, Tokenizer
 from mirada.prompt.tools import checked_tools
@@ -69,18 +69,20 @@ class PromptBuilder:
             salt = fields.get("cache_salt")
             check.that(salt is None or isinstance(salt, str), "cache_salt", "a string", salt)
             media = with_earlier_data(media, salt, {} if sent is None else sent)
-        return Parsed(fields, media, not isinstance(request, Chat), timings)
+        if isinstance(request, Chat):
+            return Parsed(fields, media, False, timings, lambda copies: self._render(request, copies)[0])
+        return Parsed(fields, media, True, timings)
 
     def draft(self, parsed: Parsed, go_on: Callable[[], None] = lambda: None) -> Draft:
         """`go_on` is called between pieces of work on media, here and in the draft, and may raise to end it."""
         with parsed.timings.stage("prompt_update_time"):
             return self._draft(parsed, go_on)
 
-    def _render(self, chat: Chat) -> tuple[str, list[MediaInput]]:
+    def _render(self, chat: Chat, copies: Mapping[str, int] | None = None) -> tuple[str, list[MediaInput]]:
         template = self._tokenizer.template(chat.chat_template)
         plain = self._reader.as_plain_text
         tools = [plain(tool, f"tools[{index}]") for index, tool in enumerate(checked_tools(chat.tools))]
-        messages, media = self._reader.read(chat.messages, tools, template)
+        messages, media = self._reader.read(chat.messages, tools, template, copies or {})
         variables = plain(present("chat_template_kwargs", chat.chat_template_kwargs), "chat_template_kwargs")
         if tools and template.takes_tools:
             variables["tools"] = tools
@@ -98,10 +100,14 @@ class PromptBuilder:
         if ids is None and (least := len(text or "") // MAX_CHARACTERS_PER_TOKEN) > max(self.room.context, 4096):
             self.room.check(least, exact=False)
         options = self.options.over(fields.get("mm_processor_kwargs"), fields.get("media_io_kwargs"))
+        self._check_counts([item.modality for item in media])
+        reading = Reading(self._limits, self._cache, timings, salt, go_on)
+        media = with_pages(media, options, reading)
         self._check_counts(modalities := [item.modality for item in media])
+        if len(media) > len(parsed.media):
+            text, ids = self._with_page_places(parsed, Counter(i.name for i in media if i.modality == "image"), ids)
         options = dataclasses.replace(options, processor=self._layout.among(options.processor, modalities))
         media = with_tracks(media, options, lambda: str(text) if ids is None else self._tokenizer.decode(ids))
-        reading = Reading(self._limits, self._cache, timings, salt, go_on)
         opened = [open_entry(entry, options, reading, self._pruning) for entry in media]
         items = [item for entry in opened for item in entry.items]
         self._check_counts([item.plan.type for item in items])
@@ -119,6 +125,19 @@ class PromptBuilder:
 
         shown, bindings = text and text.replace(JOINER, ""), [entry.bind for entry in opened]
         return Draft(self._layout, self.room, self.media_ids, expand, bindings, shown, salt, timings)
+
+    def _with_page_places(
+        self, parsed: Parsed, pages: Mapping[str, int], ids: list[int] | None
+    ) -> tuple[Any, list[int] | None]:
+        """The text and the ids. A raw prompt may have a placeholder for each document, or for each page."""
+        if parsed.with_copies:
+            return parsed.with_copies(pages), None
+        text, counts, layout = parsed.fields.get("prompt"), list(pages.values()), self._layout
+        if ids is None:
+            return repeat_placeholders(str(text), layout.placeholders["image"], layout.markers, counts), None
+        marks = (self._tokenizer.encode(mark, False) for mark in (layout.placeholders["image"], *layout.markers))
+        prompt, placeholder, *markers = ("".join(map(chr, run)) for run in (ids, *marks))  # a character a token
+        return text, list(map(ord, repeat_placeholders(prompt, placeholder, markers, counts)))
 
     def _check_counts(self, modalities: Sequence[str]) -> None:
         self._limits.check("items", len(modalities), f"the prompt has {len(modalities)} media items")

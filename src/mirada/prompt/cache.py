@@ -9,6 +9,7 @@ import numpy.typing as npt
 
 from mirada.core.lru import Lru
 from mirada.core.media import AudioProbe, Encoded, ImageProbe, Unit, VideoProbe
+from mirada.media.document import DocumentProbe
 from mirada.prompt.disk import DiskCache
 
 Probe = ImageProbe | VideoProbe | AudioProbe
@@ -39,7 +40,8 @@ class MediaCache:
         self._disk = disk
         self.pixels: Lru[Sequence[Unit]] = Lru(capacity // 2, entries=64)
         self.uuids: Lru[Any] = Lru(capacity * 3 // 8, entries=4096)
-        self.answers: Lru[Sequence[bool]] = Lru(capacity // 32, entries=4096)
+        self.answers: Lru[Sequence[bool]] = Lru(capacity // 64, entries=4096)
+        self.documents: Lru[DocumentProbe] = Lru(capacity // 64, entries=4096)
         self._probes: Lru[Probe] = Lru(capacity // 32, entries=4096)
         self._records: Lru[Record] = Lru(capacity // 16, entries=4096)
         self.in_memory: Callable[[bytes], Encoded | None] = lambda key: None
@@ -77,5 +79,5 @@ class MediaCache:
 
     def clear(self) -> None:
         """What is on disk stays."""
-        for cache in (self.pixels, self.uuids, self.answers, self._probes, self._records):
+        for cache in (self.pixels, self.uuids, self.answers, self.documents, self._probes, self._records):
             cache.clear()

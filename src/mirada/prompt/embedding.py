@@ -17,7 +17,7 @@ from mirada.prompt.builder import MAX_CHARACTERS_PER_TOKEN, PromptBuilder
 from mirada.prompt.draft import Draft, Expanded
 from mirada.prompt.inputs import Chat, Parsed
 from mirada.prompt.items import MediaInput, keyed, with_output
-from mirada.prompt.opening import open_entry
+from mirada.prompt.opening import open_entry, with_pages
 from mirada.prompt.source import Reading
 from mirada.prompt.tokenizer import JOINER
 
@@ -83,9 +83,9 @@ class EmbeddingBuilder(PromptBuilder):
         parsed = super().parse({"prompt_token_ids": given.prompt} if is_ids else given.prompt, sent)
         return dataclasses.replace(parsed, fields={**parsed.fields, TRUNCATE: context if most == -1 else most})
 
-    def _render(self, chat: Chat) -> tuple[str, list[MediaInput]]:
+    def _render(self, chat: Chat, copies: Mapping[str, int] | None = None) -> tuple[str, list[MediaInput]]:
         """There is no template: the messages' texts are joined."""
-        messages, media = self._reader.take_apart(chat.messages)
+        messages, media = self._reader.take_apart(chat.messages, {})
         contents = [message["content"] for message in messages]
         parts = [
             part for content in contents for part in ([{"text": content}] if isinstance(content, str) else content)
@@ -104,6 +104,9 @@ class EmbeddingBuilder(PromptBuilder):
         options = self.options.over(fields.get("mm_processor_kwargs"), fields.get("media_io_kwargs"))
         self._check_counts([item.modality for item in media])
         reading = Reading(self._limits, self._cache, timings, salt, go_on)
+        if len(media := with_pages(media, options, reading)) > 1:
+            problem = f"the document has {len(media)} pages, and a prompt embeds one; choose it with pages"
+            raise RequestError(f"{media[0].name}: {problem}", media[0].name)
         opened = [open_entry(entry, options, reading, 0) for entry in media]
 
         def expand() -> Expanded:

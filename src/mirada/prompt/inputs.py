@@ -1,7 +1,7 @@
 """The two forms that a request comes in, and the media of a raw prompt."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -47,6 +47,8 @@ class Parsed:
     media: Sequence[MediaInput]
     add_special_tokens: bool
     timings: Timings
+    with_copies: Callable[[Mapping[str, int]], str] | None = None
+    """A chat's text, with each named part so many times over: a document's pages are not known yet."""
 
 
 def is_conversation(given: Any) -> bool:

@@ -29,6 +29,8 @@ class MediaInput:
     uuid: Any = None
     sound: "MediaInput | None" = None
     """A video's, where it comes apart from the frames."""
+    fetched: bytes | None = None
+    """An image's file, once it was read to see whether it is a document."""
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ _MODALITY_OF_PART = {
     "image_url": "image",
     "image_pil": "image",
     "image": "image",
+    "file": "image",
     "image_embeds": "image",
     "video_embeds": "video",
     "video_url": "video",
@@ -45,19 +46,19 @@ class MessageReader:
         self._openings = tuple({token[:length] for token in reserved for length in range(1, len(token))})
 
     def read(
-        self, messages: Any, tools: Sequence[Tool], template: ChatTemplate
+        self, messages: Any, tools: Sequence[Tool], template: ChatTemplate, copies: Mapping[str, int]
     ) -> tuple[list[Message], list[MediaInput]]:
-        """`tools` are plain text already."""
-        read, media = self.take_apart(messages)
+        """`tools` are plain text already. A part that is named in `copies` has so many places."""
+        read, media = self.take_apart(messages, copies)
         fitted = fit_to_template(read, tools, template, self._calls)
         return [{**message, "content": self._content(message["content"], template)} for message in fitted], media
 
-    def take_apart(self, messages: Any) -> tuple[list[Message], list[MediaInput]]:
+    def take_apart(self, messages: Any, copies: Mapping[str, int]) -> tuple[list[Message], list[MediaInput]]:
         valid = isinstance(messages, list | tuple) and messages and all(isinstance(m, Mapping) for m in messages)
         check.that(valid, "messages", "a list of at least one dict with a role and content", messages)
         check.that(len(messages) <= MAX_MESSAGES, "messages", f"at most {MAX_MESSAGES} in number", len(messages))
         media: list[MediaInput] = []
-        read = [self._message(message, f"messages[{index}]", media) for index, message in enumerate(messages)]
+        read = [self._message(message, f"messages[{index}]", media, copies) for index, message in enumerate(messages)]
         return read, media
 
     def as_plain_text(self, value: Any, name: str, depth: int = 0) -> Any:
@@ -74,7 +75,7 @@ class MessageReader:
             return [self.as_plain_text(item, name, depth + 1) for item in value]
         return value
 
-    def _message(self, message: Message, name: str, media: list[MediaInput]) -> Message:
+    def _message(self, message: Message, name: str, media: list[MediaInput], copies: Mapping[str, int]) -> Message:
         check.choice(f"{name}.role", message.get("role"), ROLES)
         check.that(message.get("audio") is None, f"{name}.audio", "null", message.get("audio"))
         rest = {key: value for key, value in message.items() if key not in _READ_APART and value is not None}
@@ -91,7 +92,9 @@ class MessageReader:
         if refusal := message.get("refusal"):
             content = [*([content] if isinstance(content, str) else content), refusal] if content else refusal
         if content and not isinstance(content, str):
-            parts = [self._part(part, f"{name}.content[{index}]", media) for index, part in enumerate(content)]
+            parts: list[dict[str, str]] = []
+            for index, part in enumerate(content):
+                parts += [self._part(part, place := f"{name}.content[{index}]", media)] * copies.get(place, 1)
             return {**self.as_plain_text(rest, name), "content": parts}
         return {**self.as_plain_text({**rest, "content": content or ""}, name)}
 
@@ -125,8 +128,10 @@ class MessageReader:
         elif isinstance(data, Mapping):
             fields |= {key: value for key, value in data.items() if value is not None}
             data = None
+        if kind == "file":
+            data = _file_of(fields, data, name)
         if kind == "input_audio":
-            data = _inline_audio(fields.pop("data", data), name)
+            data = _inline(fields.pop("data", data), f"{name}.input_audio.data")
             fields.pop("format", None)  # the content says what it is
         for key in ("url", "path"):
             data = fields.pop(key, None) if data is None else data
@@ -138,9 +143,20 @@ class MessageReader:
         return self._layout.template_part(modality)
 
 
-def _inline_audio(data: Any, name: str) -> str | None:
+def _file_of(fields: dict[str, Any], data: Any, name: str) -> Any:
+    """Takes OpenAI's keys out of `fields`. The content says what the file is, whatever its name."""
+    if "file_id" in fields:
+        raise RequestError(f"{name}: file_id is not supported; send the file itself as file_data", name)
+    fields.pop("filename", None)
+    inline = _inline(fields.pop("file_data", None), f"{name}.file_data")
+    given = [one for one in (data, inline, fields.pop("file_url", None)) if one is not None]
+    check.that(len(given) < 2, name, "a part with only one of file, file_data and file_url", len(given))
+    return next(iter(given), None)
+
+
+def _inline(data: Any, name: str) -> str | None:
     """OpenAI's is bare base64, which may be empty beside a uuid. Other servers take a URL there too."""
-    check.that(isinstance(data, str | None), f"{name}.input_audio.data", "base64", data)
+    check.that(isinstance(data, str | None), name, "base64", data)
     if not data or is_web_url(data) or data[:5].lower() == "data:":
         return data or None
     return f"data:;base64,{data}"

@@ -10,10 +10,12 @@ from mirada.core.checks import show
 from mirada.core.errors import RequestError
 from mirada.core.media import MediaPlan, Unit
 from mirada.families.precomputed import is_precomputed, read_precomputed
+from mirada.media.sources import is_source
 from mirada.media.stamp import Stamp
 from mirada.media.video import is_jpeg_frames, timed_jpeg_frames
 from mirada.prompt.items import Item, MediaInput, keyed, naming, warned, with_output
 from mirada.prompt.options import Options
+from mirada.prompt.pages import Page, fetch, pages_of
 from mirada.prompt.raw_item import RawItem
 from mirada.prompt.source import Reading, Source
 
@@ -49,6 +51,25 @@ def with_earlier_data(media: Sequence[MediaInput], salt: str | None, sent: dict[
     return resolved
 
 
+def with_pages(media: Sequence[MediaInput], options: Options, reading: Reading) -> list[MediaInput]:
+    """A document gives way to its pages, which all have its name."""
+    entries: list[MediaInput] = []
+    for given in media:
+        with naming(given.name):
+            entries += _pages_or_itself(given, options, reading) if given.modality == "image" else [given]
+        reading.limits.check("items", len(entries), f"the prompt has at least {len(entries)} media items")
+    return entries
+
+
+def _pages_or_itself(given: MediaInput, options: Options, reading: Reading) -> list[MediaInput]:
+    if not is_source(origin := _data_of(given, reading)):
+        return [given]
+    data, own, uuid = fetch(origin, reading), dict(given.options), None if given.data is None else given.uuid
+    if not (pages := pages_of(origin, data, own, options, reading)):
+        return [dataclasses.replace(given, data=origin, options=own, uuid=uuid, fetched=data)]
+    return [MediaInput("image", page, given.name, own, uuid if page is pages[0] else None) for page in pages]
+
+
 def open_entry(given: MediaInput, options: Options, reading: Reading, pruning: float) -> Opened:
     own, layout = dict(given.options), options.layout
     with naming(given.name):
@@ -69,12 +90,14 @@ def open_entry(given: MediaInput, options: Options, reading: Reading, pruning: f
         if given.sound and not hears:
             raise RequestError("the video comes with audio, but the processor's options do not ask for its sound")
         rate = layout.sample_rate if hears and not given.sound else None
-        source = Source(given.modality, frames or data, reading, rate)
-        binds = [_binding(given, reading, lambda: (data, len(data)) if frames else (source.snapshot(), source.nbytes))]
+        source = (
+            data if isinstance(data, Page) else Source(given.modality, frames or data, reading, rate, given.fetched)
+        )
+        binds = [_binding(given, reading, lambda: (data, len(data)) if frames else _kept(source))]
         track = None
         if given.sound:
             track = _open_track(given.sound, options, reading)
-            binds.append(_binding(given.sound, reading, lambda: (track.snapshot(), track.nbytes)))
+            binds.append(_binding(given.sound, reading, lambda: _kept(track)))
         item = RawItem(given.name, source, options, reading, pruning, track)
 
     def bind() -> None:
@@ -100,6 +123,11 @@ def _data_of(given: MediaInput, reading: Reading) -> Any:
     if data is None or (isinstance(data, Stamp) and not data.holds()):
         raise RequestError(f"the uuid {show(given.uuid)} is not cached; send the data with it")
     return data
+
+
+def _kept(source: Source) -> tuple[Any, int]:
+    snapshot = source.snapshot()
+    return snapshot, len(snapshot) if isinstance(snapshot, bytes) else source.nbytes
 
 
 def _binding(given: MediaInput, reading: Reading, snapshot: Callable[[], tuple[Any, int]]) -> Callable[[], None]:

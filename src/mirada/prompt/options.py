@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from mirada.core.checks import check_request as check
@@ -10,8 +10,10 @@ from mirada.core.checks import is_int
 from mirada.core.media import AudioProbe
 from mirada.families.base import Layout
 from mirada.families.frames import FrameOptions
+from mirada.media.document import MAX_DPI, page_ranges
 
 BUDGET = "max_media_tokens"
+DOCUMENT_KEYS = ("pages", "dpi")
 _ENDS = ("start", "end")
 
 
@@ -33,6 +35,8 @@ class Options:
     start: float = 0
     end: float = math.inf
     """In seconds: the part of a recording that is heard. A video's are among the family's options."""
+    document: Mapping[str, Any] = field(default_factory=dict)
+    """Some of DOCUMENT_KEYS."""
 
     def over(self, mm_processor_kwargs: Any, media_io_kwargs: Any = None) -> "Options":
         """With those of the engine, of a request or of a part laid over these."""
@@ -45,14 +49,16 @@ class Options:
         valid = budget is None or (budget >= 1 if is_int(budget) else isinstance(budget, str) and budget == "fit")
         check.that(valid, BUDGET, "a number of tokens or 'fit'", budget)
         reading = present("media_io_kwargs", media_io_kwargs)
-        check.names("key of media_io_kwargs", reading, ["video", "audio"])
+        check.names("key of media_io_kwargs", reading, ["video", "audio", "file"])
         frames, takes = _frame_options(reading.get("video")), self.layout.placeholders
         if frames and "video" in takes:
             processor = self.layout.override(processor, frames)
         ends = {"start": self.start, "end": self.end} | _ends(reading.get("audio"), given)
         if "audio" in takes and "video" not in takes:
             given = {name: value for name, value in given.items() if name not in _ENDS}
-        return Options(self.layout, self.layout.override(processor, given), budget, frames.get("fps"), **ends)
+        document = {**self.document, **document_options(reading.get("file"))}
+        processor = self.layout.override(processor, given)
+        return Options(self.layout, processor, budget, frames.get("fps"), **ends, document=document)
 
     def for_part(self, given: Mapping[str, Any]) -> "Options":
         own = dict(given)
@@ -68,6 +74,16 @@ class Options:
         check.that(self.start < seconds, "start", f"before the end of the audio, at {seconds:g} seconds", self.start)
         first = min(round(self.start * probe.rate), probe.samples - 1)
         return range(first, max(first + 1, round(min(self.end, seconds) * probe.rate)))
+
+
+def document_options(given: Any) -> dict[str, Any]:
+    options = present("media_io_kwargs.file", given)
+    check.names("key of media_io_kwargs.file", options, DOCUMENT_KEYS)
+    if "pages" in options:
+        page_ranges(options["pages"])
+    if "dpi" in options:
+        check.number("dpi", options["dpi"], 1, MAX_DPI)
+    return options
 
 
 def _ends(reading: Any, given: Mapping[str, Any]) -> dict[str, float]:

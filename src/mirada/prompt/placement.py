@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -51,6 +51,15 @@ def expand_text(text: str, placeholders: Mapping[str, str], slots: Sequence[Slot
         return slots[order[-1]].expansion
 
     return re.sub("|".join(map(re.escape, queues)), expand, text) if slots else text, order
+
+
+def repeat_placeholders(text: str, placeholder: str, markers: Iterable[str], counts: Sequence[int]) -> str:
+    """Each so many times, with the two markers around it if it has them. Unchanged unless there is one a count."""
+    bare, marker = re.escape(placeholder), "|".join(map(re.escape, filter(None, markers))) or "(?!)"
+    if text.count(placeholder) != len(counts):
+        return text
+    times = iter(counts)
+    return re.sub(f"(?:{marker}){bare}(?:{marker})|{bare}", lambda match: match[0] * next(times), text)
 
 
 def expand_ids(

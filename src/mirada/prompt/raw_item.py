@@ -160,7 +160,8 @@ class RawItem(Item):
     def _plan(self, options: Any) -> MediaPlan:
         layout, probe = self._options.layout, self._source.probe
         if isinstance(probe, ImageProbe):
-            return layout.plan_image(probe, options)
+            plan = layout.plan_image(probe, options)
+            return warned(dataclasses.replace(plan, page=probe.page), *probe.warnings) if probe.page else plan
         if isinstance(probe, AudioProbe):
             part = dataclasses.replace(probe, samples=len(self._options.heard(probe)))
             return warned(layout.plan_audio(part, options), *probe.warnings)

@@ -50,11 +50,13 @@ class Reading:
 class Source:
     """Holds no decoded pixels or samples of a file: a prompt may have thousands."""
 
-    def __init__(self, modality: str, origin: Any, reading: Reading, rate: int | None = None) -> None:
+    def __init__(
+        self, modality: str, origin: Any, reading: Reading, rate: int | None = None, fetched: bytes | None = None
+    ) -> None:
         """`rate` is that at which audio is heard. A video's own sound is read only if it is given."""
         self._modality, self._origin, self._reading, self._rate = modality, origin, reading, rate
         self._is_file = is_source(origin) or isinstance(origin, Stamp)
-        self._content: Any = None if self._is_file else origin
+        self._content: Any = fetched if self._is_file else origin
         self._opened: ImageItem | VideoItem | AudioItem | None = None
         self._track: tuple[VideoProbe, AudioItem | None, VideoProbe] | None = None
         """A video's probe, its sound on that clock, and the two together."""

@@ -21,6 +21,7 @@ class Part(TypedDict):
     text: NotRequired[str | None]
     image_url: NotRequired[str | Json | None]
     video_url: NotRequired[str | Json | None]
+    file: NotRequired[str | Json | None]
     uuid: NotRequired[str | None]
 
 

@@ -14,12 +14,13 @@ from mirada.server.wire.sampling import Json
 
 TO_FIRST_ERROR = Field(fail_fast=True)
 
-_CHAT_PARTS = ("text", "refusal", "image_url", "video_url", "audio_url", "input_audio")
+_CHAT_PARTS = ("text", "refusal", "image_url", "video_url", "audio_url", "input_audio", "file")
 _AS_CHAT_PART = {
     "input_text": "text",
     "output_text": "text",
     "input_image": "image_url",
     "input_video": "video_url",
+    "input_file": "file",
     **{kind: kind for kind in (*_CHAT_PARTS, "image_embeds", "video_embeds", "audio_embeds")},
 }
 
@@ -39,12 +40,14 @@ def of_type(*kinds: str, default: str | None = None) -> BeforeValidator:
 
 @with_config(extra="allow")
 class InputPart(TypedDict):
-    """input_text, output_text, refusal, input_image, input_video, or a part of a chat's message."""
+    """input_text, output_text, refusal, input_image, input_video, input_file, or a part of a chat's message."""
 
     type: str
     text: NotRequired[str | None]
     image_url: NotRequired[str | Json | None]
     video_url: NotRequired[str | Json | None]
+    file_data: NotRequired[str | None]
+    file_url: NotRequired[str | None]
     detail: NotRequired[str | None]
 
 

@@ -32,6 +32,7 @@ class MediaEntry(TypedDict):
     timestamps: NotRequired[list[float]]
     temporal_factor: NotRequired[float]
     duration: NotRequired[float]
+    page: NotRequired[int]
     units_encoded: NotRequired[int]
 
 

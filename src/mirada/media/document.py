@@ -1,0 +1,152 @@
+"""Documents, which are PDFs and TIFFs of several pages: the sizes of their pages, and each page as a picture."""
+
+import functools
+import hashlib
+import itertools
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from PIL import ExifTags, Image
+
+from mirada.core.checks import check_request as check
+from mirada.core.checks import is_int
+from mirada.core.errors import RequestError
+from mirada.core.limits import DEFAULT_LIMITS, Limits
+from mirada.core.media import Size
+from mirada.media.image import ImageItem, Picture
+from mirada.media.image_file import is_image, open_image, reading
+from mirada.media.pdf import ask_about
+from mirada.media.sources import Content, Source, open_file, read_source
+
+DEFAULT_DPI = 150
+MAX_DPI = 1200
+MAX_RANGES_LENGTH = 4096
+
+_POINTS_PER_INCH = 72
+_HEAD_BYTES = 1024  # viewers find a PDF's mark anywhere in these
+_TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_THUMBNAIL_OR_MASK = 0b101
+_RANGE = re.compile(r"\s*([0-9]{1,9})\s*(-\s*([0-9]{1,9})?\s*)?")
+_PDF_WARNINGS = {
+    "repaired": "the PDF is damaged and was repaired, so parts of it may be missing",
+    "xfa": "the PDF is an XFA form, of which only the stand-in pages can be drawn",
+}
+
+
+class Sheet(NamedTuple):
+    place: int
+    """In the file, from 0. A TIFF's thumbnails have places too."""
+    size: tuple[float, float] | None
+    """In points for a PDF, else in pixels. None if the page is damaged."""
+
+
+@dataclass(frozen=True)
+class DocumentProbe:
+    sheets: tuple[Sheet, ...]
+    is_pdf: bool
+    warnings: tuple[str, ...] = ()
+
+    def size(self, page: int, dpi: float) -> Size:
+        """In pixels. Pages count from 1."""
+        if (size := self.sheets[page - 1].size) is None or not all(0 < side < 1e9 for side in size):
+            raise RequestError(f"page {page} is damaged or missing")
+        return Size(*(max(1, round(side * dpi / _POINTS_PER_INCH if self.is_pdf else side)) for side in size))
+
+
+class Document:
+    """Any other image passes for a document of one page."""
+
+    def __init__(self, data: bytes, limits: Limits = DEFAULT_LIMITS, go_on: Callable[[], None] = lambda: None) -> None:
+        self.data, self._limits, self._go_on = data, limits, go_on
+
+    @functools.cached_property
+    def digest(self) -> bytes:
+        return hashlib.sha256(self.data).digest()
+
+    def probe(self) -> DocumentProbe:
+        """Draws nothing."""
+        limits = self._limits
+        if _is_pdf(self.data, limits):
+            found, _ = ask_about(self.data, self.digest, {"most": limits.pages}, limits, self._go_on)
+            limits.check("pages", found["count"], f"the PDF has {found['count']} pages")
+            warnings = tuple(text for name, text in _PDF_WARNINGS.items() if found[name])
+            return DocumentProbe(tuple(itertools.starmap(Sheet, enumerate(found["sizes"]))), True, warnings)
+        if sheets := tuple(itertools.islice(_tiff_sheets(self.data, limits), limits.pages + 1)):
+            limits.check("pages", len(sheets), f"the TIFF has at least {len(sheets)} pages")
+            return DocumentProbe(sheets, False)
+        image = ImageItem(self.data, limits).probe
+        return DocumentProbe((Sheet(0, image.size),), False, image.warnings)
+
+    def draw(self, probe: DocumentProbe, page: int, dpi: float) -> Picture:
+        place, size = probe.sheets[page - 1].place, probe.size(page, dpi)
+        if not probe.is_pdf:
+            return ImageItem(self.data, self._limits, place).decode()
+        _, pixels = ask_about(self.data, self.digest, {"page": place, "size": size}, self._limits, self._go_on)
+        return Image.frombytes("RGB", size, pixels, "raw", "BGRX")  # type: ignore[arg-type]
+
+
+def page_count(data: Source, limits: Limits = DEFAULT_LIMITS) -> int:
+    """Refuses a document that does not open, or has too many pages."""
+    return len(Document(read_source(data, limits), limits).probe().sheets)
+
+
+def is_document(content: Content, limits: Limits) -> bool:
+    return _is_pdf(content, limits) or len(list(itertools.islice(_tiff_sheets(content, limits), 2))) > 1
+
+
+def page_ranges(pages: Any) -> list[tuple[int, int | None]]:
+    """The first and last page of each, from "2-5,7,9-", a number, or a list of those. None is the document's end."""
+    listed = pages if isinstance(pages, list | tuple) else [pages]
+    wanted = "page numbers from 1 and rising ranges, as in '2-5,7,9-'"
+    check.that(all(isinstance(one, str) or (is_int(one) and abs(one) < 1e9) for one in listed), "pages", wanted, pages)
+    text, ranges = ",".join(map(str, listed)), []
+    check.that(len(text) <= MAX_RANGES_LENGTH, "pages", f"at most {MAX_RANGES_LENGTH} characters long", len(text))
+    for match in map(_RANGE.fullmatch, text.split(",")):
+        check.that(match and 1 <= int(match[1]) <= int(match[3] or match[1]), "pages", wanted, pages)
+        assert match
+        ranges.append((int(match[1]), None if match[2] and not match[3] else int(match[3] or match[1])))
+    return ranges
+
+
+def chosen_pages(pages: Any, count: int) -> list[int]:
+    """In the order in which they are first named. None is all."""
+    ranges = [(first, last or max(first, count)) for first, last in page_ranges("1-" if pages is None else pages)]
+    check.that(all(last <= count for _, last in ranges), "pages", f"within the document's {count} page(s)", pages)
+    return list(dict.fromkeys(page for first, last in ranges for page in range(first, last + 1)))
+
+
+def _head(content: Content, limits: Limits) -> bytes:
+    with open_file(content, limits) as file:
+        return file.read(_HEAD_BYTES)
+
+
+def _is_pdf(content: Content, limits: Limits) -> bool:
+    at = _head(content, limits).find(b"%PDF-")
+    return at == 0 or (at > 0 and not is_image(content, limits))
+
+
+def _tiff_sheets(content: Content, limits: Limits) -> Iterator[Sheet]:
+    """None for another format. A page that cannot be read is the last."""
+    if not _head(content, limits).startswith(_TIFF_MARKS):
+        return
+    with open_file(content, limits) as file:
+        image: Any = open_image(file, limits)
+        for place in range(4 * limits.pages + 4):
+            try:
+                with reading(limits):
+                    try:
+                        image.seek(place)
+                    except EOFError:
+                        return
+                size = image.size
+            except RequestError:
+                size = None
+            reached = image.tell() == place
+            kind = image.tag_v2.get(ExifTags.Base.NewSubfileType) if reached else 0
+            if not (isinstance(kind, int) and kind & _THUMBNAIL_OR_MASK):
+                yield Sheet(place, size)
+                if size is None:
+                    return
+    raise RequestError(f"the TIFF has more than {4 * limits.pages} pictures (the setting media_limits.pages)")

@@ -1,0 +1,138 @@
+"""PDFs and TIFFs become the pictures that a viewer shows, or are refused by name."""
+
+import io
+import random
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from PIL import Image, TiffImagePlugin
+
+from mirada.core.errors import RequestError
+from mirada.core.limits import DEFAULT_LIMITS, Limits
+from mirada.media.document import Document, chosen_pages, page_count
+from mirada.media.identify import identify
+from tests.documents import COLOURS, coloured, filled, nested, page, pdf, tiff
+
+WHITE, (RED, GREEN, BLUE, BLACK) = (255, 255, 255), COLOURS
+SLOW = nested(4, "/DeviceRGB cs 1 0 0 sc 0 0 m 2000 100 l 100 2000 l 2000 2000 l f " * 5)
+
+
+def drawn(data, number=1, dpi=72, limits=DEFAULT_LIMITS):
+    document = Document(data, limits)
+    picture = document.draw(probe := document.probe(), number, dpi)
+    assert (picture.size, picture.mode) == (probe.size(number, dpi), "RGB")
+    return picture
+
+
+def test_a_page_is_cropped_turned_and_on_white():
+    data = pdf([page("1 0 0 rg 10 20 30 10 re f", (100, 80), "/CropBox [10 20 70 60] /Rotate 90")])
+    expected = Image.new("RGB", (120, 80), WHITE)
+    expected.paste(RED, (0, 60, 60, 80))
+    assert drawn(data, dpi=144).tobytes() == expected.rotate(-90, expand=True).tobytes()
+    assert drawn(pdf([page(size=(612, 792))]), dpi=150).size == (1275, 1650)
+
+
+def test_annotations_and_filled_fields_are_drawn():
+    def form(value):
+        note = "/Type /Annot /Subtype /Square /Rect [0 0 20 20] /AP << /N 5 0 R >>"
+        field = f"/Type /Annot /Subtype /Widget /FT /Tx /T (a) /V ({value}) /Rect [30 5 190 45] /DA (/Helv 30 Tf 0 g)"
+        look = "/Type /XObject /Subtype /Form /BBox [0 0 20 20]", "0 0 1 rg 0 0 20 20 re f"
+        fonts = "/Font << /Helv << /Type /Font /Subtype /Type1 /BaseFont /Helvetica >> >>"
+        catalog = f"/AcroForm << /Fields [4 0 R] /NeedAppearances true /DR << {fonts} >> >>"
+        return drawn(pdf([page("", (200, 48), "/Annots [3 0 R 4 0 R]")], [note, field, look], catalog))
+
+    empty, written = form(""), form("MIRADA")
+    assert empty.getpixel((10, 40)) == written.getpixel((10, 40)) == BLUE
+    assert (np.asarray(empty)[:, 30:] == 255).all()
+    assert (np.asarray(written)[:, 30:].max(2) < 100).sum() > 300
+
+
+def test_only_a_users_password_stands_in_the_way():
+    assert drawn(pdf([filled(GREEN)], passwords=("", "owner"))).getcolors() == [(72 * 48, GREEN)]
+    with pytest.raises(RequestError, match="needs a password"):
+        page_count(pdf([filled(GREEN)], passwords=("user", "owner")))
+
+
+def test_damage_is_refused_or_warned_of():
+    for data in (b"%PDF-1.7\nnothing", coloured()[:60], pdf([])):
+        with pytest.raises(RequestError, match="damaged"):
+            page_count(data)
+    assert not Document(coloured()).probe().warnings
+    moved = coloured().replace(b"\n", b"\n% an editor added this\n", 1)
+    assert "repaired" in Document(moved).probe().warnings[0] and drawn(moved, 2).getpixel((0, 0)) == GREEN
+    with pytest.raises(RequestError, match="page 3 is damaged"):
+        drawn(coloured().replace(b"7 0 R]", b"9 0 R]"), 3)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("whole", [coloured(), tiff([Image.new("RGB", (9, 7), RED)] * 3)], ids=["PDF", "TIFF"])
+def test_any_damage_gives_pictures_or_a_refusal(whole):
+    numbers, limits, outcomes = random.Random(0), Limits(pixels=10**6), set()
+    for turn in range(100 if whole.startswith(b"II") else 8):
+        data = bytearray(whole[: numbers.randrange(8, len(whole))] if turn % 4 == 0 else whole)
+        for _ in range(2):
+            data[numbers.randrange(8, len(data))] = numbers.randrange(256)
+        try:
+            for number in range(page_count(bytes(data), limits)):
+                drawn(bytes(data), number + 1, limits=limits)
+            outcomes.add("drawn")
+        except RequestError:
+            outcomes.add("refused")
+    assert outcomes == {"drawn", "refused"}
+
+
+def test_too_many_pages():
+    for data in (coloured(), tiff([Image.new("1", (4, 4))] * 3)):
+        assert page_count(data, Limits(pages=3)) == 3
+        with pytest.raises(RequestError, match=r"3 pages, more than the limit of 2 pages .*media_limits\.pages"):
+            page_count(data, Limits(pages=2))
+
+
+def test_a_small_file_that_costs_too_much_harms_no_other():
+    hungry = nested(8, "0 0 1 1 re f")
+    assert len(SLOW) < 3000 and len(hungry) < 3000
+    with ThreadPoolExecutor(6) as pool:
+        slow = pool.submit(drawn, SLOW, limits=Limits(draw_seconds=1))
+        large = pool.submit(drawn, hungry, limits=Limits(draw_bytes=150 << 20))
+        good = [pool.submit(drawn, coloured(2 + turn % 3), 1 + turn % 2) for turn in range(12)]
+        assert [one.result().getpixel((5, 5)) for one in good] == [RED, GREEN] * 6
+    assert "media_limits.draw_seconds" in str(slow.exception()) and "media_limits.draw_bytes" in str(large.exception())
+
+
+def test_drawing_ends_when_nobody_wants_it():
+    def leave():
+        raise CancelledError
+
+    with pytest.raises(CancelledError):
+        Document(SLOW, Limits(draw_seconds=3600), leave).draw(Document(SLOW).probe(), 1, 72)
+    assert drawn(coloured()).getpixel((0, 0)) == RED
+
+
+def test_a_tiffs_pages_keep_their_own_size_mode_and_turn():
+    pages = [Image.new("RGB", (30, 20), RED), Image.new("RGB", (3, 2)), Image.linear_gradient("L").resize((16, 40))]
+    file = io.BytesIO()
+    with TiffImagePlugin.AppendingTiffWriter(file) as writer:
+        for picture, tags in zip(pages, [{}, {254: 1}, {274: 6}], strict=True):  # the second is a thumbnail
+            picture.save(writer, "TIFF", tiffinfo=tags)
+            writer.newFrame()
+    assert page_count(file.getvalue()) == 2
+    assert drawn(file.getvalue()).tobytes() == pages[0].tobytes()
+    assert drawn(file.getvalue(), 2).tobytes() == pages[2].rotate(-90, expand=True).convert("RGB").tobytes()
+
+
+def test_documents_are_known_by_content(tmp_path):
+    picture, file = Image.new("RGB", (8, 8)), io.BytesIO()
+    picture.save(file, "JPEG", comment="%PDF-1.7")
+    kinds = {coloured(): "file", b"a mail header\n" + coloured(): "file", tiff([picture] * 2): "file"}
+    for data, kind in (kinds | {tiff([picture]): "image", file.getvalue(): "image"}).items():
+        (path := tmp_path / "scan.png").write_bytes(data)
+        assert identify(data) == (kind, data) and identify(path, check=False) == (kind, path)
+
+
+def test_page_ranges():
+    ranges = {None: [1, 2, 3, 4, 5], " 4 - 5 , 1": [4, 5, 1], "3-": [3, 4, 5], 2: [2], (1, "1-2"): [1, 2]}
+    assert {pages: chosen_pages(pages, 5) for pages in ranges} == ranges
+    for pages in ("", "0", "3-2", "6", "6-", "1-6", "-2", -2, "1,,2", "one", "٣", 1.5, True, [], {}, "1," * 5000):
+        with pytest.raises(RequestError, match=r"^pages must be"):
+            chosen_pages(pages, 5)
