@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 SOURCES := pyproject.toml CMakeLists.txt csrc $(wildcard csrc/* csrc/isa/*)
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint $(VENV)/pins.txt --editable
 
-.PHONY: demo test long gpu lint
+.PHONY: demo test browser long gpu lint
 .NOTPARALLEL:
 
 demo: $(VENV)/installed
@@ -14,7 +14,15 @@ demo: $(VENV)/installed
 	$(BIN)/mirada ask "Describe this picture in one sentence." build/demo.png
 
 test: $(VENV)/installed-for-tests
+	-@$(MAKE) --no-print-directory browser
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+# For the playground's tests, which skip without one: a Chromium on the path, else Debian's, else Playwright's own.
+browser:
+	@command -v chromium-headless-shell >/dev/null || command -v chromium >/dev/null \
+	  || { [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null && apt-get update -qq \
+	    && apt-get install -qq --no-install-recommends chromium-headless-shell >/dev/null; } \
+	  || $(BIN)/playwright install --only-shell chromium
 
 long: $(VENV)/installed-for-tests
 	$(BIN)/python -m pytest -m long

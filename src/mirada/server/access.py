@@ -10,11 +10,13 @@ from starlette.requests import Request
 from mirada.core.checks import show
 from mirada.server.errors import HttpError
 from mirada.server.listener import is_loopback
+from mirada.server.playground.files import FILES
 from mirada.server.settings import ServerSettings
 
 
 def check_key(request: Request, settings: ServerSettings) -> None:
-    if not settings.api_key or request.scope["path"] == "/health":
+    path = request.scope["path"]
+    if not settings.api_key or path == "/health" or (path in FILES and request.method in ("GET", "HEAD")):
         return
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
     sent = _digest(token.strip(" "))  # digests have one length, so the time tells nothing of a key's
