@@ -1,24 +1,24 @@
 """The playground, in a real Chromium."""
 
+import base64
 import io
 import json
 import re
 import shutil
 import subprocess
 import threading
-from pathlib import Path
 
 import httpx
 import pytest
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import Error, expect, sync_playwright
 
 from mirada.cli.picture import draw_picture
 from mirada.runner import sampler
 from mirada.server.playground.files import FILES
 from tests import speaking, tiny
 from tests.clips import clip, number_of
-from tests.recordings import wav
+from tests.recordings import recording, tones, wav
 from tests.serving import serving, wait_until
 
 KEY = "s3cret"
@@ -40,9 +40,12 @@ def served(tmp_path_factory):
 def browser():
     with sync_playwright() as playwright:
         path = shutil.which("chromium-headless-shell") or shutil.which("chromium")
-        if not path and not any(Path(playwright.chromium.executable_path).parents[2].glob("chromium*")):
+        try:
+            context = playwright.chromium.launch(executable_path=path, args=FLAGS).new_context()
+        except Error as error:
+            if "Executable doesn't exist" not in error.message:
+                raise
             pytest.skip("there is no Chromium; `make browser` installs one")
-        context = playwright.chromium.launch(executable_path=path, args=FLAGS).new_context()
         context.grant_permissions(["clipboard-read", "clipboard-write"])
         yield context
 
@@ -113,8 +116,9 @@ def run_both(page, reply, folder, monkeypatch):
     monkeypatch.setenv("MIRADA_API_KEY", KEY)
     codes = []
     for name in ("Copy as curl", "Copy as Python"):
+        page.evaluate("navigator.clipboard.writeText('')")
         press(reply, name)
-        expect(reply.get_by_role("button", name=name)).to_have_class(re.compile("done"))
+        wait_until(lambda: page.evaluate("navigator.clipboard.readText()"))
         codes.append(page.evaluate("navigator.clipboard.readText()"))
         assert KEY not in codes[-1] and len(codes[-1]) < 2000
     printed = subprocess.run(["sh", "-c", codes[0]], capture_output=True, check=True).stdout
@@ -184,10 +188,8 @@ def test_a_dropped_clip_shows_the_frames_that_the_model_saw(page, served, say):
     video, image = post(served, "/v1/plan", body)["media"]
     assert (video["type"], image["type"], len(video["timestamps"])) == ("video", "image", 6)
     expect(reply.locator("canvas[width]")).to_have_count(6)
-    read = """(canvas) => [...canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data]
-      .filter((_, at) => at % 4 === 0).map((red) => red.toString(16).padStart(2, "0")).join("")"""
-    pixels = [bytes.fromhex(canvas.evaluate(read)) for canvas in reply.locator("canvas").all()]
-    shown = [number_of(Image.frombytes("L", (len(red) // 112, 112), red)) for red in pixels]
+    urls = reply.locator("canvas").evaluate_all("(all) => all.map((canvas) => canvas.toDataURL())")
+    shown = [number_of(Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2])))) for url in urls]
     assert shown == [round(time * 30) for time in video["timestamps"]]
 
 
@@ -222,8 +224,17 @@ def test_an_answer_streams_and_stopping_it_frees_the_server(page, served, say, m
 
 
 def test_errors_name_their_cause_and_lose_nothing(page, say):
+    held = []
+    page.route("**/v1/plan", lambda route: held.append(route), times=1)
     pick(page, f"{MARKUP}.png", b"not a picture", "image/png")
+    while not held:
+        page.wait_for_timeout(10)
+    enter(page, "Question", "Sent before the file is refused")
+    held[0].continue_()
     expect(page.locator("#problem")).to_contain_text(f"{MARKUP}.png: not an image")
+    expect(page.locator(".reply")).to_have_count(0)
+    pick(page, "cut.pdf", b"%PDF-1.7", "application/pdf")
+    expect(page.locator("#problem")).to_have_text(re.compile(r"^cut\.pdf(?!.*cut\.pdf).*PDF"))
     expect(page.locator(".chip")).to_have_count(0)
     reply, _ = ask(page, "x" * 9000)
     expect(reply.get_by_role("alert")).to_contain_text("8192")
@@ -259,15 +270,26 @@ def test_the_copied_code_makes_the_same_request(page, served, tmp_path, monkeypa
 @pytest.mark.long
 def test_a_speech_model_transcribes(tab, tmp_path, monkeypatch, capsys):
     speaking.Ear().install(monkeypatch)
-    recording, text = wav(speaking.tones([(0.5, 2), (3, 4.5)])), "Tone 0. Tone 1."
-    (tmp_path / AWKWARD).write_bytes(recording)
+    sound, text = wav(speaking.tones([(0.5, 2), (3, 4.5)])), "Tone 0. Tone 1."
+    (tmp_path / AWKWARD).write_bytes(sound)
     with serving(speaking.MODEL) as served:
         tab.goto(served.url)
-        pick(tab, AWKWARD, recording)
+        pick(tab, AWKWARD, sound)
         press(tab, "Transcribe")
         expect(ended(tab).locator(".answer")).to_have_text(text)
         assert run_both(tab, ended(tab), tmp_path, monkeypatch)["text"] == text
         assert capsys.readouterr().out == text + "\n"
+
+
+@pytest.mark.long
+def test_a_webm_of_sound_alone_is_sent_as_a_recording(tab, tmp_path):
+    with serving(tiny.build("qwen2_5_omni", tmp_path)) as served:
+        tab.goto(served.url)
+        pick(tab, "memo.webm", recording(tones(1, 48_000), 48_000, "webm", "libopus"), "video/webm")
+        expect(tab.locator(".chip")).to_contain_text("recording")
+        press(tab, "Options")
+        tab.get_by_label("Most tokens to write").fill("2")
+        expect(ask(tab, "What?")[0].locator(".seen")).to_contain_text("1.0 s of sound")
 
 
 @pytest.mark.long

@@ -11,8 +11,7 @@ export class Composer {
   #model;
   #onChange;
   #chips = new Map();
-  /** Settles once every file given so far is attached or refused. */
-  ready = Promise.resolve();
+  #attaching = Promise.resolve();
 
   constructor(model, onChange) {
     [this.#model, this.#onChange] = [model, onChange];
@@ -29,7 +28,13 @@ export class Composer {
       event.preventDefault();
       form.requestSubmit();
     };
-    onFiles((files) => (this.ready = this.ready.then(() => this.#take(files))));
+    byId("options").onkeydown = (event) => {
+      if (event.key === "Enter" && event.target.tagName === "INPUT") event.preventDefault(); // it would press Send or Stop
+    };
+    onFiles((files) => {
+      byId("problem").textContent = "";
+      this.#attaching = this.#attaching.then(() => this.#take(files));
+    });
     this.focus();
   }
 
@@ -52,6 +57,13 @@ export class Composer {
     return Object.fromEntries(filled.map(({ name, type, value }) => [name, type === "number" ? +value : value]));
   }
 
+  /** Waits for the files that are being read. False if one is refused meanwhile, since the message would lack it. */
+  async complete() {
+    const known = byId("problem").textContent;
+    await this.#attaching;
+    return byId("problem").textContent === known;
+  }
+
   focus() {
     byId(this.#model.task === "chat" ? "question" : "attach").focus();
   }
@@ -72,8 +84,6 @@ export class Composer {
   }
 
   async #take(files) {
-    const problems = [];
-    byId("problem").textContent = "";
     for (const file of files) {
       const waiting = make("li.chip.stale", make("span.name", file.name), make("span.note", "reading…"));
       byId("attached").append(waiting);
@@ -84,11 +94,10 @@ export class Composer {
         this.#add(await attach(file, this.#model));
         announce(`Attached ${file.name}.`);
       } catch (error) {
-        problems.push(error.message);
+        byId("problem").append(make("p", error.message));
       }
       waiting.remove();
     }
-    byId("problem").textContent = problems.join("\n");
     this.#onChange();
   }
 

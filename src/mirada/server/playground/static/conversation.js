@@ -52,7 +52,7 @@ export class Conversation {
   }
 
   async #send() {
-    await this.#composer.ready;
+    if (!(await this.#composer.complete())) return;
     const { message } = this.#composer;
     if (!message || this.#running) return;
     const [request, { plan }] = [this.#request(message), this.#cost];

@@ -3,7 +3,7 @@
 import { NOUNS } from "./attachment.js";
 import { make, set } from "./dom.js";
 
-const FRAME_HEIGHT = 112;
+const FRAME_HEIGHT = 192;
 const NUDGE = 0.002; // a frame's time, once rounded, may fall just inside the frame before
 
 export const blank = (word) => make("span.thumbnail.blank", word);

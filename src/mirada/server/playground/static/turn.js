@@ -78,7 +78,8 @@ export class Turn {
       copyButton("Copy as Python", () => python(this.#request)),
     ];
     this.#reply.ariaBusy = false;
-    following(() => this.#reply.append(...parts.filter(Boolean), make("div.actions", ...actions)));
+    const end = this.#reply.offsetTop + this.#reply.offsetHeight;
+    following(() => this.#reply.append(...parts.filter(Boolean), make("div.actions", ...actions)), end);
   }
 }
 
@@ -97,10 +98,10 @@ function tokens(usage, timings) {
   );
 }
 
-/** Keeps the end in view, unless the reader has scrolled away from it. */
-function following(change) {
+/** Keeps the end in view, unless the reader has scrolled away from it, or the text above `kept` would be lost. */
+function following(change, kept = Infinity) {
   const scroller = byId("scroller");
   const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_THE_END;
   change();
-  if (atEnd) scroller.scrollTop = scroller.scrollHeight;
+  if (atEnd) scroller.scrollTop = Math.min(scroller.scrollHeight, kept - scroller.clientHeight / 4);
 }
