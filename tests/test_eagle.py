@@ -8,12 +8,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from mirada import LLM, SamplingParams
 from mirada.checkpoint.files import Checkpoint
 from mirada.checkpoint.weights import RandomWeights
 from mirada.core.errors import CheckpointError, SettingError
 from mirada.core.settings import Settings
+from mirada.core.step import Chunk
 from mirada.families.eagle3 import read_head
 from mirada.families.registry import family_of
 from mirada.layers.eagle import DraftHead
@@ -27,6 +29,7 @@ from mirada.verify.processor import Processor
 from mirada.verify.reference import Reference
 from tests import tiny
 from tests.tiny import eagle
+from tests.tiny.shared import draw
 
 ROOT = Path(__file__).parents[1]
 PUBLISHED = ROOT.parent / "shared" / "checkpoints"
@@ -56,7 +59,7 @@ def reference_states(folder, given):
     [
         ("qwen3_moe", {}, (2, 3, 3), {}, {}),
         ("qwen3_moe", {"torch_file": True, "eagle_config": {TAPS: [0, 2, 4]}}, (1, 3, 5), {}, {"enforce_eager": True}),
-        ("qwen3_moe", {"speculators": True, TAPS: [0, 2, 4]}, (0, 2, 4), {"norm_before_residual": True}, {}),
+        ("qwen3_moe", {"speculators": True, TAPS: [4, 0, 2]}, (0, 2, 4), {"norm_before_residual": True}, {}),
         ("qwen3_vl", {"layer": THREE_AXES}, (2, 3, 3), {"axes": [0, 1, 2] * 2}, {"max_num_batched_tokens": 5}),
         ("qwen3_vl", {}, (2, 3, 3), {}, {}),
     ],
@@ -99,6 +102,42 @@ def test_draft_logits_equal_a_plain_statement(models, name, options, taps, state
         assert list(tokens[1:]) == (choices + d2t[choices]).tolist()
 
 
+@pytest.mark.parametrize("variant", ["norms", "no output layer", "another width", "under model"])
+def test_other_published_kinds_of_head(variant, tmp_path, monkeypatch):
+    width, tensors, options = 96 if variant == "another width" else 64, eagle.weights(), {TAPS: [0, 1, 2]}
+    folder = tiny.build("llama", tmp_path / "model", hidden_size=width)
+    own = load_file(folder / "model.safetensors")
+    table, tapped = own["model.embed_tokens.weight"], draw("tapped", (5, 3 * width), 0)
+    stored, seen = tensors, tapped
+    if variant == "norms":
+        gains = 1 + draw("gains", (3, width), 0) / 2
+        options |= {"fc_norm": True, "norm_output": True}
+        stored = tensors | {f"fc_norm.{n}.weight": gain.clone() for n, gain in enumerate(gains)}
+        seen = (torch.rms_norm(tapped.view(5, 3, width), [width], eps=eagle.EPS) * gains).flatten(1)
+    elif variant == "no output layer":
+        stored = {name: tensor for name, tensor in tensors.items() if name not in ("lm_head.weight", "d2t", "t2d")}
+        options["draft_vocab_size"], tensors["lm_head.weight"] = None, own["lm_head.weight"]
+    elif variant == "another width":
+        options["target_hidden_size"], tensors["fc.weight"] = width, draw("fc", (64, 3 * width), 0) / 8
+        table = tensors["embed_tokens.weight"] = draw("table", (len(table), 64), 0)
+    else:
+        stored = {"model." * (name != "lm_head.weight") + name: tensor for name, tensor in tensors.items()}
+    monkeypatch.setattr(eagle, "weights", lambda: stored)
+    config = {"model": eagle.build(tmp_path / "head", **options)}
+    monkeypatch.setattr(eagle, "weights", lambda: tensors)
+    with LLM(folder, speculative_config=config, dtype="float32", threads=1, device="cpu") as llm:
+        llm.generate("abc", SamplingParams(max_tokens=4, ignore_eos=True))
+        drafter, ids = llm._loop._runner._drafter, [64, 65, 66, 67, 68]
+        chunk = Chunk(0, 0, ids, torch.arange(5.0)[None].numpy(), [0], (), None, range(0), [], 0)
+        inputs, head = drafter._buffers.fill([chunk], 5, {}), drafter._head
+        assert drafter._passes
+    state = head.state_of(tapped)
+    logits = head(head.embed(inputs.token_ids), state, drafter._cache, inputs.batch)
+    torch.testing.assert_close(logits, eagle.draft_logits(seen, table[ids], torch.arange(5)[None]), rtol=0, atol=1e-3)
+    hands_on_normed = torch.allclose(state @ tensors["lm_head.weight"].T, logits, atol=1e-3)
+    assert hands_on_normed == (variant == "norms")
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -109,7 +148,8 @@ def test_draft_logits_equal_a_plain_statement(models, name, options, taps, state
         ({TAPS: [1, 2]}, r"fc.weight is \[64, 192\]"),
         ({"layer": THREE_AXES}, "axes: 3, but the model's is 1"),
         ({"layer": {"num_hidden_layers": 2}}, "num_hidden_layers must be 1"),
-        ({"fc_norm": True}, "fc_norm must be false"),
+        ({"fc_norm": True}, "lacks tensor fc_norm.0.weight"),
+        ({"parallel_drafting": True}, "parallel_drafting must be false"),
         ({"speculators": True, "speculators_model_type": "eagle"}, "not an EAGLE3 head"),
         ({"edit": {"d2t": torch.full((200,), 121)}}, "outside the vocabulary"),
         ({"edit": {"extra.weight": torch.ones(1)}}, "extra.weight"),

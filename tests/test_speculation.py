@@ -10,14 +10,21 @@ import torch
 import transformers
 
 from mirada import LLM, SamplingParams
+from mirada.core.cache import FullCache
 from mirada.core.errors import SettingError
 from mirada.core.media import Size
+from mirada.core.prompt import Positions, Prompt
+from mirada.core.settings import Settings
+from mirada.core.step import ChunkResult
 from mirada.media.dummy import dummy_image, dummy_sound, dummy_video
 from mirada.ops.cpu import instruction_sets
-from mirada.runner import runner
+from mirada.ops.memory import Reading
+from mirada.runner import runner, sizing
 from mirada.runner.drafter import Drafter
 from mirada.scheduler.drafting import HeadSlots
 from mirada.scheduler.lookup import PromptLookup
+from mirada.scheduler.scheduler import Scheduler
+from mirada.scheduler.sequence import Sequence
 from tests import tiny
 from tests.tiny import eagle
 
@@ -225,12 +232,49 @@ def test_the_length_follows_acceptance_and_load():
     assert [math.floor(mean_length(right)) for right in (True, False, True)] == [4, 0, 4]
 
 
+def test_a_card_keeps_memory_for_no_more_draws_than_a_step_gets(monkeypatch):
+    card = SimpleNamespace(read=lambda: Reading(1 << 30, 1 << 30, 0), peak=lambda work: work() or 0)
+    profiled, settings = [], Settings(speculative_config=NGRAM, max_model_len=64)
+    monkeypatch.setattr(sizing, "heaviest_step", lambda ops, decoder, rows, drawn, *_: profiled.append(drawn))
+    kind, head = FullCache(1, 2), SimpleNamespace(cache_kind=FullCache(1, 2), config=SimpleNamespace(tapped_width=96))
+    ops = SimpleNamespace(memory=card, dtype=torch.bfloat16, cache_bytes_per_token=lambda _: 8)
+    model = SimpleNamespace(decoder=SimpleNamespace(cache_kinds=[kind], config=SimpleNamespace(width=32)))
+    budgets, beside_head = (
+        sizing.size_budgets(settings, ops, model, 64, sizing.Media(0, 1, list), h) for h in (None, head)
+    )
+    assert budgets.longest * 8 - beside_head.longest * 16 >= budgets.step_tokens * 96 * 2
+
+    scheduler = Scheduler(budgets, PromptLookup(8, 10**6, 2, 4))
+    for number in range(200):
+        prompt = Prompt([7] * 12, Positions.consecutive(12))
+        scheduler.add(Sequence(number, prompt, SamplingParams(), random.Random(0)))
+    step = scheduler.schedule()
+    scheduler.advance(step, [ChunkResult([7]) for _ in step.chunks])
+    assert sum(len(chunk.draws) for chunk in scheduler.schedule().chunks) == profiled[0] == 512
+
+
+def test_drafts_that_had_no_room_do_not_count_against_a_head(tiny_llama, tmp_path):
+    config = {"model": eagle.build(tmp_path, eagle_aux_hidden_state_layer_ids=[0, 1, 2])}
+    with LLM(tiny_llama, speculative_config=config, max_num_batched_tokens=1, **SMALL) as llm:
+        llm.generate("abc", PARAMS[0])
+        assert llm._loop.scheduler.drafting._rates == HeadSlots(3, 5)._rates
+
+
+def test_vllms_other_keys_are_accepted(tiny_llama, caplog):
+    config = {"method": "ngram_gpu", "draft_tensor_parallel_size": 1, "max_model_len": 2048}
+    with LLM(tiny_llama, speculative_config=config, **SMALL) as llm:
+        assert isinstance(llm._loop.scheduler.drafting, PromptLookup)
+    assert caplog.text.count("speculative_config.max_model_len has no effect") == 1
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [
         ({"num_speculative_tokens": 3}, "method must be"),
         ({"method": "medusa"}, "method must be"),
         ({"method": "eagle3"}, "model must be the head's"),
+        ({"method": "eagle3", "model": ""}, "model must be the head's"),
+        ({"method": "ngram", "draft_tensor_parallel_size": 2}, "draft_tensor_parallel_size must be 1"),
         ({"method": "ngram", "model": "x"}, "model must be absent"),
         ({"method": "ngram", "num_speculative_tokens": 0}, "num_speculative_tokens must be"),
         ({"method": "ngram", "prompt_lookup_min": 5, "prompt_lookup_max": 4}, "prompt_lookup_min must be"),

@@ -9,6 +9,23 @@ from mirada.core.checks import check_setting as check
 
 NAME = "speculative_config"
 MOST_DRAFTS, LONGEST_LOOKUP = 32, 64
+# Keys that users bring from vLLM: those of which one value is built, and those that could change only the speed.
+_FIXED = {"draft_tensor_parallel_size": 1, "parallel_drafting": False, "rejection_sample_method": "standard"}
+_WITHOUT_EFFECT = (
+    "attention_backend",
+    "code_revision",
+    "disable_by_batch_size",
+    "disable_padded_drafter_batch",
+    "draft_sample_method",
+    "enable_adaptive_verification",
+    "enforce_eager",
+    "kv_cache_dtype",
+    "max_model_len",
+    "moe_backend",
+    "num_speculative_tokens_per_batch_size",
+    "quantization",
+    "use_local_argmax_reduction",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,11 +37,19 @@ class Speculation:
     revision: str | None = None
     prompt_lookup_min: int = 2
     prompt_lookup_max: int = 4
+    unread: tuple[str, ...] = ()
+    """The keys that were given and have no effect."""
 
     @classmethod
     def from_setting(cls, setting: Mapping[str, Any]) -> Self:
-        check.names(f"key of {NAME}", setting, [field.name for field in dataclasses.fields(cls)])
-        given = {name: value for name, value in setting.items() if value is not None}
+        own = [field.name for field in dataclasses.fields(cls) if field.name != "unread"]
+        check.names(f"key of {NAME}", setting, [*own, *_FIXED, *_WITHOUT_EFFECT])
+        for name, built in _FIXED.items():
+            check.that(setting.get(name) in (None, built), f"{NAME}.{name}", repr(built), setting.get(name))
+        given = {name: setting[name] for name in own if setting.get(name) is not None}
+        given["unread"] = tuple(name for name in _WITHOUT_EFFECT if setting.get(name) is not None)
+        if given.get("method") == "ngram_gpu":
+            given["method"] = "ngram"
         if given.get("model") in ("ngram", "[ngram]"):
             given.setdefault("method", "ngram")
             del given["model"]
@@ -37,7 +62,9 @@ class Speculation:
         for name in ("model", "revision") if looks_up else ("prompt_lookup_min", "prompt_lookup_max"):
             check.that(name not in given, f"{NAME}.{name}", f"absent with {given['method']}", given.get(name))
         model = given.get("model")
-        check.that(looks_up or isinstance(model, str), f"{NAME}.model", "the head's hub name or folder", model)
+        check.that(
+            looks_up or (isinstance(model, str) and model), f"{NAME}.model", "the head's hub name or folder", model
+        )
         check.that(isinstance(given.get("revision", ""), str), f"{NAME}.revision", "a string", given.get("revision"))
         if "prompt_lookup_max" in given:
             check.integer(f"{NAME}.prompt_lookup_max", given["prompt_lookup_max"], 1, LONGEST_LOOKUP)

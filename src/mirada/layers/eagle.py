@@ -7,8 +7,8 @@ from torch import Tensor
 
 from mirada.core.errors import CheckpointError
 from mirada.layers.basic import Linear, Mlp, Norm, Rotary
-from mirada.layers.config import HeadConfig
 from mirada.layers.decoder import Attention, Decoder
+from mirada.layers.eagle_config import HeadConfig
 from mirada.layers.loader import Loader
 from mirada.ops.interface import Batch, Cache
 
@@ -16,32 +16,51 @@ from mirada.ops.interface import Batch, Cache
 class DraftHead:
     def __init__(self, loader: Loader, config: HeadConfig, target: Decoder) -> None:
         self.config, self.target, self._ops = config, target, loader.ops
-        width, eps, tapped = config.layer.width, config.layer.eps, len(config.taps) * config.layer.width
-        self._tap_norm = Norm(loader.at("input_norm"), tapped, eps) if config.norm_before_fc else None
-        self._fc = Linear.load(loader, "fc", width, tapped, bias=False)
-        layer = loader.with_role("decoder").at("midlayer", "layers.0")
+        width, eps, tapped = config.layer.width, config.layer.eps, config.tapped_width
+        body = loader.at("model") if loader.has("model.fc.weight") else loader
+        self._tap_norm = Norm(body.at("input_norm"), tapped, eps) if config.norm_before_fc else None
+        normed_taps = range(len(config.taps) if config.norm_each_tap else 0)
+        self._part_norms = [Norm(body.at(f"fc_norm.{n}"), config.target_width, eps) for n in normed_taps]
+        self._fc = Linear.load(body, "fc", width, tapped, bias=False)
+        layer = body.with_role("decoder").at("midlayer", "layers.0")
         names = ("input_layernorm", "hidden_norm", "post_attention_layernorm")
         self._embedding_norm, self._state_norm, self._mlp_norm = (Norm(layer.at(name), width, eps) for name in names)
         shape = dataclasses.replace(config.layer, qk_norm=layer.has("self_attn.q_norm.weight"))
         self._attention = Attention(layer.at("self_attn"), shape, 0, inputs=2 * width)
         self._rotary, self._mlp = Rotary(loader.ops, shape.rotary), Mlp(layer.at("mlp"), shape.mlp, width)
-        self._norm = Norm(loader.at("norm"), width, eps)
-        self._output = Linear.load(loader.with_role("vocabulary"), "lm_head", config.vocabulary, width, bias=False)
+        self._norm = Norm(body.at("norm"), width, eps)
         self.cache_kind = self._attention.cache_kind
 
+        self.shares_embedding, self._embedding = width == config.target_width, None
+        if not self.shares_embedding:
+            self._embedding = Linear.load(
+                body.with_role("vocabulary"), "embed_tokens", shape.vocabulary, width, bias=False
+            )
+        if self.shares_embedding and config.vocabulary == shape.vocabulary and not loader.has("lm_head.weight"):
+            self._output = target._head
+        else:
+            self._output = Linear.load(loader.with_role("vocabulary"), "lm_head", config.vocabulary, width, bias=False)
         ids = torch.arange(config.vocabulary)
-        if loader.has("d2t") or config.vocabulary != shape.vocabulary:
-            ids += loader.weights.read_integers("d2t", (config.vocabulary,))
+        maps = body if body.has("d2t") else loader
+        if maps.has("d2t") or config.vocabulary != shape.vocabulary:
+            ids += loader.weights.read_integers(f"{maps.prefix}d2t", (config.vocabulary,))
         if ids.min() < 0 or ids.max() >= shape.vocabulary:
             raise CheckpointError(f"the head's d2t names a token outside the vocabulary of {shape.vocabulary}")
         self.token_ids: list[int] = ids.tolist()
         """The decoder's id for each of its outputs."""
-        for name in ("t2d", "embed_tokens.weight"):  # d2t says the same, and the embedding is the decoder's
-            loader.weights.skip(name)
+        maps.skip("t2d")  # d2t says the same
+        body.skip("embed_tokens")
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return self._ops.embed(self._embedding.matrix, token_ids) if self._embedding else self.target.embed(token_ids)
 
     def state_of(self, tapped: Tensor) -> Tensor:
-        """[rows, taps * width] -> [rows, width]"""
-        return self._fc(self._tap_norm(tapped) if self._tap_norm else tapped)
+        """[rows, tapped width] -> [rows, width]"""
+        x = self._tap_norm(tapped) if self._tap_norm else tapped
+        if self._part_norms:
+            parts = zip(self._part_norms, x.split(self.config.target_width, dim=1), strict=True)
+            x = torch.cat([norm(part.contiguous()) for norm, part in parts], dim=1)
+        return self._fc(x)
 
     def store(self, embedded: Tensor, state: Tensor, cache: Cache, batch: Batch) -> None:
         """Only as much as later rows need of these."""
@@ -55,4 +74,5 @@ class DraftHead:
         attended = self._attention(joined, self._rotary.table(batch.positions), cache, batch)
         x = self._ops.copy(normed, to=state) if self.config.norm_before_residual else state
         x = self._mlp(self._ops.add_and_norm(attended, self._attention.out.matrix, x, self._mlp_norm.weights), x)
-        return self._output(self._norm(x))
+        x = self._norm(x)
+        return self._output(self._ops.copy(x, to=state) if self.config.norm_output else x)

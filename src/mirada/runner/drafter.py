@@ -42,8 +42,8 @@ class Drafter:
             self._last[chunk.sequence] = len(ids) + len(known) - 1, chunk.start + len(known) - 1
             ids += known + [0] * (len(chunk.token_ids) - len(known))
         rows = len(batch.slots)
-        x = self._head.target.embed(self._ops.upload(torch.tensor(ids + [0] * (rows - len(ids)), dtype=torch.int32)))
-        if any(chunk.placements for chunk in chunks):
+        x = self._head.embed(self._ops.upload(torch.tensor(ids + [0] * (rows - len(ids)), dtype=torch.int32)))
+        if self._head.shares_embedding and any(chunk.placements for chunk in chunks):
             with_media(self._ops, x, [dataclasses.replace(chunk, start=chunk.start + 1) for chunk in chunks], encoded)
         self._states = self._head.state_of(self._tapped[:rows])
         self._head.store(x, self._states, self._cache, batch)
@@ -85,7 +85,7 @@ class Drafter:
         head, cache, given = self._head, self._cache, self._given[: len(inputs.token_ids)]
 
         def one_pass() -> Tensor:
-            return head(head.target.embed(inputs.token_ids), given, cache, inputs.batch)
+            return head(head.embed(inputs.token_ids), given, cache, inputs.batch)
 
         return self._ops.capture(one_pass) if self._forward.replays(len(given)) else one_pass
 

@@ -26,6 +26,7 @@ from mirada.runner.drafter import Drafter
 from mirada.runner.encoder import EncoderRunner
 from mirada.runner.forward import Forward
 from mirada.scheduler.budgets import Budgets
+from mirada.scheduler.drafting import most_draws
 
 SCORED_ROWS = 32  # prompt tokens scored at once; each takes a row of logits
 
@@ -79,7 +80,7 @@ class Runner(EncoderOnly):
         counts = [(budgets.window_blocks if isinstance(kind, SlidingCache) else 0) or budgets.blocks for kind in kinds]
         self._caches = [ops.new_cache(kind, count * size) for kind, count in zip(kinds, counts, strict=True)]
         blocks = max(budgets.context_blocks, min(budgets.blocks, math.ceil(context / size)))
-        self._forward = Forward(ops, self._decoder, self._caches, budgets.sequences * (1 + budgets.drafts), eager)
+        self._forward = Forward(ops, self._decoder, self._caches, most_draws(budgets), eager)
         rows, sequences = map(self._forward.padded, (budgets.step_tokens, budgets.sequences))
         axes = self._decoder.config.position_axes
         buffers = functools.partial(StepBuffers, ops, sequences=sequences, blocks=blocks, block_size=size, axes=axes)

@@ -22,6 +22,7 @@ from mirada.ops.interface import Ops
 from mirada.ops.memory import CardMemory
 from mirada.runner.profiling import heaviest_encoding, heaviest_step
 from mirada.scheduler.budgets import Budgets
+from mirada.scheduler.drafting import most_draws
 from mirada.scheduler.window import blocks_per_sequence
 
 logger = logging.getLogger(__name__)
@@ -116,7 +117,9 @@ def size_budgets(
             has = f"{memory} bytes free beside the weights; lower it" if card else f"{memory} bytes"
             raise SettingError(f"kv_cache_memory_bytes is {kv_bytes}, but the device has {has}")
     elif card:
-        budgets, kv_bytes = _share_card(settings, ops, card, model, budgets, media, block_bytes)
+        # The decoder's states for a head stay on the card, and the head works on a copy of them.
+        tapped = 2 * budgets.step_tokens * head.config.tapped_width * ops.dtype.itemsize if head else 0
+        budgets, kv_bytes = _share_card(settings, ops, card, model, budgets, media, block_bytes, tapped)
     else:
         longest = (math.ceil(context / settings.block_size) + context_blocks) * block_bytes
         kv_bytes = min(max(longest, min(CPU_KV_BYTES, budgets.sequences * longest)), total_memory() // 4)
@@ -141,12 +144,19 @@ def _in_blocks(budgets: Budgets, ops: Ops, kinds: Sequence[CacheKind], kv_bytes:
 
 
 def _share_card(
-    settings: Settings, ops: Ops, card: CardMemory, model: Model, budgets: Budgets, media: Media, block_bytes: int
+    settings: Settings,
+    ops: Ops,
+    card: CardMemory,
+    model: Model,
+    budgets: Budgets,
+    media: Media,
+    block_bytes: int,
+    held: int,
 ) -> tuple[Budgets, int]:
     """The budgets with the encoder's cache on this card, and the bytes that are left for the KV cache."""
     (total, free, weights), units = card.read(), media.units()
     facts = f"the weights take {_gib(weights)} and leave {_gib(free)} of {_gib(total)} free"
-    step = budgets.step_tokens, budgets.sequences * (1 + budgets.drafts), media.parts - 1, budgets.block_size
+    step = budgets.step_tokens, most_draws(budgets), media.parts - 1, budgets.block_size
     try:
         # Added, because the blocks that one of them frees seldom suit the other.
         working = card.peak(lambda: heaviest_step(ops, model.decoder, *step))
@@ -155,7 +165,7 @@ def _share_card(
         problem = f"the model does not fit {ops.device}: {facts}, and the largest step needs more working memory"
         raise SettingError(f"{problem}; {_LESS_WORK}") from None
     outputs = max(budgets.encoder_cache_bytes, int(total * GPU_ENCODER_CACHE_SHARE)) if units else 0
-    working += max(GPU_LEAST_SPARE_BYTES, int(total * GPU_SPARE_SHARE))
+    working += held + max(GPU_LEAST_SPARE_BYTES, int(total * GPU_SPARE_SHARE))
     free, allowed = card.read().free, int(total * settings.gpu_memory_utilization)
     kv_bytes = min(free, allowed - weights) - working - outputs
     if kv_bytes < block_bytes:

@@ -1,5 +1,7 @@
 """Sets speculative decoding up for a model on a device."""
 
+import logging
+
 from mirada.checkpoint.files import Checkpoint
 from mirada.checkpoint.quantization import scheme_of
 from mirada.checkpoint.weights import RandomWeights, StoredWeights, Weights
@@ -16,12 +18,16 @@ from mirada.ops.interface import Ops
 from mirada.scheduler.drafting import Drafting, HeadSlots
 from mirada.scheduler.lookup import PromptLookup
 
+logger = logging.getLogger(__name__)
+
 # Rows whose arithmetic takes as long as reading the weights. The CPU's is measured, and the GPU's is on paper.
 CPU_BALANCE, GPU_BALANCE = 5, 128
 EXPERTS_SHARE = 0.4  # of that: a further row also brings further experts to read
 
 
 def drafting_for(speculation: Speculation, ops: Ops, decoder: DecoderConfig) -> Drafting:
+    for name in speculation.unread:
+        logger.warning("speculative_config.%s has no effect here.", name)
     balance = (GPU_BALANCE if ops.memory else CPU_BALANCE) * (EXPERTS_SHARE if decoder.experts else 1)
     if speculation.model:
         return HeadSlots(speculation.num_speculative_tokens, balance)

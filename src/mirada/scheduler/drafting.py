@@ -2,11 +2,18 @@
 
 from abc import ABC, abstractmethod
 
+from mirada.scheduler.budgets import Budgets
 from mirada.scheduler.sequence import Sequence
 
 MEMORY = 32  # about so many of the latest outcomes make up a measured rate
 BUSY = 0.8  # a draft that must be surer than this saves too little
 PROBE_EVERY = 32
+MOST_ROWS = 512  # in a step with drafts: each takes a row of logits, and a GPU replays no larger step
+
+
+def most_draws(budgets: Budgets) -> int:
+    """In one step."""
+    return min(budgets.sequences * (1 + budgets.drafts), max(budgets.sequences, MOST_ROWS))
 
 
 class Drafting(ABC):

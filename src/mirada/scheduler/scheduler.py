@@ -14,7 +14,7 @@ from mirada.core.media import Unit
 from mirada.core.step import AWAITED, Chunk, ChunkResult, Context, Step, StepResult
 from mirada.scheduler.blocks import BlockPool
 from mirada.scheduler.budgets import Budgets
-from mirada.scheduler.drafting import Drafting
+from mirada.scheduler.drafting import MOST_ROWS, Drafting
 from mirada.scheduler.encoder import EncoderAccounts
 from mirada.scheduler.sequence import Sequence
 from mirada.scheduler.window import WindowBlocks
@@ -128,14 +128,14 @@ class Scheduler:
 
     def _add_drafts(self, drafting: Drafting, step: Step, streams: list[Sequence]) -> None:
         """Drafts take only spare blocks, and pre-empt nobody."""
-        room, size = self.budgets.step_tokens - len(streams), self.budgets.block_size
+        room, size = min(self.budgets.step_tokens, MOST_ROWS) - len(streams), self.budgets.block_size
         step.least_chance = drafting.least_chance(len(streams)) or 0
         for sequence, chunk in zip(streams, step.chunks, strict=True) if step.least_chance else ():
             if chunk.token_ids[-1] == AWAITED:
                 continue
             spare = (len(sequence.blocks) + self.pool.available) * size - chunk.end
             most = min(room, spare, sequence.longest - sequence.length)
-            if drafts := drafting.propose(sequence, step.least_chance)[:most]:
+            if most > 0 and (drafts := drafting.propose(sequence, step.least_chance)[:most]):
                 sequence.add_drafts(chunk, drafts)
                 room -= len(drafts)
                 while len(sequence.blocks) * size < chunk.end:
