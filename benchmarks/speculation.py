@@ -48,12 +48,14 @@ FREE = [
 WORKLOADS = {"copy and edit": [[text] for text in EDITS], "free writing": [[text] for text in FREE], "batch": [FREE]}
 
 
-def decode(llm: LLM, prompts: list[str], tokens: int) -> tuple[float, list[list[int]]]:
+def decode(llm: LLM, prompts: list[str]) -> tuple[float, list[list[int]]]:
     """Seconds after the first token, and the answers."""
     chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
     llm.reset_prefix_cache()
     started = time.perf_counter()
-    outputs = llm.chat(chats, SamplingParams(temperature=0, max_tokens=tokens), use_tqdm=False)
+    outputs = llm.chat(
+        chats, SamplingParams(temperature=0, max_tokens=256 if len(prompts) == 1 else 128), use_tqdm=False
+    )
     seconds = outputs[0].timings["decode_time"] if len(prompts) == 1 else time.perf_counter() - started
     return seconds, [output.outputs[0].token_ids for output in outputs]
 
@@ -67,7 +69,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--head", help="an EAGLE3 head for it")
-    parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     configs = {"plain": None, "ngram": {"method": "ngram"}}
@@ -75,7 +76,7 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         engines = {name: stack.enter_context(LLM(arguments.model, speculative_config=c)) for name, c in configs.items()}
         for llm in engines.values():
-            decode(llm, ["Count from 1 to 20, twice."], 64)
+            decode(llm, ["Count from 1 to 20, twice."])
         print(
             "| Workload | Method | Plain, tokens/s | Speed-up | Tokens a step | Drafts accepted |\n" + "|---" * 6 + "|"
         )
@@ -86,7 +87,7 @@ def main() -> None:
                 tokens = 0
                 for prompts in calls:
                     order = list(engines)[:: (-1) ** number]
-                    results = {name: decode(engines[name], prompts, arguments.max_tokens) for name in order}
+                    results = {name: decode(engines[name], prompts) for name in order}
                     for name, (taken, answers) in results.items():
                         assert answers == results["plain"][1], f"{name} changed an answer"
                         seconds[name] += taken

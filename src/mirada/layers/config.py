@@ -88,17 +88,6 @@ class DecoderConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class HeadConfig:
-    layer: DecoderConfig
-    vocabulary: int
-    """Its own, which may be a part of the decoder's."""
-    taps: tuple[int, ...]
-    """The decoder's layers whose inputs it reads."""
-    norm_before_fc: bool
-    norm_before_residual: bool
-
-
-@dataclass(frozen=True, kw_only=True)
 class PatchConfig:
     size: int
     merge: int

@@ -83,7 +83,7 @@ class Decoder(AnyDecoder):
         loader = loader.for_decoder()
         self.config, self._ops = config, loader.ops
         inner = loader.with_role("decoder").at(*body)
-        self._embedding, self._head = load_vocabulary(inner, loader, config)
+        self._embedding, self.head = load_vocabulary(inner, loader, config)
         self._rotary = Rotary(loader.ops, config.rotary)
         self._layers = [DecoderLayer(inner.at(f"layers.{n}"), config, n, mixture) for n in range(config.layers)]
         experts = config.experts
@@ -115,7 +115,7 @@ class Decoder(AnyDecoder):
         return x
 
     def logits(self, x: Tensor) -> Tensor:
-        return self._head(self._norm(x))
+        return self.head(self._norm(x))
 
     def _hand_out(self, x: Tensor, layer: int) -> None:
         for tapped, states in self._taps:

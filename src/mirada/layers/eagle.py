@@ -37,7 +37,7 @@ class DraftHead:
                 body.with_role("vocabulary"), "embed_tokens", shape.vocabulary, width, bias=False
             )
         if self.shares_embedding and config.vocabulary == shape.vocabulary and not loader.has("lm_head.weight"):
-            self._output = target._head
+            self._output = target.head
         else:
             self._output = Linear.load(loader.with_role("vocabulary"), "lm_head", config.vocabulary, width, bias=False)
         ids = torch.arange(config.vocabulary)
