@@ -1,0 +1,96 @@
+"""What the model is asked for an item, wherever the model runs."""
+
+import asyncio
+import contextlib
+import dataclasses
+from collections.abc import AsyncIterator
+from typing import Any
+
+from mirada.batch.records import Item, JobError, Json, Task
+from mirada.core.errors import RequestError
+from mirada.core.limits import Limits
+from mirada.engine.transcription.records import TranscriptionOptions
+from mirada.media.identify import identify
+from mirada.media.sources import Content
+
+DEFAULT_PROMPT = "Describe this in detail."
+DEFAULT_MAX_TOKENS = 1024
+_ASKS_FOR_SAMPLING = {"temperature", "top_p", "top_k", "min_p", "seed"}
+
+
+def messages_for(item: Item, task: Task, limits: Limits) -> list[Json]:
+    """Reads the start of each file, and fetches URLs. A part's content is a path or bytes."""
+    if item.prompt is None and not item.sources:
+        raise RequestError("it has neither a file nor a prompt")
+    parts: list[Json] = []
+    for source in item.sources:
+        kind, content = identify(source, limits, check=False)
+        options = {"pages": item.page or task.pages, "dpi": task.dpi} if kind == "file" else {}
+        parts.append({"type": kind, kind: content, **given(options)})
+    parts.append({"type": "text", "text": DEFAULT_PROMPT if item.prompt is None else item.prompt})
+    return [*([{"role": "system", "content": task.system}] if task.system else []), {"role": "user", "content": parts}]
+
+
+def warnings_for(item: Item, media: list[Json]) -> list[str]:
+    own = [f"there is no prompt, so the model was asked: {DEFAULT_PROMPT}"] if item.prompt is None else []
+    return own + [warning for entry in media for warning in entry.get("warnings", ())]
+
+
+def failure(finish_reason: str | None, stop_reason: object) -> str | None:
+    return f"the answer was broken off: {stop_reason or finish_reason}" if finish_reason in ("error", "abort") else None
+
+
+def check_files(item: Item, limits: Limits) -> None:
+    """Decodes its pictures, and opens the rest."""
+    for name, source in zip(item.files, item.sources, strict=True):
+        try:
+            identify(source, limits)
+        except RequestError as error:
+            raise RequestError(f"{name}: " * (len(item.files) > 1) + str(error)) from None
+
+
+@contextlib.asynccontextmanager
+async def explaining(item: Item, limits: Limits) -> AsyncIterator[None]:
+    """A file of no known kind is sent as a video. If it is refused, this says what is really wrong with it."""
+    try:
+        yield
+    except RequestError as error:
+        if (error.field or "").startswith("messages["):
+            await asyncio.to_thread(check_files, item, limits)
+        raise
+
+
+def sampling_for(task: Task) -> Json:
+    """The likeliest tokens unless the user asked for sampling, so that a job does not depend on where it was cut."""
+    own = task.sampling or {}
+    greedy = {"temperature": 0} if _ASKS_FOR_SAMPLING.isdisjoint(own) else {}
+    return {"max_tokens": max(DEFAULT_MAX_TOKENS, own.get("min_tokens", 0)), **greedy, **own}
+
+
+def check_task(task: Task, transcribes: bool) -> None:
+    if not transcribes:
+        if task.language:
+            raise JobError("--language is for a speech-to-text model")
+        return
+    known = {field.name for field in dataclasses.fields(TranscriptionOptions)}
+    names = [*(name for name in ("system", "schema") if getattr(task, name)), *(task.sampling or ())]
+    if unused := [name for name in names if name not in known]:
+        raise JobError(f"--{unused[0].replace('_', '-')} is not for a speech-to-text model")
+
+
+def recording_of(item: Item) -> str:
+    if len(item.sources) != 1:
+        raise RequestError(f"a speech-to-text model takes one file, not {len(item.sources)}")
+    return item.sources[0]
+
+
+def transcription_options(item: Item, task: Task) -> Json:
+    return given({"prompt": item.prompt, "language": task.language, **(task.sampling or {})})
+
+
+def size_of(content: Content) -> int:
+    return len(content) if isinstance(content, bytes) else content.stat().st_size
+
+
+def given(fields: dict[str, Any]) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}

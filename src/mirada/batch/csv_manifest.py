@@ -1,0 +1,60 @@
+"""Reads a table as people and spreadsheets save it."""
+
+import csv
+import itertools
+from collections.abc import Iterator
+
+from mirada.batch.columns import Columns, Record, plain
+from mirada.batch.folders import is_media
+from mirada.batch.lines import MAX_LINE
+from mirada.batch.records import JobError
+from mirada.core.checks import show
+
+HEADER_LINES = 50
+_DELIMITERS = ",;\t|"
+
+
+def csv_records(lines: Iterator[str], columns: Columns) -> Iterator[Record]:
+    csv.field_size_limit(MAX_LINE)
+    top = list(itertools.islice(lines, HEADER_LINES))
+    above, delimiter = _find_header(top, columns)
+    rest = itertools.chain(top[above:], lines)
+    reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = above + 1
+    try:
+        header = [name.strip() for name in next(reader)]
+        while not header[-1]:
+            header.pop()
+        line = above + reader.line_num + 1
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            if any(cells) and list(map(plain, cells[: len(header)])) != list(map(plain, header)):
+                fault = None
+                if any(cells[len(header) :]):
+                    fault = f"it has more cells than the header's {len(header)}; quote text that has {show(delimiter)}"
+                padded = itertools.chain(cells, itertools.repeat(""))  # some programs drop empty cells at the end
+                yield line, list(zip(header, padded, strict=False)), fault
+            line = above + reader.line_num + 1
+    except csv.Error as error:
+        raise JobError(f"{columns.name}, line {line}: a quote is not closed, or not doubled ({error})") from None
+
+
+def _find_header(top: list[str], columns: Columns) -> tuple[int, str]:
+    """The lines above it, and its delimiter. It is the line with the most names that mean something."""
+    filled = [(number, line) for number, line in enumerate(top) if line.strip()]
+    splits = [(number, delimiter, _cells(line, delimiter)) for number, line in filled for delimiter in _DELIMITERS]
+    if not splits:
+        raise JobError(f"{columns.name} is empty")
+    first_file = next((number for number, _, cells in splits if any(map(is_media, cells))), len(top))
+    candidates = [split for split in splits if split[0] < first_file] or splits[: len(_DELIMITERS)]
+    above, delimiter, header = max(candidates, key=lambda split: (columns.known(split[2]), sum(map(bool, split[2]))))
+    if missing := columns.missing(header):
+        raise JobError(f"{columns.name} has no column {show(missing[0])}; line {above + 1} has {show(header)}")
+    if not columns.known(header):
+        wanted = "a header with a column such as file or prompt, or --file-column"
+        raise JobError(f"{columns.name} needs {wanted}; line {above + 1} has {show(header)}")
+    return above, delimiter
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]

@@ -1,0 +1,125 @@
+"""Plans a whole job without weights: its tokens, the items that would fail, and what smaller media would save."""
+
+import asyncio
+import dataclasses
+from collections.abc import Callable
+from typing import Protocol
+
+from mirada.batch import asking
+from mirada.batch.flow import for_each
+from mirada.batch.job import blame
+from mirada.batch.jsonl_manifest import CHAT
+from mirada.batch.records import Input, Item, Json, Task
+from mirada.core.errors import RequestError
+from mirada.core.machine import usable_cores
+from mirada.core.settings import Settings
+from mirada.media.audio import open_audio
+from mirada.prompt.frontend import Frontend
+from mirada.prompt.inputs import Chat
+from mirada.prompt.options import BUDGET
+
+BUDGETS = (16384, 4096, 1024, 256, 64)
+_ANY_RATE = 16_000
+_CHAT_FIELDS = [field.name for field in dataclasses.fields(Chat)]
+
+
+class Planner(Protocol):
+    transcribes: bool
+
+    async def plan(self, item: Item, body: Json) -> Json:
+        """`body` is a chat request."""
+
+
+class LocalPlanner:
+    def __init__(self, model: str, settings: Settings) -> None:
+        front = Frontend(model, settings, offline=True)
+        self._prompts, self.transcribes = front.prompts, bool(front.layout.speech)
+
+    async def plan(self, item: Item, body: Json) -> Json:
+        fields = asking.given({name: body.get(name) for name in _CHAT_FIELDS})
+        generation = {"add_generation_prompt": not fields.get("continue_final_message")}
+        return await asyncio.to_thread(self._prompts.plan, Chat(**{"messages": None, **generation, **fields}))
+
+
+@dataclasses.dataclass
+class Total:
+    items: int = 0
+    tokens: int = 0
+    failed: int = 0
+
+    def add(self, plan: Json | None) -> None:
+        self.items += 1
+        if plan and plan["fits"]:
+            self.tokens += plan["prompt_tokens"]
+        else:
+            self.failed += 1
+
+
+class DryRun:
+    def __init__(self, planner: Planner, task: Task, settings: Settings) -> None:
+        asking.check_task(task, planner.transcribes)
+        self._planner, self._task, self._settings = planner, task, settings
+        self.total, self._under = Total(), {budget: Total() for budget in BUDGETS}
+        self._media = self._largest = self._unplanned = 0
+        self._seconds = 0.0
+
+    async def run(self, given: Input, on_item: Callable[[Item, str | None], None]) -> None:
+        """`on_item` is told why an item would fail."""
+
+        async def work(item: Item) -> None:
+            try:
+                problem = await self._plan(item)
+            except Exception as error:
+                problem = blame(error)
+                for total in (self.total, *self._under.values()):
+                    total.add(None)
+            on_item(item, problem)
+
+        await for_each(given.items(), work, usable_cores())
+
+    def report(self) -> list[str]:
+        total = self.total
+        lines = [f"{total.items} items, of which {total.failed} would fail."]
+        if self._planner.transcribes:
+            return [*lines, f"{self._seconds:.1f} s of sound."]
+        lines.append(f"Prompts: {total.tokens} tokens, of which {self._media} are media.")
+        if self._unplanned:
+            lines.append(f"{self._unplanned} more lines are not chat completions, and were not planned.")
+        for budget, under in self._under.items():
+            if budget < self._largest:
+                cost = f"{under.tokens} tokens" + f" ({under.tokens / (total.tokens or 1):.0%})" * bool(total.tokens)
+                lines.append(f"With {BUDGET} {budget}: {cost}, and {under.failed} would fail.")
+        return lines
+
+    async def _plan(self, item: Item) -> str | None:
+        limits = self._settings.limits
+        if item.error:
+            raise RequestError(item.error)
+        if item.request and item.request["url"] != CHAT:
+            self._unplanned += 1
+            return None
+        if self._planner.transcribes:
+            probe = (await asyncio.to_thread(open_audio, asking.recording_of(item), _ANY_RATE, limits)).probe
+            self._seconds += probe.samples / probe.rate
+            self.total.items += 1
+            return None
+        await asyncio.to_thread(asking.check_files, item, limits)
+        if item.request:
+            body = item.request["body"]
+        else:
+            body = {"messages": await asyncio.to_thread(asking.messages_for, item, self._task, limits)}
+        plan = await self._planner.plan(item, body)
+        media = sum(entry["tokens"] for entry in plan["media"])
+        smaller = [plan if media <= budget else await self._within(item, body, budget) for budget in BUDGETS]
+        for total, one in zip((self.total, *self._under.values()), (plan, *smaller), strict=True):
+            total.add(one)
+        self._largest, self._media = max(self._largest, media), self._media + media * plan["fits"]
+        too_long = f"the prompt has {plan['prompt_tokens']} tokens, and the context is {plan['max_model_len']}"
+        return None if plan["fits"] else too_long
+
+    async def _within(self, item: Item, body: Json, budget: int) -> Json | None:
+        options = {**(self._settings.mm_processor_kwargs or {}), **(body.get("mm_processor_kwargs") or {})}
+        try:
+            return await self._planner.plan(item, {**body, "mm_processor_kwargs": {**options, BUDGET: budget}})
+        except RequestError:
+            return None

@@ -1,0 +1,54 @@
+"""Chooses the reader for what the user named."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from mirada.batch.columns import Columns, Record
+from mirada.batch.csv_manifest import csv_records
+from mirada.batch.folders import is_media, read_files
+from mirada.batch.jsonl_manifest import is_request, jsonl_records, request_items
+from mirada.batch.lines import lines_of
+from mirada.batch.pages import by_page
+from mirada.batch.records import Input, JobError, Task
+from mirada.core.checks import show
+from mirada.core.limits import Limits
+
+_TABLES = (".csv", ".tsv", ".txt")
+_LINES = (".jsonl", ".ndjson", ".json")
+
+
+def open_input(
+    names: Sequence[str], task: Task, file_columns: Sequence[str], encoding: str | None, limits: Limits
+) -> Input:
+    given = _read(names, task, file_columns, encoding)
+    return by_page(given, task.pages, limits) if task.per_page else given
+
+
+def _read(names: Sequence[str], task: Task, file_columns: Sequence[str], encoding: str | None) -> Input:
+    path = Path(names[0]).expanduser()
+    if len(names) > 1 or not path.is_file() or is_media(path.name):
+        if file_columns or encoding:
+            raise JobError("--file-column and --encoding are for a manifest")
+        return read_files(names, task.prompt)
+    path = path.absolute()
+    columns = Columns(path, task.prompt, file_columns)
+    if path.suffix.lower() in _TABLES:
+        return Input(path.parent, lambda: columns.items(csv_records(lines_of(path, encoding), columns)))
+    if path.suffix.lower() not in _LINES:
+        raise JobError(f"{columns.name} is neither media nor a manifest; save a table as .csv, or write .jsonl")
+
+    def records() -> Iterator[Record]:
+        return jsonl_records(lines_of(path, encoding), columns.name)
+
+    first = next((record for record in records() if not record[2]), None)
+    if first is None:
+        raise JobError(f"{columns.name} has no line that is a JSON object")
+    if is_request(first):
+        if given := [name for name, value in vars(task).items() if value] + ["file-column"] * bool(file_columns):
+            raise JobError(f"each line of OpenAI's batch format is a whole request, so {given[0]} cannot be set")
+        model = dict(first[1])["body"].get("model")
+        return Input(path.parent, lambda: request_items(records(), columns.name), True, model and str(model))
+    for column in columns.missing(name for name, _ in first[1]):
+        if all(column in columns.missing(name for name, _ in cells) for _, cells, _ in records()):
+            raise JobError(f"no line of {columns.name} has the key {show(column)}")
+    return Input(path.parent, lambda: columns.items(records()))

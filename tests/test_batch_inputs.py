@@ -1,0 +1,111 @@
+"""What `mirada batch` makes of folders and manifests."""
+
+import csv
+import io
+import json
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mirada.batch.inputs import open_input
+from mirada.batch.records import JobError, Task
+from mirada.core.limits import DEFAULT_LIMITS
+
+TABLE = 'file,colour\nsub/a.png,red\nb c.png,"grün, hell"\n'
+LINES = '{"file": "sub/a.png", "colour": "red"}\n{"file": "b c.png", "colour": "grün, hell"}\n'
+
+
+def read(*names, prompt=None, columns=(), encoding=None):
+    return list(open_input(list(map(str, names)), Task(prompt=prompt), columns, encoding, DEFAULT_LIMITS).items())
+
+
+def saved(folder, content, name="list.csv"):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder / name
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        *(("list.csv", TABLE.encode(encoding)) for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32")),
+        *(("list.jsonl", LINES.encode(encoding)) for encoding in ("utf-8", "utf-8-sig", "utf-16")),
+        *(("list.csv", TABLE.replace("\n", end)) for end in ("\r\n", "\r", "\n\n", "\n,\n", ",,\n")),
+        ("list.jsonl", LINES.replace("\n", "\r\n\r\n").replace("file", "File").replace("/", "\\\\").rstrip()),
+        ("LIST.CSV", "sep=;\r\nFile Name;COLOUR\r\nsub\\a.png;red\r\nb c.png;grün, hell"),
+        ("list.txt", "Colour\tImage\nred\tsub/a.png\ngrün, hell\tb c.png\n"),
+        ("list.csv", 'Photos, by colour, May, 2026\n\nfile , colour\n sub/a.png , red\nb c.png, "grün, hell"\n'),
+        ("list.csv", TABLE.replace("red\n", "red\n\ufefffile,colour\n")),
+    ],
+)
+def test_a_manifest_reads_the_same_however_it_was_saved(tmp_path, name, content):
+    items = read(saved(tmp_path, content, name), prompt='Is it {colour}? Say {"is": true} or {{this}}.')
+    rest = '? Say {"is": true} or {this}.'
+    assert [(item.sources, item.prompt, item.error) for item in items] == [
+        ((f"{tmp_path}/sub/a.png",), f"Is it red{rest}", None),
+        ((f"{tmp_path}/b c.png",), f"Is it grün, hell{rest}", None),
+    ]
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(st.lists(st.text('a,;\t|"\n ={}é', min_size=1).filter(str.strip), min_size=1), st.sampled_from(",;\t|"))
+def test_any_cell_comes_through_as_the_csv_module_wrote_it(tmp_path_factory, prompts, delimiter):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows([("file", "prompt"), *(("a.png", one) for one in prompts)])
+    items = read(saved(tmp_path_factory.getbasetemp(), text.getvalue()))
+    assert [item.prompt for item in items] == [one.strip() for one in prompts]
+    assert len({item.id for item in items}) == len(prompts)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("list.csv", TABLE.encode("cp1252"), "--encoding"),
+        ("list.csv", TABLE.encode("utf-16-le"), "--encoding"),
+        ("list.csv", "\n", "is empty"),
+        ("list.csv", TABLE.replace("colour", "color"), "no column 'colour'"),
+        ("list.csv", TABLE.replace("file", "photo"), "--file-column 'photo'"),
+        ("list.csv", "file,url,colour\na.png,b.png,red\n", "--file-column"),
+        ("list.csv", "file,colour,Colour\na.png,red,blue\n", "2 columns named"),
+        ("list.csv", 'file,colour\na.png,"red\nb.png,blue\n', "line 2: a quote"),
+        ("list.csv", "id,file,colour\n7,a.png,red\n7,b.png,red\n", "id '7' on lines 2 and 3"),
+        ("list.jsonl", json.dumps([{"file": "a.png"}]), "one JSON object on each line"),
+        ("list.jsonl", LINES.replace("colour", "color"), "key 'colour'"),
+        ("list.xlsx", b"PK", "save a table as .csv"),
+    ],
+)
+def test_a_manifest_that_is_unclear_is_refused_with_the_cause(tmp_path, name, content, cause):
+    with pytest.raises(JobError, match=cause):
+        read(saved(tmp_path, content, name), prompt="{colour}")
+
+
+def test_flags_settle_what_is_unclear(tmp_path):
+    manifest = saved(tmp_path, "before,after,url,prompt\na.png,b.png,x,Grün?\n".encode("cp1252"))
+    [item] = read(manifest, columns=["After", "before"], encoding="cp1252")
+    assert (item.files, item.prompt) == (("b.png", "a.png"), "Grün?")
+
+
+def test_a_bad_line_fails_only_its_own_item(tmp_path):
+    table = saved(tmp_path, "file,prompt\na.png,Red, or blue?\n,Why?\nC:\\me\\c.png,Why?\nd.png,\ne.png,Why?\n")
+    lines = saved(tmp_path, '{"file": \n' + '{"a":' * 9999 + '\n3\n{"file": "a.png", "prompt": "Why?"}', "list.jsonl")
+    causes = ["line 2: it has more cells", "line 3: it names no file", "Windows machine", "its prompt is empty", None]
+    causes += ["line 1: it is not JSON", "line 2: it is not JSON", "line 3: it must be a JSON object", None]
+    for item, cause in zip(read(table) + read(lines), causes, strict=True):
+        assert cause in item.error if cause else item.error is None
+
+
+def test_folders_and_globs_give_their_media_by_relative_name(tmp_path):
+    folder = tmp_path / "photos [1]"
+    for name in ("b.JPG", "b.txt", "._b.jpg", ".cache/x.png", "sub/a.pdf", "sub/c.mp4", os.fsdecode(b"\xff.png")):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+    (folder / "sub/loop").symlink_to(folder)
+    items = read(folder)
+    assert [item.id for item in items] == ["b.JPG", "sub/a.pdf", "sub/c.mp4", "\\udcff.png"]
+    assert all(Path(item.sources[0]).is_file() for item in items)
+    assert [item.id for item in read(tmp_path / "p*/sub/*.pdf")] == ["photos [1]/sub/a.pdf"]
+    assert [item.id for item in read(folder / "sub/c.mp4", folder / "b.JPG")] == ["b.JPG", "sub/c.mp4"]
+    with pytest.raises(JobError, match=r"no pictures.*1 \.txt"):
+        read(tmp_path / "*/*.txt")

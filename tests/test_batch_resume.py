@@ -1,0 +1,232 @@
+"""The output of `mirada batch`, and going on from it. The answers come from a stand-in server."""
+
+import itertools
+import json
+import resource
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+
+from mirada.batch import client
+from mirada.batch.output import open_output
+from mirada.batch.records import Row
+from mirada.cli.main import run
+from tests.batching import digest, mock_server, picture, pictures, rows_of
+
+FORMATS = pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
+
+
+@pytest.fixture
+def server():
+    with mock_server() as server:
+        yield server
+
+
+@pytest.fixture
+def batch(server, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(client, "PAUSES", (0, 0))
+
+    def call(*arguments):
+        server.asked.clear()
+        return run(["batch", *map(str, arguments), "--base-url", server.url]), capsys.readouterr().err
+
+    return call
+
+
+def check_complete(output, folder, broken=()):
+    rows = rows_of(output)
+    assert sorted(name for name, row in rows.items() if row["error"]) == [f"{number:05}.png" for number in broken]
+    good = {file.name: digest(file.read_bytes()) for file in folder.glob("*.png") if int(file.stem) not in broken}
+    assert {name: row["text"] for name, row in rows.items() if not row["error"]} == good
+
+
+def test_killed_twice_it_ends_with_each_row_once(server, batch, tmp_path):
+    folder, output = pictures(tmp_path / "in", 40, broken=(3, 17, 38)), tmp_path / "out.jsonl"
+    command = [sys.executable, "-m", "mirada.cli", "batch", folder, "--output", output, "--base-url", server.url]
+    for rows in (10, 20):
+        calls, killed = itertools.count(), threading.Event()
+        server.gate = lambda calls=calls, killed=killed: None if next(calls) < 12 else killed.wait() and 503
+        with subprocess.Popen([*command, "--concurrency", "4"]) as process:
+            try:
+                while not output.exists() or output.read_bytes().count(b"\n") < rows:
+                    assert process.poll() is None
+                    time.sleep(0.05)
+                assert batch(folder, "--output", output) == (1, f"mirada: another job is writing '{output}'\n")
+            finally:
+                process.kill()
+        killed.set()
+    server.gate = lambda: None
+    status, err = batch(folder, "--output", output)
+    assert status == 1 and "37 answered, 3 failed" in err and len(server.asked) < 25
+    check_complete(output, folder, (3, 17, 38))
+
+
+@FORMATS
+def test_an_output_cut_at_any_byte_keeps_its_whole_rows(tmp_path, name, monkeypatch):
+    monkeypatch.setattr("os.fsync", lambda _: None)
+    path, rows, ends = tmp_path / name, [Row(id=id, text='é "x"\r\n\u2028\n') for id in ("=a", "'b\n")], []
+    with open_output(path, False) as output:
+        output.begin({"model": "m"}, ())
+        for row in rows:
+            output.write(row)
+            ends.append(path.stat().st_size)
+    whole = path.read_bytes()
+    for size in range(len(whole) + 1):
+        path.write_bytes(whole[:size])
+        with open_output(path, False) as output:
+            assert list(output.done) == [row.id for row, end in zip(rows, ends, strict=True) if end <= size]
+            output.begin({"model": "m"}, ())
+            for row in rows[len(output.done) :]:
+                output.write(row)
+        assert path.read_bytes() == whole
+
+
+VERSION_1 = {
+    "out.jsonl": '{"version": 1, "id": "00000.png", "text": "Old", "json": null, "reasoning": null, '
+    '"finish_reason": "stop", "error": null, "warnings": [], "files": ["00000.png"], "page": null, "usage": null, '
+    '"timings": null, "input_hash": "9ae15de00b65046c"}\n',
+    "out.csv": '\ufeff"version","id","text","json","reasoning","finish_reason","error","warnings","files","page",'
+    '"usage","timings","input_hash"\r\n"1","00000.png","Old","","","stop","","","[""00000.png""]","","","","9ae15de00b65046c"\r\n',
+}
+
+
+@FORMATS
+def test_version_1_opens(batch, server, tmp_path, name):
+    """These files are as the first release wrote them. They must never be edited."""
+    pictures(tmp_path / "in", 2)
+    job = '{"version": 1, "settings": {"model": "mock", "prompt": "What?", "folder": "in"}}\n'
+    (tmp_path / name).write_bytes(VERSION_1[name].encode())
+    (tmp_path / f"{name}.job").write_text(job)
+    assert batch("in", "--output", name, "--prompt", "What?")[0] == 0
+    assert [row["text"] for row in rows_of(tmp_path / name).values()] == ["Old", digest(picture(1))]
+    (tmp_path / f"{name}.job").write_text(job.replace("1", "99"))
+    assert "has version 99" in batch("in", "--output", name, "--prompt", "What?")[1]
+
+
+@FORMATS
+def test_failed_rows_stay_until_they_are_retried(batch, server, tmp_path, name):
+    folder = pictures(tmp_path / "in", 6, broken=(1, 4))
+    assert batch("in", "--output", name)[0] == 1
+    (folder / "00004.png").write_bytes(picture(4))
+    status, err = batch("in", "--output", name)
+    assert (status, server.asked) == (1, []) and "4 answered, 2 failed" in err
+    assert "5 answered, 1 failed" in batch("in", "--output", name, "--retry-failed")[1] and len(server.asked) == 1
+    check_complete(tmp_path / name, folder, (1,))
+
+
+def test_it_does_not_mix_jobs_unless_told_to(batch, server, tmp_path):
+    pictures(tmp_path / "in", 2), pictures(tmp_path / "elsewhere", 3)
+    batch("in", "--output", "out.jsonl", "--prompt", "A")
+    before = (tmp_path / "out.jsonl").read_bytes()
+    for arguments, cause in [
+        (["in", "--prompt", "B"], "prompt 'A', not 'B'"),
+        (["in", "--prompt", "A", "--model", "other"], "model 'mock', not 'other'"),
+        (["in", "--prompt", "A", "--max-tokens", 3], "sampling"),
+        (["elsewhere", "--prompt", "A"], "folder 'in', not 'elsewhere'"),
+    ]:
+        status, err = batch(*arguments, "--output", "out.jsonl")
+        assert status == 1 and cause in err and (tmp_path / "out.jsonl").read_bytes() == before
+    pictures(tmp_path / "in", 3)
+    assert batch("in", "--output", "out.jsonl", "--prompt", "B", "--force")[0] == 0 and len(server.asked) == 1
+    assert batch("in", "--output", "out.jsonl", "--prompt", "B")[0] == 0
+
+
+def test_a_changed_cell_is_a_changed_prompt(batch, server, tmp_path):
+    server.say = lambda text, files: text
+    (tmp_path / "list.csv").write_text("id,prompt\na,One\nb,Two\n")
+    batch("list.csv", "--output", "out.csv")
+    (tmp_path / "list.csv").write_text("id,prompt\nb,Three\na,One\n")
+    assert "another prompt or file for 'b'" in batch("list.csv", "--output", "out.csv")[1]
+    assert batch("list.csv", "--output", "out.csv", "--force")[0] == 0 and len(server.asked) == 1
+    assert {name: row["text"] for name, row in rows_of(tmp_path / "out.csv").items()} == {"a": "One", "b": "Three"}
+
+
+@FORMATS
+def test_a_file_that_it_did_not_write_is_left_alone(batch, tmp_path, name):
+    pictures(tmp_path / "in", 3)
+    batch("in", "--output", name)
+    edited = (tmp_path / name).read_bytes().replace(b'"stop"', b'"st"op"', 1)
+    (tmp_path / name).write_bytes(edited)
+    assert "is not as it was written" in batch("in", "--output", name, "--force")[1]
+    (tmp_path / f"{name}.job").unlink()
+    assert "has no job file" in batch("in", "--output", name, "--force")[1]
+    assert (tmp_path / name).read_bytes() == edited
+
+
+@FORMATS
+def test_a_full_disk_stops_the_job_and_loses_nothing(batch, server, tmp_path, name):
+    folder, limits = pictures(tmp_path / "in", 12), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1500, limits[1]))
+    try:
+        status, err = batch("in", "--output", name, "--prompt", "What?")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    kept = rows_of(tmp_path / name)
+    assert status == 1 and "cannot write" in err and 0 < len(kept) < 12
+    assert (tmp_path / name).read_bytes().endswith(b"\n")
+    assert batch("in", "--output", name, "--prompt", "What?")[0] == 0
+    assert rows_of(tmp_path / name).items() >= kept.items()
+    check_complete(tmp_path / name, folder)
+
+
+def test_a_busy_server_is_waited_for_and_a_lost_one_fails_no_row(batch, server, tmp_path):
+    folder, statuses = pictures(tmp_path / "in", 3), iter([429, 503, None])
+    server.gate = lambda: next(statuses, 503)
+    status, err = batch("in", "--output", "out.jsonl", "--concurrency", 1)
+    assert status == 1 and "HTTP 503" in err and list(rows_of(tmp_path / "out.jsonl")) == ["00000.png"]
+    server.gate = lambda: None
+    assert batch("in", "--output", "out.jsonl")[0] == 0
+    check_complete(tmp_path / "out.jsonl", folder)
+
+
+def test_text_stays_text_in_a_spreadsheet_and_a_terminal(batch, server, tmp_path):
+    texts = ["=1+1", " @SUM(A1)", "-2", "+3", "\tx", "'quoted'"]
+    (tmp_path / "list.jsonl").write_text("".join(json.dumps({"id": f"={t}.", "prompt": t}) + "\n" for t in texts))
+    server.say = lambda text, files: text
+    batch("list.jsonl", "--output", "out.csv")
+    assert {name: row["text"] for name, row in rows_of(tmp_path / "out.csv").items()} == {
+        f"'={text}.": f"'{text}" for text in texts
+    }
+    assert batch("list.jsonl", "--output", "out.csv")[0] == 0 and not server.asked
+    (tmp_path / "\x1b[2J.png").touch()
+    status, err = batch("*.png", "--output", "out.jsonl")
+    assert status == 1 and "[2J.png" in err and "\x1b" not in err
+
+
+def test_an_answer_that_breaks_the_schema_fails_its_row(batch, server, tmp_path):
+    (tmp_path / "list.csv").write_text('prompt\n"{""n"": 1}"\n"{""n"": ""one""}"\n"{""n"": NaN}"\n')
+    server.say = lambda text, files: text
+    assert batch("list.csv", "--output", "out.jsonl", "--schema", '{"properties": {"n": {"type": "number"}}}')[0] == 1
+    rows = rows_of(tmp_path / "out.jsonl")
+    assert (rows["1"]["json"], rows["1"]["error"]) == ({"n": 1}, None)
+    assert "schema at $.n" in rows["2"]["error"] and "not JSON" in rows["3"]["error"]
+
+
+def test_captions_are_kept_apart_and_replaced_only_when_asked(batch, server, tmp_path):
+    names = {
+        "a.jpg": "a.jpg.txt",
+        "A.png": "A.png.txt",
+        "a.jpg.png": "a.jpg.png.txt",
+        "b.png": "b.txt",
+        "c.png": "c.txt",
+    }
+    for name in names:
+        (tmp_path / name).write_bytes(picture(name))
+    (tmp_path / "c.txt").write_text("Mine")
+    expected = {caption: digest(picture(name)) + "\n" for name, caption in names.items()}
+
+    def captions():
+        return {file.name: file.read_text() for file in tmp_path.glob("*.txt")}
+
+    status, err = batch(".", "--captions")
+    assert status == 0 and "1 captions kept" in err and captions() == expected | {"c.txt": "Mine"}
+    (tmp_path / "b.txt").unlink()
+    batch(".", "--captions")
+    assert len(server.asked) == 1 and captions() == expected | {"c.txt": "Mine"}
+    batch(".", "--overwrite-captions")
+    assert len(server.asked) == 1 and captions() == expected
+    assert rows_of(tmp_path / "mirada-captions.jsonl").keys() == names.keys()
