@@ -80,3 +80,6 @@ def _rc4(key, data):
         state[i], state[j] = state[j], state[i]
         result.append(byte ^ state[(state[i] + state[j]) % 256])
     return bytes(result)
+
+
+SLOW = nested(4, "1 0 0 rg 0 0 m 2000 100 l 100 2000 l 2000 2000 l f " * 5)

@@ -12,10 +12,9 @@ from mirada.core.errors import RequestError
 from mirada.core.limits import DEFAULT_LIMITS, Limits
 from mirada.media.document import Document, chosen_pages, page_count
 from mirada.media.identify import identify
-from tests.documents import COLOURS, coloured, filled, nested, page, pdf, tiff
+from tests.documents import COLOURS, SLOW, coloured, filled, nested, page, pdf, tiff
 
 WHITE, (RED, GREEN, BLUE, BLACK) = (255, 255, 255), COLOURS
-SLOW = nested(4, "/DeviceRGB cs 1 0 0 sc 0 0 m 2000 100 l 100 2000 l 2000 2000 l f " * 5)
 
 
 def drawn(data, number=1, dpi=72, limits=DEFAULT_LIMITS):

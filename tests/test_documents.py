@@ -1,18 +1,21 @@
 """A document gives what its pages would give as images, by every way in."""
 
+import asyncio
 import base64
 
 import httpx
 import pytest
 from PIL import Image
 
+from mirada import AsyncLLM, SamplingParams
 from mirada.core.errors import RequestError
 from mirada.core.settings import Settings
+from mirada.engine.engine import MOST_MEDIA_THREADS
 from mirada.media.document import Document
 from mirada.prompt.cache import MediaCache
 from mirada.prompt.frontend import Frontend
 from mirada.prompt.inputs import Chat
-from tests.documents import COLOURS, coloured, filled, page, pdf, tiff
+from tests.documents import COLOURS, SLOW, coloured, filled, page, pdf, tiff
 from tests.prompting import IMAGE, builder, tiny_folder
 from tests.serving import about, refusal, serving
 
@@ -129,6 +132,26 @@ def test_equal_pages_are_encoded_once(served):
     assert [item["units_encoded"] for item in reply["media"]] == [1, 0]
 
 
+def test_slow_pdfs_hold_up_no_picture_and_can_be_aborted(qwen):
+    async def ask(part, name):
+        return [output async for output in llm.chat(about(part), SamplingParams(max_tokens=1), name)][-1].outputs[0]
+
+    async def both():
+        names = [f"slow {number}" for number in range(MOST_MEDIA_THREADS)]
+        slow = [asyncio.create_task(ask({"type": "file", "file": SLOW}, name)) for name in names]
+        for name in ("first", "second"):  # by the second, the PDFs have their threads
+            assert (await ask(*images(1), name)).finish_reason != "abort"
+        assert not any(task.done() for task in slow)
+        for name in names:
+            await llm.abort(name)
+        assert {answer.finish_reason for answer in await asyncio.gather(*slow)} == {"abort"}
+
+    with AsyncLLM(
+        qwen, threads=1, media_limits={"draw_seconds": 3600}, mm_processor_kwargs={"max_pixels": 9999}
+    ) as llm:
+        asyncio.run(both())
+
+
 def test_the_guards_hold_for_every_spelling(served, tmp_path):
     (path := tmp_path / "own.pdf").write_bytes(coloured())
     for source, cause in (
@@ -142,3 +165,12 @@ def test_the_guards_hold_for_every_spelling(served, tmp_path):
         refusal(served.post(messages=about({"type": "file", "file": {"file_data": source}})))
         body = {"model": "tiny", "input": [{"role": "user", "content": [{"type": "input_file", "file_url": source}]}]}
         assert cause in refusal(httpx.post(f"{served.url}/v1/responses", json=body))["message"]
+
+
+def test_an_embedding_is_of_one_page(tmp_path_factory):
+    build = builder(tiny_folder("clip", tmp_path_factory)).build
+    given = {"multi_modal_data": {"image": coloured()}}
+    expected = content(build({"multi_modal_data": {"image": PAGES[1]}}))
+    assert content(build(given | {"media_io_kwargs": {"file": {"pages": 2}}})) == expected
+    with pytest.raises(RequestError, match="3 pages, and a prompt embeds one"):
+        build(given)

@@ -1,17 +1,18 @@
 """`mirada ask`"""
 
+import json as json_format
 import random
 import sys
 import time
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from mirada.cli.flags import DEFAULT_MODEL, check_settings, given, with_flags
-from mirada.cli.question import messages_for
-from mirada.cli.terminal import harmless, note
-from mirada.core.checks import show
+from mirada.cli.flags import DEFAULT_MODEL, check_settings, given, schema_from, with_flags
+from mirada.cli.question import Question, read_question
+from mirada.cli.terminal import harmless, note, progress
+from mirada.core.errors import MiradaError, SettingError
 from mirada.core.sampling import SamplingParams
 from mirada.core.settings import Settings
+from mirada.media.urls import show_source
 
 if TYPE_CHECKING:
     from mirada.core.outputs import RequestOutput
@@ -19,44 +20,80 @@ if TYPE_CHECKING:
 
 DEFAULT_MAX_TOKENS = 1024
 _ASKS_FOR_SAMPLING = {"temperature", "top_p", "top_k", "min_p", "seed"}
+_REQUEST_ID, _POLL_SECONDS = "ask", 0.1
 
 
 @with_flags(Settings, "Engine settings", without=("seed",))
 @with_flags(SamplingParams, "Sampling", without=("n", "logprobs", "prompt_logprobs"), show_defaults=False)
-def ask(question: str, /, *files: str, model: str = DEFAULT_MODEL, system: str | None = None, **flags: Any) -> None:
-    """Answer one question, about pictures, videos and recordings or without them.
+def ask(
+    question: str,
+    /,
+    *files: str,
+    model: str = DEFAULT_MODEL,
+    system: str | None = None,
+    pages: str | None = None,
+    dpi: float | None = None,
+    schema: str | None = None,
+    json: bool = False,
+    timings: bool = False,
+    **flags: Any,
+) -> None:
+    """Answer one question, about pictures, documents, videos and recordings or without them.
 
-    Example: mirada ask "What is in this picture?" photo.jpg
+    Examples:
+      mirada ask "What is in this picture?" photo.jpg
+      mirada ask "Read the invoice." invoice.pdf --pages 1 --schema invoice.json
+      cat notes.txt | mirada ask "Summarise this."
+      cat photo.jpg | mirada ask "What is this?" - --json
 
     The answer goes to stdout and has at most 1024 tokens, unless --max-tokens says otherwise. It takes the likeliest tokens, unless the checkpoint asks for sampling, or you do with --temperature, --top-p, --top-k, --min-p or --seed.
 
     Parameters
     ----------
     question
-        What to ask.
+        What to ask, or - to read that from stdin.
     files
-        Pictures, videos and recordings, as paths or URLs.
+        Pictures, documents, videos and recordings, as paths or URLs. - is stdin, which may hold text too.
     model
         A hub name or a folder.
     system
         A system message.
+    pages
+        Which pages of each document, as in 2-5,7. By default, all.
+    dpi
+        The resolution at which a PDF is drawn. By default, 150.
+    schema
+        A JSON schema, or a file with one, that the answer must follow.
+    json
+        Print one line of JSON: the answer with its usage, warnings, media and timings.
+    timings
+        Say on stderr where the time went.
     """  # noqa: E501 (the help keeps line breaks)
     import asyncio
 
     settings, sampling = given(Settings, flags), given(SamplingParams, flags)
     sampling.setdefault("max_tokens", max(DEFAULT_MAX_TOKENS, sampling.get("min_tokens", 0)))
     # All that can be refused without the model is refused before the wait for it.
+    if schema is not None:
+        if "structured_outputs" in sampling:
+            raise SettingError("--schema and --structured-outputs cannot go together")
+        sampling["structured_outputs"] = {"json": schema_from(schema)}
     checked = check_settings(flags)
     SamplingParams(**sampling)
-    messages = messages_for(question, files, system, checked)
+    asked = read_question(question, files, system, checked.limits, {"pages": pages, "dpi": dpi})
 
     started = time.perf_counter()
     from mirada.engine.async_llm import AsyncLLM
 
     with AsyncLLM(model, **settings) as engine:
-        note(f"Loaded in {time.perf_counter() - started:.1f} s. Reading the {'files' if files else 'question'}...")
-        params = _with_defaults(engine, sampling)
-        asyncio.run(_answer(engine.chat(messages, params), params, files))
+        note(f"Loaded in {time.perf_counter() - started:.1f} s.")
+        output = asyncio.run(_answer(engine, asked, _with_defaults(engine, sampling), json))
+    if timings:
+        for name, seconds in output.timings.items():
+            note(f"{name:<24}{seconds:>9}" if name.startswith("num_") else f"{name:<24}{seconds:>9.3f} s")
+    answer = output.outputs[0]
+    if schema is not None and (answer.finish_reason != "stop" or isinstance(answer.stop_reason, str)):
+        raise MiradaError("the answer was cut before its JSON was complete")
 
 
 def _with_defaults(engine: "AsyncLLM", sampling: dict[str, Any]) -> SamplingParams:
@@ -66,14 +103,21 @@ def _with_defaults(engine: "AsyncLLM", sampling: dict[str, Any]) -> SamplingPara
     return params.clone(seed=random.getrandbits(63)) if params.seed is None else params
 
 
-async def _answer(outputs: "Stream", params: SamplingParams, files: Sequence[str]) -> None:
+async def _answer(engine: "AsyncLLM", asked: Question, params: SamplingParams, as_json: bool) -> "RequestOutput":
     started = time.perf_counter()
-    output = await anext(outputs)
+    outputs = engine.chat(asked.messages, params, _REQUEST_ID)
+    output = await _first(engine, outputs)
     first, early_tokens = time.perf_counter(), len(output.outputs[0].token_ids)
-    for file, report in zip(files, output.media, strict=True):
-        for warning in report["warnings"]:
-            note(f"Warning: {show(file)}: {warning}")
-    output = await _write(output, outputs)
+    named = zip(asked.files, output.media, strict=True)
+    warnings = list(dict.fromkeys(f"{show_source(file)}: {w}" for (file, _), item in named for w in item["warnings"]))
+    for warning in warnings:
+        note(f"Warning: {warning}")
+    if as_json:
+        while not output.finished:
+            output = await anext(outputs)
+        print(json_format.dumps(_record(output, warnings)), flush=True)
+    else:
+        output = await _write(output, outputs)
 
     tokens = len(output.outputs[0].token_ids)
     if output.outputs[0].finish_reason == "length":
@@ -81,6 +125,35 @@ async def _answer(outputs: "Stream", params: SamplingParams, files: Sequence[str
         note(f"The answer was cut at {tokens} tokens: {cause}.")
     rate = f" at {(tokens - early_tokens) / (time.perf_counter() - first):.0f} tokens/s" * (tokens > early_tokens)
     note(f"Prompt: {len(output.prompt_token_ids)} tokens in {first - started:.2f} s. Answer: {tokens} tokens{rate}.")
+    return output
+
+
+async def _first(engine: "AsyncLLM", outputs: "Stream") -> "RequestOutput":
+    """Shows the encoder's progress until there is an output."""
+    import asyncio
+
+    first = asyncio.ensure_future(anext(outputs))
+    with progress("units") as show:
+        while not first.done():
+            if units := engine._encoded(_REQUEST_ID):
+                show("Encoding" if units[0] < units[1] else "Reading the prompt", *units)
+            else:
+                show("Preparing", 0, None)
+            await asyncio.wait([first], timeout=_POLL_SECONDS)
+    return first.result()
+
+
+def _record(output: "RequestOutput", warnings: list[str]) -> dict[str, Any]:
+    answer, prompt = output.outputs[0], len(output.prompt_token_ids)
+    tokens = len(answer.token_ids)
+    return {
+        "text": answer.text.removeprefix(" "),
+        "finish_reason": answer.finish_reason,
+        "usage": {"prompt_tokens": prompt, "completion_tokens": tokens, "total_tokens": prompt + tokens},
+        "warnings": warnings,
+        "media": output.media,
+        "timings": output.timings,
+    }
 
 
 async def _write(output: "RequestOutput", rest: "Stream") -> "RequestOutput":

@@ -3,11 +3,13 @@
 import gc
 import importlib
 import io
+import itertools
 import logging
 import os
 import signal
 import sys
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from mirada.cli.signals import exit_on_signals
 from mirada.cli.terminal import note
@@ -16,7 +18,8 @@ from mirada.core.errors import MiradaError
 if TYPE_CHECKING:
     from cyclopts import App
 
-COMMANDS = ("ask", "plan", "transcribe", "serve", "bench", "verify")
+COMMANDS = ("ask", "plan", "batch", "transcribe", "serve", "bench", "verify")
+_DISGUISE = "\0-"  # no real argument has a NUL
 
 
 def main() -> None:
@@ -34,8 +37,14 @@ def run(arguments: list[str]) -> int:
     """Gives the exit status."""
     from cyclopts import CycloptsError
 
+    from mirada.cli.help import help_for, overview
+
+    first = next(iter(arguments), None)
     try:
-        _app(next(iter(arguments), None))(arguments, exit_on_error=False, print_error=False)
+        if not arguments or not {"--help", "-h"}.isdisjoint(itertools.takewhile("--".__ne__, arguments)):
+            print(help_for(_command(first)) if first in COMMANDS else overview(map(_command, COMMANDS)))
+        else:
+            _call(first, arguments)
         sys.stdout.flush()
     except CycloptsError as error:
         note(f"mirada: {error}")
@@ -49,21 +58,32 @@ def run(arguments: list[str]) -> int:
     return 0
 
 
+def _call(first: str | None, arguments: list[str]) -> None:
+    """cyclopts takes a lone - for a flag, so where it means stdin it goes by in disguise."""
+    if first in ("ask", "plan"):
+        arguments = [_DISGUISE if argument == "-" else argument for argument in arguments]
+    command, bound, _ = _app(first).parse_args(arguments, exit_on_error=False, print_error=False)
+    command(*map(_undisguised, bound.args), **{name: _undisguised(value) for name, value in bound.kwargs.items()})
+
+
+def _undisguised(value: Any) -> Any:
+    return list(map(_undisguised, value)) if isinstance(value, list) else "-" if value == _DISGUISE else value
+
+
 def _app(first: str | None) -> "App":
     from cyclopts import App
 
     import mirada
 
-    app = App(
-        name="mirada",
-        help=mirada.__doc__,
-        help_format="plaintext",
-        version=lambda: str(mirada.__version__),
-        result_action="return_value",
-    )
+    app = App(name="mirada", version=lambda: str(mirada.__version__))
     for name in [first] if first in COMMANDS else COMMANDS:  # making a command's flags takes time
-        app.command(getattr(importlib.import_module(f"mirada.cli.{name}"), name))
+        app.command(_command(name))
     return app
+
+
+def _command(name: str) -> Callable[..., Any]:
+    command: Callable[..., Any] = getattr(importlib.import_module(f"mirada.cli.{name}"), name)
+    return command
 
 
 def _log_to_stderr() -> None:

@@ -2,11 +2,11 @@
 
 import json as json_format
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from mirada.cli.flags import DEFAULT_MODEL, check_settings, with_flags
-from mirada.cli.question import messages_for
+from mirada.cli.question import Question, read_question
 from mirada.cli.terminal import harmless
 from mirada.core.errors import RequestError
 from mirada.core.settings import Settings
@@ -21,6 +21,8 @@ def plan(
     *files: str,
     model: str = DEFAULT_MODEL,
     system: str | None = None,
+    pages: str | None = None,
+    dpi: float | None = None,
     json: bool = False,
     **flags: Any,
 ) -> None:
@@ -33,11 +35,15 @@ def plan(
     question
         What would be asked.
     files
-        Pictures, videos and recordings, as paths or URLs.
+        Pictures, documents, videos and recordings, as paths or URLs, or - for stdin.
     model
         A hub name or a folder.
     system
         A system message.
+    pages
+        Which pages of each document, as in 2-5,7. By default, all.
+    dpi
+        The resolution at which a PDF is drawn. By default, 150.
     json
         Print the plan as JSON.
     """
@@ -46,18 +52,18 @@ def plan(
     from mirada.prompt.inputs import Chat
 
     settings = check_settings(flags)
-    messages = messages_for(question, files, system, settings, check=False)
+    asked = read_question(question, files, system, settings.limits, {"pages": pages, "dpi": dpi}, check=False)
     try:
-        report = Frontend(model, settings, offline=True).prompts.plan(Chat(messages=messages))
+        report = Frontend(model, settings, offline=True).prompts.plan(Chat(messages=asked.messages))
     except RequestError:
-        messages_for(question, files, system, settings)  # if a file is at fault, this names it
+        asked.check(settings.limits)
         raise
-    print(json_format.dumps(report) if json else harmless("\n".join(_lines(report, files))))
+    print(json_format.dumps(report) if json else harmless("\n".join(_lines(report, asked))))
 
 
-def _lines(report: dict[str, Any], files: Sequence[str]) -> Iterator[str]:
-    for file, item in zip(files, report["media"], strict=True):
-        facts = [item["type"]]
+def _lines(report: dict[str, Any], asked: Question) -> Iterator[str]:
+    for (file, _), item in zip(asked.files, report["media"], strict=True):
+        facts = [f"page {item['page']}" if "page" in item else item["type"]]
         if "size" in item:
             facts.append(" seen at ".join("x".join(map(str, item[name])) for name in ("source_size", "size")))
         if "duration" in item:

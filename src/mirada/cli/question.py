@@ -1,30 +1,81 @@
 """A question and its files from the command line, as chat messages."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from mirada.cli.stdin import STDIN, as_text, is_piped, read_stdin
 from mirada.core.errors import RequestError
 from mirada.core.limits import DEFAULT_LIMITS, Limits
-from mirada.core.settings import Settings
 from mirada.media.urls import show_source
 
 
-def messages_for(
-    question: str, files: Sequence[str], system: str | None, settings: Settings, check: bool = True
-) -> list[dict[str, Any]]:
-    """The files go first. With `check`, a bad one is refused here, before the wait for the model."""
-    media = (read_file(file, settings.limits, check) for file in files)
-    content = [*({"type": kind, kind: data} for kind, data in media), {"type": "text", "text": question}]
+@dataclass(frozen=True)
+class Question:
+    messages: list[dict[str, Any]]
+    files: list[tuple[str, Any]]
+    """The name and the content of each media item's file. A document's come once for each page."""
+
+    def check(self, limits: Limits) -> None:
+        """If a file is at fault, this names it."""
+        for name, content in dict(self.files).items():
+            read_file(name, limits, content=content)
+
+
+def read_question(
+    text: str, files: Sequence[str], system: str | None, limits: Limits, document: dict[str, Any], check: bool = True
+) -> Question:
+    """The files go first. With `check`, a bad one is refused here, before the wait for the model.
+
+    `document` has the flags `pages` and `dpi`.
+    """
+    from mirada.media.document import chosen_pages, page_count
+    from mirada.prompt.options import document_options
+
+    document = document_options(document)
+    if (named := [text, *files].count(STDIN)) > 1:
+        raise RequestError("stdin can be read only once, but - is given more often")
+    piped = read_stdin(limits) if named or is_piped() else b""
+    if named and not piped:
+        raise RequestError("stdin is empty")
+    words = as_text(piped, limits)
+    if text == STDIN:
+        if words is None:
+            raise RequestError("the question on stdin is not text in UTF-8 or UTF-16")
+        text = words
+    elif words is not None:
+        text, files = f"{words}\n\n{text}" if words else text, [file for file in files if file != STDIN]
+    elif not named:
+        files = [*files, STDIN]
+
+    parts: list[dict[str, Any]] = []
+    items: list[tuple[str, Any]] = []
+    for file in files:
+        name = "stdin" if file == STDIN else file
+        kind, content = read_file(name, limits, check, piped if file == STDIN else None)
+        parts.append({"type": kind, kind: content, **(document if kind == "file" else {})})
+        with _naming(name):
+            count = len(chosen_pages(document.get("pages"), page_count(content, limits))) if kind == "file" else 1
+        items += [(name, content)] * count
+    if document and not any(part["type"] == "file" for part in parts):
+        raise RequestError(f"--{next(iter(document))} is for a PDF or a TIFF of several pages, and no file is one")
     opening = [{"role": "system", "content": system}] if system else []
-    return [*opening, {"role": "user", "content": content}]
+    return Question([*opening, {"role": "user", "content": [*parts, {"type": "text", "text": text}]}], items)
 
 
-def read_file(file: str, limits: Limits = DEFAULT_LIMITS, check: bool = True) -> tuple[str, Any]:
-    """Its modality and content. A refusal names the file."""
+def read_file(file: str, limits: Limits = DEFAULT_LIMITS, check: bool = True, content: Any = None) -> tuple[str, Any]:
+    """Its kind and content. A refusal names the file."""
     from mirada.media.identify import identify
 
+    with _naming(file):
+        return identify(content or file, limits, check)
+
+
+@contextlib.contextmanager
+def _naming(file: str) -> Iterator[None]:
     try:
-        return identify(file, limits, check)
+        yield
     except RequestError as error:
         name = show_source(file)
         raise RequestError(str(error) if name in str(error) else f"{name}: {error}") from None

@@ -37,6 +37,8 @@ def _with_vllms_lists(command: Command) -> Command:
 def serve(model: str, /, **flags: Any) -> None:
     """Serve a model over the HTTP interfaces of OpenAI, vLLM and SGLang.
 
+    Example: mirada serve HuggingFaceTB/SmolVLM-256M-Instruct --port 8080
+
     Parameters
     ----------
     model
@@ -61,6 +63,7 @@ def serve(model: str, /, **flags: Any) -> None:
             gc.freeze()
             gc.enable()
             with winding_down(server.stop, server_settings.shutdown_timeout + CLOSING_SECONDS):
+                note(f"Playground: {url_of(listener)}/")
                 print(f"Serving {service.names[0]} at {url_of(listener)}/v1", flush=True)
                 server.run([listener])
 

@@ -1,15 +1,13 @@
 """`mirada transcribe`"""
 
-import contextlib
 import dataclasses
 import json
 import sys
 import time
-from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
 from mirada.cli.flags import check_settings, given, with_flags
-from mirada.cli.terminal import harmless, note
+from mirada.cli.terminal import harmless, note, progress
 from mirada.core.errors import RequestError
 from mirada.core.settings import Settings
 from mirada.engine.transcription.formats import TEXT_FORMATS
@@ -93,19 +91,7 @@ def _checked(file: str, settings: Settings) -> Any:
 
 
 async def _follow(results: "Transcriptions") -> Transcription:
-    with _bar() as show:
+    with progress("s") as show:
         async for result in results:
-            show(result)
+            show("Transcribing", result.progress, result.duration)
     return result
-
-
-@contextlib.contextmanager
-def _bar() -> Iterator[Callable[[Transcription], None]]:
-    """Drawn only on a terminal."""
-    from rich.console import Console
-    from rich.progress import Progress
-
-    hidden = not sys.stderr.isatty()
-    with Progress(console=Console(stderr=True), transient=True, refresh_per_second=2, disable=hidden) as bar:
-        task = bar.add_task("Transcribing", total=None)
-        yield lambda result: bar.update(task, total=result.duration, completed=result.progress)

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -28,6 +29,13 @@ def total_memory() -> int:
     limits = (_read(group / name) for group in _groups("memory") for name in ("memory.max", "memory.limit_in_bytes"))
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return min([physical, *(int(limit) for limit in limits if limit.isdecimal())])
+
+
+def resident_memory() -> int:
+    """This process's, in bytes. Without /proc, as on macOS, its peak."""
+    if fields := _read(Path("/proc/self/statm")).split():
+        return int(fields[1]) * os.sysconf("SC_PAGE_SIZE")
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def _groups(controller: str) -> Iterator[Path]:

@@ -14,6 +14,7 @@ from mirada.engine.embedding import EMBED, as_embedding, embedding_layout, trunc
 from mirada.engine.mailbox import Mailbox
 from mirada.engine.request import Request
 from mirada.engine.transcription.transcriber import Transcriber, Transcriptions
+from mirada.media.document import looks_like_pdf
 from mirada.media.urls import is_web_url
 from mirada.prompt.embedding import ToEmbed
 from mirada.prompt.inputs import Chat, Parsed, as_request
@@ -119,6 +120,13 @@ class AsyncLLM(Transcriber):
     async def reset_mm_cache(self) -> None:
         await asyncio.to_thread(self._reset_mm_cache)
 
+    def _encoded(self, request_id: str) -> tuple[int, int] | None:
+        """How many of a request's new units are done, and their number. None until its media is prepared."""
+        if not ((mailbox := self._open.get(request_id)) and (request := mailbox.request)):
+            return None
+        new = {placement.unit.key for placement in request.prompt.placements if not placement.unit.encoded}
+        return request.units_encoded.total(), len(new)
+
     async def _stream(
         self, given: Any, params: SamplingParams | None, request_id: str | None, priority: int, streamed: bool
     ) -> Stream:
@@ -154,7 +162,7 @@ class AsyncLLM(Transcriber):
     async def _off_the_loop(
         self, given: Any, work: Callable[[Parsed, GoOn], T], aborted: Callable[[], bool] = lambda: False
     ) -> T:
-        """Text does not wait behind media, nor media behind a download. The work ends if its caller leaves."""
+        """Text does not wait behind media, nor media behind a download or a PDF. The work ends if its caller leaves."""
         left = False
 
         def go_on() -> None:
@@ -166,7 +174,7 @@ class AsyncLLM(Transcriber):
             parsed = given if isinstance(given, Parsed) else await asyncio.to_thread(self._prompts.parse, given)
             if not parsed.media:
                 return await asyncio.to_thread(work, parsed, go_on)
-            downloads = any(is_web_url(item.data) for item in parsed.media)
-            return await asyncio.wrap_future(self._in_pool(lambda: work(parsed, go_on), downloads))
+            waits = any(is_web_url(item.data) or looks_like_pdf(item.data) for item in parsed.media)
+            return await asyncio.wrap_future(self._in_pool(lambda: work(parsed, go_on), waits))
         finally:
             left = True

@@ -14,7 +14,7 @@ import torch
 
 from mirada.core.checks import check_request, check_setting
 from mirada.core.errors import RequestError, SettingError
-from mirada.core.machine import usable_cores
+from mirada.core.machine import resident_memory, total_memory, usable_cores
 from mirada.core.prompt import Prompt
 from mirada.core.sampling import SamplingParams
 from mirada.core.settings import Settings
@@ -31,6 +31,7 @@ from mirada.engine.request import Listener, Request
 from mirada.engine.vocabulary import Vocabulary
 from mirada.layers.model import towers_of
 from mirada.layers.tower import Tower
+from mirada.ops.interface import Ops
 from mirada.ops.select import select_ops
 from mirada.prompt.budget import largest_item, largest_units
 from mirada.prompt.cache import MediaCache
@@ -111,7 +112,10 @@ class Engine:
         pools = self._pool, self._downloads
         parts = self._loop, pools, self._media, self._grammars, towers_of(network)
         self._close = weakref.finalize(self, _stop, *parts)  # also at exit
-        logger.info("%s on %s; context %d, KV cache %d tokens", model, ops.description, context, room.kv_cache)
+        if logger.isEnabledFor(logging.INFO):
+            logger.info("Model: %s, context %d", model, context)
+            logger.info("Device: %s; %s", ops.device, ops.description)
+            logger.info("Memory: %s%s", _memory_in_use(ops), f"; KV cache for {room.kv_cache} tokens" * (not embeds))
 
     def __enter__(self) -> Self:
         return self
@@ -221,6 +225,13 @@ def _stop(
         pool.shutdown(wait=False)
     media.clear()
     grammars.close()
+
+
+def _memory_in_use(ops: Ops) -> str:
+    """On a CPU, the KV cache counts only once it is written."""
+    card = ops.memory.read() if ops.memory else None
+    used, total = (card.held, card.total) if card else (resident_memory(), total_memory())
+    return f"{used / 2**30:.1f} of {total / 2**30:.1f} GiB in use"
 
 
 def _wants_compiling(config: Any) -> bool:

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import itertools
+import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -84,7 +85,7 @@ class Document:
         if not probe.is_pdf:
             return ImageItem(self.data, self._limits, place).decode()
         _, pixels = ask_about(self.data, self.digest, {"page": place, "size": size}, self._limits, self._go_on)
-        return Image.frombytes("RGB", size, pixels, "raw", "BGRX")  # type: ignore[arg-type]
+        return Image.frombytes("RGB", size, pixels, "raw", "BGRX")
 
 
 def page_count(data: Source, limits: Limits = DEFAULT_LIMITS) -> int:
@@ -94,6 +95,14 @@ def page_count(data: Source, limits: Limits = DEFAULT_LIMITS) -> int:
 
 def is_document(content: Content, limits: Limits) -> bool:
     return _is_pdf(content, limits) or len(list(itertools.islice(_tiff_sheets(content, limits), 2))) > 1
+
+
+def looks_like_pdf(source: object) -> bool:
+    """A guess that reads nothing, for choosing a thread."""
+    if isinstance(source, bytes):
+        return b"%PDF-" in source[:_HEAD_BYTES]
+    name = os.fspath(source) if isinstance(source, str | os.PathLike) else ""
+    return name[-4:].lower() == ".pdf" or ",JVBERi" in name[:_HEAD_BYTES]  # the mark in base64
 
 
 def page_ranges(pages: Any) -> list[tuple[int, int | None]]:

@@ -17,7 +17,7 @@ IDLE_SECONDS = 30
 
 
 def _serve() -> None:
-    import pypdfium2 as pdfium
+    import pypdfium2 as pdfium  # type: ignore[import-untyped]
 
     questions, answers, document = sys.stdin.buffer, os.fdopen(os.dup(1), "wb"), None
     os.dup2(2, 1)  # nothing that a library prints may pass for an answer
