@@ -13,10 +13,11 @@ from openai.types.chat import ChatCompletion
 from mirada import LLM, SamplingParams
 from mirada.batch import flow
 from mirada.cli.main import run
+from tests import speaking
 from tests.batching import picture, pictures, rows_of
 from tests.clips import clip
 from tests.documents import coloured
-from tests.recordings import tones, wav
+from tests.recordings import wav
 from tests.serving import photo, serving
 
 GREEDY = SamplingParams(temperature=0, max_tokens=6)
@@ -116,20 +117,18 @@ def test_openais_format_in_gives_openais_format_out(batch, llm, tiny_smolvlm, tm
     assert f"Prompts: {2 * reply.usage.prompt_tokens} tokens" in batch("requests.jsonl", "--dry-run")[1]
 
 
-def test_a_speech_model_transcribes(batch, tmp_path):
-    model = "openai/whisper-tiny"
-    (tmp_path / "a.wav").write_bytes(wav(tones(2)))
+def test_a_speech_model_transcribes(batch, tmp_path, monkeypatch):
+    speaking.Ear().install(monkeypatch)
+    (tmp_path / "a.wav").write_bytes(wav(speaking.tones([(0.5, 1.5), (2, 3)], seconds=4)))
     (tmp_path / "b.png").write_bytes(picture(0))
-    flags = ["a.wav", "b.png", "--max-tokens", 8, "--seed", 1]
-    batch(*flags, "--output", "here.jsonl", "--model", model, "--threads", 1)
-    with serving(model) as served:
-        batch(*flags, "--output", "there.jsonl", "--base-url", served.url)
-    with LLM(model, threads=1) as llm:
-        expected = llm.transcribe(tmp_path / "a.wav", max_tokens=8, seed=1).text
+    batch("a.wav", "b.png", "--output", "here.jsonl", "--model", speaking.MODEL, "--threads", 1)
+    with serving(speaking.MODEL) as served:
+        batch("a.wav", "b.png", "--output", "there.jsonl", "--base-url", served.url, "--max-tokens", 99)
+        assert "--system is not for" in batch("a.wav", "--captions", "--base-url", served.url, "--system", "Hi")[2]
     for rows in map(rows_of, (tmp_path / "here.jsonl", tmp_path / "there.jsonl")):
-        assert rows["a.wav"]["text"] == expected != "" and rows["a.wav"]["usage"]["seconds"] == 2
+        assert (rows["a.wav"]["text"], rows["a.wav"]["usage"]["seconds"]) == ("Tone 0. Tone 1.", 4)
         assert rows["b.png"]["error"]
-    assert "2.0 s of sound" in batch("a.wav", "--dry-run", "--model", model)[1]
+    assert "4.0 s of sound" in batch("a.wav", "--dry-run", "--model", speaking.MODEL)[1]
 
 
 @pytest.mark.parametrize(("size", "most"), [(1, 8), (flow.HELD_BYTES // 2, 2), (flow.HELD_BYTES * 2, 1)])

@@ -63,7 +63,7 @@ def test_any_cell_comes_through_as_the_csv_module_wrote_it(tmp_path_factory, pro
     ("name", "content", "cause"),
     [
         ("list.csv", TABLE.encode("cp1252"), "--encoding"),
-        ("list.csv", TABLE.encode("utf-16-le"), "--encoding"),
+        ("list.csv", TABLE.replace("ü", "u").encode("utf-16-le"), "NUL.*--encoding"),
         ("list.csv", "\n", "is empty"),
         ("list.csv", TABLE.replace("colour", "color"), "no column 'colour'"),
         ("list.csv", TABLE.replace("file", "photo"), "--file-column 'photo'"),

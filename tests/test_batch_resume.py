@@ -202,8 +202,8 @@ def test_an_answer_that_breaks_the_schema_fails_its_row(batch, server, tmp_path)
     server.say = lambda text, files: text
     assert batch("list.csv", "--output", "out.jsonl", "--schema", '{"properties": {"n": {"type": "number"}}}')[0] == 1
     rows = rows_of(tmp_path / "out.jsonl")
-    assert (rows["1"]["json"], rows["1"]["error"]) == ({"n": 1}, None)
-    assert "schema at $.n" in rows["2"]["error"] and "not JSON" in rows["3"]["error"]
+    assert (rows["row 1"]["json"], rows["row 1"]["error"]) == ({"n": 1}, None)
+    assert "schema at $.n" in rows["row 2"]["error"] and "not JSON" in rows["row 3"]["error"]
 
 
 def test_captions_are_kept_apart_and_replaced_only_when_asked(batch, server, tmp_path):

@@ -55,7 +55,7 @@ class Columns:
         for number, (line, cells, fault) in enumerate(records, 1):
             own = _text(self._cell(cells, "id")).strip()
             files = tuple(filter(None, (_text(name).strip() for name in self._named_files(line, cells))))
-            name = base = as_id(own or (files[0] if files and files[0][:5].lower() != "data:" else str(number)))
+            name = base = as_id(own or (files[0] if files and files[0][:5].lower() != "data:" else f"row {number}"))
             if own and name in lines:
                 raise JobError(f"{self.name} has the id {show(own)} on lines {lines[name]} and {line}; ids must differ")
             while name in lines:

@@ -29,10 +29,10 @@ def lines_of(path: Path, encoding: str | None) -> Iterator[str]:
                 if len(line) == MAX_LINE:
                     raise JobError(f"{name} has a line of more than {MAX_LINE} characters")
                 if "\0" in line:
-                    raise UnicodeError
+                    raise JobError(f"{name} has a NUL character: remove it, or give --encoding utf-16-le if it is that")
                 yield line.lstrip("\ufeff").removesuffix("\x1a")  # files that were joined have a mark each
     except UnicodeError:
-        fix = "save it as UTF-8, or give its --encoding, such as cp1252 or utf-16-le"
+        fix = "save it as UTF-8, or give its --encoding, such as cp1252"
         raise JobError(f"{name} is not {encoding} text: {fix}") from None
     except LookupError:
         raise JobError(f"--encoding {show(encoding)} is unknown") from None

@@ -1,6 +1,7 @@
 """Answers from an engine in this process."""
 
 import asyncio
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ from mirada.media.urls import is_web_url
 from mirada.prompt.draft import Draft
 from mirada.prompt.inputs import Chat
 
+FORGET_EVERY = 128  # items
 RECORDINGS_AT_ONCE = 16
 FILE_TO_SAMPLES = 16  # about how much larger a compressed recording is once it is decoded
 
@@ -27,16 +29,16 @@ class LocalAnswerer(AsyncLLM):
     def __init__(self, model: str, task: Task, **settings: Any) -> None:
         # A job sees most files once, so this cache would only fill the memory.
         super().__init__(model, **{"mm_processor_cache_gb": 0, **settings})
-        self._task, self._memory = task, Memory()
+        self._task, self._memory, self._begun = task, Memory(), itertools.count(1)
         self.width = RECORDINGS_AT_ONCE if self._layout.speech else 2 * self._budgets.sequences
         try:
             asking.check_task(task, bool(self._layout.speech))
             if self._layout.embeds:
                 raise JobError("this model embeds: give it lines for /v1/embeddings in OpenAI's batch format")
-            shape = {"structured_outputs": {"json": task.schema}} if task.schema is not None else {}
-            self._params = self._checked(
-                SamplingParams(**self._defaults.sampling | asking.sampling_for(task) | shape), 0
-            )
+            sampling = self._defaults.sampling | asking.sampling_for(task)
+            if task.schema is not None:
+                sampling["structured_outputs"] = {"json": task.schema}
+            self._params = self._checked(SamplingParams(**sampling), 0)
             compiling = self._compile(self._params)
             self._grammar = compiling.result() if compiling else None
         except BaseException:
@@ -44,6 +46,9 @@ class LocalAnswerer(AsyncLLM):
             raise
 
     async def answer(self, item: Item) -> Row:
+        # Finished prompts would come to touch all of a CPU's KV memory. What items share is soon cached again.
+        if next(self._begun) % FORGET_EVERY == 0 and not self._on_gpu:
+            await self.reset_prefix_cache()
         if self._layout.speech:
             return await self._transcribed(item)
         async with asking.explaining(item, self.settings.limits):

@@ -104,7 +104,7 @@ def batch(
 
     settings, sampling = check_settings(flags), given(SamplingParams, flags)
     shape = None if schema is None else schema_from(schema)
-    SamplingParams(**{"max_tokens": None, **sampling})
+    SamplingParams(max_tokens=None).clone(**sampling)
     if shape is not None and "structured_outputs" in sampling:
         raise SettingError("--schema and --structured-outputs cannot both shape the answer")
     check.integer("--concurrency", 1 if concurrency is None else concurrency, 1, 4096)
