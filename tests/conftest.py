@@ -4,6 +4,9 @@ import os
 from pathlib import Path
 
 import pytest
+
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # or the idle threads of one test process slow the other
+
 import torch
 
 if not torch.cuda.is_available():
