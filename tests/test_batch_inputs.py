@@ -81,6 +81,11 @@ def test_a_manifest_that_is_unclear_is_refused_with_the_cause(tmp_path, name, co
         read(saved(tmp_path, content, name), prompt="{colour}")
 
 
+def test_a_row_with_a_columns_name_in_it_is_not_the_header(tmp_path):
+    items = read(saved(tmp_path, "prompt,from,to\nWhy?,text,text\nHow?,image,video\nWho?,text,text\n"))
+    assert [item.prompt for item in items] == ["Why?", "How?", "Who?"]
+
+
 def test_flags_settle_what_is_unclear(tmp_path):
     manifest = saved(tmp_path, "before,after,url,prompt\na.png,b.png,x,Grün?\n".encode("cp1252"))
     [item] = read(manifest, columns=["After", "before"], encoding="cp1252")

@@ -230,3 +230,29 @@ def test_captions_are_kept_apart_and_replaced_only_when_asked(batch, server, tmp
     batch(".", "--overwrite-captions")
     assert len(server.asked) == 1 and captions() == expected
     assert rows_of(tmp_path / "mirada-captions.jsonl").keys() == names.keys()
+
+
+def test_the_manifest_is_never_written_to(batch, tmp_path):
+    folder = pictures(tmp_path / "in", 1)
+    (manifest := folder / "00000.txt").write_text("file\n00000.png\n")
+    assert batch(manifest, "--overwrite-captions", "--output", "out.jsonl")[0] == 0
+    assert manifest.read_text() == "file\n00000.png\n" and (folder / "00000.png.txt").exists()
+    before = (tmp_path / "out.jsonl").read_bytes()
+    status, err = batch("out.jsonl", "--prompt", "Shorten: {text}", "--output", tmp_path / "out.jsonl", "--force")
+    assert status == 1 and "is the input" in err and (tmp_path / "out.jsonl").read_bytes() == before
+
+
+@FORMATS
+def test_an_output_without_a_whole_line_is_not_taken_for_a_cut_row(batch, tmp_path, name):
+    folder, output = pictures(tmp_path / "in", 2), tmp_path / name
+    assert batch(folder, "--output", output)[0] == 0
+    saved = output.read_bytes().replace(b"\r\n", b"\r") if name == "out.csv" else b'{"mine": 1}'
+    output.write_bytes(saved)
+    status, err = batch(folder, "--output", output)
+    assert status == 1 and "cannot resume" in err and output.read_bytes() == saved
+
+
+@pytest.mark.parametrize(("key", "expected"), [("secret\r\n", 0), ("secret\nsecret", 1), ("secret\xe9", 1)])
+def test_the_key_is_written_nowhere(batch, tmp_path, key, expected):
+    status, err = batch(pictures(tmp_path / "in", 1), "--output", "out.jsonl", "--api-key", key)
+    assert status == expected and "secret" not in err + "".join(file.read_text() for file in tmp_path.glob("out.*"))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mirada.batch.folders import is_media
 from mirada.batch.output import replacing, stopping
-from mirada.batch.records import KEPT, Item, Row
+from mirada.batch.records import KEPT, Input, Item, Row
 from mirada.core.checks import show
 from mirada.core.errors import RequestError
 
@@ -16,8 +16,8 @@ _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Captions:
-    def __init__(self, overwrite: bool) -> None:
-        self.overwrite = overwrite
+    def __init__(self, given: Input, overwrite: bool) -> None:
+        self._input, self.overwrite = given, overwrite
         self._names: dict[Path, Counter[str]] = {}
         self._owners: dict[str, str] = {}
 
@@ -59,10 +59,14 @@ class Captions:
         long = file.with_name(f"{file.name}.txt" if item.page is None else f"{file.name}.{item.page}.txt")
         if (owner := self._owners.setdefault(str(long), item.id)) != item.id:
             raise RequestError(f"{show(owner)} is about the same file, which has one caption")
+        if self._input.is_read_from(long):
+            raise RequestError(f"its caption would replace the manifest {show(long.name)}")
         if item.page is not None:
             return [long]
         alone = self._taken(file.parent)[file.stem.casefold()] == is_media(file.name)
-        return [file.with_suffix(".txt")] if alone else [long, file.with_suffix(".txt")]
+        if self._input.is_read_from(short := file.with_suffix(".txt")):
+            return [long]
+        return [short] if alone else [long, short]
 
     def _taken(self, folder: Path) -> Counter[str]:
         """The stems and names of all media there, in this job or not, and as a disk that ignores case sees them."""

@@ -18,8 +18,11 @@ _NOT_ALLOWED = (401, 403)
 class Client:
     def __init__(self, base_url: str, api_key: str | None, transport: httpx.AsyncBaseTransport | None = None) -> None:
         self.name = show_source(base_url)
-        headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
+        key = (api_key or "").strip()
+        headers = {"authorization": f"Bearer {key}"} if key else {}
         try:
+            if not (key.isascii() and key.isprintable()):  # httpx would refuse it later, and quote it
+                raise ValueError("the key must be printable ASCII")
             if not is_web_url(base_url):
                 raise ValueError("it must begin with http:// or https://")
             root, limits = base_url.rstrip("/").removesuffix("/v1"), httpx.Limits(max_connections=None)
@@ -36,7 +39,7 @@ class Client:
         try:
             response = await self._http.get("/v1/models", timeout=TIMEOUT.connect)
         except httpx.HTTPError as error:
-            raise JobError(f"no answer from {self.name}: {error or type(error).__name__}") from None
+            raise JobError(f"no answer from {self.name}: {str(error) or type(error).__name__}") from None
         try:
             first, *others = (str(model["id"]) for model in response.json()["data"])
         except (ValueError, LookupError, TypeError):
@@ -49,7 +52,7 @@ class Client:
             try:
                 response = await self._http.post(route, **request)
             except httpx.TransportError as error:
-                problem = f"no answer from {self.name}: {error or type(error).__name__}"
+                problem = f"no answer from {self.name}: {str(error) or type(error).__name__}"
                 if pause is None:
                     await self.models()  # if the server is there, it is this request that it cannot take
                     raise

@@ -49,6 +49,9 @@ class Columns:
         meant = {"id", *_PROMPTS, *map(plain, self.needed)}
         return sum(name in meant or bool(_FILE.fullmatch(name)) for name in set(map(plain, header)))
 
+    def has_prompts(self, header: Iterable[str]) -> bool:
+        return self._prompt is None and any(plain(name) in _PROMPTS for name in header)
+
     def items(self, records: Iterable[Record]) -> Iterator[Item]:
         lines: dict[str, int] = {}
         repeats: Counter[str] = Counter()

@@ -47,6 +47,8 @@ def _find_header(top: list[str], columns: Columns) -> tuple[int, str]:
         raise JobError(f"{columns.name} is empty")
     first_file = next((number for number, _, cells in splits if any(map(is_media, cells))), len(top))
     candidates = [split for split in splits if split[0] < first_file] or splits[: len(_DELIMITERS)]
+    if first_file == len(top):  # in a table of text, a row such as "An image, video, or audio?" is no header
+        candidates = [split for split in candidates if columns.has_prompts(split[2])] or candidates
     above, delimiter, header = max(candidates, key=lambda split: (columns.known(split[2]), sum(map(bool, split[2]))))
     if missing := columns.missing(header):
         raise JobError(f"{columns.name} has no column {show(missing[0])}; line {above + 1} has {show(header)}")

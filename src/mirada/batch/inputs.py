@@ -33,7 +33,7 @@ def _read(names: Sequence[str], task: Task, file_columns: Sequence[str], encodin
     path = path.absolute()
     columns = Columns(path, task.prompt, file_columns)
     if path.suffix.lower() in _TABLES:
-        return Input(path.parent, lambda: columns.items(csv_records(lines_of(path, encoding), columns)))
+        return Input(path.parent, lambda: columns.items(csv_records(lines_of(path, encoding), columns)), manifest=path)
     if path.suffix.lower() not in _LINES:
         raise JobError(f"{columns.name} is neither media nor a manifest; save a table as .csv, or write .jsonl")
 
@@ -47,8 +47,9 @@ def _read(names: Sequence[str], task: Task, file_columns: Sequence[str], encodin
         if given := [name for name, value in vars(task).items() if value] + ["file-column"] * bool(file_columns):
             raise JobError(f"each line of OpenAI's batch format is a whole request, so {given[0]} cannot be set")
         model = dict(first[1])["body"].get("model")
-        return Input(path.parent, lambda: request_items(records(), columns.name), True, model and str(model))
+        name = model and str(model)
+        return Input(path.parent, lambda: request_items(records(), columns.name), True, name, manifest=path)
     for column in columns.missing(name for name, _ in first[1]):
         if all(column in columns.missing(name for name, _ in cells) for _, cells, _ in records()):
             raise JobError(f"no line of {columns.name} has the key {show(column)}")
-    return Input(path.parent, lambda: columns.items(records()))
+    return Input(path.parent, lambda: columns.items(records()), manifest=path)

@@ -62,6 +62,8 @@ class Output:
                 self._size += len(record)
                 if done:
                     self.done[name] = done
+            if not self._size:
+                self._check_start()
 
     def begin(self, settings: Json, drop: Collection[str]) -> None:
         """Nothing is changed before this. `drop` are the rows that will be made again."""
@@ -98,6 +100,13 @@ class Output:
             raise JobError(f"the job file of {self._name} is damaged; choose another --output") from None
         if version != VERSION:
             raise JobError(f"the job of {self._name} has version {show(version)}; this release reads up to {VERSION}")
+
+    def _check_start(self) -> None:
+        """With no whole record it will be emptied, so it must be one that a kill or a power cut left so."""
+        expected = self._table.header() or b'{"version": '
+        with self.path.open("rb") as file:
+            if not expected.startswith(file.read(len(expected)).rstrip(b"\0")):
+                raise JobError(f"cannot resume {self._name}: line 1 is not as it was written")
 
     def _records(self) -> Iterator[tuple[bytes, str, Done | None]]:
         line = 1

@@ -68,6 +68,13 @@ class Input:
     model: str | None = None
     """The one that the first request names."""
     notes: tuple[str, ...] = ()
+    manifest: Path | None = None
+
+    def is_read_from(self, path: Path) -> bool:
+        try:
+            return self.manifest is not None and self.manifest.samefile(path)
+        except OSError:
+            return False
 
 
 @dataclass(kw_only=True)

@@ -32,6 +32,8 @@ class Wishes(NamedTuple):
 
 async def run(given: Input, task: Task, choice: Choice, wishes: Wishes) -> None:
     path = Path(wishes.output).expanduser() if wishes.output else given.root / CAPTION_ROWS
+    if given.is_read_from(path):
+        raise JobError(f"{show(str(path))} is the input; choose another --output")
     if wishes.captions and given.is_requests:
         raise JobError("--captions needs files, and OpenAI's batch format has requests")
     for text in given.notes:
@@ -40,7 +42,7 @@ async def run(given: Input, task: Task, choice: Choice, wishes: Wishes) -> None:
         with open_output(path, given.is_requests) as output:
             settings = model.recorded() | {name: value for name, value in vars(task).items() if value is not None}
             settings["folder"] = os.path.relpath(given.root.resolve(), output.path.parent)
-            captions = Captions(wishes.overwrite_captions) if wishes.captions else None
+            captions = Captions(given, wishes.overwrite_captions) if wishes.captions else None
             job = Job(given, output, task, settings, captions, retry_failed=wishes.retry_failed, force=wishes.force)
             tally, left = job.tally, job.tally.left
             if 0 < left < tally.total:
