@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mirada.cli.stdin import STDIN, as_text, is_piped, read_stdin
+from mirada.cli.terminal import note
 from mirada.core.errors import RequestError
 from mirada.core.limits import DEFAULT_LIMITS, Limits
 from mirada.media.urls import show_source
@@ -45,6 +46,8 @@ def read_question(
             raise RequestError("the question on stdin is not text in UTF-8 or UTF-16")
         text = words
     elif words is not None:
+        if words and files and not named:
+            note("Warning: the text on stdin goes before the question. In a `while read` loop, add </dev/null.")
         text, files = f"{words}\n\n{text}" if words else text, [file for file in files if file != STDIN]
     elif not named:
         files = [*files, STDIN]

@@ -20,6 +20,9 @@ def is_piped() -> bool:
         mode = os.fstat(sys.stdin.fileno()).st_mode
     except (AttributeError, OSError, ValueError):  # it is closed, or stands for no file
         return False
+    if stat.S_ISREG(mode) and os.lseek(sys.stdin.fileno(), 0, os.SEEK_CUR):  # as in `while read ...; done < list`
+        note("Warning: another program has begun to read stdin, so it is not read. Give - as a file to read the rest.")
+        return False
     if not stat.S_ISFIFO(mode):
         return stat.S_ISREG(mode)
     if not (ready := bool(select.select([sys.stdin], [], [], WAIT_SECONDS)[0])):
