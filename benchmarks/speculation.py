@@ -86,7 +86,7 @@ def main() -> None:
             for number, seconds in enumerate(rounds):
                 tokens = 0
                 for prompts in calls:
-                    order = list(engines)[:: (-1) ** number]
+                    order = [*engines, *engines][number % len(engines) :][: len(engines)]  # each goes first in turn
                     results = {name: decode(engines[name], prompts) for name in order}
                     for name, (taken, answers) in results.items():
                         assert answers == results["plain"][1], f"{name} changed an answer"

@@ -1,6 +1,7 @@
 """An EAGLE3 draft head: one decoder layer that reads a token's embedding beside a state."""
 
 import dataclasses
+import functools
 
 import torch
 from torch import Tensor
@@ -59,7 +60,7 @@ class DraftHead:
         x = self._tap_norm(tapped) if self._tap_norm else tapped
         if self._part_norms:
             parts = zip(self._part_norms, x.split(self.config.target_width, dim=1), strict=True)
-            x = torch.cat([norm(part.contiguous()) for norm, part in parts], dim=1)
+            x = functools.reduce(self._ops.join, [norm(part) for norm, part in parts])
         return self._fc(x)
 
     def store(self, embedded: Tensor, state: Tensor, cache: Cache, batch: Batch) -> None:

@@ -5,6 +5,7 @@ cached prefix may have seen another continuation, which can cost a draft but nev
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 
 import torch
@@ -13,9 +14,12 @@ from torch import Tensor
 from mirada.core.media import Encoded
 from mirada.core.step import Chunk, ChunkResult, Step
 from mirada.layers.eagle import DraftHead
-from mirada.ops.interface import Batch, Ops
+from mirada.ops.interface import Batch, Cache, Ops
 from mirada.runner.buffers import Inputs, StepBuffers
 from mirada.runner.forward import Forward, with_media
+
+PASS_COST = 0.09  # of a token's. It is spent by the time that the head's guess is judged, so the guess need not earn it
+NEXT_CHANCE = 0.5  # about what a further guess is worth before it is made
 
 
 class Drafter:
@@ -26,9 +30,11 @@ class Drafter:
         self._cache = ops.new_cache(head.cache_kind, slots)
         self._tapped = head.target.tap(head.config.taps, rows)
         self._given = ops.constant(torch.zeros(sequences, head.config.layer.width))
-        self._states = self._given
+        self._states = ops.constant(torch.zeros(rows, head.config.layer.width))
+        self._next_ids = torch.zeros(rows, dtype=torch.int32, device=ops.device)
         self._last: dict[int, tuple[int, int]] = {}  # by sequence: its latest row in `_states`, and that row's token
         self._passes: dict[int, Callable[[], Tensor]] = {}
+        self._stores: dict[int, Callable[[], Tensor]] = {}
 
     def follow(
         self, chunks: list[Chunk], outcomes: list[ChunkResult], batch: Batch, encoded: Mapping[bytes, Encoded]
@@ -42,11 +48,18 @@ class Drafter:
             self._last[chunk.sequence] = len(ids) + len(known) - 1, chunk.start + len(known) - 1
             ids += known + [0] * (len(chunk.token_ids) - len(known))
         rows = len(batch.slots)
-        x = self._head.embed(self._ops.upload(torch.tensor(ids + [0] * (rows - len(ids)), dtype=torch.int32)))
-        if self._head.shares_embedding and any(chunk.placements for chunk in chunks):
-            with_media(self._ops, x, [dataclasses.replace(chunk, start=chunk.start + 1) for chunk in chunks], encoded)
-        self._states = self._head.state_of(self._tapped[:rows])
-        self._head.store(x, self._states, self._cache, batch)
+        head, next_ids = self._head, self._next_ids[:rows]
+        self._ops.upload(torch.tensor(ids + [0] * (rows - len(ids)), dtype=torch.int32), into=next_ids)
+        store = functools.partial(_store, self._ops, head, self._tapped[:rows], self._states[:rows], self._cache, batch)
+        if head.shares_embedding and any(chunk.placements for chunk in chunks):
+            shifted = [dataclasses.replace(chunk, start=chunk.start + 1) for chunk in chunks]
+            store(with_media(self._ops, head.embed(next_ids), shifted, encoded)[0])
+        elif not self._forward.replays(rows):
+            store(head.embed(next_ids))
+        else:
+            if rows not in self._stores:
+                self._stores[rows] = self._ops.capture(lambda: store(head.embed(next_ids)))
+            self._stores[rows]()
 
     def draft(self, step: Step) -> None:
         """Before the decoder's step: fills the places for drafts, as far as the head is sure enough."""
@@ -65,9 +78,10 @@ class Drafter:
             chances, choices = logits[: len(rows)].float().softmax(dim=1).max(dim=1)
             guesses, active = zip(active, chances.tolist(), choices.tolist(), strict=True), []
             for row, ((chunk, _, before), chance, choice) in enumerate(guesses):
-                if before * chance >= step.least_chance:
+                if before * chance >= step.least_chance - PASS_COST:
                     drafts[chunk.sequence].append(self._head.token_ids[choice])
-                    if len(drafts[chunk.sequence]) < len(chunk.later):
+                    promising = before * chance * NEXT_CHANCE >= step.least_chance
+                    if promising and len(drafts[chunk.sequence]) < len(chunk.later):
                         active.append((chunk, row, before * chance))
         for chunk in slotted:
             chunk.keep_drafts(drafts[chunk.sequence])
@@ -88,6 +102,11 @@ class Drafter:
             return head(head.embed(inputs.token_ids), given, cache, inputs.batch)
 
         return self._ops.capture(one_pass) if self._forward.replays(len(given)) else one_pass
+
+
+def _store(ops: Ops, head: DraftHead, tapped: Tensor, states: Tensor, cache: Cache, batch: Batch, x: Tensor) -> Tensor:
+    head.store(x, ops.copy(head.state_of(tapped), to=states), cache, batch)
+    return x
 
 
 def _next_row(chunk: Chunk, drafts: list[int]) -> Chunk:
