@@ -158,8 +158,10 @@ def test_told_apart(served, name):
 
 def test_what_is_dropped_is_in_the_warnings(served):
     pages = saved(SCENE, "TIFF", save_all=True, append_images=[GREY.copy()])
+    assert [(entry["page"], entry["warnings"]) for entry in answer(served, image(pages))["media"]] == [(1, []), (2, [])]
+    moving = saved(SCENE, "GIF", save_all=True, append_images=[GREY.copy()])
     film = clip(FRAMES, 4, options=INTRA, muxer={"movflags": "frag_keyframe+empty_moov"})
-    for item, words in ((image(pages), "only one is used"), (part("video", film[: len(film) * 3 // 4]), "cut off")):
+    for item, words in ((image(moving), "only one is used"), (part("video", film[: len(film) * 3 // 4]), "cut off")):
         assert words in " ".join(answer(served, item)["media"][0]["warnings"])
 
 

@@ -15,7 +15,7 @@ from mirada.core import timings
 from mirada.families.smolvlm.layout import SmolVlmLayout
 from mirada.families.smolvlm.model import SmolVlm
 from mirada.media.image import ImageItem
-from mirada.prompt import source
+from mirada.prompt import pages, source
 from mirada.runner import runner
 from tests.driving import collect, noise, png, with_images
 
@@ -38,13 +38,14 @@ def clock(monkeypatch):
     for module in (timings, runner):
         monkeypatch.setattr(module, "time", clock)
     stages = [
+        (pages, "read_source"),
         (source, "read_source"),
         (ImageItem, "decode"),
         (SmolVlmLayout, "units"),
         (SmolVlm, "encode"),
         (runner.Runner, "_decode"),
     ]
-    for (owner, name), seconds in zip(stages, [1, 2, 4, 60, 8], strict=True):
+    for (owner, name), seconds in zip(stages, [1, 1, 2, 4, 60, 8], strict=True):
         monkeypatch.setattr(owner, name, costing(seconds, getattr(owner, name)))
     return clock
 
