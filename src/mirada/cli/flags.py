@@ -99,9 +99,7 @@ def _flag(field: dataclasses.Field[Any], group: Group, text: str) -> inspect.Par
 
 def _unread_flag(name: str) -> inspect.Parameter:
     """One of vLLM's. It is left out of the help, and is there to be answered as its keyword is."""
-    neutral = compatibility.NOT_BUILT.get(name)
-    kind = bool if name.startswith("enable_") else int | float if isinstance(neutral, int) else str
-    return _parameter(name, kind, Parameter(name=_spelling(name), show=False))
+    return _parameter(name, bool, Parameter(name=_spelling(name), show=False))
 
 
 def _parameter(name: str, kind: Any, flag: Parameter) -> inspect.Parameter:

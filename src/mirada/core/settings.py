@@ -10,7 +10,9 @@ from typing import Any, Self
 
 from mirada.core import compatibility
 from mirada.core.checks import check_setting as check
+from mirada.core.errors import SettingError
 from mirada.core.limits import Limits
+from mirada.core.scale import ALL2ALL_BACKENDS, EXECUTORS, MOST_WORKERS, Balancing, Sizes
 from mirada.core.speculation import Speculation
 
 DTYPES = ("auto", "float32", "float", "bfloat16", "float16", "half")
@@ -66,6 +68,28 @@ class Settings:
     """The same choice, for mixtures of experts."""
     speculative_config: dict[str, Any] | None = None
     """Drafts tokens and checks them together: {"method": "ngram"}, or {"method": "eagle3", "model": HEAD}."""
+    tensor_parallel_size: int = 1
+    """Devices that divide each layer."""
+    pipeline_parallel_size: int = 1
+    """Stages that divide the layers."""
+    data_parallel_size: int = 1
+    """Replicas of the model, which divide the requests."""
+    enable_expert_parallel: bool = False
+    """Divides whole experts among the devices of all replicas, instead of cutting each."""
+    all2all_backend: str = "auto"
+    """How tokens reach those experts: auto (torch.distributed), deepep_high_throughput or deepep_low_latency."""
+    enable_eplb: bool = False
+    """Moves and copies those experts while serving, to even out their load."""
+    eplb_config: dict[str, Any] | None = None
+    """Such as {"num_redundant_experts": 8, "step_interval": 3000, "window_size": 1000, "initial_record": FILE}."""
+    enable_dbo: bool = False
+    """Computes one half of a step while the other half's tokens travel to their experts."""
+    dbo_decode_token_threshold: int = 32
+    """The fewest tokens for which a step without prompts is halved."""
+    dbo_prefill_token_threshold: int = 512
+    """The same, for a step with prompts."""
+    distributed_executor_backend: str | None = None
+    """Where workers run: mp for processes on this machine, which is the default for several devices, or ray."""
     limit_mm_per_prompt: dict[str, Any] | None = None
     """Most items of each kind in a prompt, such as {"image": 4}. By default, as many as fit."""
     media_limits: dict[str, Any] | None = None
@@ -134,9 +158,11 @@ class Settings:
             "mm_processor_kwargs",
             "media_io_kwargs",
             "speculative_config",
+            "eplb_config",
         ):
             check.that(isinstance(value, dict), name, "a dict", value)
         Limits.from_setting(self.media_limits)
+        self._check_scale()
         if self.speculative_config:
             Speculation.from_setting(self.speculative_config)
         for name, value in self._given("allowed_local_media_path"):
@@ -167,6 +193,24 @@ class Settings:
     def speculation(self) -> Speculation | None:
         return Speculation.from_setting(self.speculative_config) if self.speculative_config else None
 
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes(self.data_parallel_size, self.pipeline_parallel_size, self.tensor_parallel_size)
+
+    @property
+    def has_workers(self) -> bool:
+        """Whether the model runs in other processes than this one."""
+        return self.sizes.workers > 1 or self.distributed_executor_backend == "ray"
+
+    @property
+    def expert_ranks(self) -> int:
+        """The devices that divide a layer's whole experts."""
+        return self.data_parallel_size * self.tensor_parallel_size if self.enable_expert_parallel else 1
+
+    @functools.cached_property
+    def balancing(self) -> Balancing:
+        return Balancing.from_setting(self.eplb_config or {})
+
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> Self:
         """None stands for a setting's default."""
@@ -175,6 +219,26 @@ class Settings:
         given = {name: _plain(name, value) for name, value in keywords.items() if value is not None}
         compatibility.check_unread(given)
         return cls(**{name: value for name, value in given.items() if name in own})
+
+    def _check_scale(self) -> None:
+        for name in ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"):
+            check.integer(name, getattr(self, name), 1, MOST_WORKERS)
+        check.integer("the product of the three parallel sizes", self.sizes.workers, 1, MOST_WORKERS)
+        for name in ("dbo_decode_token_threshold", "dbo_prefill_token_threshold"):
+            check.integer(name, getattr(self, name), 1)
+        for name in ("enable_expert_parallel", "enable_eplb", "enable_dbo"):
+            check.flag(name, getattr(self, name))
+        check.choice("all2all_backend", self.all2all_backend, ALL2ALL_BACKENDS)
+        for name, value in self._given("distributed_executor_backend"):
+            check.choice(name, value, EXECUTORS)
+            check.that(value != "uni" or not self.has_workers, name, "mp or ray for several devices", value)
+        for name in ("enable_eplb", "enable_dbo"):
+            if getattr(self, name) and self.expert_ranks == 1:
+                sizes = "tensor_parallel_size or data_parallel_size"
+                raise SettingError(f"{name} needs enable_expert_parallel, and a {sizes} above 1")
+        places = self.balancing.num_redundant_experts or self.balancing.initial_record
+        if places and self.expert_ranks == 1:
+            raise SettingError("eplb_config places experts, which needs enable_expert_parallel on several devices")
 
     def _given(self, *names: str) -> list[tuple[str, Any]]:
         return [(name, getattr(self, name)) for name in names if getattr(self, name) is not None]
@@ -198,7 +262,7 @@ def _plain(name: str, value: Any) -> Any:
     """A path, or one of torch's dtypes, stands for its name."""
     if name == "limit_mm_per_prompt" and isinstance(value, dict):  # vLLM's other keys size its dummy inputs
         return {key: limit.get("count", 2**31) if isinstance(limit, dict) else limit for key, limit in value.items()}
-    if name == "speculative_config" and isinstance(value, dict):
+    if name in ("speculative_config", "eplb_config") and isinstance(value, dict):
         return {key: _plain("", entry) for key, entry in value.items()}
     if name == "dtype" and type(value).__module__ == "torch":
         return str(value).removeprefix("torch.")
