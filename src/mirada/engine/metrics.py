@@ -2,9 +2,10 @@
 
 import bisect
 import itertools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import get_args
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, get_args
 
 from mirada.core.outputs import FinishReason, RequestOutput
 from mirada.core.timings import Preparing
@@ -57,7 +58,19 @@ _DRAFTS = {
     "spec_decode_num_draft_tokens_per_pos": "Drafted tokens, by their position in the draft.",
     "spec_decode_num_accepted_tokens_per_pos": "Accepted tokens, by their position in the draft.",
 }
-DESCRIPTIONS = _GAUGES | _COUNTERS | _HISTOGRAMS | _DRAFTS | {"request_success": "Answers that ended, by reason."}
+_SCALE = {
+    "num_replicas_alive": "Data-parallel replicas that serve.",
+    "requests_routed": "Requests that were sent to a replica.",
+    "eplb_experts_moved": "Copies of experts that balancing has put on another device.",
+    "eplb_imbalance": "The busiest device's load of experts over the mean, where 1 is even.",
+}
+DESCRIPTIONS = (
+    _GAUGES | _COUNTERS | _HISTOGRAMS | _DRAFTS | _SCALE | {"request_success": "Answers that ended, by reason."}
+)
+_NOT_SUMMED: dict[str, Callable[[list[float]], float]] = {
+    f"{PREFIX}kv_cache_usage_perc": statistics.fmean,
+    f"{PREFIX}eplb_imbalance": max,
+}
 
 
 @dataclass(frozen=True)
@@ -164,6 +177,32 @@ def draft_metrics(drafting: Drafting | None) -> list[Metric]:
         metrics.append(Counter(name, {}, sum(counts)))
         metrics += [Counter(f"{name}_per_pos", {"position": str(n)}, count) for n, count in enumerate(counts)]
     return metrics
+
+
+def balancing_metrics(moved: int, imbalance: float) -> list[Metric]:
+    return [Counter(f"{PREFIX}eplb_experts_moved", {}, moved), Gauge(f"{PREFIX}eplb_imbalance", {}, imbalance)]
+
+
+def routing_metrics(alive: int, routed: Sequence[int]) -> list[Metric]:
+    counters = [Counter(f"{PREFIX}requests_routed", {"replica": str(n)}, count) for n, count in enumerate(routed)]
+    return [Gauge(f"{PREFIX}num_replicas_alive", {}, alive), *counters]
+
+
+def merged(metrics: Iterable[Metric]) -> list[Metric]:
+    """One for each name and labels, from those of several replicas."""
+    alike: dict[object, list[Metric]] = {}
+    for metric in metrics:
+        alike.setdefault((metric.name, *metric.labels.items()), []).append(metric)
+    return [_total(parts) for parts in alike.values()]
+
+
+def _total(parts: list[Any]) -> Metric:
+    first: Counter | Gauge | Histogram = parts[0]
+    if isinstance(first, Histogram):
+        buckets = {bound: sum(part.buckets[bound] for part in parts) for bound in first.buckets}
+        return replace(first, count=buckets["+Inf"], sum=sum(part.sum for part in parts), buckets=buckets)
+    value: Any = _NOT_SUMMED.get(first.name, sum)([part.value for part in parts])
+    return replace(first, value=value)
 
 
 def _before_first_token(times: Mapping[str, float]) -> float:
