@@ -151,6 +151,10 @@ class Ops(ABC):
     def pack_experts(self, experts: Iterable[Expert]) -> Experts:
         """Takes them one at a time, so that a layer is never in memory twice."""
 
+    @abstractmethod
+    def expert_tensors(self, experts: Experts, index: int) -> list[Tensor]:
+        """Contiguous views of all that holds one expert. Copying another's into them makes it that expert."""
+
     def constant(self, values: Tensor) -> Tensor:
         """Values as the operations take them: norm weights, tables to add, inputs."""
         return values.to(self.device, self.dtype).contiguous()

@@ -51,6 +51,13 @@ class _Replay:
         return self.result
 
 
+@dataclass(frozen=True)
+class _Experts:
+    native: Any
+    arrays: list[tuple[Any, ...]]
+    """By expert."""
+
+
 class CpuOps(Ops):
     """Activations are float32 between operations. At any other precision, products and the KV cache are integers."""
 
@@ -70,12 +77,16 @@ class CpuOps(Ops):
         self.description = f"{self.arithmetic}, {threads} thread{'s' * (threads > 1)}"
 
     def pack(self, projections: Sequence[Projection], gate: Projection | None = None) -> Matrix:
-        return self._packer.pack(projections, gate, projections[0].role)
+        return self._packer.pack(projections, gate, projections[0].role).matrix
 
     def pack_experts(self, experts: Iterable[Expert]) -> Experts:
         pack = self._packer.pack
         pairs = [(pack([one.up], one.gate, "decoder"), pack([one.down], None, "decoder_down")) for one in experts]
-        return Experts(self._module.Experts(*zip(*pairs, strict=True)))
+        native = self._module.Experts([up.matrix for up, _ in pairs], [down.matrix for _, down in pairs])
+        return Experts(_Experts(native, [up.arrays + down.arrays for up, down in pairs]))
+
+    def expert_tensors(self, experts: Experts, index: int) -> list[Tensor]:
+        return [torch.from_numpy(array) for array in cast(_Experts, experts).arrays[index]]
 
     def new_cache(self, kind: CacheKind, slots: int) -> Cache:
         shape = (kind.heads, slots // PANEL, self._module.cache_lines(kind.head_dim, self._integer), PANEL)
@@ -132,7 +143,8 @@ class CpuOps(Ops):
         return routing
 
     def experts(self, x: Tensor, experts: Experts, activation: Activation, routing: Routing, add_to: Tensor) -> Tensor:
-        self._run(self._kernels.experts, x, experts, self._activations[activation], *routing, add_to)
+        native = cast(_Experts, experts).native
+        self._run(self._kernels.experts, x, native, self._activations[activation], *routing, add_to)
         return add_to
 
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -29,11 +29,17 @@ _FORMATS: dict[Precision, dict[Role | None, str]] = {
 }
 
 
+class Packed(NamedTuple):
+    matrix: Matrix
+    arrays: tuple[npt.NDArray[Any], ...]
+    """The matrix points into these, and keeps nothing else but its sizes and format."""
+
+
 class Packer:
     def __init__(self, module: ModuleType, kernels: Any, precision: Precision) -> None:
         self._module, self._kernels, self._precision, self._arena = module, kernels, precision, Arena()
 
-    def pack(self, projections: Sequence[Projection], gate: Projection | None, role: Role | None) -> Matrix:
+    def pack(self, projections: Sequence[Projection], gate: Projection | None, role: Role | None) -> Packed:
         parts = [[gate], projections] if gate else [projections]
         groups = {projection.grid and projection.grid.group for part in parts for projection in part}
         kept = groups.pop() if len(groups) == 1 and self._precision != "float32" else None
@@ -51,7 +57,7 @@ class Packer:
                 if projection.bias is not None:
                     bias[:, index].flat[first : first + len(weight)] = projection.bias.float().numpy()
                 first += len(weight)
-        return Matrix(matrix)
+        return Packed(Matrix(matrix), (words, scales, bias))
 
     def _packing(self, role: Role | None, kept_group: int | None, inputs: int) -> Any:
         """Weights that come in 4 bits keep their groups, and cannot be rotated."""

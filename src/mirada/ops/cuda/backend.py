@@ -45,6 +45,9 @@ class CudaOps(QueuedOps):
     def pack_experts(self, experts: Iterable[Expert]) -> Experts:
         return Experts(self._experts.pack_experts(experts, self.dtype, self.device))
 
+    def expert_tensors(self, experts: Experts, index: int) -> list[Tensor]:
+        return [stack[index] for stack in cast(Any, experts).tensors()]
+
     def new_cache(self, kind: CacheKind, slots: int) -> Cache:
         return Cache(self._attention.new_cache(kind, slots, self.dtype, self.device))
 

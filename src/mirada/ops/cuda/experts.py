@@ -29,6 +29,9 @@ class Stacks(NamedTuple):
     gate_up: Storage
     down: Storage
 
+    def tensors(self) -> list[Tensor]:
+        return [tensor for tensor in (*self.gate_up, *self.down) if tensor is not None]
+
 
 def pack_experts(
     experts: Iterable[Expert], dtype: torch.dtype, device: torch.device, alternating: bool = True

@@ -22,6 +22,9 @@ class Fused(NamedTuple):
     down: Tensor
     kernel: Callable[..., Any]
 
+    def tensors(self) -> list[Tensor]:
+        return [self.up_gate, self.down]
+
 
 def pack_experts(experts: Iterable[Expert], dtype: torch.dtype, device: torch.device) -> Fused:
     if dtype == torch.float32:

@@ -38,6 +38,11 @@ class ReferenceOps(Ops):
     def pack_experts(self, experts: Iterable[Expert]) -> Experts:
         return Experts([(self.pack([expert.up], expert.gate), self.pack([expert.down])) for expert in experts])
 
+    def expert_tensors(self, experts: Experts, index: int) -> list[Tensor]:
+        up, down = cast(list[tuple[_Matrix, _Matrix]], experts)[index]
+        parts = [part for part in (up.gate, up.main, down.main) if part]
+        return [tensor for part in parts for tensor in (part.weight, part.bias) if tensor is not None]
+
     def _join(self, parts: Sequence[Projection]) -> Projection:
         weight = torch.cat([self.constant(part.weight) for part in parts])
         if all(part.bias is None for part in parts):
