@@ -1,4 +1,4 @@
-"""A stand-in for DeepEP's `Buffer`, for ranks that are threads. It follows the docstrings and assertions of version 2.1.
+"""A stand-in for DeepEP's `Buffer`, for ranks that are threads. It follows version 2.1's docstrings and assertions.
 
 Results hold rubbish until they are waited for, as they would on a card.
 """
