@@ -18,7 +18,7 @@ from mirada.core.errors import MiradaError
 if TYPE_CHECKING:
     from cyclopts import App
 
-COMMANDS = ("ask", "plan", "batch", "transcribe", "serve", "bench", "verify")
+COMMANDS = ("ask", "plan", "batch", "transcribe", "serve", "bench", "verify", "experts")
 _DISGUISE = "\0-"  # no real argument has a NUL
 
 
