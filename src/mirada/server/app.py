@@ -11,10 +11,21 @@ from mirada.server.openapi import with_description
 from mirada.server.operation import operated
 from mirada.server.playground import model
 from mirada.server.playground.files import file_routes
-from mirada.server.routes import audio, chat, completions, embeddings, monitoring, responses, sglang, tokens, utility
+from mirada.server.routes import (
+    audio,
+    chat,
+    completions,
+    embeddings,
+    experts,
+    monitoring,
+    responses,
+    sglang,
+    tokens,
+    utility,
+)
 from mirada.server.service import Service
 
-_GROUPS = (chat, completions, responses, embeddings, audio, sglang, tokens, utility, monitoring, model)
+_GROUPS = (chat, completions, responses, embeddings, audio, sglang, experts, tokens, utility, monitoring, model)
 ROUTES = with_description([route for group in _GROUPS for route in group.ROUTES])
 
 
