@@ -134,7 +134,7 @@ def test_ask_tells_files_apart_by_content(mirada, tiny_smolvlm, picture, monkeyp
         (["--block-size", "17"], 1, "multiple of 16"),
         (["--hf-overrides", "{"], 1, "--hf-overrides is not valid JSON"),
         (["--hf-overrides", "[]"], 1, "hf_overrides must be a dict"),
-        (["--tensor-parallel-size", "2"], 1, "tensor_parallel_size=2 is not supported"),
+        (["--tensor-parallel-size", "0"], 1, "tensor_parallel_size must be an integer from 1"),
         (["--threads", "many"], 2, "--threads"),
         (["--max-token", "3"], 2, "--max-tokens"),
         ([], 1, "architecture"),

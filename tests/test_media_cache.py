@@ -77,7 +77,7 @@ def test_a_known_file_is_neither_decoded_nor_encoded(llm, prompt, decodes):
 
 def test_evicted_output_is_encoded_again_from_kept_pixels(tiny_smolvlm, decodes, monkeypatch):
     monkeypatch.setattr(sizing, "ENCODER_CACHE_BYTES", 0)
-    monkeypatch.setattr("mirada.engine.engine.largest_item", lambda options: 0)
+    monkeypatch.setattr("mirada.runner.setup.largest_item", lambda options: 0)
     with LLM(tiny_smolvlm, enable_prefix_caching=False) as llm:
         assert ask(llm, photo()) == ask(llm, photo()) and len(decodes) == 1
     with LLM(tiny_smolvlm, enable_prefix_caching=False, mm_processor_cache_gb=0) as llm:

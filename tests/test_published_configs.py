@@ -3,7 +3,6 @@
 import re
 import shutil
 from fractions import Fraction
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -46,8 +45,8 @@ class Listed:
     """Stands for a safetensors file."""
 
     def __init__(self, tensors):
-        self.get_tensor = tensors.__getitem__
-        self.get_slice = lambda name: SimpleNamespace(get_shape=lambda: tensors[name].shape)
+        self.read = lambda name, *part: tensors[name][part]
+        self.shape = lambda name: tuple(tensors[name].shape)
 
 
 @pytest.mark.parametrize("name", CONFIGS)

@@ -12,7 +12,6 @@ import torch
 
 from mirada.core.media import Unit
 from mirada.core.settings import Settings
-from mirada.engine.engine import _wants_compiling
 from mirada.layers import replay
 from mirada.layers.model import towers_of
 from mirada.ops.cuda import compiled, matrices
@@ -20,6 +19,7 @@ from mirada.ops.cuda.graphs import QueuedOps
 from mirada.ops.reference.backend import ACTIVATIONS, ReferenceOps
 from mirada.prompt.frontend import Frontend
 from mirada.runner.loading import load_model
+from mirada.runner.setup import wants_compiling
 from tests import tiny
 from tests.triton_checks import DEVICE
 
@@ -269,5 +269,5 @@ def test_inductor_gives_the_same(folders, caplog):
 
 
 def test_vllms_mode_0_turns_compiling_off():
-    assert not any(map(_wants_compiling, [0, {"mode": 0}, {"level": 0}, {"mode": "NONE"}]))
-    assert all(map(_wants_compiling, [None, 3, {}, {"mode": 3}]))
+    assert not any(map(wants_compiling, [0, {"mode": 0}, {"level": 0}, {"mode": "NONE"}]))
+    assert all(map(wants_compiling, [None, 3, {}, {"mode": 3}]))

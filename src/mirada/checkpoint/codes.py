@@ -69,6 +69,27 @@ class FourBit(NamedTuple):
     group: int
 
 
+AnyMatrix = Tensor | Fp8 | FourBit
+
+
+def cut(matrix: AnyMatrix, rows: slice, columns: slice) -> AnyMatrix:
+    """It stays quantised unless the cut goes through a group of inputs."""
+    if isinstance(matrix, Fp8) and columns.start % matrix.block[1] == 0:
+        if rows.start % matrix.block[0]:
+            matrix, rows = matrix[rows], slice(0, rows.stop - rows.start)
+        scales = matrix.scales[groups_of(rows, matrix.block[0]), groups_of(columns, matrix.block[1])]
+        return Fp8(matrix.codes[rows, columns].contiguous(), scales.contiguous(), matrix.block)
+    if isinstance(matrix, FourBit) and columns.start % matrix.group == columns.stop % matrix.group == 0:
+        groups = rows, groups_of(columns, matrix.group)
+        return FourBit(matrix.values[rows, columns], matrix.steps[groups], matrix.floors[groups], matrix.group)
+    return (matrix if isinstance(matrix, Tensor) else matrix.values)[rows, columns].contiguous()
+
+
+def groups_of(span: slice, size: int) -> slice:
+    """The groups of that size which it touches."""
+    return slice(span.start // size, -(-span.stop // size))
+
+
 def unpack_awq(codes: Tensor, zeros: Tensor, scales: Tensor) -> FourBit:
     """From [inputs, outputs / 8] and [groups, outputs / 8] int32, and [groups, outputs]."""
     values, steps = _nibbles(codes), scales.t().float().contiguous()

@@ -2,7 +2,6 @@
 
 import pickle
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from mirada.core.errors import CheckpointError
 
 
 class TorchFile:
-    """What `StoredWeights` needs of a safetensors file."""
+    """As a `SafetensorsFile`."""
 
     def __init__(self, path: Path) -> None:
         try:
@@ -24,9 +23,9 @@ class TorchFile:
     def keys(self) -> list[str]:
         return list(self._tensors)
 
-    def get_tensor(self, name: str) -> Tensor:
-        tensor: Tensor = self._tensors[name].detach()
-        return tensor
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._tensors[name].shape)
 
-    def get_slice(self, name: str) -> SimpleNamespace:
-        return SimpleNamespace(get_shape=lambda: self._tensors[name].shape)
+    def read(self, name: str, *part: int | slice) -> Tensor:
+        tensor: Tensor = self._tensors[name].detach()
+        return tensor[part].contiguous() if part else tensor

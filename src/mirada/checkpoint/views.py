@@ -5,7 +5,7 @@ import hashlib
 import torch
 from torch import Tensor
 
-from mirada.checkpoint.codes import FourBit, Fp8
+from mirada.checkpoint.codes import AnyMatrix, FourBit, Fp8
 from mirada.checkpoint.weights import Weights
 
 
@@ -40,7 +40,7 @@ class Fingerprinted(_View):
         self._hash(name, shape, tensor)
         return tensor
 
-    def read_matrix(self, name: str, shape: tuple[int, ...]) -> Tensor | Fp8 | FourBit:
+    def read_matrix(self, name: str, shape: tuple[int, ...]) -> AnyMatrix:
         matrix = self._weights.read_matrix(name, shape)
         if isinstance(matrix, Fp8):
             self._hash(name, shape, matrix.codes, matrix.scales)

@@ -1,11 +1,9 @@
 """Where tensors come from: safetensors files, read one tensor at a time, or a random generator."""
 
-import contextlib
-import json
 import math
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,8 +11,9 @@ import safetensors
 import torch
 from torch import Tensor
 
-from mirada.checkpoint.codes import FourBit, Fp8, unpack_awq
+from mirada.checkpoint.codes import AnyMatrix, FourBit, Fp8, cut, groups_of, unpack_awq
 from mirada.checkpoint.quantization import Awq, Block, Scheme
+from mirada.checkpoint.safetensors_file import SafetensorsFile, damage_of
 from mirada.checkpoint.torch_file import TorchFile
 from mirada.core.errors import CheckpointError
 
@@ -25,6 +24,8 @@ _AWQ_PARTS = ("qweight", "qzeros", "scales")  # in place of "weight"
 class Weights(ABC):
     names: Collection[str] = ()
     """The tensors that are stored; none for random weights."""
+    group = 1
+    """The inputs that share a scale, in a quantised matrix."""
 
     def shape(self, name: str) -> tuple[int, ...] | None:
         """None if no such tensor is stored."""
@@ -34,12 +35,13 @@ class Weights(ABC):
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """In a floating-point type of 16 bits or more."""
 
-    def read_matrix(self, name: str, shape: tuple[int, ...]) -> Tensor | Fp8 | FourBit:
+    def read_matrix(self, name: str, shape: tuple[int, ...]) -> AnyMatrix:
         """As `read`, but the weight of a linear map may be quantised."""
         return self.read(name, shape)
 
-    def read_stack(self, name: str, shape: tuple[int, ...]) -> Iterator[Tensor | Fp8]:
-        yield from self.read(name, shape)
+    def read_part(self, name: str, shape: tuple[int, ...], rows: slice, columns: slice, *index: int) -> AnyMatrix:
+        """Of a matrix, or of the one at `index` in a stack of them."""
+        return cut(self.read(name, shape)[index] if index else self.read_matrix(name, shape), rows, columns)
 
     def read_integers(self, name: str, shape: tuple[int, ...]) -> Tensor:
         return torch.zeros(shape, dtype=torch.int64)
@@ -56,8 +58,8 @@ class StoredWeights(Weights):
     unquantised layers are not reliable."""
 
     def __init__(self, file_of: Mapping[str, Any], scheme: Scheme = None) -> None:
-        """`file_of` gives the open safetensors file of each tensor."""
-        self._file_of, self._scheme = file_of, scheme
+        """`file_of` gives the open file of each tensor."""
+        self._file_of, self._scheme, self.group = file_of, scheme, _group_of(scheme)
         self.names = file_of.keys()
         # Old checkpoints store the rotary frequencies, which the reference recomputes too.
         self._unread = {name for name in self.names if not name.endswith(".inv_freq")}
@@ -67,32 +69,36 @@ class StoredWeights(Weights):
         file_of: dict[str, Any] = {}
         for path in paths:
             try:
-                # Mapped pages would count as this process's memory, beside the packed copy.
-                file = TorchFile(path) if path.suffix == ".bin" else safetensors.safe_open(path, "pt", backend="pread")
+                file = TorchFile(path) if path.suffix == ".bin" else SafetensorsFile(path)
             except (safetensors.SafetensorError, OSError) as error:
-                raise CheckpointError(f"{path.name} is damaged: {_damage(path) or error}") from None
+                raise CheckpointError(f"{path.name} is damaged: {damage_of(path) or error}") from None
             if repeated := file_of.keys() & file.keys():
                 raise CheckpointError(f"tensor {min(repeated)} is stored twice: in {path.name} and in another shard")
             file_of.update(dict.fromkeys(file.keys(), file))
         return cls(file_of, scheme)
 
     def shape(self, name: str) -> tuple[int, ...] | None:
-        return tuple(self._file_of[name].get_slice(name).get_shape()) if name in self.names else None
+        return self._file_of[name].shape(name) if name in self.names else None
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         return _checked(name, self._raw(name, shape))
 
-    def read_matrix(self, name: str, shape: tuple[int, ...]) -> Tensor | Fp8 | FourBit:
-        if len(shape) == 2 and isinstance(self._scheme, Awq) and _awq_names(name)[0] in self.names:
-            return self._awq(name, shape, self._scheme.group)
+    def read_matrix(self, name: str, shape: tuple[int, ...]) -> AnyMatrix:
+        if len(shape) == 2 and self._is_awq(name):
+            return self._awq(name, shape)
         if len(shape) == 2 and (block := self._block_of(name)):
-            return _checked_fp8(name, Fp8(*self._fp8(name, shape, block), block))
+            return self._fp8(name, shape, block)
         return self.read(name, shape)
 
-    def read_stack(self, name: str, shape: tuple[int, ...]) -> Iterator[Tensor | Fp8]:
-        if block := self._block_of(name):
-            return (_checked_fp8(name, Fp8(*pair, block)) for pair in zip(*self._fp8(name, shape, block), strict=True))
-        return (_checked(name, matrix) for matrix in self._raw(name, shape))
+    def read_part(self, name: str, shape: tuple[int, ...], rows: slice, columns: slice, *index: int) -> AnyMatrix:
+        """Reads no more than the blocks that the part touches."""
+        awq = not index and self._is_awq(name)
+        if not (block := (8, self.group) if awq else self._block_of(name)):
+            return _checked(name, self._raw(name, shape, *index, rows, columns))
+        blocks = groups_of(rows, block[0]), groups_of(columns, block[1])
+        matrix = self._awq(name, shape, *blocks) if awq else self._fp8(name, shape, block, *index, *blocks)
+        starts = blocks[0].start * block[0], blocks[1].start * block[1]
+        return cut(matrix, *(slice(s.start - at, s.stop - at) for s, at in zip((rows, columns), starts, strict=True)))
 
     def read_integers(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if (tensor := self._raw(name, shape)).dtype not in (torch.int32, torch.int64):
@@ -112,29 +118,40 @@ class StoredWeights(Weights):
     def _block_of(self, name: str) -> Block | None:
         return self._scheme if isinstance(self._scheme, tuple) and name + SCALES in self.names else None
 
-    def _fp8(self, name: str, shape: tuple[int, ...], block: Block) -> tuple[Tensor, Tensor]:
-        blocks = (math.ceil(size / step) for size, step in zip(shape[-2:], block, strict=True))
-        return self._raw(name, shape), self._raw(name + SCALES, (*shape[:-2], *blocks))
+    def _is_awq(self, name: str) -> bool:
+        return isinstance(self._scheme, Awq) and _awq_names(name)[0] in self.names
 
-    def _awq(self, name: str, shape: tuple[int, ...], group: int) -> FourBit:
-        (outputs, inputs), (codes, zeros, scales) = shape, _awq_names(name)
+    def _fp8(self, name: str, shape: tuple[int, ...], block: Block, *part: Any) -> Fp8:
+        """The last two of `part` count blocks."""
+        blocks = (math.ceil(size / step) for size, step in zip(shape[-2:], block, strict=True))
+        codes = self._raw(name, shape, *part[:-2], *map(_spanned, part[-2:], block, shape[-2:]))
+        return _checked_fp8(name, Fp8(codes, self._raw(name + SCALES, (*shape[:-2], *blocks), *part), block))
+
+    def _awq(self, name: str, shape: tuple[int, ...], *part: slice) -> FourBit:
+        """`part` counts words of outputs, and groups of inputs."""
+        (outputs, inputs), group, (codes, zeros, scales) = shape, self.group, _awq_names(name)
         if outputs % 8 or inputs % group:
             raise CheckpointError(f"tensor {codes} cannot hold {list(shape)} in words of 8 and groups of {group}")
-        words = [self._raw(part, (rows, outputs // 8)) for part, rows in ((codes, inputs), (zeros, inputs // group))]
-        for part, tensor in zip((codes, zeros), words, strict=True):
-            if tensor.dtype != torch.int32:
-                raise CheckpointError(f"tensor {part} is {tensor.dtype}, but AWQ packs into int32")
-        return unpack_awq(words[0], words[1], self.read(scales, (inputs // group, outputs)))
 
-    def _raw(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if name not in self.names:
+        def read(tensor: str, per_group: int, per_word: int) -> Tensor:
+            stored = inputs // group * per_group, outputs // 8 * per_word
+            return self._raw(tensor, stored, *map(_spanned, part[::-1], (per_group, per_word), stored))
+
+        words = read(codes, group, 1), read(zeros, 1, 1)
+        for tensor, values in zip((codes, zeros), words, strict=True):
+            if values.dtype != torch.int32:
+                raise CheckpointError(f"tensor {tensor} is {values.dtype}, but AWQ packs into int32")
+        return unpack_awq(*words, _checked(scales, read(scales, 1, 8)))
+
+    def _raw(self, name: str, shape: tuple[int, ...], *part: int | slice) -> Tensor:
+        if (stored := self.shape(name)) is None:
             raise CheckpointError(f"the checkpoint lacks tensor {name}")
+        if stored != shape:
+            raise CheckpointError(f"tensor {name} is {list(stored)}, but the config makes it {list(shape)}")
         try:
-            tensor: Tensor = self._file_of[name].get_tensor(name)
+            tensor: Tensor = self._file_of[name].read(name, *part)
         except (safetensors.SafetensorError, OSError) as error:
             raise CheckpointError(f"tensor {name} cannot be read: {error}") from None
-        if tensor.shape != shape:
-            raise CheckpointError(f"tensor {name} is {list(tensor.shape)}, but the config makes it {list(shape)}")
         self._unread.discard(name)
         return tensor
 
@@ -147,6 +164,7 @@ class RandomWeights(Weights):
 
     def __init__(self, seed: int, scheme: Scheme = None) -> None:
         """With an FP8 `scheme`, the projections of attention and of MLPs are FP8, as in published checkpoints."""
+        self.group = _group_of(scheme)
         self._block = scheme if isinstance(scheme, tuple) else None
         self._noise = torch.randn(self._PERIOD, generator=torch.Generator().manual_seed(seed % 2**63))
 
@@ -169,6 +187,14 @@ class RandomWeights(Weights):
     def _repeated(self, period: Tensor, shape: tuple[int, ...]) -> Tensor:
         count = math.prod(shape)
         return period.repeat(math.ceil(count / self._PERIOD))[:count].view(shape)
+
+
+def _group_of(scheme: Scheme) -> int:
+    return scheme.group if isinstance(scheme, Awq) else scheme[1] if scheme else 1
+
+
+def _spanned(groups: slice, size: int, total: int) -> slice:
+    return slice(groups.start * size, min(total, groups.stop * size))
 
 
 def _awq_names(name: str) -> list[str]:
@@ -199,15 +225,3 @@ def _is_finite(tensor: Tensor) -> bool:
     high, low = torch.tensor([torch.inf, -torch.inf], dtype=tensor.dtype).view(signed).numpy()
     bits, unsigned = tensor.view(signed).numpy(), f"u{tensor.dtype.itemsize}"
     return bool(bits.max(initial=0) < high and bits.view(unsigned).max(initial=0) < low.view(unsigned))
-
-
-def _damage(path: Path) -> str | None:
-    """safetensors says only that a file is incomplete, or that its header is too large."""
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError), path.open("rb") as file:
-        if (start := file.read(8)) == b"version ":
-            return "it is a Git LFS pointer, so run git lfs pull"
-        header_size = min(int.from_bytes(start, "little"), 100 << 20)
-        header, size = json.loads(file.read(header_size)), path.stat().st_size - 8 - header_size
-        ends = [(entry["data_offsets"][1], name) for name, entry in header.items() if name != "__metadata__"]
-        return f"it is cut off at tensor {min(end for end in ends if end[0] > size)[1]}"
-    return None

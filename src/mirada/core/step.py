@@ -101,6 +101,8 @@ class Step:
     """While units are encoded: the sequences that wait for each, in order of rank."""
     evict: list[bytes] = field(default_factory=list)
     """Keys of encoder output to free before anything else."""
+    halved: bool = False
+    """Whether its halves take turns, while the other's tokens travel to experts on other devices."""
 
     def __bool__(self) -> bool:
         return bool(self.chunks or self.encode or self.evict)

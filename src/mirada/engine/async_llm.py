@@ -120,6 +120,15 @@ class AsyncLLM(Transcriber):
     async def reset_mm_cache(self) -> None:
         await asyncio.to_thread(self._reset_mm_cache)
 
+    async def start_expert_distribution_record(self) -> None:
+        await asyncio.to_thread(self._count_experts, True)
+
+    async def stop_expert_distribution_record(self) -> None:
+        await asyncio.to_thread(self._count_experts, False)
+
+    async def dump_expert_distribution_record(self) -> dict[str, Any]:
+        return await asyncio.to_thread(self._dump_experts)
+
     def _encoded(self, request_id: str) -> tuple[int, int] | None:
         """How many of a request's new units are done, and their number. None until its media is prepared."""
         if not ((mailbox := self._open.get(request_id)) and (request := mailbox.request)):

@@ -1,20 +1,21 @@
 """Puts the parts together: a checkpoint and settings in, a running step loop out."""
 
+import contextlib
 import functools
 import itertools
 import logging
 import os
+import pkgutil
 import random
 import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
-import torch
-
 from mirada.core.checks import check_request, check_setting
-from mirada.core.errors import RequestError, SettingError
-from mirada.core.machine import resident_memory, total_memory, usable_cores
+from mirada.core.errors import EngineStoppedError, RequestError, SettingError
+from mirada.core.expert_record import ExpertRecord
+from mirada.core.machine import usable_cores
 from mirada.core.prompt import Prompt
 from mirada.core.sampling import SamplingParams
 from mirada.core.settings import Settings
@@ -23,28 +24,19 @@ from mirada.core.timings import Timings
 from mirada.engine.completion import Completion
 from mirada.engine.defaults import read_defaults
 from mirada.engine.embedding import EMBED, Embedding
+from mirada.engine.executors.started import Started
 from mirada.engine.grammar import Grammar, Grammars
 from mirada.engine.guide import Guide, Thinking
 from mirada.engine.loop import StepLoop
 from mirada.engine.metrics import Metric
+from mirada.engine.replicas import Replicas
 from mirada.engine.request import Listener, Request
 from mirada.engine.vocabulary import Vocabulary
-from mirada.layers.model import towers_of
-from mirada.layers.tower import Tower
-from mirada.ops.interface import Ops
-from mirada.ops.select import select_ops
-from mirada.prompt.budget import largest_item, largest_units
 from mirada.prompt.cache import MediaCache
 from mirada.prompt.disk import DiskCache
 from mirada.prompt.draft import Room
 from mirada.prompt.frontend import Frontend
 from mirada.prompt.tokenizer import Tokenizer
-from mirada.runner.embedding import EmbeddingRunner
-from mirada.runner.loading import load_model
-from mirada.runner.runner import Runner
-from mirada.runner.sizing import Media, embedding_budgets, explaining_shortage, size_budgets
-from mirada.runner.speculation import drafting_for, load_head
-from mirada.scheduler.scheduler import Scheduler
 from mirada.scheduler.sequence import Sequence
 
 logger = logging.getLogger(__name__)
@@ -63,12 +55,11 @@ class Engine:
         """`model` is a hub name or a folder. The settings are those of `mirada.core.settings.Settings`."""
         check_setting.that(isinstance(model, str | os.PathLike), "model", "a hub name or a folder", model)
         self.settings = config = Settings.from_keywords(settings)
-        ops = select_ops(config)
         disk = DiskCache(config.cache_dir, int(config.cache_dir_gb * 2**30)) if config.cache_dir else None
         self._media = MediaCache(int(config.mm_processor_cache_gb * 2**30), disk)
         front = Frontend(os.fspath(model), config, self._media)
         self._tokenizer, self._prompts, context = front.tokenizer, front.prompts, front.context
-        self._checkpoint, self._layout, self._on_gpu = front.checkpoint, front.layout, ops.memory is not None
+        self._checkpoint, self._layout = front.checkpoint, front.layout
         self._vocabulary = front.layout.vocabulary_size
         self._defaults = read_defaults(front.checkpoint, self._tokenizer.eos_token_id, self._vocabulary)
         self._replies, thought = front.replies, front.replies.thinking
@@ -77,45 +68,29 @@ class Engine:
             functools.partial(Vocabulary, self._tokenizer, self._vocabulary, self._defaults.end_tokens, markers)
         )
 
-        if (speculation := config.speculation) and front.layout.embeds:
+        if config.speculation and front.layout.embeds:
             raise SettingError("speculative_config is for models that generate, and this one embeds")
-        with explaining_shortage(config, ops, front.checkpoint):
-            network, identity = load_model(front, config, ops)
-            head = load_head(config, ops, network.decoder) if speculation else None
-        options = self._prompts.options
-        units = functools.partial(largest_units, options, context, config.limit_mm_per_prompt or {})
-        media = Media(min(context, largest_item(options)), front.layout.output_parts, units)
-        embeds = front.layout.embeds
-        self._budgets = (
-            embedding_budgets(config, ops) if embeds else size_budgets(config, ops, network, context, media, head)
-        )
-        for tower in () if config.enforce_eager else towers_of(network):
-            tower.speed_up(compiling=_wants_compiling(config.compilation_config))
+        start = pkgutil.resolve_name(f"mirada.engine.executors.{'divided' if config.has_workers else 'local'}:start")
+        started: Started = start(front, config, self._media.put_output if disk else None)
+        self._loops, facts = started.loops, started.facts
+        self._loop = self._loops[0] if len(self._loops) == 1 else Replicas(self._loops)
+        self._budgets, self._on_gpu = facts.budgets, facts.on_gpu
+        self._most_running = len(self._loops) * facts.budgets.sequences
         room = self._prompts.room = Room(context, self._budgets.longest)
-        try:
-            decoding = self._budgets, context, config.enforce_eager, head
-            runner = EmbeddingRunner(ops, network) if embeds else Runner(ops, network, *decoding)
-        except torch.OutOfMemoryError:
-            setting = "kv_cache_memory_bytes" if config.kv_cache_memory_bytes else "gpu_memory_utilization"
-            problem = f"a KV cache of {room.kv_cache} tokens does not fit the free memory of {ops.device}"
-            raise SettingError(f"{problem}; lower {setting}") from None
-        drafting = drafting_for(speculation, ops, network.decoder.config) if speculation else None
-        self._loop = StepLoop(Scheduler(self._budgets, drafting), runner, self._media.put_output if disk else None)
         self._media.in_memory = self._loop.output_of
         if disk:
-            disk.identity = identity
+            disk.identity = facts.identity
 
         self._seeds = random.Random(int(config.seed))
         self._sequence_ids, self._request_ids = itertools.count(), itertools.count()
         self._pool = ThreadPoolExecutor(min(MOST_MEDIA_THREADS, 2 * usable_cores()), "mirada-media")
         self._downloads = ThreadPoolExecutor(DOWNLOAD_THREADS, "mirada-download")
         pools = self._pool, self._downloads
-        parts = self._loop, pools, self._media, self._grammars, towers_of(network)
+        parts = started.stop, pools, self._media, self._grammars
         self._close = weakref.finalize(self, _stop, *parts)  # also at exit
-        if logger.isEnabledFor(logging.INFO):
-            logger.info("Model: %s, context %d", model, context)
-            logger.info("Device: %s; %s", ops.device, ops.description)
-            logger.info("Memory: %s%s", _memory_in_use(ops), f"; KV cache for {room.kv_cache} tokens" * (not embeds))
+        logger.info("Model: %s, context %d", model, context)
+        logger.info("Device: %s", facts.device)
+        logger.info("Memory: %s%s", facts.memory, f"; KV cache for {room.kv_cache} tokens" * (not front.layout.embeds))
 
     def __enter__(self) -> Self:
         return self
@@ -203,41 +178,46 @@ class Engine:
         return "begun" if self._replies.starts_thinking(tail) else "possible" if self._replies.may_think(tail) else "no"
 
     def _reset_prefix_cache(self) -> bool:
-        self._loop.call(self._loop.scheduler.forget_prefixes)
+        self._on_each(lambda loop: loop.call(loop.scheduler.forget_prefixes))
         return True
 
     def _reset_mm_cache(self) -> None:
         self._media.clear()
-        self._loop.call(self._loop.scheduler.encoder.forget_all)
+        self._on_each(lambda loop: loop.call(loop.scheduler.encoder.forget_all))
+
+    def _count_experts(self, counting: bool) -> None:
+        self._check_experts()
+        self._on_each(lambda loop: loop.ask_runner(lambda runner: runner.count_experts(counting)))
+
+    def _dump_experts(self) -> dict[str, Any]:
+        self._check_experts()
+        each = self._on_each(lambda loop: loop.ask_runner(lambda runner: runner.take_expert_loads()))
+        loads = {pool: list(map(sum, zip(*(one[pool] for one in each), strict=True))) for pool in sorted(each[0])}
+        return ExpertRecord(self._checkpoint.name, loads).to_json()
+
+    def _check_experts(self) -> None:
+        if self._layout.embeds or not self._layout.decoder.experts:
+            raise RequestError(f"{self._checkpoint.name} has no experts", "model")
+
+    def _on_each(self, work: Callable[[StepLoop[Any]], T]) -> list[T]:
+        """For the replicas that are alive."""
+        results = []
+        for loop in self._loops:
+            with contextlib.suppress(EngineStoppedError):
+                results.append(work(loop))
+        if not results:
+            self._loop.check_health()
+        return results
 
 
 def _stop(
-    loop: StepLoop,
-    pools: Iterable[ThreadPoolExecutor],
-    media: MediaCache,
-    grammars: Grammars,
-    towers: list[Tower],
+    loops: Callable[[], None], pools: Iterable[ThreadPoolExecutor], media: MediaCache, grammars: Grammars
 ) -> None:
-    loop.stop()
-    for tower in towers:
-        tower.close()
+    loops()
     for pool in pools:
         pool.shutdown(wait=False)
     media.clear()
     grammars.close()
-
-
-def _memory_in_use(ops: Ops) -> str:
-    """On a CPU, the KV cache counts only once it is written."""
-    card = ops.memory.read() if ops.memory else None
-    used, total = (card.held, card.total) if card else (resident_memory(), total_memory())
-    return f"{used / 2**30:.1f} of {total / 2**30:.1f} GiB in use"
-
-
-def _wants_compiling(config: Any) -> bool:
-    """vLLM's compilation_config is a mode, or has one as `mode` or `level`."""
-    modes = [config.get(key) if isinstance(config, dict) else config for key in ("mode", "level")]
-    return not any(mode in (0, "0", "NONE", "none") for mode in modes)
 
 
 def _spellings(word: str) -> set[str]:

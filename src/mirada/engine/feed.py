@@ -11,6 +11,7 @@ from mirada.core.errors import MiradaError, RequestError
 from mirada.core.outputs import RequestOutput
 from mirada.core.prompt import Prompt
 from mirada.engine.loop import StepLoop
+from mirada.engine.replicas import Replicas
 from mirada.engine.request import Listener, Request
 from mirada.prompt.builder import PromptBuilder
 from mirada.prompt.draft import Draft
@@ -33,7 +34,7 @@ def naming(index: int, count: int) -> Iterator[None]:
 class Feed:
     def __init__(
         self,
-        loop: StepLoop,
+        loop: StepLoop[Any] | Replicas,
         in_pool: Callable[[Callable[[], Any]], Future[Any]],
         builder: PromptBuilder,
         prompts: Sequence[Parsed],

@@ -114,6 +114,17 @@ class LLM(Transcriber):
         """Forgets the media seen so far, and its uuids. What is in `cache_dir` stays."""
         self._reset_mm_cache()
 
+    def start_expert_distribution_record(self) -> None:
+        """Counts the tokens that choose each expert. Meanwhile no step is replayed, which is slower."""
+        self._count_experts(True)
+
+    def stop_expert_distribution_record(self) -> None:
+        self._count_experts(False)
+
+    def dump_expert_distribution_record(self) -> dict[str, Any]:
+        """The counts since the last dump, as JSON values. Saved, they serve as `eplb_config.initial_record`."""
+        return self._dump_experts()
+
     def _answer(self, inputs: Sequence[Any], params: Params, priority: Any, progress: bool) -> list[RequestOutput]:
         self._loop.check_health()
         all_params = _for_each("sampling_params", params, len(inputs))
@@ -132,7 +143,7 @@ class LLM(Transcriber):
             timings = parsed[index].timings
             return self._request(prompt, timings, all_params[index], grammars[index], listener, priorities[index])
 
-        feed = Feed(self._loop, self._in_pool, self._prompts, parsed, most_open=2 * self._budgets.sequences)
+        feed = Feed(self._loop, self._in_pool, self._prompts, parsed, most_open=2 * self._most_running)
         outputs: dict[int, RequestOutput] = {}
         with _progress(len(inputs), progress) as advance, contextlib.closing(feed):
             feed.check_all()

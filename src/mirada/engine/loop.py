@@ -5,9 +5,10 @@ import logging
 import queue
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from mirada.core.errors import EngineStoppedError, MiradaError, RequestError
 from mirada.core.media import Encoded
@@ -17,30 +18,33 @@ from mirada.engine.accounting import charge_encoder
 from mirada.engine.completion import Completion
 from mirada.engine.metrics import Metric, Recorder, draft_metrics
 from mirada.engine.request import Request
-from mirada.runner.runner import EncoderOnly, Launch
+from mirada.runner.executor import Executor, Launch
 from mirada.scheduler.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
 
+CLOSED = "the engine is closed"
+
 T = TypeVar("T")
+E = TypeVar("E", bound=Executor)
 Keep = Callable[[bytes, Floats], None]
 
 
-class StepLoop:
-    def __init__(self, scheduler: Scheduler, runner: EncoderOnly, keep: Keep | None = None) -> None:
+class StepLoop(ABC, Generic[E]):
+    """A subclass says how steps overlap. The thread starts at the end of `__init__`."""
+
+    def __init__(self, scheduler: Scheduler, runner: E, keep: Keep | None = None) -> None:
         """`keep` is given each unit's output as it is made."""
         self.scheduler = scheduler
         self._recorder = Recorder()
         self._last_token: dict[int, float] = {}  # when, by sequence
-        self._runner, self._keep, self._outputs = runner, keep, runner.encoder.outputs
-        self._interrupt_encoder: Callable[[], None] = runner.encoder.interrupt
+        self._runner, self._keep, self._outputs = runner, keep, runner.outputs
         self._encoding_for: Collection[Request] = ()
         self._commands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._lock = threading.RLock()  # a finaliser may call stop() at any point
         self._stop_reason: str | None = None
         self._waiters: set[Callable[[MiradaError], None]] = set()  # all who must hear if the loop ends
         self._scheduled: dict[int, tuple[Request, Completion]] = {}
-        self._in_flight: Launch | None = None
         self._thread = threading.Thread(target=self._run, name="mirada-steps", daemon=True)
         self._thread.start()
 
@@ -88,13 +92,23 @@ class StepLoop:
         self._send(command, future.set_exception)
         return future.result()
 
+    def ask_runner(self, function: Callable[[E], T]) -> T:
+        return self.call(lambda: function(self._runner))
+
     def stop(self) -> None:
-        with self._lock:
-            self._stop_reason = self._stop_reason or "the engine is closed"
-        self._commands.put(lambda: None)
-        self._interrupt_encoder()
+        self.fail(CLOSED)
         if threading.current_thread() is not self._thread:
             self._thread.join()
+
+    def fail(self, reason: str) -> None:
+        """Does not wait for the thread to end. The first reason stands."""
+        with self._lock:
+            self._stop_reason = self._stop_reason or reason
+        self._commands.put(lambda: None)
+        self._interrupt_encoder()
+
+    def _interrupt_encoder(self) -> None:
+        """Gives up the layer under way, if that can be done."""
 
     def _send(self, command: Callable[[], object], *waiters: Callable[[MiradaError], None]) -> None:
         with self._lock:
@@ -110,54 +124,35 @@ class StepLoop:
 
     def _run(self) -> None:
         try:
-            self._runner.ops.claim_thread()
+            self._begin()
             while not self._stop_reason:
                 self._obey(wait=not self._turn())
         except BaseException as error:
             logger.debug("The step loop died", exc_info=True)
-            with self._lock:
-                self._stop_reason = f"the engine stopped on {type(error).__name__}: {error}".partition("\n")[0]
+            self.fail(f"the engine stopped on {type(error).__name__}: {error}".partition("\n")[0])
         with self._lock:
             waiters, self._waiters = self._waiters, set()
-        card = self._runner.ops.memory
-        del self._runner  # the weights and the KV cache go with it
-        self._in_flight = None
         self._outputs.clear()
-        self._interrupt_encoder = lambda: None
+        self._release()
         for waiter in waiters:
             with contextlib.suppress(Exception):
                 waiter(EngineStoppedError(self._stop_reason))
-        if card:
-            with contextlib.suppress(RuntimeError):  # after a fault on the card, every call fails
-                card.release()  # or PyTorch would keep it all from other processes
+
+    def _begin(self) -> None:
+        pass
+
+    @abstractmethod
+    def _turn(self) -> bool:
+        """Launches a step, and takes in any that are due. Returns whether there was work."""
+
+    @abstractmethod
+    def _release(self) -> None:
+        """Frees the weights and the KV cache."""
 
     def _obey(self, wait: bool) -> None:
         while (wait or not self._commands.empty()) and not self._stop_reason:
             self._commands.get()()
             wait = False
-
-    def _turn(self) -> bool:
-        """Launches a step, and takes in the one before it while the device works. Returns whether there was either."""
-        step, earlier = self.scheduler.schedule(), self._in_flight
-        launch = self._launch(step)
-        if earlier:
-            self._take_in(earlier)
-        self.scheduler.restrict(step)
-        self._runner.sample(launch)
-        self._in_flight = launch if self._runs_past(step) else None
-        if step.chunks and not self._in_flight:
-            self._take_in(launch)
-        return bool(step or earlier)
-
-    def _runs_past(self, step: Step) -> bool:
-        """Never past a first token: launching a step can take far longer than running it."""
-        if not (self._runner.ops.steps_ahead and step.chunks) or step.least_chance or self.scheduler.needs_tokens:
-            return False
-        return all(
-            chunk.sequence in self._last_token or chunk.sequence not in self._scheduled
-            for chunk in step.chunks
-            if chunk.draw
-        )
 
     def _launch(self, step: Step) -> Launch:
         waiting = {unit: self._requests(step.waiting.get(unit.key, ())) for unit in step.encode}

@@ -70,6 +70,8 @@ class Layout:
     cross_attends = False
     """Whether the decoder attends to a prompt's one unit from the side. Its item then takes no tokens."""
 
+    divisible = True
+    """Whether its model uses the shared `Decoder`, which can be divided among devices."""
     embeds = False
     """Whether it is an `EmbeddingLayout`, which has no `decoder`."""
     speech: ClassVar[str | None] = None

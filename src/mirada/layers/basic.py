@@ -44,17 +44,23 @@ class Norm:
 
 
 class Mlp:
+    """Under tensor parallelism it gives this device's part of a sum."""
+
     def __init__(self, loader: Loader, config: MlpConfig, inputs: int, outputs: int | None = None) -> None:
+        hidden, own = config.hidden, loader.share(config.hidden)
         gate: Projection | None
-        if config.gate == config.up:
-            both = loader.projection(config.up, 2 * config.hidden, inputs, bias=config.bias)
-            gate, up = map(both.rows, torch.arange(2 * config.hidden).chunk(2))
+        if config.gate == config.up and loader.place.shards.count == 1:
+            both = loader.projection(config.up, 2 * hidden, inputs, bias=config.bias)
+            gate, up = map(both.rows, torch.arange(2 * hidden).chunk(2))
         else:
-            gate = loader.projection(config.gate, config.hidden, inputs, bias=config.bias) if config.gate else None
-            up = loader.projection(config.up, config.hidden, inputs, bias=config.bias)
+            before = hidden * (config.gate == config.up)
+            shape, after = (before + hidden, inputs), slice(before + own.start, before + own.stop)
+            gate = loader.projection(config.gate, *shape, bias=config.bias, rows=own) if config.gate else None
+            up = loader.projection(config.up, *shape, bias=config.bias, rows=after)
         self.up = Linear(loader.ops, [up], config.activation, gate)
         loader = loader.with_role("decoder_down") if loader.role == "decoder" else loader
-        self.down = Linear.load(loader, config.down, outputs or inputs, config.hidden, bias=config.bias)
+        down = loader.projection(config.down, outputs or inputs, hidden, bias=config.bias, columns=own)
+        self.down = Linear(loader.ops, [down])
 
     def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
         return self.down(self.up(x), add_to)

@@ -2,13 +2,15 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from mirada.core.errors import CheckpointError
+from mirada.layers.attention import Attention
 from mirada.layers.basic import Linear, Mlp, Norm, Rotary
-from mirada.layers.decoder import Attention, Decoder
+from mirada.layers.decoder import Decoder
 from mirada.layers.eagle_config import HeadConfig
 from mirada.layers.loader import Loader
 from mirada.ops.interface import Batch, Cache
@@ -37,6 +39,7 @@ class DraftHead:
             self._embedding = Linear.load(
                 body.with_role("vocabulary"), "embed_tokens", shape.vocabulary, width, bias=False
             )
+        self._output: Callable[[Tensor], Tensor]
         if self.shares_embedding and config.vocabulary == shape.vocabulary and not loader.has("lm_head.weight"):
             self._output = target.head
         else:

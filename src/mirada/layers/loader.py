@@ -1,15 +1,17 @@
 """How a layer gets its tensors: it asks for each by name and shape."""
 
 import dataclasses
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
 from torch import Tensor
 
-from mirada.checkpoint.codes import FourBit, Fp8
+from mirada.checkpoint.codes import AnyMatrix, FourBit
 from mirada.checkpoint.weights import Weights
 from mirada.ops.interface import Grid, Ops, Projection, Role
+from mirada.ops.place import WHOLE, Place
+
+MOST_UNEVEN = 1.15  # the largest share over the mean, up to which a cut follows the groups of quantised weights
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Loader:
     decoder: "Loader | None" = None
     """The loader for the decoder's tensors, where the encoder's are treated differently."""
     role: Role | None = None
+    place: Place = WHOLE
 
     def with_role(self, role: Role | None) -> Self:
         return dataclasses.replace(self, role=role)
@@ -40,7 +43,7 @@ class Loader:
         """Leaves out on purpose, unread, any tensors that have these names or are under them."""
         under = tuple(f"{self.prefix}{part}." for part in parts)
         for name in self.weights.names:
-            if f"{name}.".startswith(under):
+            if name.startswith(self.prefix) and f"{name}.".startswith(under):
                 self.weights.skip(name)
 
     def shape(self, name: str) -> tuple[int, ...] | None:
@@ -49,19 +52,33 @@ class Loader:
     def tensor(self, name: str, *shape: int) -> Tensor:
         return self.weights.read(self.prefix + name, shape)
 
-    def stack(self, name: str, *shape: int) -> Iterator[Tensor | Fp8]:
-        """The matrices of a [count, rows, columns] tensor, one at a time."""
-        return self.weights.read_stack(self.prefix + name, shape)
+    def share(self, hidden: int) -> slice:
+        """This device's channels of an MLP."""
+        shards = self.place.shards
+        largest = max(share.stop - share.start for share in shards.shares(hidden, self.weights.group))
+        return shards.share(hidden, self.weights.group if largest <= MOST_UNEVEN * hidden / shards.count else 1)
+
+    def part(self, name: str, shape: tuple[int, ...], rows: slice, columns: slice, *index: int) -> AnyMatrix:
+        return self.weights.read_part(self.prefix + name, shape, rows, columns, *index)
 
     def constant(self, name: str, *shape: int) -> Tensor:
         return self.ops.constant(self.tensor(name, *shape))
 
-    def projection(self, name: str, outputs: int, *inputs: int, bias: bool) -> Projection:
-        """A convolution over whole patches is a projection too, of its flattened `inputs`."""
-        weight, grid = self.weights.read_matrix(f"{self.prefix}{name}.weight", (outputs, *inputs)), None
+    def projection(
+        self, name: str, outputs: int, *inputs: int, bias: bool, rows: slice | None = None, columns: slice | None = None
+    ) -> Projection:
+        """A convolution over whole patches is a projection too, of its flattened `inputs`.
+
+        Of devices that divide the `columns`, and so add their results up, the first has the bias.
+        """
+        whole = slice(0, outputs), slice(0, inputs[0])
+        rows, columns = rows or whole[0], columns or whole[1]
+        if (rows, columns) == whole:
+            weight = self.weights.read_matrix(f"{self.prefix}{name}.weight", (outputs, *inputs))
+        else:
+            weight = self.part(f"{name}.weight", (outputs, *inputs), rows, columns)
+        offsets = self.tensor(f"{name}.bias", outputs)[rows] if bias else None
+        offsets = None if columns.start else offsets
         if isinstance(weight, FourBit):
-            grid = Grid(weight.steps, weight.floors, weight.group)
-            weight = weight.values
-        elif isinstance(weight, Tensor):
-            weight = weight.flatten(1)
-        return Projection(weight, self.tensor(f"{name}.bias", outputs) if bias else None, grid, role=self.role)
+            return Projection(weight.values, offsets, Grid(weight.steps, weight.floors, weight.group), self.role)
+        return Projection(weight.flatten(1) if isinstance(weight, Tensor) else weight, offsets, role=self.role)

@@ -1,15 +1,17 @@
 """What the runner needs of a family's model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 
 from torch import Tensor
 
 from mirada.core.cache import CacheKind
 from mirada.core.media import Encoded, Unit
 from mirada.layers.config import DecoderConfig
+from mirada.layers.experts import RoutedExperts
 from mirada.layers.tower import Tower
 from mirada.ops.interface import Batch, Cache
+from mirada.ops.place import PoolId
 
 Encoding = Generator[None, None, Encoded]
 """Yields between layers, so that other requests get a turn and this one can be dropped."""
@@ -23,6 +25,7 @@ class AnyDecoder(ABC):
     """In the order of `caches`. A layer that reads another's keys and values has none."""
     recordable = True
     """Whether it computes with ops and views alone, as a CPU needs in order to replay it."""
+    pools: Mapping[PoolId, RoutedExperts] = {}
 
     @abstractmethod
     def embed(self, token_ids: Tensor) -> Tensor:

@@ -69,6 +69,14 @@ class Place:
     drafts: bool = False
     """Whether the last stage has a draft head, which needs the embedding."""
 
+    @property
+    def is_first(self) -> bool:
+        return self.stages.index == 0
+
+    @property
+    def is_last(self) -> bool:
+        return self.stages.index == self.stages.count - 1
+
 
 WHOLE = Place()
 

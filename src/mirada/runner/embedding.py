@@ -4,21 +4,26 @@ import torch
 import torch.nn.functional as F
 
 from mirada.core.step import Step, StepResult
-from mirada.runner.runner import EncoderOnly, Launch
+from mirada.runner.executor import Launch, LocalExecutor
 
 
-class EmbeddingRunner(EncoderOnly):
-    @torch.inference_mode()
+class EmbeddingRunner(LocalExecutor):
     def run(self, step: Step) -> Launch:
         """The finished vectors go first, so that on a GPU they do not wait for the next batch."""
-        vectors = None
-        if units := [chunk.placements[0].unit for chunk in step.chunks]:
+        launch = Launch.of(step)
+        self.compute(launch)
+        self.encode(launch)
+        return launch
+
+    @torch.inference_mode()
+    def compute(self, launch: Launch) -> None:
+        if units := [chunk.placements[0].unit for chunk in launch.step.chunks]:
             outputs = [unit.encoded or self.encoder.outputs[unit.key] for unit in units]
             rows = [self.ops.upload(torch.as_tensor(output.embeddings)).float() for output in outputs]
-            vectors = self.ops.download([F.normalize(torch.cat(rows))])
-        launch = super().run(step)
-        launch.vectors = vectors
-        return launch
+            launch.vectors = self.ops.download([F.normalize(torch.cat(rows))])
+
+    def sample(self, launch: Launch) -> None:
+        pass
 
     def wait(self, launch: Launch) -> StepResult:
         vectors = launch.vectors()[0].numpy() if launch.vectors else ()

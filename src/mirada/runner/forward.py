@@ -28,6 +28,8 @@ class Forward:
         self._replayed_rows = (
             ops.most_captured_rows if (decoder.recordable or ops.captures_any_work) and not eager else 0
         )
+        self.paused = False
+        """While it is, nothing is replayed."""
         self._last_tokens = torch.zeros(draws, dtype=torch.int32, device=ops.device)
         self._whole: dict[int, Callable[[], Tensor]] = {}  # by rows
         self._layers: dict[tuple[int, int], tuple[list[Tensor], Callable[[], Tensor]]] = {}  # by rows and parts
@@ -36,7 +38,7 @@ class Forward:
         return bucket(rows) if self._is_graph(rows) else rows
 
     def replays(self, rows: int) -> bool:
-        return rows <= self._replayed_rows
+        return rows <= self._replayed_rows and not self.paused
 
     def keep(self, tokens: Tensor) -> None:
         """The tokens just drawn, for a pass that is launched before the host has them."""
@@ -74,14 +76,17 @@ class Forward:
         """[rows, width]"""
         token_ids = _resolved(inputs.token_ids, self._last_tokens) if self._ops.steps_ahead else inputs.token_ids
         parts = with_media(self._ops, self._decoder.embed(token_ids), chunks, encoded)
-        if self.replays(len(token_ids)) and (len(parts) == 1 or self._ops.captures_any_work):
-            return self._replay(parts, inputs.batch)
-        return self._decoder(parts[0], self._caches, inputs.batch, parts[1:])
+        return self._through_layers(parts, inputs.batch)
 
     def store_context(self, context: Context, encoded: Mapping[bytes, Encoded], batch: Batch) -> None:
         x = self._ops.constant(torch.as_tensor((context.unit.encoded or encoded[context.unit.key]).embeddings))
         slots = self._ops.upload(torch.tensor(slots_of(context.blocks, 0, len(x), batch.block_size), dtype=torch.int32))
         self._decoder.store_context(x, self._caches, dataclasses.replace(batch, slots=slots))
+
+    def _through_layers(self, parts: list[Tensor], batch: Batch) -> Tensor:
+        if self.replays(len(parts[0])) and (len(parts) == 1 or self._ops.captures_any_work):
+            return self._replay(parts, batch)
+        return self._decoder(parts[0], self._caches, batch, parts[1:])
 
     def _is_graph(self, rows: int) -> bool:
         return self._ops.captures_any_work and self.replays(rows)

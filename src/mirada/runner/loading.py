@@ -13,20 +13,21 @@ from mirada.core.settings import Settings
 from mirada.layers.loader import Loader
 from mirada.layers.model import Model
 from mirada.ops.interface import Ops
+from mirada.ops.place import WHOLE, Place
 from mirada.ops.reference import ReferenceOps
 from mirada.prompt.frontend import Frontend
 
 
-def load_model(front: Frontend, settings: Settings, ops: Ops) -> tuple[Model, bytes]:
+def load_model(front: Frontend, settings: Settings, ops: Ops, place: Place = WHOLE) -> tuple[Model, bytes]:
     """The model and, if there is a disk cache, a digest of all that its encoder's output depends on."""
     checkpoint, limits = front.checkpoint, settings.limit_mm_per_prompt or {}
     scheme = scheme_of(checkpoint, settings.quantization)
     weights: Weights
     if settings.load_format == "dummy":  # published checkpoints quantise only the decoder
-        weights, decoder = RandomWeights(settings.seed), Loader(ops, RandomWeights(settings.seed, scheme))
+        weights, decoder = RandomWeights(settings.seed), Loader(ops, RandomWeights(settings.seed, scheme), place=place)
     else:
         weights = StoredWeights.open(checkpoint.weight_files(), scheme)
-        decoder = Loader(ops, weights)
+        decoder = Loader(ops, weights, place=place)
     fingerprinted = Fingerprinted(weights)
     if not front.layout.embeds and all(limits.get(modality) == 0 for modality in front.layout.placeholders):
         loader = Loader(ReferenceOps(torch.device("meta"), ops.dtype), Skipped(weights), decoder=decoder)

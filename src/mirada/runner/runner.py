@@ -7,23 +7,20 @@ before it, and takes the tokens that it awaits from the device's memory.
 import functools
 import math
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 
-import numpy as np
-import numpy.typing as npt
 import torch
 from torch import Tensor
 
 from mirada.core.cache import SlidingCache, context_rows
-from mirada.core.step import Chunk, ChunkResult, Step, StepResult
+from mirada.core.step import Chunk, Step, StepResult
 from mirada.layers.eagle import DraftHead
 from mirada.layers.model import Model
-from mirada.ops.interface import Batch, Ops
+from mirada.ops.interface import Ops
+from mirada.ops.place import PoolId
 from mirada.runner import sampler
 from mirada.runner.buffers import Inputs, StepBuffers
 from mirada.runner.drafter import Drafter
-from mirada.runner.encoder import EncoderRunner
+from mirada.runner.executor import Launch, LocalExecutor
 from mirada.runner.forward import Forward
 from mirada.scheduler.budgets import Budgets
 from mirada.scheduler.drafting import most_draws
@@ -31,46 +28,7 @@ from mirada.scheduler.drafting import most_draws
 SCORED_ROWS = 32  # prompt tokens scored at once; each takes a row of logits
 
 
-@dataclass(slots=True)
-class Launch:
-    """A step that the device has been given."""
-
-    step: Step
-    result: StepResult
-    """The encoder's part is there at once, the decoder's after `wait`."""
-    started: float = 0
-    batch: Batch | None = None
-    to_sample: tuple[Tensor, sampler.Draws] | None = None
-    tokens: Callable[[], Sequence[Tensor]] | None = None
-    vectors: Callable[[], Sequence[Tensor]] | None = None
-    logprobs: list[tuple[list[int], sampler.Scores]] = field(default_factory=list)
-    prompt_logprobs: list[tuple[ChunkResult, sampler.Scores]] = field(default_factory=list)
-
-
-class EncoderOnly:
-    """The part of a step that every model has."""
-
-    def __init__(self, ops: Ops, model: Model) -> None:
-        self.ops, self.encoder = ops, EncoderRunner(ops, model)
-
-    def run(self, step: Step) -> Launch:
-        result, started = StepResult([ChunkResult([], [], []) for _ in step.chunks]), time.perf_counter()
-        self.encoder.run(step, result)
-        result.encoder_seconds = time.perf_counter() - started
-        return Launch(step, result)
-
-    def sample(self, launch: Launch) -> None:
-        pass
-
-    def wait(self, launch: Launch) -> StepResult:
-        return launch.result
-
-    def export(self, key: bytes) -> npt.NDArray[np.float32]:
-        """A unit's output as [parts, tokens, width], in main memory."""
-        return torch.stack(self.encoder.outputs[key].parts).float().cpu().numpy()
-
-
-class Runner(EncoderOnly):
+class Runner(LocalExecutor):
     def __init__(
         self, ops: Ops, model: Model, budgets: Budgets, context: int, eager: bool, head: DraftHead | None = None
     ) -> None:
@@ -80,7 +38,7 @@ class Runner(EncoderOnly):
         counts = [(budgets.window_blocks if isinstance(kind, SlidingCache) else 0) or budgets.blocks for kind in kinds]
         self._caches = [ops.new_cache(kind, count * size) for kind, count in zip(kinds, counts, strict=True)]
         blocks = max(budgets.context_blocks, min(budgets.blocks, math.ceil(context / size)))
-        self._forward = Forward(ops, self._decoder, self._caches, most_draws(budgets), eager)
+        self._forward = self._new_forward(most_draws(budgets), eager)
         rows, sequences = map(self._forward.padded, (budgets.step_tokens, budgets.sequences))
         axes = self._decoder.config.position_axes
         buffers = functools.partial(StepBuffers, ops, sequences=sequences, blocks=blocks, block_size=size, axes=axes)
@@ -90,21 +48,28 @@ class Runner(EncoderOnly):
         self._last_draws: dict[int, int] = {}
         self._encoder_seconds = self._waited_until = 0.0
 
-    @torch.inference_mode()
     def run(self, step: Step) -> Launch:
-        """All up to the logits."""
-        launch = super().run(step)
+        launch = Launch.of(step)
+        self.encode(launch)
         self._encoder_seconds += launch.result.encoder_seconds
-        launch.started = self._decoder_clock()
-        if self._drafter:
-            self._drafter.draft(step)
-        if step.chunks:
-            self._decode(step.chunks, launch)
+        self.draft(step)
+        self.compute(launch)
         return launch
 
     @torch.inference_mode()
+    def draft(self, step: Step) -> None:
+        if self._drafter:
+            self._drafter.draft(step)
+
+    @torch.inference_mode()
+    def compute(self, launch: Launch) -> None:
+        """All up to the logits."""
+        launch.started = self._decoder_clock()
+        if launch.step.chunks:
+            self._decode(launch.step.chunks, launch)
+
+    @torch.inference_mode()
     def sample(self, launch: Launch) -> None:
-        """Before the next `run`, and once the step's draws are complete."""
         if launch.to_sample:
             tokens, launch.logprobs = sampler.sample(self.ops, *launch.to_sample)
             launch.to_sample, launch.tokens = None, self.ops.download([tokens])
@@ -128,6 +93,21 @@ class Runner(EncoderOnly):
         started, self._waited_until = max(launch.started, self._waited_until), self._decoder_clock()
         result.decoder_seconds = self._waited_until - started  # steps that overlap share no time
         return result
+
+    def count_experts(self, counting: bool) -> None:
+        self._forward.paused = counting
+        for pool in self._decoder.pools.values():
+            pool.counting = counting
+
+    @torch.inference_mode()
+    def take_expert_loads(self) -> dict[PoolId, list[int]]:
+        loads = {name: pool.load[:-1].tolist() for name, pool in self._decoder.pools.items()}
+        for pool in self._decoder.pools.values():
+            pool.load.zero_()
+        return loads
+
+    def _new_forward(self, draws: int, eager: bool) -> Forward:
+        return Forward(self.ops, self._decoder, self._caches, draws, eager)
 
     def _decoder_clock(self) -> float:
         return time.perf_counter() - self._encoder_seconds

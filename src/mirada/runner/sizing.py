@@ -85,16 +85,24 @@ def embedding_budgets(settings: Settings, ops: Ops) -> Budgets:
 
 
 def size_budgets(
-    settings: Settings, ops: Ops, model: Model, context: int, media: Media, head: DraftHead | None = None
+    settings: Settings,
+    ops: Ops,
+    model: Model,
+    context: int,
+    media: Media,
+    head: DraftHead | None = None,
+    neighbours: int = 1,
 ) -> Budgets:
+    """`neighbours` is how many workers share the main memory."""
     card = ops.memory
     if not card and settings.gpu_memory_utilization != Settings.gpu_memory_utilization:
         logger.warning("gpu_memory_utilization has no effect on a CPU; kv_cache_memory_bytes sizes the KV cache.")
     step_tokens = settings.max_num_batched_tokens or (GPU_STEP_TOKENS if card else CPU_STEP_TOKENS)
     sequences = settings.max_num_seqs or (GPU_SEQUENCES if card else CPU_SEQUENCES)
-    largest_output = media.tokens * media.parts * model.decoder.config.width * ops.dtype.itemsize
+    row_bytes = model.decoder.config.width * ops.dtype.itemsize
     kinds = [*model.decoder.cache_kinds, *([head.cache_kind] if head else [])]
     context_blocks = math.ceil(context_rows(kinds) / settings.block_size)
+    kept_contexts = KEPT_CONTEXTS * context_rows(kinds) * row_bytes
     budgets = Budgets(
         blocks=0,
         block_size=settings.block_size,
@@ -102,15 +110,12 @@ def size_budgets(
         step_tokens=min(step_tokens, sequences * context),
         tokens_beside_streams=settings.max_num_batched_tokens or (step_tokens if card else CPU_TOKENS_BESIDE_STREAMS),
         encoder_step_tokens=step_tokens if card else min(step_tokens, CPU_ENCODER_TOKENS),
-        encoder_cache_bytes=max(ENCODER_CACHE_BYTES, largest_output),
+        encoder_cache_bytes=kept_contexts or max(ENCODER_CACHE_BYTES, media.tokens * media.parts * row_bytes),
         drafts=settings.speculation.num_speculative_tokens if settings.speculation else 0,
         context_blocks=context_blocks,
         # Beside a context, a prefix is a few tokens that serve no other recording, and would only fill the memory.
         prefix_caching=settings.enable_prefix_caching and not context_blocks,
     )
-    if context_blocks:
-        output = context_rows(kinds) * model.decoder.config.width * ops.dtype.itemsize
-        budgets = dataclasses.replace(budgets, encoder_cache_bytes=KEPT_CONTEXTS * output)
     block_bytes = settings.block_size * sum(map(ops.cache_bytes_per_token, kinds))
     if kv_bytes := settings.kv_cache_memory_bytes:
         if kv_bytes > (memory := card.read().free if card else total_memory()):
@@ -122,10 +127,23 @@ def size_budgets(
         budgets, kv_bytes = _share_card(settings, ops, card, model, budgets, media, block_bytes, tapped)
     else:
         longest = (math.ceil(context / settings.block_size) + context_blocks) * block_bytes
-        kv_bytes = min(max(longest, min(CPU_KV_BYTES, budgets.sequences * longest)), total_memory() // 4)
+        kv_bytes = min(max(longest, min(CPU_KV_BYTES, budgets.sequences * longest)), total_memory() // 4 // neighbours)
     if kv_bytes < (least := (1 + context_blocks) * block_bytes):
         raise SettingError(f"kv_cache_memory_bytes leaves {kv_bytes} bytes for the KV cache; a prompt takes {least}")
     return _in_blocks(budgets, ops, kinds, kv_bytes, context)
+
+
+def common_budgets(each: Sequence[Budgets], encoders: int, batches: int) -> Budgets:
+    """What every worker can hold. So many of them divide a replica's units."""
+    return dataclasses.replace(
+        each[0],
+        blocks=min(one.blocks for one in each),
+        window=max(one.window for one in each),
+        window_blocks=min((one.window_blocks for one in each if one.window), default=0),
+        encoder_step_tokens=encoders * each[0].encoder_step_tokens,
+        encoder_cache_bytes=min(one.encoder_cache_bytes for one in each),
+        batches=batches,
+    )
 
 
 def _in_blocks(budgets: Budgets, ops: Ops, kinds: Sequence[CacheKind], kv_bytes: int, context: int) -> Budgets:

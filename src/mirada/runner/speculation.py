@@ -1,6 +1,8 @@
 """Sets speculative decoding up for a model on a device."""
 
+import contextlib
 import logging
+from collections.abc import Iterator, Sequence
 
 from mirada.checkpoint.files import Checkpoint
 from mirada.checkpoint.quantization import scheme_of
@@ -25,14 +27,22 @@ CPU_BALANCE, GPU_BALANCE = 5, 128
 EXPERTS_SHARE = 0.4  # of that: a further row also brings further experts to read
 
 
-def drafting_for(speculation: Speculation, ops: Ops, decoder: DecoderConfig) -> Drafting:
+def drafting_for(speculation: Speculation, on_gpu: bool, decoder: DecoderConfig) -> Drafting:
     for name in speculation.unread:
         logger.warning("speculative_config.%s has no effect here.", name)
-    balance = (GPU_BALANCE if ops.memory else CPU_BALANCE) * (EXPERTS_SHARE if decoder.experts else 1)
+    balance = (GPU_BALANCE if on_gpu else CPU_BALANCE) * (EXPERTS_SHARE if decoder.experts else 1)
     if speculation.model:
         return HeadSlots(speculation.num_speculative_tokens, balance)
     sizes = speculation.prompt_lookup_min, speculation.prompt_lookup_max
     return PromptLookup(speculation.num_speculative_tokens, balance, *sizes)
+
+
+def head_taps(settings: Settings, target: DecoderConfig) -> Sequence[int]:
+    """The layers whose inputs the head reads, for a stage that does not load it."""
+    if not settings.speculation or not (name := settings.speculation.model):
+        return ()
+    with _naming(name):
+        return read_head(Checkpoint(name, settings.speculation.revision).config, target).taps
 
 
 def load_head(settings: Settings, ops: Ops, target: AnyDecoder) -> DraftHead | None:
@@ -40,7 +50,7 @@ def load_head(settings: Settings, ops: Ops, target: AnyDecoder) -> DraftHead | N
         return None
     if not isinstance(target, Decoder):
         raise SettingError("this model's decoder cannot take an EAGLE3 head; the method ngram works with it")
-    try:
+    with _naming(name):
         checkpoint = Checkpoint(name, settings.speculation.revision)
         config = read_head(checkpoint.config, target.config)
         weights: Weights
@@ -50,6 +60,12 @@ def load_head(settings: Settings, ops: Ops, target: AnyDecoder) -> DraftHead | N
             weights = StoredWeights.open(checkpoint.weight_files(), scheme_of(checkpoint, None))
         head = DraftHead(Loader(ops, weights), config, target)
         weights.check_all_read()
+    return head
+
+
+@contextlib.contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
     except CheckpointError as error:
         raise CheckpointError(f"speculative_config.model {name}: {error}") from None
-    return head

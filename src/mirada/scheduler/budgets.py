@@ -22,6 +22,8 @@ class Budgets:
     """The most in a chunk."""
     context_blocks: int = 0
     """How many of `blocks` each sequence takes for cross-attention."""
+    batches: int = 1
+    """Steps in a pipeline at once. If there are several, a sequence sits out while its token is on the way."""
 
     @property
     def longest(self) -> int:

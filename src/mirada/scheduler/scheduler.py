@@ -68,11 +68,7 @@ class Scheduler:
         self._grow()
         self._admit()
         step, room = Step(), self.budgets.step_tokens
-        streams: list[Sequence] = []
-        prompts: list[Sequence] = []
-        for sequence in self.running:
-            if sequence.length < sequence.longest:
-                (streams if sequence.is_decoding else prompts).append(sequence)
+        streams, prompts = self._ready()
         # Decoding goes first, so that a long prompt does not pause the streams that came after it.
         if streams:
             step.chunks = [self._take(sequence, 1) for sequence in streams]
@@ -125,6 +121,18 @@ class Scheduler:
             reasons = [result.failed[unit.key] for unit in self._units_ahead(sequence) if unit.key in result.failed]
             failures += [(sequence, reason) for reason in reasons[:1]]
         return failures
+
+    def _ready(self) -> tuple[list[Sequence], list[Sequence]]:
+        """Those that may decode in this step, and those that have more to compute."""
+        streams: list[Sequence] = []
+        prompts: list[Sequence] = []
+        for sequence in self.running:
+            if sequence.length < sequence.longest:
+                (streams if sequence.is_decoding else prompts).append(sequence)
+        if (batches := self.budgets.batches) == 1:
+            return streams, prompts
+        share = math.ceil(len(streams) / batches)  # so that every stage has a batch to work on
+        return [s for s in streams if not s.awaits_token][:share], [s for s in prompts if not s.awaits_token]
 
     def _add_drafts(self, drafting: Drafting, step: Step, streams: list[Sequence]) -> None:
         """Drafts take only spare blocks, and pre-empt nobody."""

@@ -85,6 +85,10 @@ class Sequence:
         return self.computed == self.length - 1 >= self._prompt_length and not self.awaited_context
 
     @property
+    def awaits_token(self) -> bool:
+        return self.length > len(self.tokens)
+
+    @property
     def awaited_context(self) -> Unit | None:
         return None if self.has_context else self.prompt.context
 

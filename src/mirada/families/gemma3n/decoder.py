@@ -10,9 +10,9 @@ from torch import Tensor
 from mirada.families.gemma3n.config import TextConfig
 from mirada.families.gemma3n.layer import Layer, magnitude
 from mirada.layers.basic import Linear, Norm, Rotary
-from mirada.layers.decoder import load_vocabulary
 from mirada.layers.loader import Loader
 from mirada.layers.model import AnyDecoder
+from mirada.layers.vocabulary import load_vocabulary
 from mirada.ops.interface import Batch, Cache
 
 LEAST_MAGNITUDE = math.sqrt(1e-5)

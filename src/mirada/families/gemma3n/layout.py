@@ -20,12 +20,15 @@ LOW_DETAIL_SIDE = 256  # the smallest that the model was trained on
 
 
 class Gemma3nTextLayout(Layout):
+    divisible = False
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.text = read_text(checkpoint.config)
         self.decoder = self.text.decoder
 
 
 class Gemma3nLayout(Layout):
+    divisible = False
     placeholders: ClassVar[Mapping[str, str]] = {"image": "<image_soft_token>", "audio": "<audio_soft_token>"}
     media_tokens = tuple(placeholders.values())
     markers = ("<start_of_image>", "<end_of_image>", "<start_of_audio>", "<end_of_audio>")

@@ -18,6 +18,7 @@ class WhisperLayout(Layout):
     placeholders: ClassVar[Mapping[str, str]] = {"audio": ""}
     most_items: ClassVar[Mapping[str, int]] = {"audio": 1}
     cross_attends = True
+    divisible = False
     speech = "mirada.families.whisper.speech:WhisperSpeech"
 
     def __init__(self, checkpoint: Checkpoint) -> None:

@@ -9,11 +9,11 @@ from mirada.families.whisper.layout import WhisperLayout
 from mirada.layers.audio import Conv1d
 from mirada.layers.basic import Linear, Mlp, Norm
 from mirada.layers.config import DecoderConfig
-from mirada.layers.decoder import load_vocabulary
 from mirada.layers.loader import Loader
 from mirada.layers.model import AnyDecoder, Encoding, Model
 from mirada.layers.patches import Patches
 from mirada.layers.tower import Tower
+from mirada.layers.vocabulary import load_vocabulary
 from mirada.ops.interface import Batch, Cache
 
 

@@ -1,0 +1,62 @@
+"""Joins workers into torch.distributed's process groups."""
+
+import datetime
+import os
+import socket
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from mirada.core.scale import Rank
+from mirada.parallel.group import Group
+
+# A worker that dies is noticed at once, by other means. This is for peers that load their weights slowly.
+PATIENCE = datetime.timedelta(minutes=30)
+
+
+class World(NamedTuple):
+    shards: Group
+    stages: Group
+    replica: Group
+    experts: Group
+    """The same stage in all replicas."""
+
+
+def listen(address: str) -> socket.socket:
+    """For the first worker's store, which would otherwise listen on every address."""
+    return socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+
+
+def join(
+    ranks: Sequence[Rank],
+    index: int,
+    meeting: tuple[str, int],
+    listener: socket.socket | None,
+    interface: str,
+    device: torch.device,
+) -> World:
+    """All of `ranks` call it. The first has the `listener` at `meeting`."""
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ[name] = interface if meeting[0] == "127.0.0.1" else os.environ.get(name, interface)
+    descriptor = listener.detach() if listener else None
+    store = dist.TCPStore(*meeting, len(ranks), index == 0, PATIENCE, master_listen_fd=descriptor)  # type: ignore[attr-defined]
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=index, world_size=len(ranks), timeout=PATIENCE)
+
+    def group(shared: Callable[[Rank], Hashable]) -> Group:
+        members: dict[Hashable, list[int]] = {}
+        for number, rank in enumerate(ranks):
+            members.setdefault(shared(rank), []).append(number)
+        handles = {key: dist.new_group(some, PATIENCE) for key, some in members.items() if len(some) > 1}
+        return Group(members[own := shared(ranks[index])], handles.get(own))
+
+    return World(
+        shards=group(lambda rank: (rank.replica, rank.stage)),
+        stages=group(lambda rank: (rank.replica, rank.shard)),
+        replica=group(lambda rank: rank.replica),
+        experts=group(lambda rank: rank.stage),
+    )

@@ -1,0 +1,105 @@
+"""When a worker or the engine's process dies: errors in time, the other replicas go on, and nothing is left."""
+
+import asyncio
+import ipaddress
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from mirada import LLM, AsyncLLM
+from mirada.core.errors import CheckpointError, EngineStoppedError
+from mirada.engine.executors import processes
+from tests import tiny
+from tests.dividing import BASE, ENDLESS, EXPERTS, GREEDY, assert_same, is_running, until_gone, workers
+from tests.driving import collect
+
+
+async def begun(llm, text):
+    stream = llm.generate(text, ENDLESS)
+    await anext(stream)
+    return stream
+
+
+def test_the_other_replica_goes_on(tiny_llama):
+    async def main(llm):
+        expected = (await collect(llm.generate("a", GREEDY)))[-1:]
+        [doomed], [spared] = workers(llm, 0), workers(llm, 1)
+        streams = await asyncio.gather(begun(llm, "one"), begun(llm, "two"))
+        os.kill(doomed, signal.SIGKILL)
+        ends = await asyncio.wait_for(asyncio.gather(*map(collect, streams), return_exceptions=True), 30)
+        [error] = [end for end in ends if isinstance(end, EngineStoppedError)]
+        assert "replica 0, stage 0, shard 0 has gone: it was killed" in str(error)
+        await llm.check_health()
+        await llm.reset_prefix_cache()
+        for answer in await asyncio.gather(*(collect(llm.generate("a", GREEDY)) for _ in range(3))):
+            assert_same(answer[-1:], expected)
+        os.kill(spared, signal.SIGKILL)  # while it is idle
+        await asyncio.to_thread(llm._loops[1]._thread.join, 30)
+        with pytest.raises(EngineStoppedError, match="has gone"):
+            await llm.check_health()
+
+    with AsyncLLM(tiny_llama, **BASE, data_parallel_size=2) as llm:
+        asyncio.run(main(llm))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize(
+    "sizes", [{"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}, {"data_parallel_size": 2, **EXPERTS}]
+)
+def test_workers_that_need_each_other_end_together(sizes, victim, tmp_path):
+    async def main(llm):
+        streams = [await begun(llm, text) for text in ("one", "two")]
+        os.kill(workers(llm)[victim], signal.SIGKILL)
+        for stream in streams:
+            with pytest.raises(EngineStoppedError, match="has gone: it was killed"):
+                await asyncio.wait_for(collect(stream), 30)
+        until_gone(workers(llm))
+
+    with AsyncLLM(tiny.build("qwen3_moe", tmp_path), **BASE | sizes) as llm:
+        asyncio.run(main(llm))
+
+
+@pytest.mark.long
+def test_a_fault_of_one_stage_while_loading_is_reported_as_itself(tmp_path, monkeypatch):
+    started, start = [], processes.start
+    monkeypatch.setattr(processes, "start", lambda *given: started.extend(start(*given)) or started)
+    folder = tiny.build("llama", tmp_path, edit=lambda weights: weights.pop("lm_head.weight"))
+    with pytest.raises(CheckpointError, match=r"lacks tensor lm_head\.weight"):
+        LLM(folder, **BASE, pipeline_parallel_size=2)
+    assert len(started) == 2 and not any(is_running(handle._child.pid) for handle in started)
+
+
+def addresses(pid):
+    """The local ends of its TCP sockets."""
+    own = {str(link.readlink()) for link in Path(f"/proc/{pid}/fd").iterdir()}
+    rows = [
+        line.split() for name in ("tcp", "tcp6") for line in Path(f"/proc/{pid}/net/{name}").read_text().splitlines()
+    ]
+    for packed in (bytes.fromhex(row[1].partition(":")[0]) for row in rows if f"socket:[{row[9]}]" in own):
+        address = ipaddress.ip_address(b"".join(packed[at : at + 4][::-1] for at in range(0, len(packed), 4)))
+        yield getattr(address, "ipv4_mapped", None) or address
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_workers_keep_to_loopback_and_end_with_a_killed_parent(tiny_llama, tmp_path):
+    script = tmp_path / "without_a_main_guard.py"
+    script.write_text(f"""
+import mirada
+llm = mirada.LLM({str(tiny_llama)!r}, device="cpu", tensor_parallel_size=2)
+print(*(handle._child.pid for handle in llm._loop._runner.crew.handles), flush=True)
+while True:
+    llm.generate("a", mirada.SamplingParams(max_tokens=100))
+""")
+    with subprocess.Popen([sys.executable, script], stdout=subprocess.PIPE, text=True) as parent:
+        try:
+            pids = list(map(int, parent.stdout.readline().split()))
+            found = [address for pid in pids for address in addresses(pid)]
+        finally:
+            parent.kill()
+    assert len(pids) == 2 and found and all(address.is_loopback for address in found)
+    until_gone(pids)
