@@ -61,7 +61,7 @@ class Layout(NamedTuple):
 
 
 NVLINK, NETWORK = Link(300e9, 10e-6), Link(40e9, 30e-6)
-HOST = Host(100e-6, 20e-6, 5e-6)
+HOST = Host(330e-6, 53e-6, 15e-6)  # on a Zen 3 core
 LAYOUTS = {
     Model("Qwen3-VL-32B", 64, 5120, 64, 8, 25600): [
         Layout(),
@@ -145,7 +145,7 @@ def measure() -> Host:
 
     from mirada import LLM, SamplingParams
 
-    few, many, steps = 8, 128, 100
+    few, many, steps = 8, 128, 50
 
     def seconds(llm: LLM, streams: int, tokens: int) -> float:
         prompts = [{"prompt_token_ids": [1] * CONTEXT}] * streams
@@ -153,18 +153,20 @@ def measure() -> Host:
         llm.generate(prompts, SamplingParams(max_tokens=tokens, ignore_eos=True), use_tqdm=False)
         return time.process_time() - started
 
-    def per_step(folder: str, replicas: int, shards: int) -> list[float]:
-        sizes = {"data_parallel_size": replicas, "tensor_parallel_size": shards, "max_num_seqs": many}
-        with LLM(folder, load_format="dummy", device="cpu", threads=1, max_model_len=2 * CONTEXT, **sizes) as llm:
-            seconds(llm, replicas * many, 1)  # fills the prefix caches
-            counts = replicas * few, replicas * many
-            return [(seconds(llm, n, 2 + steps) - seconds(llm, n, 2)) / steps / replicas for n in counts]
+    def per_step(folder: str, shards: int) -> list[float]:
+        settings = {"load_format": "dummy", "device": "cpu", "threads": 1, "max_model_len": 2 * CONTEXT}
+        heads = {"text_config": {"num_attention_heads": 4}}
+        with LLM(folder, tensor_parallel_size=shards, max_num_seqs=many, hf_overrides=heads, **settings) as llm:
+            seconds(llm, 1, 1)  # fills the prefix cache
+            runs = [[seconds(llm, n, length) for n in (few, many) for length in (2, 2 + steps)] for _ in range(3)]
+        least = list(map(min, *runs))
+        return [(long - short) / steps for short, long in (least[:2], least[2:])]
 
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(Path(folder), tiny=True)
-        times = per_step(folder, 2, 1), per_step(folder, 1, 2)
-    one, two = ((large - small) / (many - few) for small, large in times)
-    return Host((times[1][0] - few * two) / 2, 2 * one - two, two - one)
+        times = per_step(folder, 2), per_step(folder, 4)
+    two, four = ((large - small) / (many - few) for small, large in times)
+    return Host((times[1][0] - few * four) / 4, 2 * two - four, (four - two) / 2)
 
 
 def main() -> None:
