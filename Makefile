@@ -24,7 +24,7 @@ browser:
 	    && apt-get install -qq --no-install-recommends chromium-headless-shell >/dev/null; } \
 	  || $(BIN)/playwright install --only-shell chromium
 
-long: $(VENV)/installed-for-tests
+long: $(VENV)/installed-with-ray
 	$(BIN)/python -m pytest -m long
 
 # Installs nothing: the script puts src on the path of the tests and engines that it starts.
@@ -46,6 +46,10 @@ $(VENV)/installed-for-tests: $(SOURCES) $(VENV)/pins.txt
 	$(INSTALL) '.[test]'
 	@$(BIN)/python -m compileall -q src
 	@touch $@ $(VENV)/installed
+
+$(VENV)/installed-with-ray: $(VENV)/installed-for-tests
+	$(INSTALL) '.[ray]'
+	@touch $@
 
 # The demo takes the torch that the tests pin, so that it is downloaded once.
 $(VENV)/pins.txt: pyproject.toml | $(BIN)/pip

@@ -1,7 +1,8 @@
-"""Chooses who answers or plans: a server, this process's engine, or that engine behind the server's routes."""
+"""Chooses who answers or plans: a server, this process's engine, that behind the server's routes, or a pool on Ray."""
 
 import contextlib
 import dataclasses
+import functools
 import importlib.util
 import logging
 import os
@@ -60,6 +61,12 @@ class Model:
     async def answerer(self) -> AsyncIterator[Answerer]:
         if self._server:
             yield self._server
+        elif self._choice.settings.get("distributed_executor_backend") == "ray":
+            from mirada.batch.ray_data import on_ray
+
+            opener = functools.partial(_engine, self.recorded()["model"], self._task, self._is_requests)
+            async with on_ray(opener, self._choice.settings, self._choice.concurrency) as pool:
+                yield pool
         elif self._is_requests:
             async with self._own_server() as server:
                 yield server
@@ -91,6 +98,13 @@ class Model:
                 server = RemoteAnswerer(client, self._task, Settings(), width)
                 await server.connect(None)
                 yield server
+
+
+def _engine(
+    name: str, task: Task, is_requests: bool, settings: Json, concurrency: int | None
+) -> contextlib.AbstractAsyncContextManager[Answerer]:
+    """One of a pool, in its actor."""
+    return Model(Choice(name, settings, concurrency=concurrency), task, is_requests, None).answerer()
 
 
 @contextlib.asynccontextmanager
