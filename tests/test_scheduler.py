@@ -112,7 +112,7 @@ class World:
         self.scheduler = Scheduler(budgets, Guesses(self) if drafting else None)
         self.jobs, self.numbers, self.seen = {}, itertools.count(), Counter()
         self.kv, self.encoded, self.encoding, self.steps_left = {}, {}, [], 0
-        self.window_kv = {}
+        self.window_kv, self.pipeline = {}, []
 
     def add(self, prompt, answer_length, **options):
         job = Job(next(self.numbers), prompt, answer_length, **options)
@@ -129,7 +129,7 @@ class World:
 
     def step(self):
         step, earlier = self.scheduler.schedule(), self.in_flight
-        assert step.chunks or step.encode or earlier or not self.jobs, "idle while requests wait"
+        assert step.chunks or step.encode or earlier or self.pipeline or not self.jobs, "idle while requests wait"
         self.check_accounts(step)
         result = StepResult([])
         self.encode(step, result)
@@ -143,6 +143,12 @@ class World:
         for chunk in step.chunks:
             if chunk.draw and chunk.sequence in self.jobs and not self.scheduler.drafting:
                 assert chunk.draw.mask == chunk.end - self.jobs[chunk.sequence].prompt_length, "a stale constraint"
+        if self.budgets.batches > 1:
+            self.pipeline += [(step, result)] if step.chunks else []
+            self.seen["full pipeline"] += len(self.pipeline) == self.budgets.batches
+            if self.pipeline and (not step.chunks or len(self.pipeline) == self.budgets.batches):
+                self.take_in(*self.pipeline.pop(0))
+            return
         ahead = self.ahead and not (step.least_chance or self.scheduler.needs_tokens)
         self.in_flight = (step, result) if step.chunks and ahead and self.rng.random() < 0.9 else None
         if not self.in_flight:
@@ -252,8 +258,9 @@ def budgets_of(**changes):
     )
 
 
-def random_world(rng, ahead, kind="full", drafting=False):
+def random_world(rng, ahead, kind="full", drafting=False, batches=1):
     budgets = Budgets(
+        batches=batches,
         blocks=rng.choice([6, 9, 14, 40]),
         block_size=rng.choice([2, 4]),
         sequences=rng.choice([1, 3, 8]),
@@ -297,13 +304,15 @@ def run_until(world, done, before_step=lambda: None, limit=5000):
     pytest.fail(f"a request starves, with {world.budgets}")
 
 
-@pytest.mark.parametrize(("ahead", "drafting"), [(False, False), (True, False), (True, True)])
+@pytest.mark.parametrize(
+    ("ahead", "drafting", "batches"), [(False, False, 1), (True, False, 1), (True, True, 1), (False, False, 3)]
+)
 @pytest.mark.parametrize("kind", ["full", "sliding", "cross"])
-def test_random_traffic(ahead, kind, drafting):
+def test_random_traffic(ahead, kind, drafting, batches):
     seen = Counter()
     for seed in range(150 if kind == "full" and not drafting else 50):
         rng = random.Random(seed)
-        world = random_world(rng, ahead, kind, drafting)
+        world = random_world(rng, ahead, kind, drafting, batches)
         for _ in range(60):
             for _ in range(rng.choice([0, 0, 0, 0, 0, 1, 3])):
                 add_random(world, priority=rng.choice([0, 0, 0, -1, 1]))
@@ -321,6 +330,7 @@ def test_random_traffic(ahead, kind, drafting):
     # The traffic reaches every path.
     assert all(seen[event] > 20 for event in ("finished", "failed", "aborted", "preempted", "prefix hit", "evicted"))
     assert (min(seen["accepted"], seen["rejected"]) > 20) == drafting
+    assert (seen["full pipeline"] > 20) == (batches > 1)
     if kind == "full" and not drafting:
         assert all(bool(seen[event]) == ahead for event in ("awaited", "awaited after a pre-emption", "discarded"))
 
@@ -328,7 +338,8 @@ def test_random_traffic(ahead, kind, drafting):
 @pytest.mark.parametrize("later", ["anything", "one token", "one new unit"])
 def test_later_arrivals_starve_nobody(later):
     for seed in range(60):
-        world = random_world(random.Random(seed), ahead=seed % 2, kind=["full", "full", "sliding"][seed % 3])
+        kind, batches = ["full", "full", "sliding"][seed % 3], 3 if seed % 4 == 0 else 1
+        world = random_world(random.Random(seed), seed % 2, kind, batches=batches)
 
         def arrive(world=world):
             while len(world.scheduler.waiting) < 4:

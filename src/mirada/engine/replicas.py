@@ -5,6 +5,7 @@ import threading
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from mirada.core.errors import EngineStoppedError, MiradaError
 from mirada.core.media import Encoded
@@ -39,7 +40,7 @@ class _Stay:
 class _Replica:
     """A loop, and the account of its open requests."""
 
-    def __init__(self, loop: StepLoop) -> None:
+    def __init__(self, loop: StepLoop[Any]) -> None:
         self.loop, self.routed = loop, 0
         self.ended: deque[tuple[int, int, list[bytes]]] = deque()  # so that the loop's thread needs no lock
         self._sequences = self._prompt_tokens = 0
@@ -87,7 +88,7 @@ class _Replica:
 class Replicas:
     """Every method is as `StepLoop`'s, and safe to call from any thread."""
 
-    def __init__(self, loops: Sequence[StepLoop]) -> None:
+    def __init__(self, loops: Sequence[StepLoop[Any]]) -> None:
         self._replicas = [_Replica(loop) for loop in loops]
         self._lock = threading.Lock()
 
