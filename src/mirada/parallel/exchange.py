@@ -80,6 +80,7 @@ class AllToAll(Exchange):
     def _swap(self, values: Tensor, sent: list[int], received: list[int]) -> Transit[Tensor]:
         out = values.new_empty((sum(received), *values.shape[1:]))
         work = dist.all_to_all_single(out, values, received, sent, group=self._group.handle, async_op=True)
+        assert work is not None
         yield
         work.wait()
         return out
