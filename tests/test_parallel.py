@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from mirada import LLM
+from mirada.cli.main import run
 from mirada.cli.picture import draw_picture
 from mirada.core.errors import SettingError
 from mirada.core.step import Chunk
@@ -199,6 +200,11 @@ def test_sizes_that_do_not_fit_are_refused_before_any_worker_starts(name, settin
     monkeypatch.delattr(processes, "start")
     with pytest.raises(SettingError, match=message):
         LLM(tiny.build(name, tmp_path), **BASE | settings)
+
+
+def test_the_short_flags_are_vllms(tiny_llama, capsys):
+    assert run(["ask", "Hi", "--model", str(tiny_llama), "--device", "cuda", "-tp", "2", "-pp", "2", "-dp", "16"]) == 1
+    assert "need 64 GPUs" in capsys.readouterr().err
 
 
 def test_too_few_cards_are_refused(tiny_llama):

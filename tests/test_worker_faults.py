@@ -1,18 +1,21 @@
 """When a worker or the engine's process dies: errors in time, the other replicas go on, and nothing is left."""
 
 import asyncio
+import contextlib
 import ipaddress
 import os
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 
-from mirada import LLM, AsyncLLM
+from mirada import LLM, AsyncLLM, SamplingParams
 from mirada.core.errors import CheckpointError, EngineStoppedError
 from mirada.engine.executors import processes
+from mirada.engine.executors.crew import Crew
 from tests import tiny
 from tests.dividing import BASE, ENDLESS, EXPERTS, GREEDY, assert_same, is_running, until_gone, workers
 from tests.driving import collect
@@ -103,3 +106,41 @@ while True:
             parent.kill()
     assert len(pids) == 2 and found and all(address.is_loopback for address in found)
     until_gone(pids)
+
+
+@pytest.mark.long
+def test_a_script_may_have_its_own_params_and_paths_and_close_from_any_thread(tiny_llama, monkeypatch):
+    class Own(SamplingParams):
+        pass
+
+    monkeypatch.setattr(sys, "path", [*sys.path, Path("somewhere")])
+    with LLM(tiny_llama, **BASE, pipeline_parallel_size=2) as llm:
+        methods, call, crew = [], Crew.call, llm._loop._runner.crew
+        monkeypatch.setattr(Crew, "call", lambda *given: methods.append(given[2]) or call(*given))
+        assert_same(llm.generate("a", Own(**vars(GREEDY))), llm.generate("a", GREEDY))
+        assert methods.count("encode") <= 2 * 4 < methods.count("step")  # waiting for a stage is no pause
+
+        # As a finaliser might: on the thread that takes the replies, while the loop waits for one of them.
+        closed = threading.Event()
+
+        def ask(runner):
+            os.kill(pid := crew.handles[0]._child.pid, signal.SIGSTOP)  # so that the callback is in place first
+            futures = [crew.call(0, "ask_runner", "take_expert_loads") for _ in range(2)]
+            futures[0].add_done_callback(lambda _: (llm.close(), closed.set()))
+            os.kill(pid, signal.SIGCONT)
+            return [future.result(20) for future in futures]
+
+        with contextlib.suppress(EngineStoppedError):
+            llm._loop.ask_runner(ask)
+        assert closed.wait(20)
+        until_gone(workers(llm))
+        with pytest.raises(EngineStoppedError, match=r"^the engine is closed$"):
+            llm.generate("a")
+
+
+@pytest.mark.long
+def test_what_the_first_worker_logs_is_shown(tmp_path, capfd):
+    balancing = {"enable_eplb": True, "eplb_config": {"step_interval": 8, "log_balancedness": True}}
+    with LLM(tiny.build("qwen3_moe", tmp_path), **BASE, data_parallel_size=2, **EXPERTS, **balancing) as llm:
+        llm.generate("a", GREEDY)
+    assert capfd.readouterr().err.count("times the mean load") == 1

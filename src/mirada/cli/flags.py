@@ -22,6 +22,12 @@ from mirada.core.structured import MAX_CONSTRAINT_LENGTH
 Command = TypeVar("Command", bound=Callable[..., None])
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+_SHORT = {  # vLLM's
+    "tensor_parallel_size": "-tp",
+    "pipeline_parallel_size": "-pp",
+    "data_parallel_size": "-dp",
+    "enable_expert_parallel": "-ep",
+}
 
 
 def with_flags(
@@ -93,7 +99,9 @@ def _flag(field: dataclasses.Field[Any], group: Group, text: str) -> inspect.Par
         kind, text = str, f"{text} As JSON."
     elif typing.get_origin(kind) is list:
         text += " Repeat the flag for more."
-    flag = Parameter(name=_spelling(field.name), help=text, group=group, negative_iterable=())
+    flag = Parameter(
+        name=_spelling(field.name), alias=_SHORT.get(field.name), help=text, group=group, negative_iterable=()
+    )
     return _parameter(field.name, kind, flag)
 
 

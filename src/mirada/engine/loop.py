@@ -127,6 +127,8 @@ class StepLoop(ABC, Generic[E]):
             self._begin()
             while not self._stop_reason:
                 self._obey(wait=not self._turn())
+        except EngineStoppedError as error:  # of its workers
+            self.fail(str(error))
         except BaseException as error:
             logger.debug("The step loop died", exc_info=True)
             self.fail(f"the engine stopped on {type(error).__name__}: {error}".partition("\n")[0])

@@ -31,9 +31,12 @@ class EncoderRunner:
         self._job: _Job | None = None
         self.outputs: dict[bytes, Encoded] = {}
 
-    def run(self, step: Step, result: StepResult) -> None:
+    def between_steps(self, idle: bool) -> None:
         for tower in self._towers:
-            tower.between_steps(idle=not step)
+            tower.between_steps(idle)
+
+    def run(self, step: Step, result: StepResult) -> None:
+        self.between_steps(idle=not step)
         for key in step.evict:
             del self.outputs[key]
         if step.encode != self._units:

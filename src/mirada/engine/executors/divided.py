@@ -3,6 +3,7 @@
 import itertools
 import logging
 import pkgutil
+import threading
 from collections.abc import Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, as_completed, wait
 from typing import Any
@@ -39,6 +40,8 @@ def start(front: Frontend, settings: Settings, keep: Keep | None) -> Started:
     def stop() -> None:
         for crew in crews:
             crew.end(EngineStoppedError(CLOSED))
+        if threading.current_thread().name.startswith("mirada-"):
+            return  # a finaliser may run on a thread that the others wait for
         for loop in loops:
             loop.stop()
         wait([handle.ended for handle in handles], timeout=30)

@@ -59,7 +59,7 @@ class Process(Handle):
         with theirs:
             self._child = subprocess.Popen(
                 [sys.executable, "-P", "-m", "mirada.engine.executors.child", str(theirs.fileno()), str(os.getpid())],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
                 stdin=subprocess.DEVNULL,
                 stdout=sys.__stderr__ or subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
@@ -84,7 +84,7 @@ class Process(Handle):
             self._child.kill()
 
     def _listen(self) -> None:
-        with contextlib.suppress(EOFError, OSError):
+        with contextlib.suppress(Exception):  # a reply that cannot be read ends it too, or its caller would wait on
             while True:
                 value, error = self._connection.recv()
                 future = self._calls.popleft()

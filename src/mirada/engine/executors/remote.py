@@ -41,7 +41,8 @@ class RemoteExecutor(Executor):
         launch = Launch.of(step)
         if not step.chunks:
             self._lockstep.rest(self._member)
-        if step.encode or step.evict or self._units or not step:  # in a pause, a tower may start compiling
+        pause = not (step or self._sent)  # in which a tower may start compiling
+        if step.encode or step.evict or self._units or pause:
             started = time.perf_counter()
             self._encode(step, launch.result)
             launch.result.encoder_seconds = time.perf_counter() - started

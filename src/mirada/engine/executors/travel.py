@@ -5,7 +5,11 @@ import dataclasses
 from collections import Counter
 
 from mirada.core.media import NO_PIXELS, Encoded, Placement, Unit
+from mirada.core.sampling import SamplingParams
 from mirada.core.step import Chunk, Context, Draw, Step
+
+_PLAIN = SamplingParams()
+_FOR_SAMPLING = vars(_PLAIN).keys() - {"structured_outputs", "repetition_detection", "stop", "bad_words"}
 
 
 def packed(step: Step) -> Step:
@@ -43,8 +47,8 @@ def _unit(unit: Unit, encoded: Encoded | None) -> Unit:
 
 
 def _draw(draw: Draw) -> Draw:
-    params = copy.copy(draw.params)
-    params.structured_outputs = params.stop = params.bad_words = None
+    params = copy.copy(_PLAIN)  # a worker could not import a subclass from the user's script
+    vars(params).update({name: getattr(draw.params, name) for name in _FOR_SAMPLING})
     seen = draw.seen if params.repetition_penalty != 1 else set()
     generated = draw.generated if params.frequency_penalty or params.presence_penalty else Counter()
     return dataclasses.replace(draw, params=params, seen=seen, generated=generated)

@@ -76,8 +76,7 @@ class Worker:
 
     def load(self, given: Assignment, index: int) -> Facts:
         seat, place = given.seats[index], Place()
-        if any(given.ranks[index]):
-            logging.getLogger("mirada").setLevel(logging.ERROR)  # the first worker says the same
+        _log_to_stderr(logging.ERROR if any(given.ranks[index]) else logging.INFO)  # all would say the same
         threads = given.settings.threads or max(1, usable_cores() // seat.neighbours)
         device = "cpu" if seat.gpu is None else f"cuda:{seat.gpu}"
         settings = dataclasses.replace(given.settings, device=device, threads=threads)
@@ -93,8 +92,8 @@ class Worker:
                 self._spread = Spread(groups.experts, groups.shards, nodes, settings, given.record, exchange)
             drafts = bool(settings.speculation and settings.speculation.model)
             place = Place(groups.shards, groups.stages, self._spread.hold if self._spread else None, drafts)
-        self._loaded, self._reports = Loaded(front, settings, ops, place, seat.neighbours), place.is_last
-        self._reports &= place.shards.index == 0
+        self._loaded = Loaded(front, settings, ops, place, seat.neighbours)
+        self._reports = place.is_last and place.shards.index == 0
         return self._loaded.facts()
 
     def start(self, budgets: Budgets) -> Facts:
@@ -133,20 +132,28 @@ class Worker:
         self._runner.draft(step)
         return [chunk.drafts for chunk in step.chunks]
 
+    @torch.inference_mode()
     def step(self, step: Step) -> Report:
         """Without chunks, it takes part in the other replicas' step."""
         launch = Launch.of(step)
+        self._runner.encoder.between_steps(idle=False)
         self._runner.compute(launch)
         self._runner.sample(launch)
         result = self._runner.wait(launch) if step.chunks else None
         if not (spread := self._spread):
             return Report(result if self._reports else None, 0, 0)
-        with torch.inference_mode():
-            spread.after_step()
+        spread.after_step()
         return Report(result if self._reports else None, spread.moved, spread.imbalance)
 
     def ask_runner(self, method: str, *arguments: Any) -> Any:
         return getattr(self._runner, method)(*arguments)
+
+
+def _log_to_stderr(level: int) -> None:
+    logger = logging.getLogger("mirada")
+    logger.addHandler(logging.StreamHandler())
+    logger.setLevel(level)
+    logger.propagate = False
 
 
 def _exchange(settings: Settings, groups: world.World, width: int, slots: int) -> Exchange:
