@@ -16,10 +16,12 @@ from mirada.core.step import Chunk
 from mirada.engine.executors import processes
 from mirada.engine.executors.crew import Crew
 from mirada.engine.executors.remote import RemoteExecutor
+from mirada.media.dummy import dummy_sound
 from mirada.scheduler.drafting import Drafting, HeadSlots
 from tests import tiny
 from tests.dividing import BASE, EXPERTS, GREEDY, OVERLAP, PARAMS, assert_same, conversations, is_running, workers
 from tests.driving import metric, noise, with_images
+from tests.prompting import IMAGE
 from tests.tiny import eagle
 
 long = pytest.mark.long
@@ -35,6 +37,7 @@ def layout(name, tp=1, pp=1, dp=1, marks=(), **more):
 
 
 SMALL_CACHE = {"kv_cache_memory_bytes": KV_BYTES, "max_model_len": 256}
+TWO_BY_TWO = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
 LAYOUTS = [
     layout("qwen3_vl_moe", tp=2, pp=2, head=True),
     layout("qwen3_vl", pp=2, **SMALL_CACHE),
@@ -122,6 +125,53 @@ def test_a_layout_answers_as_one_process_does(name, settings, tmp_path, seen):
     assert not any(map(is_running, pids))
 
 
+def windowed(folder):
+    """Only the second stage has a window."""
+    return ["a" * 90, "a" * 70 + "b" * 30, "c"]
+
+
+def heard_and_seen(folder):
+    frames, sound = np.stack([noise(seed, 64, 64) for seed in range(6)]), (dummy_sound(2, 16_000), 16_000)
+    clip = {"prompt": "a<|VIDEO|>b", "multi_modal_data": {"video": (frames, {"fps": 2, "do_sample_frames": False})}}
+    return [clip, {"prompt": "<|AUDIO|>b", "multi_modal_data": {"audio": sound}}]
+
+
+def embedded(folder):
+    """With a part for each of the first layers, and longer than a step."""
+    with LLM(folder, **BASE) as llm:
+        parts, width = llm._layout.output_parts, llm._layout.decoder.width
+    rows = np.random.default_rng(0).normal(size=(40, parts * width)).astype(np.float32)
+    image = {"image_embeds": rows, "image_grid_thw": np.array([[1, 10, 16]])}
+    return [{"prompt": f"a{IMAGE}b", "multi_modal_data": {"image": image}}]
+
+
+@long
+@pytest.mark.parametrize(
+    ("name", "options", "prompts", "settings", "sizes"),
+    [
+        ("qwen2", tiny.RECIPES["qwen2"].variants["window"], windowed, {}, {"pipeline_parallel_size": 2}),
+        ("qwen2_5_omni", {}, heard_and_seen, {"video_pruning_rate": 0.5}, {"pipeline_parallel_size": 2}),
+        ("qwen3_vl", {}, embedded, {"enable_mm_embeds": True}, {"pipeline_parallel_size": 2}),
+        (
+            "qwen3_vl",
+            {},
+            windowed,
+            {"limit_mm_per_prompt": {"image": 0, "video": 0}, "load_format": "dummy"},
+            TWO_BY_TWO,
+        ),
+        ("qwen3_moe", {"mlp_only_layers": [0]}, windowed, {}, TWO_BY_TWO | EXPERTS | {"enable_eplb": True}),
+    ],
+    ids=["window", "sound and pruned video", "embeddings", "random and blind", "a stage without experts"],
+)
+def test_rarer_models_and_inputs(name, options, prompts, settings, sizes, tmp_path):
+    folder = tiny.build(name, tmp_path, **options)
+    asked, params = prompts(folder), GREEDY.clone(max_tokens=30)
+    with LLM(folder, **BASE, **settings) as alone, LLM(folder, **BASE, **settings, **sizes) as llm:
+        expected = alone.generate(asked, params)
+        for _ in ("anew", "from the caches"):
+            assert_same(llm.generate(asked, params), expected)
+
+
 @long
 def test_real_smolvlm_in_two_stages():
     content = [{"type": "image_pil", "image_pil": draw_picture()}, {"type": "text", "text": "What is this?"}]
@@ -164,11 +214,13 @@ def test_replicas_transcribe_and_embed(tmp_path):
     results = []
     for replicas in (1, 2):
         with LLM(whisper, **BASE, data_parallel_size=replicas) as hearing:
-            text = hearing.transcribe(sound, language="en").text
+            heard = hearing.generate(
+                [{"prompt": "<|startoftranscript|>", "multi_modal_data": {"audio": sound}}], GREEDY
+            )
         with LLM(clip, **BASE, data_parallel_size=replicas) as embedding:
             vectors = embedding.embed(["a", "b c", *(with_images("", noise(seed)) for seed in range(4))])
-        results.append((text, np.array([vector.outputs.embedding for vector in vectors])))
-    assert results[0][0] == results[1][0]
+        results.append((heard, np.array([vector.outputs.embedding for vector in vectors])))
+    assert_same(results[0][0], results[1][0])
     np.testing.assert_allclose(results[0][1], results[1][1], atol=1e-6)
 
 
