@@ -48,10 +48,12 @@ class Machine:
     def start(self, *command, cwd=ROOT, variables=None, **options):
         own = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
         own |= {"RAY_TMPDIR": self.folder, "HOME": self.folder, "RAY_USAGE_STATS_ENABLED": "0", "HF_HUB_OFFLINE": "1"}
-        own |= {"PYTHONPATH": str(ROOT), "RAY_AUTH_MODE": "disabled", **(variables or {})}
-        enter = ["nsenter", f"--target={self.pid}", "--net", "--mount", f"--wd={cwd}"]
+        own |= {"PYTHONPATH": str(ROOT), "RAY_AUTH_MODE": "disabled", "RAY_worker_niceness": "0", **(variables or {})}
+        enter = ["nsenter", f"--target={self.pid}", "--net", "--mount", f"--wdns={cwd}"]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
-        return subprocess.Popen([*enter, *map(str, command)], env=own, text=True, **pipes | options)
+        return subprocess.Popen(
+            [*enter, *map(str, command)], env=own, text=True, start_new_session=True, **pipes | options
+        )
 
     def run(self, *command, **options) -> str:
         process = self.start(*command, **options)

@@ -96,7 +96,7 @@ def engine(machine, model, **settings):
 
 def ask(process, messages):
     print(json.dumps(messages), file=process.stdin, flush=True)
-    return json.loads(process.stdout.readline())
+    return json.loads(next(line for line in process.stdout if line.startswith(("[{", '"'))))  # Ray prints deaths here
 
 
 def echo_job(machine, path, count, concurrency, *special, seconds=0.05, **variables):

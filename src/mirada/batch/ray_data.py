@@ -89,6 +89,7 @@ class RayAnswerer:
         import ray
 
         pool, loop, ended = self._pool, asyncio.get_running_loop(), Future[None]()
+        await _room_for_one(pool)
         log.info("Engines on Ray: %d, with %d %s each.", pool.engines, pool.each, pool.kind)
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         desk = ray.remote(Desk).options(num_cpus=0, label_selector=here).remote(pool.engines)
@@ -129,7 +130,7 @@ class RayAnswerer:
                 return
             if failure:
                 raise failure
-            if not state.nodes and time.monotonic() - began > ray_session.PLACING_SECONDS:
+            if not state.nodes and time.monotonic() - began > ray_session.STARTING_SECONDS:
                 raise ray_session.busy(self._pool.kind, self._pool.each)
 
     def _settle(self, number: int, outcome: Outcome) -> None:
@@ -153,6 +154,17 @@ async def on_ray(opener: Opener, settings: Json, concurrency: int | None) -> Asy
         finally:
             answerer.running.cancel()
             await asyncio.wait([answerer.running])
+
+
+async def _room_for_one(pool: Pool) -> None:
+    """The other engines start as room is freed."""
+    import ray
+
+    for _ in range(ray_session.PLACING_SECONDS):
+        if ray.available_resources().get(pool.kind, 0) >= pool.each:
+            return
+        await asyncio.sleep(1)
+    raise ray_session.busy(pool.kind, pool.each)
 
 
 def _dataset(pool: Pool, opener: Callable[[], Any], desk: Any, here: Json) -> Any:

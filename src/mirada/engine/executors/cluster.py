@@ -19,7 +19,6 @@ from mirada.engine.executors.ray_actors import Pulse, WorkerActor
 
 PING_SECONDS = 1
 SILENT_SECONDS = 20  # Ray takes over a minute to give up a node whose link is cut
-STARTING_SECONDS = 120
 _ALL_CARDS = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}  # NCCL goes card to card only between visible ones
 
 
@@ -143,7 +142,8 @@ def _actors(count: int, settings: Settings, stack: contextlib.ExitStack) -> list
     pulses = [place(Pulse, share[0]) for share in shares]
     try:
         asked = [actor.whereabouts.remote() for own in actors for actor in own]
-        found = iter(ray.get([*asked, *(pulse.ping.remote() for pulse in pulses)], timeout=STARTING_SECONDS))
+        asked += [pulse.ping.remote() for pulse in pulses]
+        found = iter(ray.get(asked, timeout=ray_session.STARTING_SECONDS))
     except ray.exceptions.RayError as error:
         cause = str(error).strip().splitlines()[-1]
         raise SettingError(f"a worker did not start on Ray (every node needs the same Mirada): {cause}") from error

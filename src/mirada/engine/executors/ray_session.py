@@ -4,8 +4,10 @@ import contextlib
 import importlib.util
 import logging
 import os
+import re
 import signal
 import socket
+import subprocess
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -20,8 +22,13 @@ from mirada.core.errors import SettingError
 
 PLACING_SECONDS = 30
 """How long to wait for resources that the cluster has, but that other work holds."""
+STARTING_SECONDS = 300
 _HUB = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HUB_OFFLINE", "HF_ENDPOINT")
-_PRIVATE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}  # the first means loopback
+_PRIVATE = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # means loopback only, on any system
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_worker_niceness": "0",  # by default, any other busy process starves the workers
+}
 
 _lock = threading.Lock()
 _users = 0
@@ -98,9 +105,7 @@ def busy(kind: str, wanted: int) -> SettingError:
     import ray
 
     free, total = ray.available_resources().get(kind, 0), ray.cluster_resources().get(kind, 0)
-    return SettingError(
-        f"Ray found no place for {wanted} {kind} in {PLACING_SECONDS} s: {free:g} of the cluster's {total:g} are free"
-    )
+    return SettingError(f"Ray found no place for {wanted} {kind}: {free:g} of the cluster's {total:g} are free")
 
 
 @contextlib.contextmanager
@@ -127,7 +132,8 @@ def _connected() -> Iterator[None]:
         ready.result()
         if handler is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)  # Ray has put its own, which prints a native stack
-        yield
+        with contextlib.nullcontext() if address else _minding_agents():
+            yield
     finally:
         ray.shutdown()
         over.set()
@@ -174,3 +180,22 @@ def _privately() -> Iterator[None]:
                 del os.environ[name]
             else:
                 os.environ[name] = value
+
+
+@contextlib.contextmanager
+def _minding_agents() -> Iterator[None]:
+    """If this process is killed, a private Ray's two agents would spend a minute trying to report it."""
+    import psutil
+    from ray._private import worker
+
+    raylet, agents = psutil.Process(worker._global_node.all_processes["raylet"][0].process.pid), []
+    for child in raylet.children():
+        with contextlib.suppress(psutil.Error):
+            if re.search(r"^ray::\w+Agent\b|^\S+( -u)? \S+agent(/main)?\.py ", " ".join(child.cmdline())):
+                agents.append(str(child.pid))
+    command = ["sh", "-c", 'read _; kill -9 "$@"', "sh", *agents]  # its input ends when this process does
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True) as minder:
+        try:
+            yield
+        finally:
+            minder.kill()
