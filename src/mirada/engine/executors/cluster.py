@@ -3,6 +3,7 @@
 import atexit
 import collections
 import contextlib
+import itertools
 import pickle
 import queue
 import threading
@@ -149,7 +150,8 @@ def _actors(count: int, settings: Settings, stack: contextlib.ExitStack) -> list
         raise SettingError(f"a worker did not start on Ray (every node needs the same Mirada): {cause}") from error
     handles = []
     for node, (own, pulse) in enumerate(zip(actors, pulses, strict=True)):
-        neighbours = [_Actor(actor, Seat(node, *next(found), neighbours=len(own))) for actor in own]
+        seats = [Seat(node, address, name, gpu, len(own)) for address, name, gpu in itertools.islice(found, len(own))]
+        neighbours = list(map(_Actor, own, seats))
         threading.Thread(target=_watch, args=(pulse, neighbours), name="mirada-pulse", daemon=True).start()
         handles += neighbours
     return handles
