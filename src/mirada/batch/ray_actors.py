@@ -85,6 +85,9 @@ class Desk:
     async def started(self, problem: MiradaError | None) -> None:
         self._starts, self._problem = 0, self._problem or problem
 
+    async def stay(self) -> None:
+        await asyncio.Event().wait()
+
     async def state(self, done: list[int]) -> State:
         for number in done:
             self._tries.pop(number, None)
@@ -102,6 +105,9 @@ class Engine:
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         ray.get(desk.starting.remote(ray.get_runtime_context().get_node_id()))
+        # A dataset that has failed leaves its actors to the garbage collector, and the next one needs their room.
+        own, gone = ray.get_runtime_context().current_actor, desk.stay.remote()
+        threading.Thread(target=lambda: (ray.wait([gone]), ray.kill(own)), daemon=True).start()
         try:
             self._clerk = asyncio.run_coroutine_threadsafe(self._open(opener, desk), self._loop).result()
         except Exception as error:

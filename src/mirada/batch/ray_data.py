@@ -80,7 +80,7 @@ class RayAnswerer:
                 cluster = list(ray_session.nodes().values())
                 self._pool = plan_pool(self._settings, self._concurrency, cluster, shrink=True)
         except Exception as error:
-            problem = error if isinstance(error, MiradaError) else JobError(f"Ray has failed: {_cause(error)}")
+            problem = JobError(str(error) if isinstance(error, MiradaError) else f"Ray has failed: {_cause(error)}")
             self._stop(problem)
             return problem
 
@@ -92,7 +92,7 @@ class RayAnswerer:
         await _room_for_one(pool)
         log.info("Engines on Ray: %d, with %d %s each.", pool.engines, pool.each, pool.kind)
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-        desk = ray.remote(Desk).options(num_cpus=0, label_selector=here).remote(pool.engines)
+        desk = ray.remote(Desk).options(num_cpus=0, label_selector=here, max_concurrency=1 << 20).remote(pool.engines)
         opener = functools.partial(self._opener, pool.settings, self._concurrency and pool.width)
 
         def collect() -> None:
