@@ -17,6 +17,7 @@ from mirada.engine.executors import processes
 from mirada.engine.executors.crew import Crew
 from mirada.engine.executors.remote import RemoteExecutor
 from mirada.media.dummy import dummy_sound
+from mirada.engine.executors.travel import unpack
 from mirada.scheduler.drafting import Drafting, HeadSlots
 from tests import tiny
 from tests.dividing import BASE, EXPERTS, GREEDY, OVERLAP, PARAMS, assert_same, conversations, is_running, workers
@@ -73,7 +74,7 @@ def seen(monkeypatch):
     def calling(self, index, method, *arguments):
         if method == "encode" and arguments[1]:
             seen["encoders"].add(self.ranks[index][1:])
-        seen["halved"] += method == "step" and arguments[0].halved
+        seen["halved"] += method == "step" and unpack(arguments[0]).halved
         return call(self, index, method, *arguments)
 
     def waiting(self, launch):
@@ -273,3 +274,17 @@ print(*sorted(own), sys.modules["torch"].distributed.is_initialized())
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert done.stdout.split() == ["mirada.engine.executors.local", "mirada.engine.executors.started", "False"]
+
+
+@long
+@pytest.mark.parametrize(
+    "sizes",
+    [{"tensor_parallel_size": 2, "pipeline_parallel_size": 2}, {"data_parallel_size": 2, **EXPERTS, **OVERLAP}],
+)
+def test_the_code_for_gpus_in_the_interpreter(sizes, tmp_path, monkeypatch):
+    folder, asked = tiny.build("qwen3_moe", tmp_path), (["one", "and another"], GREEDY.clone(max_tokens=4))
+    with LLM(folder, **BASE) as alone:
+        expected = alone.generate(*asked)
+    monkeypatch.setenv("MIRADA_KERNELS", "triton")
+    with LLM(folder, **BASE | sizes) as llm:
+        assert_same(llm.generate(*asked), expected)

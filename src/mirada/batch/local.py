@@ -30,7 +30,7 @@ class LocalAnswerer(AsyncLLM):
         # A job sees most files once, so this cache would only fill the memory.
         super().__init__(model, **{"mm_processor_cache_gb": 0, **settings})
         self._task, self._memory, self._begun = task, Memory(), itertools.count(1)
-        self.width = RECORDINGS_AT_ONCE if self._layout.speech else 2 * self._budgets.sequences
+        self.width = RECORDINGS_AT_ONCE if self._layout.speech else 2 * self._most_running
         try:
             asking.check_task(task, bool(self._layout.speech))
             if self._layout.embeds:

@@ -94,7 +94,7 @@ class Model:
         with Service(self.name, ServerSettings(), **self._choice.settings) as service:
             transport = httpx.ASGITransport(create_app(service), raise_app_exceptions=False)
             async with contextlib.aclosing(Client("http://localhost", None, transport)) as client:
-                width = self._choice.concurrency or 2 * service._budgets.sequences
+                width = self._choice.concurrency or 2 * service._most_running
                 server = RemoteAnswerer(client, self._task, Settings(), width)
                 await server.connect(None)
                 yield server

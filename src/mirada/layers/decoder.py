@@ -76,7 +76,7 @@ class Decoder(AnyDecoder):
         self.cache_kinds = [layer.attention.cache_kind for layer in self._layers.values()]
         mixtures = [layer.mlp for layer in self._layers.values() if isinstance(layer.mlp, MixtureOfExperts)]
         self.pools = {name: pool for mlp in mixtures for name, pool in mlp.pools.items()}
-        self.recordable = place.shards.count == 1 and not place.spread
+        self.recordable = place.shards.count == 1 and not place.spread and not (config.output_norms and experts)
 
     def tap(self, layers: Sequence[int], rows: int) -> Tensor:
         """[rows, layers * width], where each later pass leaves the inputs of those layers. Before any is recorded."""

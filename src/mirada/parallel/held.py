@@ -2,6 +2,8 @@
 
 import itertools
 from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -67,6 +69,7 @@ class SpreadExperts(HeldExperts):
             if move.target == self._group.index:
                 arriving[move.source] += self._bytes(move.target_slot)
         parcels = {rank: parts[0].new_empty(sum(map(len, parts))) for rank, parts in arriving.items()}
+        transfers: list[tuple[Callable[..., Any], Tensor, int]]
         transfers = [(dist.isend, torch.cat(parts), rank) for rank, parts in leaving.items()]
         transfers += [(dist.irecv, parcel, rank) for rank, parcel in parcels.items()]
         calls = [dist.P2POp(call, x, self._group.members[rank], self._group.handle) for call, x, rank in transfers]

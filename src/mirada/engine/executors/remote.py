@@ -16,7 +16,7 @@ from mirada.core.settings import Settings
 from mirada.core.step import Step, StepResult
 from mirada.engine.executors.crew import Crew
 from mirada.engine.executors.lockstep import Lockstep
-from mirada.engine.executors.travel import packed, without_draws
+from mirada.engine.executors.travel import pack
 from mirada.engine.loop import Keep, StepLoop
 from mirada.engine.metrics import Metric, balancing_metrics
 from mirada.ops.place import PoolId
@@ -47,7 +47,7 @@ class RemoteExecutor(Executor):
             self._encode(step, launch.result)
             launch.result.encoder_seconds = time.perf_counter() - started
         if self._has_head and any(chunk.later for chunk in step.chunks):
-            drafts, *_ = self.crew.results(self._call(self._last_stage, "draft", packed(step)))
+            drafts, *_ = self.crew.results(self._call(self._last_stage, "draft", pack(step)))
             for chunk, own in zip(step.chunks, drafts, strict=True):
                 chunk.keep_drafts(own)
         return launch
@@ -55,7 +55,7 @@ class RemoteExecutor(Executor):
     def sample(self, launch: Launch) -> None:
         """Only now is the step sent."""
         if launch.step.chunks:
-            self._sent.append(self._lockstep.step(self._member, packed(launch.step)))
+            self._sent.append(self._lockstep.step(self._member, launch.step))
 
     def wait(self, launch: Launch) -> StepResult:
         result: StepResult = self.crew.results([self._sent.popleft()])[0].result
@@ -94,8 +94,8 @@ class RemoteExecutor(Executor):
         """On the thread of whichever replica completes the round."""
         earlier = self._workers[: -self._shards]
         with self.crew.order:
-            calls = self._call(earlier, "step", without_draws(step)) if earlier else []
-            calls += self._call(self._last_stage, "step", step)
+            calls = self._call(earlier, "step", pack(step, last_stage=False)) if earlier else []
+            calls += self._call(self._last_stage, "step", pack(step))
         for index, call in zip(self.balance, calls, strict=False):
             call.add_done_callback(functools.partial(self._note_balance, index))
         return calls[-self._shards]

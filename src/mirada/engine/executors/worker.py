@@ -18,6 +18,7 @@ from mirada.core.settings import Settings
 from mirada.core.step import Step, StepResult
 from mirada.engine.executors.division import check_backend
 from mirada.engine.executors.handle import Seat
+from mirada.engine.executors.travel import unpack
 from mirada.ops.place import Place
 from mirada.ops.select import select_ops
 from mirada.parallel import world
@@ -127,15 +128,15 @@ class Worker:
                 self._world.replica.broadcast(parts, maker)
             self._runner.outputs[key] = Encoded(parts[0], tuple(parts[1:]))
 
-    def draft(self, step: Step) -> list[list[int]]:
+    def draft(self, parcel: bytes) -> list[list[int]]:
         assert isinstance(self._runner, Runner)
-        self._runner.draft(step)
+        self._runner.draft(step := unpack(parcel))
         return [chunk.drafts for chunk in step.chunks]
 
     @torch.inference_mode()
-    def step(self, step: Step) -> Report:
+    def step(self, parcel: bytes) -> Report:
         """Without chunks, it takes part in the other replicas' step."""
-        launch = Launch.of(step)
+        launch = Launch.of(step := unpack(parcel))
         self._runner.encoder.between_steps(idle=False)
         self._runner.compute(launch)
         self._runner.sample(launch)

@@ -128,7 +128,7 @@ class _Imitations:
         outputs = _tensors(result)
 
         def replay() -> Any:
-            for tensor in self._latest:
+            for tensor in () if self._latest is outputs else self._latest:  # its own may be its input too
                 tensor.fill_(torch.nan if tensor.is_floating_point() else -1)
             for output, fresh in zip(outputs, _tensors(step()), strict=True):
                 output.copy_(fresh)
