@@ -3,13 +3,17 @@ project(mirada LANGUAGES NONE)
 
 include(CheckLanguage)
 check_language(CXX)
-if(NOT CMAKE_CXX_COMPILER OR NOT UNIX)
-  message(WARNING "The native kernels need GCC or Clang. Mirada will run on its slower reference operations.")
+if(CMAKE_CXX_COMPILER AND UNIX)
+  enable_language(CXX)
+  find_package(Python 3.11 COMPONENTS Interpreter Development.Module)
+else()
+  unset(CMAKE_CXX_COMPILER CACHE) # so that the next build looks again
+endif()
+if(NOT Python_Development.Module_FOUND)
+  message(WARNING "The native kernels need GCC or Clang, and Python's headers. Mirada will run slowly without them.")
   return()
 endif()
-enable_language(CXX)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 

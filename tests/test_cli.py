@@ -162,7 +162,7 @@ def test_a_missing_extra_names_its_install_command(mirada, tmp_path, monkeypatch
     find = importlib.util.find_spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda name, *rest: None if name == "uvicorn" else find(name))
     status, _, err = mirada("serve", tmp_path)
-    assert status == 1 and "pip install '.[server]'" in err
+    assert status == 1 and "needs the server extra: pip install 'prometheus-client>=" in err
 
 
 def test_serve_answers_until_ctrl_c(start, tiny_llama):

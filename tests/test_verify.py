@@ -195,4 +195,4 @@ def test_refusals_name_their_cause(built, verify, monkeypatch, tmp_path):
     monkeypatch.setattr(verifier, "total_memory", lambda: 1000)
     assert "the reference needs" in refusal(built("qwen2"))
     monkeypatch.setitem(sys.modules, "torchvision", None)
-    assert "run pip install '.[verify]' in Mirada's folder" in refusal(built("qwen2"))
+    assert "needs the verify extra: pip install protobuf" in refusal(built("qwen2"))

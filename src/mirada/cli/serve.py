@@ -1,7 +1,6 @@
 """`mirada serve`"""
 
 import gc
-import importlib.util
 import inspect
 import os
 from typing import Annotated, Any
@@ -11,13 +10,12 @@ from cyclopts import Parameter
 from mirada.cli.flags import Command, check_settings, given, with_flags
 from mirada.cli.signals import winding_down
 from mirada.cli.terminal import note
-from mirada.core.errors import MiradaError, SettingError
+from mirada.core.errors import SettingError
+from mirada.core.extras import require_extra
 from mirada.core.settings import Settings
 from mirada.server.settings import KEY_VARIABLES, ServerSettings
 
 CLOSING_SECONDS = 15  # beyond the shutdown timeout, for a step or a thread that does not end
-
-_PACKAGES = ("starlette", "uvicorn", "pydantic", "prometheus_client", "python_multipart")
 
 
 def _with_vllms_lists(command: Command) -> Command:
@@ -47,8 +45,7 @@ def serve(model: str, /, **flags: Any) -> None:
     own = given(ServerSettings, flags)
     server_settings = ServerSettings(**own if "api_key" in own else own | {"api_key": _key_from_environment()})
     check_settings(flags)
-    if missing := [package for package in _PACKAGES if not importlib.util.find_spec(package)]:
-        raise MiradaError(f"the server needs {' and '.join(missing)}: run pip install '.[server]' in Mirada's folder")
+    require_extra("server", "mirada serve")
     gc.disable()  # starting makes a million objects that all stay
     from mirada.server.listener import HttpServer, is_loopback, listen, url_of
 

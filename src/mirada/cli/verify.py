@@ -1,12 +1,12 @@
 """`mirada verify`"""
 
-import importlib.util
 from typing import Any
 
 from mirada.cli.flags import check_settings, given, with_flags
 from mirada.cli.question import read_file
 from mirada.core.checks import check_setting
 from mirada.core.errors import MiradaError, RequestError
+from mirada.core.extras import require_extra
 from mirada.core.settings import Settings
 
 # The arithmetic is float32, and both sides read the checkpoint's own weights, tokenizer and template.
@@ -32,9 +32,7 @@ def verify(model: str, /, *files: str, tolerance: float = 1e-3, **flags: Any) ->
     """  # noqa: E501 (the help keeps line breaks)
     check_settings(flags)
     check_setting.positive("tolerance", tolerance)
-    for package in ("transformers", "torchvision"):
-        if not importlib.util.find_spec(package):
-            raise MiradaError(f"verify needs {package}: run pip install '.[verify]' in Mirada's folder")
+    require_extra("verify", "mirada verify")
     media = [read_file(file) for file in files]
     if any(kind == "file" for kind, _ in media):
         raise RequestError("verify takes pictures, videos and recordings, not documents")
