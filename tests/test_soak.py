@@ -1,12 +1,17 @@
-"""Many clients for a long time, some of them unhelpful, against `mirada serve` in a process of its own."""
+"""Many clients for a long time, some of them unhelpful, against `mirada serve` in a process of its own.
+
+It takes 30 minutes, or as many seconds as MIRADA_SOAK_SECONDS says. With `pytest -s` it prints its figures.
+"""
 
 import asyncio
+import base64
 import json
 import os
 import random
 import re
 import time
 from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
@@ -15,88 +20,172 @@ import pytest
 
 from mirada import LLM, SamplingParams
 from mirada.cli.benchmark.child import Child
-from tests.serving import about, data_url, photo, wait_until
+from tests import documents, tiny
+from tests.clips import clip, numbered
+from tests.recordings import recording, talkie, tones, wav
+from tests.serving import data_url, wait_until
 
-CLIENTS, SECONDS = 64, float(os.environ.get("MIRADA_SOAK_SECONDS", 600))
+SECONDS = float(os.environ.get("MIRADA_SOAK_SECONDS", 1800))
+CLIENTS, REQUESTS_A_WAVE, VARIANTS = 32, 4, 12
+SMALL = ["--kv-cache-memory-bytes=400000", "--mm-processor-cache-gb=0.02", "--max-num-queued-reqs=24"]
 SCHEMA = {"type": "object", "properties": {"fine": {"type": "boolean"}}, "required": ["fine"]}
-BAD_FILES = [data_url()[:402], "data:,", "data:image/png;base64,AAAA", "data:video/mp4;base64,????"]
+SAMPLING = [{"temperature": 0}, {"seed": 1, "top_p": 0.9}, {"seed": 2, "structured_outputs": {"json": SCHEMA}}]
+CHAT = "/v1/chat/completions"
 
 
-def valid_requests(folder):
-    """Each with the answer that it gets alone."""
-    conversations = [[{"role": "user", "content": f"Question {n}. " * (1 + n % 17)}] for n in range(60)]
-    conversations += map(photo, range(60))
-    kinds = [{"temperature": 0}, {"seed": 1, "top_p": 0.9}, {"seed": 2, "structured_outputs": {"json": SCHEMA}}]
-    fields = [{"max_tokens": 8 + number % 40, **kinds[number % 3]} for number in range(len(conversations))]
+def part(kind, data, **options):
+    url = "data:application/octet-stream;base64," + base64.b64encode(data).decode()
+    if kind == "pdf":
+        return {"type": "file", "file": {"file_data": url}, "max_pixels": 12_544}
+    return {"type": f"{kind}_url", f"{kind}_url": {"url": url}, **options}
+
+
+def image(n):
+    return base64.b64decode(data_url(n).partition(",")[2])
+
+
+def video(n):
+    return clip([numbered(100 * n + frame) for frame in range(10 + n)])
+
+
+def audio(n):
+    return (wav, recording)[n % 2](tones(0.3 + n / 8, pitch=200 + 20 * n))
+
+
+def pdf(n):
+    return documents.pdf([documents.filled((20 * n, 90 * page, 0)) for page in range(1 + n % 3)])
+
+
+FILES = {"image": image, "video": video, "audio": audio, "pdf": pdf}
+
+
+def good_parts(n):
+    alone = {kind: part(kind, make(n), **{"min_pixels": 1} if kind == "video" else {}) for kind, make in FILES.items()}
+    spoken = part("video", talkie({0: tones(2, pitch=300 + 10 * n)}, frames=4), min_pixels=1, use_audio_in_video=True)
+    together = {"text": [], "video with sound": [spoken], "all at once": list(alone.values())}
+    return {kind: [one] for kind, one in alone.items()} | together
+
+
+@dataclass(frozen=True)
+class Case:
+    kind: str
+    body: dict
+    answer: str | None = None
+    """What it gets alone. None for a request that must be refused."""
+
+
+def question(parts, n=0):
+    return [{"role": "user", "content": [*parts, {"type": "text", "text": f"Question {n}. " * (1 + n % 5)}]}]
+
+
+def good_cases(folder):
     with LLM(folder, threads=1) as llm:
-        alone = [
-            llm.chat(messages, SamplingParams(**own))[0] for messages, own in zip(conversations, fields, strict=True)
-        ]
-    return [({"messages": m, **own}, o.outputs[0].text) for m, own, o in zip(conversations, fields, alone, strict=True)]
+        for n in range(VARIANTS):
+            fields = {"max_tokens": 8 + 5 * n, **SAMPLING[n % 3]}
+            for kind, parts in good_parts(n).items():
+                [alone] = llm.chat(question(parts, n), SamplingParams(**fields))
+                yield Case(kind, {"messages": question(parts, n), **fields}, alone.outputs[0].text)
+
+
+def bad_cases():
+    """Empty, noise, cut off, noise behind a true header, and of another kind; alone and after a good file."""
+    for kind, make in FILES.items():
+        whole, noise = make(1), random.Random(0).randbytes(3000)
+        for data in (b"", noise, whole[:40], whole[:8] + noise, image(0) if kind == "audio" else audio(0)):
+            for before in ([], [part(kind, whole)]):
+                yield Case(f"bad {kind}", {"messages": question([*before, part(kind, data)])})
 
 
 def text_of(response, streamed):
     if not streamed:
         return response.json()["choices"][0]["message"]["content"]
-    chunks = [json.loads(event.removeprefix("data: ")) for event in response.text.split("\n\n")[:-2]]
-    return "".join(chunk["choices"][0]["delta"]["content"] for chunk in chunks)
+    *events, done, _ = response.text.split("\n\n")
+    assert done == "data: [DONE]"
+    return "".join(json.loads(event.removeprefix("data: "))["choices"][0]["delta"]["content"] for event in events)
 
 
-async def client(url, rng, requests, end, seen):
-    async with httpx.AsyncClient(base_url=url, timeout=120, verify=False) as http:
-        while time.monotonic() < end:
-            (body, expected), streamed, luck = rng.choice(requests), rng.random() < 0.5, rng.random()
-            body = body | {"stream": streamed, "cache_salt": str(rng.randrange(10**6)) if luck > 0.7 else None}
-            if luck < 0.15:
-                body["messages"] = about({"type": "image_url", "image_url": rng.choice(BAD_FILES)})
-            patience = rng.random() ** 3 if 0.15 <= luck < 0.35 else None
-            try:
-                response = await asyncio.wait_for(http.post("/v1/chat/completions", json=body), patience)
-            except TimeoutError:
-                seen["left"] += 1
-                continue
-            seen[response.status_code] += 1
-            if response.status_code == 429:
-                await asyncio.sleep(float(response.headers["retry-after"]))
-            elif luck < 0.15:
-                assert response.status_code == 400
-            else:
-                assert (response.status_code, text_of(response, streamed)) == (200, expected)
+async def ask(http, body, case):
+    response = await http.post(CHAT, json=body)
+    if response.status_code == 429:
+        await asyncio.sleep(float(response.headers["retry-after"]))
+    elif case.answer is None:
+        assert (response.status_code, "content[" in response.text) == (400, True), response.text
+    else:
+        assert response.status_code == 200, response.text
+        assert text_of(response, body["stream"]) == case.answer, case.kind
+    return str(response.status_code)
 
 
-def probe(url, pid, end):
-    """From a thread, so that the busy clients' event loop is not what gets measured."""
-    delays, memory = [], []
-    with httpx.Client(base_url=url) as http:
-        while (started := time.monotonic()) < end:
-            assert http.get("/health").status_code == 200
-            delays.append(time.monotonic() - started)
-            memory.append(int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1000)
-            time.sleep(0.1)
-    return delays, memory
+async def leave(http, body, rng):
+    """In the middle of the body, at some moment after it, or once the stream has begun."""
+    if (luck := rng.random()) < 0.2:
+        _, writer = await asyncio.open_connection(http.base_url.host, http.base_url.port)
+        data = json.dumps(body).encode()
+        writer.write(f"POST {CHAT} HTTP/1.1\r\nhost: soak\r\ncontent-length: {len(data)}\r\n\r\n".encode() + data[:-9])
+        writer.close()
+        await writer.wait_closed()
+    elif luck < 0.6:
+        asking = asyncio.create_task(http.post(CHAT, json=body))
+        await asyncio.wait([asking], timeout=rng.random() ** 2)
+        asking.cancel()
+        await asyncio.wait([asking])
+    else:
+        async with http.stream("POST", CHAT, json=body | {"stream": True}):
+            pass
+    return "left"
 
 
-def gauge(url, name):
-    return float(re.search(rf"^mirada:{name}{{.*}} (\S+)$", httpx.get(f"{url}/metrics").text, re.MULTILINE)[1])
+async def client(url, rng, good, bad, seen):
+    async with httpx.AsyncClient(base_url=url, timeout=None, verify=False) as http:
+        for _ in range(REQUESTS_A_WAVE):
+            case = rng.choice(bad if rng.random() < 0.15 else good)
+            salt = str(rng.random()) if rng.random() < 0.4 else None  # to the caches, media never seen before
+            body = case.body | {"stream": rng.random() < 0.5, "cache_salt": salt}
+            seen[case.kind, await (leave(http, body, rng) if rng.random() < 0.15 else ask(http, body, case))] += 1
+
+
+def metrics(url):
+    lines = re.findall(r"^(?:mirada:)?(\w+)\S* (\S+)$", httpx.get(f"{url}/metrics", timeout=None).text, re.MULTILINE)
+    return {name: float(value) for name, value in lines}
+
+
+def is_idle(url):
+    now = metrics(url)
+    return not any(now[name] for name in ("num_requests_running", "num_requests_waiting", "queued_sequences"))
+
+
+def megabytes(pid):
+    """Resident in the server. The processes that draw PDFs have a limit of their own."""
+    return int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1000
 
 
 @pytest.mark.long
-@pytest.mark.timeout(SECONDS + 300)
-def test_every_valid_request_is_answered_rightly_and_nothing_is_left_behind(tiny_smolvlm):
-    requests, seen = valid_requests(tiny_smolvlm), Counter()
-    small = ["--kv-cache-memory-bytes=1000000", "--mm-processor-cache-gb=0.02", "--max-num-queued-reqs=48"]
-    with Child([str(tiny_smolvlm), "--threads=1", *small]) as child:
+@pytest.mark.timeout(SECONDS + 600)
+def test_every_valid_request_is_answered_rightly_and_nothing_is_left_behind(tmp_path):
+    folder = tiny.build("qwen2_5_omni", tmp_path)
+    good, bad, rng, seen = list(good_cases(folder)), list(bad_cases()), random.Random(0), Counter()
+    memory, files = [], []
+
+    async def wave(url):
+        await asyncio.gather(*(client(url, random.Random(rng.random()), good, bad, seen) for _ in range(CLIENTS)))
+
+    with Child([str(folder), "--threads=1", "--served-model-name=tiny", *SMALL]) as child:
         url, end = child.url.removesuffix("/v1"), time.monotonic() + SECONDS
-
-        async def everyone():
-            clients = (client(url, random.Random(seed), requests, end, seen) for seed in range(CLIENTS))
-            return (await asyncio.gather(asyncio.to_thread(probe, url, child._process.pid, end), *clients))[0]
-
-        delays, memory = asyncio.run(everyone())
-        wait_until(lambda: gauge(url, "num_requests_running") + gauge(url, "num_requests_waiting") == 0)
-        assert gauge(url, "kv_cache_usage_perc") == 0
-        preemptions = gauge(url, "num_preemptions_total")
-    quarters = [round(part.max()) for part in np.array_split(np.array(memory), 4)]
-    print(f"{dict(seen)}, {preemptions:.0f} pre-emptions; /health p99 {np.percentile(delays, 99):.3f} s; MB {quarters}")
-    assert set(seen) == {200, 400, 429, "left"}
-    assert quarters[3] <= 1.02 * quarters[2]
+        while time.monotonic() < end:
+            asyncio.run(wave(url))
+            wait_until(lambda: is_idle(url))
+            time.sleep(1)  # a rest, in which requests whose clients left at the last moment end too
+            wait_until(lambda: is_idle(url))
+            after = metrics(url)
+            assert after["kv_cache_usage_perc"] == after["queued_bytes"] == 0
+            memory.append(megabytes(child._process.pid))
+            files.append(after["process_open_fds"])
+    memory, files = ([round(max(sixth)) for sixth in np.array_split(values, 6)] for values in (memory, files))
+    for kind in sorted({kind for kind, _ in seen}):
+        print(kind, {outcome: count for (own, outcome), count in sorted(seen.items()) if own == kind})
+    print(f"{after['num_preemptions_total']:.0f} pre-emptions; by sixths, MB {memory} and open files {files}")
+    assert all(seen[case.kind, "400" if case.answer is None else "200"] for case in (*good, *bad))
+    assert {outcome for _, outcome in seen} == {"200", "400", "429", "left"}
+    assert after["num_preemptions_total"] > 0
+    assert memory[-1] <= 1.02 * max(memory[:4])
+    assert files[-1] <= max(files[:4]) + CLIENTS // 4
