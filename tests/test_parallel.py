@@ -16,8 +16,8 @@ from mirada.core.step import Chunk
 from mirada.engine.executors import processes
 from mirada.engine.executors.crew import Crew
 from mirada.engine.executors.remote import RemoteExecutor
-from mirada.media.dummy import dummy_sound
 from mirada.engine.executors.travel import unpack
+from mirada.media.dummy import dummy_sound
 from mirada.scheduler.drafting import Drafting, HeadSlots
 from tests import tiny
 from tests.dividing import BASE, EXPERTS, GREEDY, OVERLAP, PARAMS, assert_same, conversations, is_running, workers

@@ -128,7 +128,8 @@ def test_rounding_a_shard_loses_about_what_rounding_the_whole_does(settings, tmp
     ],
 )
 def test_a_shard_reads_about_half_of_the_decoder(name, options, tmp_path, monkeypatch):
-    folder, real, sizes = tiny.build(name, tmp_path, intermediate_size=256, **(options and WIDE | options)), SafetensorsFile.read, []
+    folder = tiny.build(name, tmp_path, intermediate_size=256, **(options and WIDE | options))
+    real, sizes = SafetensorsFile.read, []
 
     def read(self, tensor, *part):
         values = real(self, tensor, *part)

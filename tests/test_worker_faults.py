@@ -92,7 +92,8 @@ def addresses(pid):
 def test_workers_keep_to_loopback_and_end_with_a_killed_parent(tiny_llama, tmp_path):
     script = tmp_path / "without_a_main_guard.py"
     script.write_text(f"""
-import mirada
+import mirada, socket
+socket.setdefaulttimeout(60)  # which makes new sockets non-blocking
 llm = mirada.LLM({str(tiny_llama)!r}, device="cpu", tensor_parallel_size=2)
 print(*(handle._child.pid for handle in llm._loop._runner.crew.handles), flush=True)
 while True:

@@ -2,16 +2,13 @@
 
 import contextlib
 import os
-import pickle
 import queue
 import sys
 import threading
 import time
-import traceback
 from multiprocessing.connection import Connection
-from typing import Any
 
-from mirada.core.errors import MiradaError
+from mirada.engine.executors.callee import Callee
 
 
 def main(descriptor: int, parent: int) -> None:
@@ -20,20 +17,9 @@ def main(descriptor: int, parent: int) -> None:
     calls: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(connection, calls), daemon=True).start()
     threading.Thread(target=_watch, args=(parent,), daemon=True).start()
-
-    from mirada.engine.executors.worker import Worker  # only now, since it takes seconds
-
-    worker = Worker()
+    callee = Callee()
     while True:
-        method, arguments = pickle.loads(calls.get())
-        reply: tuple[Any, Exception | None]
-        try:
-            reply = getattr(worker, method)(*arguments), None
-        except MiradaError as error:
-            reply = None, error
-        except Exception as error:  # which may not survive pickling
-            reply = None, RuntimeError("".join(traceback.format_exception_only(error)))
-        connection.send(reply)
+        connection.send_bytes(callee.run(calls.get()))
 
 
 def _listen(connection: Connection, calls: "queue.SimpleQueue[bytes]") -> None:

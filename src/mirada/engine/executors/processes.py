@@ -4,13 +4,12 @@ import contextlib
 import os
 import pickle
 import signal
-import socket
 import subprocess
 import sys
 import threading
 from collections import deque
 from concurrent.futures import Future
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Pipe
 from typing import Any
 
 import torch
@@ -52,10 +51,9 @@ class Process(Handle):
         self.seat, self.ended = seat, Future()
         self._sending, self._gone = threading.Lock(), False
         self._calls: deque[Future[Any]] = deque()
-        ours, theirs = socket.socketpair()
-        self._connection = Connection(ours.detach())
-        # Not multiprocessing, which would run the user's script again. In a session of its own it misses a terminal's
-        # Ctrl-C, so that a server can finish its requests.
+        self._connection, theirs = Pipe()
+        # Not multiprocessing's Process, which would run the user's script again. In a session of its own it misses a
+        # terminal's Ctrl-C, so that a server can finish its requests.
         with theirs:
             self._child = subprocess.Popen(
                 [sys.executable, "-P", "-m", "mirada.engine.executors.child", str(theirs.fileno()), str(os.getpid())],
