@@ -8,7 +8,7 @@ from starlette.types import ASGIApp
 from mirada.core.errors import MiradaError
 from mirada.server.errors import error_response
 from mirada.server.openapi import with_description
-from mirada.server.operation import operated
+from mirada.server.operation import Operation
 from mirada.server.playground import model
 from mirada.server.playground.files import file_routes
 from mirada.server.routes import (
@@ -36,4 +36,4 @@ def create_app(service: Service) -> ASGIApp:
         exception_handlers=dict.fromkeys((MiradaError, HTTPException, Exception), error_response),
     )
     app.router.redirect_slashes = False
-    return operated(app, service)
+    return Operation(app, service)

@@ -32,15 +32,11 @@ _PROBES = ("/health", "/ping", "/metrics")
 _ABORT = "/abort_request"
 
 
-def operated(app: Starlette, service: Service) -> ASGIApp:
-    return _Operation(app, service)
-
-
-class _Operation:
+class Operation:
     def __init__(self, app: Starlette, service: Service) -> None:
         self._service, self._settings = service, service.server
         self._routes = [route for route in app.routes if isinstance(route, Route)]
-        self._queue = Queue(self._settings.max_num_queued_reqs, self._settings.max_queued_bytes)
+        self._queue = Queue(self._settings.queue_places(service.settings), self._settings.max_queued_bytes)
         self._exporter = Exporter(service, self._queue)
         self._running, self._draining = 0, False
         inner = _guarded(app, self._admit)
@@ -55,7 +51,7 @@ class _Operation:
             return
         headers, began = Headers(scope=scope), time.perf_counter()
         # An abort makes room, so it has a small queue to itself.
-        queue = Queue(self._settings.max_num_queued_reqs, ABORT_BYTES) if scope["path"] == _ABORT else self._queue
+        queue = Queue(0, ABORT_BYTES) if scope["path"] == _ABORT else self._queue
         call = Call(headers.get("x-request-id", ""), queue, self._exporter)
         exchange = Exchange(call, headers, receive, send)
         self._running += 1

@@ -6,12 +6,14 @@ from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mirada.server.body import read_object
 from mirada.server.call import Call
+from mirada.server.errors import respelling
 from mirada.server.form import read_form
 from mirada.server.service import Service
-from mirada.server.transport import WhileConnected, json_response
+from mirada.server.transport import json_response, while_connected
 from mirada.server.wire.base import Body
 
 
@@ -30,16 +32,17 @@ class Route:
     or_text: bool = False
     """Whether the request may ask for plain text instead of JSON."""
 
-    def endpoint(self, service: Service) -> Callable[[Request], Awaitable[Response]]:
-        async def endpoint(http: Request) -> Response:
+    def endpoint(self, service: Service) -> Callable[[Request], Awaitable[ASGIApp]]:
+        async def endpoint(http: Request) -> ASGIApp:
             call: Call = http.scope["call"]
             read = read_form if self.body and self.body.is_form else read_object
             bodies = [self.body.read(await read(http))] if self.body else []
 
-            async def respond() -> Response:
-                reply = await self.handler(service, call, *bodies, **http.path_params)
-                return reply if isinstance(reply, Response) else json_response(reply)
+            async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+                with respelling(bodies[0].spellings() if bodies else {}):  # a stream raises only as it is sent
+                    reply = await self.handler(service, call, *bodies, **http.path_params)
+                    await (reply if isinstance(reply, Response) else json_response(reply))(scope, receive, send)
 
-            return WhileConnected(respond) if bodies else await respond()
+            return while_connected(respond) if bodies else respond
 
         return endpoint

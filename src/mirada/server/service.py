@@ -2,15 +2,15 @@
 
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from mirada.core.checks import show
 from mirada.core.errors import RequestError
 from mirada.core.sampling import SamplingParams
 from mirada.core.timings import Timings
-from mirada.engine.async_llm import AsyncLLM, GoOn, Stream
+from mirada.engine.async_llm import AsyncLLM, Stream
 from mirada.families.replies import ReplyFormat
 from mirada.prompt.inputs import Chat, Parsed
 from mirada.prompt.items import MediaInput
@@ -21,10 +21,8 @@ from mirada.server.settings import ServerSettings
 # In Python, media may come from anywhere. A client's may not.
 _GUARDS: dict[str, Any] = {"allowed_local_media_path": "", "allowed_media_domains": []}
 
-T = TypeVar("T")
 
-
-@dataclass
+@dataclass(frozen=True)
 class RawPrompt:
     """A prompt without a template. Unlike the engine's dict, it lets each media item have a name and options."""
 
@@ -32,8 +30,6 @@ class RawPrompt:
     """Some of PROMPT_KEYS, other than media."""
     media: Sequence[MediaInput] = ()
     add_special_tokens: bool = True
-    accepted: bool = False
-    """Set once it has passed every check."""
 
 
 class Service(AsyncLLM):
@@ -57,11 +53,22 @@ class Service(AsyncLLM):
             raise HttpError(404, message, "model", "model_not_found")
         return asked or self.names[0]
 
+    def require_chat(self) -> None:
+        if self.layout.speech:
+            raise RequestError("this model transcribes speech and cannot chat; use /v1/audio/transcriptions", "model")
+
     def language_name(self, code: str | None) -> str:
         return self._speech.languages.get(code or "", "unknown")
 
     def complete(self, prompt: RawPrompt, params: SamplingParams, name: str, priority: int, stream: bool) -> Stream:
-        return self._stream(prompt, params, name, priority, stream)
+        for item in prompt.media:
+            require_modality(self.layout, item.modality, item.name)
+        parsed = Parsed(prompt.fields, prompt.media, prompt.add_special_tokens, Timings())
+        return self._stream(parsed, params, name, priority, stream)
+
+    def has_accepted(self, name: str) -> bool:
+        """Whether this unfinished request has passed every check."""
+        return name in self._open and self._open[name].request is not None
 
     async def abort_all(self) -> None:
         for name in list(self._open):
@@ -70,17 +77,3 @@ class Service(AsyncLLM):
     async def chat_token_ids(self, chat: Chat) -> list[int]:
         """As they are billed, whether they fit the context or not."""
         return await self._off_the_loop(chat, lambda parsed, go_on: self._prompts.draft(parsed, go_on).token_ids())
-
-    async def _off_the_loop(
-        self, given: Any, work: Callable[[Parsed, GoOn], T], aborted: Callable[[], bool] = lambda: False
-    ) -> T:
-        if isinstance(given, Chat) and self.layout.speech:
-            raise RequestError("this model transcribes speech and cannot chat; use /v1/audio/transcriptions", "model")
-        if not isinstance(given, RawPrompt):
-            return await super()._off_the_loop(given, work, aborted)
-        for item in given.media:
-            require_modality(self.layout, item.modality, item.name)
-        parsed = Parsed(given.fields, given.media, given.add_special_tokens, Timings())
-        result = await super()._off_the_loop(parsed, work, aborted)
-        given.accepted = True
-        return result

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 
 from mirada.core.checks import check_setting as check
 from mirada.core.errors import SettingError
+from mirada.core.settings import Settings
 
 KEY_VARIABLES = ("MIRADA_API_KEY", "VLLM_API_KEY")
+PLACES_PER_REPLICA = 1024
 _ALWAYS_ON = ("enable_auto_tool_choice", "enable_prompt_tokens_details", "enable_request_id_headers")
 
 
@@ -25,8 +27,9 @@ class ServerSettings:
     """A site whose web pages may use the server, such as https://example.com, or * for all. A JSON list will do."""
     metrics_prefix: str = "mirada"
     """What the names of metrics begin with. With vllm, dashboards made for vLLM work."""
-    max_num_queued_reqs: int = 1024
-    """Most sequences that run or wait. A request counts once for each of its answers."""
+    max_num_queued_reqs: int | None = None
+    """Most sequences that run or wait. A request counts once for each of its answers. By default 1024 for each
+    data-parallel replica, or twice max_num_seqs for each if that is more."""
     max_queued_bytes: int = 512 << 20
     """Most bytes in the bodies of all unanswered requests."""
     shutdown_timeout: float = 25.0
@@ -40,7 +43,8 @@ class ServerSettings:
 
     def __post_init__(self) -> None:
         check.integer("port", self.port, 0, 65535)
-        check.integer("max_num_queued_reqs", self.max_num_queued_reqs, 1)
+        if self.max_num_queued_reqs is not None:
+            check.integer("max_num_queued_reqs", self.max_num_queued_reqs, 1)
         check.integer("max_queued_bytes", self.max_queued_bytes, 1)
         check.number("shutdown_timeout", self.shutdown_timeout, 0, 86400)
         prefix = self.metrics_prefix
@@ -53,6 +57,10 @@ class ServerSettings:
         check.that(_are(names, r".+"), "served_model_name", "a list of names that are not empty", names)
         wanted = "a list of * or of origins such as https://example.com:8443, in lower case and without a path"
         check.that(_are(origins, r"\*|[a-z][a-z\d+.-]*://[^/\sA-Z*]*"), "allowed_origins", wanted, origins)
+
+    def queue_places(self, engine: Settings) -> int:
+        each = max(PLACES_PER_REPLICA, 2 * (engine.max_num_seqs or 0))
+        return self.max_num_queued_reqs or each * engine.data_parallel_size
 
 
 def _are(values: object, pattern: str) -> bool:

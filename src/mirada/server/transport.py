@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 import json
-from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any
 
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 Events = AsyncGenerator[Sequence[Any], None]
 """Gives the values that are ready, to be sent in one write."""
@@ -45,22 +45,15 @@ class EventStream(Response):
         return "".join(f"{line}data: {_encode(value)}\n\n" for line, value in zip(lines, values, strict=True)).encode()
 
 
-class WhileConnected(Response):
-    """Makes a response and sends it, and cancels both when the client leaves. The body must have been read."""
+def while_connected(respond: ASGIApp) -> ASGIApp:
+    """Cancels `respond` when the client leaves. The body must have been read."""
 
-    def __init__(self, make: Callable[[], Coroutine[Any, Any, Response]]) -> None:
-        super().__init__()
-        self._make = make
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def answer() -> None:
-            await (await self._make())(scope, receive, send)
-
+    async def watched(scope: Scope, receive: Receive, send: Send) -> None:
         async def watch() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
 
-        answering, watching = asyncio.create_task(answer()), asyncio.create_task(watch())
+        answering, watching = asyncio.ensure_future(respond(scope, receive, send)), asyncio.create_task(watch())
         try:
             await asyncio.wait((answering, watching), return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -69,3 +62,5 @@ class WhileConnected(Response):
         await asyncio.wait((answering,))
         if not answering.cancelled():
             answering.result()
+
+    return watched

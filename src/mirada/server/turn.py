@@ -16,14 +16,12 @@ from mirada.engine.lark import as_lark, either
 from mirada.families import replies
 from mirada.families.replies import Piece, ReplyReader
 from mirada.prompt.tools import checked_tools
-from mirada.server.batch import likeliest
 from mirada.server.call import Call
-from mirada.server.errors import respelling
 from mirada.server.media_guard import guard_media
 from mirada.server.service import Service
 from mirada.server.wire.chat import ChatBody, NamedTool
 from mirada.server.wire.chat_reply import TokenLogprob, TopLogprob
-from mirada.server.wire.shared import finite
+from mirada.server.wire.shared import finite, likeliest
 
 
 @dataclass(frozen=True)
@@ -69,9 +67,10 @@ class Turn:
         """Raises for what is wrong with the body, as far as that shows without the prompt."""
         self.model = service.name_for(body.model)
         self._service, self._body = service, body
+        service.require_chat()
         guard_media(body.messages, service.settings.enable_mm_embeds)
         self._callable = _callable_tools(body)
-        self._params = self._sampling()
+        self.params = self._sampling()
 
     @classmethod
     async def of(cls, service: Service, body: ChatBody) -> Self:
@@ -92,17 +91,16 @@ class Turn:
     async def run(self, call: Call) -> AsyncGenerator[tuple[RequestOutput, list[News]], None]:
         """Without `stream`, there is one item: the finished output."""
         body, followers = self._body, list[_Follower]()
-        call.reserve(self._params.n)
+        call.reserve(self.params.n)
         options = body.options() | body.given("cache_salt", "priority")
-        outputs = self._service.chat(body.messages, self._params, stream=bool(body.stream), **options)
-        with respelling(body.spellings()):
-            async with contextlib.aclosing(outputs):
-                async for output in outputs:
-                    followers = followers or [_Follower(self.reader(output), body) for _ in output.outputs]
-                    if output.finished:
-                        call.note(output)
-                    gained = (one.news(answer) for one, answer in zip(followers, output.outputs, strict=True))
-                    yield output, [news for news in gained if news]
+        outputs = self._service.chat(body.messages, self.params, stream=bool(body.stream), **options)
+        async with contextlib.aclosing(outputs):
+            async for output in outputs:
+                followers = followers or [_Follower(self.reader(output), body) for _ in output.outputs]
+                if output.finished:
+                    call.note(output)
+                gained = (one.news(answer) for one, answer in zip(followers, output.outputs, strict=True))
+                yield output, [news for news in gained if news]
 
     def logprobs(self, news: News) -> list[TokenLogprob] | None:
         """Of the new tokens."""
@@ -116,7 +114,7 @@ class Turn:
         reported: list[TokenLogprob] = []
         start = news.first_token
         for token, entries in zip(news.answer.token_ids[start:], news.answer.logprobs[start:], strict=True):
-            top = [spelled(other, entries[other].logprob) for other in likeliest(entries, self._params.logprobs or 0)]
+            top = [spelled(other, entries[other].logprob) for other in likeliest(entries, self.params.logprobs or 0)]
             reported.append({**spelled(token, entries[token].logprob), "top_logprobs": top})
         return reported
 
@@ -130,10 +128,9 @@ class Turn:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         if body.logprobs:
             own["logprobs"] = body.top_logprobs or 0
-        with respelling(body.spellings()):
-            if grammar := self._call_grammar():
-                own["structured_outputs"] = {"grammar": grammar}
-            return body.sampling({"max_tokens": None, **self._service.sampling_defaults}, **own)
+        if grammar := self._call_grammar():
+            own["structured_outputs"] = {"grammar": grammar}
+        return body.sampling({"max_tokens": None, **self._service.sampling_defaults}, **own)
 
     def _call_grammar(self) -> str | None:
         """A response format describes the text, so it leaves the model free to call a tool instead."""

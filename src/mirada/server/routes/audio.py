@@ -15,7 +15,7 @@ from mirada.engine.transcription.formats import TEXT_FORMATS
 from mirada.engine.transcription.records import Segment, Transcription, TranscriptionOptions
 from mirada.engine.transcription.transcriber import Transcriptions
 from mirada.server.call import Call
-from mirada.server.errors import ErrorReply, respelling, with_error_event
+from mirada.server.errors import ErrorReply, with_error_event
 from mirada.server.route import Route
 from mirada.server.service import Service
 from mirada.server.transport import EventStream, json_response
@@ -34,7 +34,6 @@ SEEKS_PER_SECOND = 100
 MOST_HEADER_WARNINGS = 10
 
 _OPTIONS = [field.name for field in dataclasses.fields(TranscriptionOptions) if field.name != "task"]
-_SPELLINGS = {"audio": "file", "max_tokens": "max_completion_tokens"}
 
 
 async def transcriptions(service: Service, call: Call, form: TranscriptionForm) -> Response:
@@ -69,8 +68,7 @@ class _Reply:
         self._call.reserve(1)
         results = service.transcribe(file, task=self._task, **self._form.given(*_OPTIONS))
         async with contextlib.aclosing(results):
-            with respelling(_SPELLINGS):
-                result = await anext(results)
+            result = await anext(results)
             self._call.hold(len(file) + round(result.duration * service.layout.sample_rate) * SAMPLE_BYTES)
             yield result
             async for result in results:

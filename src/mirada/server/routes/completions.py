@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncGenerator, Mapping
-from typing import Any
 
 from starlette.responses import Response
 
@@ -12,15 +11,15 @@ from mirada.core.checks import check_request as check
 from mirada.core.checks import is_int
 from mirada.core.outputs import RequestOutput
 from mirada.core.sampling import MAX_LOGPROBS
-from mirada.server.batch import Job, listed_prompts, run_batch
 from mirada.server.call import Call
-from mirada.server.errors import ErrorReply, respelling, with_error_event
+from mirada.server.completions.choice import ChoiceWriter
+from mirada.server.completions.jobs import Job, listed_prompts, run_batch
+from mirada.server.errors import ErrorReply, with_error_event
 from mirada.server.route import Route
 from mirada.server.service import RawPrompt, Service
-from mirada.server.text_choice import ChoiceWriter
 from mirada.server.transport import EventStream, json_response
 from mirada.server.wire.completions import CompletionBody, TextChoice, TextCompletion
-from mirada.server.wire.shared import usage_of
+from mirada.server.wire.shared import longest, usage_of
 
 
 async def completions(service: Service, call: Call, body: CompletionBody) -> Response:
@@ -37,15 +36,14 @@ def _jobs(service: Service, call: Call, body: CompletionBody) -> list[Job]:
     if body.echo and body.logprobs is not None:
         check.integer("prompt_logprobs", asked := given.get("prompt_logprobs", 0), 0, MAX_LOGPROBS)
         own["prompt_logprobs"] = max(asked, body.logprobs)
-    with respelling(names := body.spellings()):
-        params = body.sampling({**service.sampling_defaults, "max_tokens": 16}, **own)
+    params = body.sampling({**service.sampling_defaults, "max_tokens": 16}, **own)
     check.that(body.best_of in (None, 1, params.n), "best_of", "1 or the same as n", body.best_of)
     prompts = [
         RawPrompt(fields | body.given("cache_salt"), add_special_tokens=body.add_special_tokens is not False)
         for fields in listed_prompts("prompt", body.prompt)[0]
     ]
     return [
-        Job(f"cmpl-{call.unique_id}-{index}", prompt, params, body.priority or 0, scores_only, names)
+        Job(f"cmpl-{call.unique_id}-{index}", prompt, params, body.priority or 0, scores_only)
         for index, prompt in enumerate(prompts)
     ]
 
@@ -101,13 +99,9 @@ class _Reply:
         }
 
     def _finished(self, completion: TextCompletion, with_usage: bool) -> TextCompletion:
-        """The prompts run side by side, so each stage is given its longest time."""
-        timings: dict[str, Any] = {}
-        for output in self._outputs.values():
-            timings |= {stage: max(seconds, timings.get(stage, 0)) for stage, seconds in output.timings.items()}
         if with_usage:
             completion["usage"] = usage_of(self._outputs.values())
-        completion["media"], completion["timings"] = [], timings
+        completion["media"], completion["timings"] = [], longest(output.timings for output in self._outputs.values())
         return completion
 
 

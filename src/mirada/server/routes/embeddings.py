@@ -14,13 +14,14 @@ from mirada.core.errors import RequestError
 from mirada.core.outputs import EmbeddingRequestOutput
 from mirada.engine.embedding import embedding_layout, truncation
 from mirada.prompt.inputs import Chat
-from mirada.server.batch import listed_prompts, naming
 from mirada.server.call import Call
+from mirada.server.completions.jobs import listed_prompts, naming
 from mirada.server.media_guard import guard_media
 from mirada.server.route import Route
 from mirada.server.service import Service
 from mirada.server.transport import json_response
 from mirada.server.wire.embeddings import EmbeddingBody, EmbeddingItem, EmbeddingList
+from mirada.server.wire.shared import longest
 
 MAX_INPUTS = 2048  # as at OpenAI
 
@@ -87,7 +88,6 @@ def _from_item(index: int, item: dict[str, Any]) -> dict[str, Any]:
 
 
 def _reply(call: Call, model: str, outputs: Sequence[EmbeddingRequestOutput], form: str | None) -> EmbeddingList:
-    """The prompts run side by side, so each stage is given its longest time."""
     tokens, vectors = sum(len(one.prompt_token_ids) for one in outputs), [one.outputs.embedding for one in outputs]
     media: list[Any] = [item for output in outputs for item in output.media]
     return {
@@ -101,7 +101,7 @@ def _reply(call: Call, model: str, outputs: Sequence[EmbeddingRequestOutput], fo
         ],
         "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
         "media": media,
-        "timings": {stage: max(output.timings[stage] for output in outputs) for stage in outputs[0].timings},
+        "timings": longest(output.timings for output in outputs),
     }
 
 

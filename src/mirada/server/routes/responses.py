@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator
 from mirada.core.errors import MiradaError, RequestError
 from mirada.core.outputs import RequestOutput
 from mirada.core.sampling import SamplingParams
-from mirada.families.replies import Content, ReplyReader
+from mirada.families.replies import Content
 from mirada.prompt.detokenizer import Detokenizer
 from mirada.server.call import Call
 from mirada.server.responses.output import Output
@@ -43,7 +43,7 @@ class _Reply:
             async with contextlib.aclosing(turn.run(self._call)) as progress:
                 async for output, gained in progress:
                     if not begun:
-                        self._begin(turn.reader(output))
+                        self._begin(turn, output)
                     for news in gained:
                         self._add(turn, news)
                     if output.finished:
@@ -58,13 +58,13 @@ class _Reply:
             self._end(self._failed(self._response, str(error)))
             yield self._output.take_events()
 
-    def _begin(self, reader: ReplyReader) -> None:
+    def _begin(self, turn: Turn, output: RequestOutput) -> None:
         service, body = self._service, self._body
         self._output.tell("created", response=self._response)
         self._output.tell("in_progress", response=self._response)
         if body.wants_logprobs:
-            detokenizer = Detokenizer(service.get_tokenizer(), body.skip_special_tokens is not False)
-            self._output.logprobs = TextLogprobs(reader, detokenizer, body.parallel_tool_calls)
+            detokenizer = Detokenizer(service.get_tokenizer(), turn.params.skip_special_tokens)
+            self._output.logprobs = TextLogprobs(turn.reader(output), detokenizer, body.parallel_tool_calls)
 
     def _add(self, turn: Turn, news: News) -> None:
         if self._output.logprobs:

@@ -8,15 +8,15 @@ from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from starlette.responses import PlainTextResponse, Response
 
 from mirada.core.outputs import CompletionOutput, Logprobs, RequestOutput
-from mirada.server.batch import likeliest, prompt_scores, run_batch
 from mirada.server.call import Call
+from mirada.server.completions.jobs import prompt_scores, run_batch
+from mirada.server.completions.sglang import GenerateJob, Jobs
 from mirada.server.errors import ErrorReply, with_error_event
 from mirada.server.route import Route
 from mirada.server.service import Service
-from mirada.server.sglang_jobs import GenerateJob, Jobs
 from mirada.server.transport import EventStream, json_response
 from mirada.server.wire.sglang import AbortBody, Finish, GenerateBody, Generated, MetaInfo, ModelInfo, Scored
-from mirada.server.wire.shared import finite, media_and_timings
+from mirada.server.wire.shared import finite, likeliest, media_and_timings
 
 
 async def generate(service: Service, call: Call, body: GenerateBody) -> Response:
@@ -43,7 +43,7 @@ async def model_info(service: Service, call: Call) -> ModelInfo:
         "model_path": service.model,
         "tokenizer_path": str(service.settings.tokenizer or service.model),
         "served_model_name": service.names[0],
-        "is_generation": True,
+        "is_generation": not service.layout.embeds,
         "has_image_understanding": "image" in service.layout.placeholders,
         "has_audio_understanding": "audio" in service.layout.placeholders,
     }

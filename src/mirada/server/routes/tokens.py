@@ -68,6 +68,7 @@ async def tokenize(service: Service, call: Call, body: TokenizeBody) -> Response
         ids = await asyncio.to_thread(tokenizer.encode, body.prompt, body.add_special_tokens is not False)
     else:
         check.that(not body.add_special_tokens, "add_special_tokens", "false with messages", True)
+        service.require_chat()
         guard_media(body.messages, service.settings.enable_mm_embeds)
         ids = await service.chat_token_ids(Chat(messages=body.messages, **body.options()))
 

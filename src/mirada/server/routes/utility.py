@@ -1,4 +1,4 @@
-"""The routes that generate nothing: models, tokens and caches."""
+"""The routes that generate nothing: models and caches."""
 
 from typing import Literal
 

@@ -1,21 +1,28 @@
 """A transcription or translation: its form and its replies."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, NotRequired
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NotRequired
 
 from pydantic import BeforeValidator, ConfigDict, Field, Strict
 from typing_extensions import TypedDict
 
+from mirada.engine.transcription.records import TranscriptionOptions
 from mirada.server.wire.base import Body
+from mirada.server.wire.sampling import sampling_body
 
 _NO = ("false", "False", "0")
+
+if TYPE_CHECKING:
+    _Sampling = Body
+else:
+    _Sampling = sampling_body(lambda name: hasattr(TranscriptionOptions, name), convert=True)
 
 
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-class TranscriptionForm(Body):
+class TranscriptionForm(_Sampling):
     model_config = ConfigDict(strict=False)  # a form's numbers are text
     is_form = True
 
@@ -31,14 +38,6 @@ class TranscriptionForm(Body):
     """There are no times for words."""
     stream: bool | None = None
     """For json and text."""
-    temperature: float | None = None
-    seed: int | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
     max_tokens: int | None = Field(None, alias="max_completion_tokens")
     """For each window."""
     priority: int | None = None
@@ -55,6 +54,9 @@ class TranscriptionForm(Body):
         "length_penalty": ("1", "1.0"),
         "n": ("1",),
     }
+
+    def spellings(self) -> dict[str, str]:
+        return {"audio": "file", "max_tokens": "max_completion_tokens"}
 
 
 class TranslationForm(TranscriptionForm):

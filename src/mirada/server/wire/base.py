@@ -50,6 +50,10 @@ class Body(BaseModel):
     def given(self, *names: str) -> dict[str, Any]:
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 
+    def spellings(self) -> Mapping[str, str]:
+        """This body's names for the fields that the engine calls otherwise. The route's refusals use them."""
+        return {}
+
     @model_validator(mode="before")
     @classmethod
     def _known(cls, given: Any) -> Any:

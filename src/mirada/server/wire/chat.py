@@ -10,6 +10,8 @@ from mirada.prompt.messages import PART_TYPES, ROLES
 from mirada.server.wire.base import Body
 from mirada.server.wire.sampling import GenerationBody, Json
 
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
 # The engine checks messages and tools. These types only describe them.
 
 
@@ -66,7 +68,7 @@ class Conversation(Body):
     chat_template_kwargs: Json | None = None
     mm_processor_kwargs: Json | None = None
     media_io_kwargs: Json | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    reasoning_effort: Effort | None = None
     """Given to the chat template. "none" turns thinking off where the template can."""
 
     def options(self) -> dict[str, Any]:

@@ -2,16 +2,17 @@
 
 import json
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, SkipValidation
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from mirada.core.errors import RequestError
 from mirada.core.sampling import MAX_LOGPROBS
 from mirada.prompt.tools import MAX_TOOLS
 from mirada.server.wire.base import Body
+from mirada.server.wire.chat import Effort
 from mirada.server.wire.responses_input import TO_FIRST_ERROR, InputItem, of_type
-from mirada.server.wire.sampling import Json
+from mirada.server.wire.sampling import Json, constraint_spellings, sampling_body
 
 MAX_ITEMS = 10_000
 MAX_METADATA = 256
@@ -72,36 +73,25 @@ class TextOptions(Body):
 
 
 class ReasoningOptions(Body):
-    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    effort: Effort | None = None
 
     ignored = ("summary", "generate_summary")  # the whole thought is given
     refused: ClassVar[Mapping[str, tuple[Any, ...]]] = {"context": ("auto",), "mode": ("standard",), "experimental": ()}
 
 
-class AsInChat(Body):
+if TYPE_CHECKING:
+    _Sampling = Body
+else:
+    _Sampling = sampling_body(lambda name: name not in ("n", "max_tokens", "prompt_logprobs"))
+
+
+class AsInChat(_Sampling):
     """The fields that a chat completion has under the same name."""
 
     model: str | None = None
     stream: bool | None = None
     parallel_tool_calls: bool = True
     include_reasoning: bool | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    repetition_detection: Json | None = None
-    logit_bias: SkipValidation[dict[str, float] | None] = None
-    min_tokens: int | None = None
-    stop: str | Annotated[list[str], TO_FIRST_ERROR] | None = None
-    stop_token_ids: Annotated[list[int], TO_FIRST_ERROR] | None = None
-    ignore_eos: bool | None = None
-    skip_special_tokens: bool | None = None
-    include_stop_str_in_output: bool | None = None
-    structured_outputs: Json | None = None
     chat_template_kwargs: Json | None = None
     mm_processor_kwargs: Json | None = None
     media_io_kwargs: Json | None = None
@@ -137,6 +127,9 @@ class ResponsesBody(AsInChat):
         "truncation": ("disabled",),
         "spaces_between_special_tokens": (True, False),  # our tokenizers never add any
     }
+
+    def spellings(self) -> dict[str, str]:
+        return constraint_spellings(self, json="text.format.schema", grammar="tools")
 
     @property
     def wants_logprobs(self) -> bool:

@@ -1,8 +1,8 @@
 """The fields that chat and text completions share, and their meaning as `SamplingParams`."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, SkipValidation, create_model
 
@@ -16,12 +16,23 @@ _AS_JSON = {"structured_outputs": Json, "repetition_detection": Json, "logit_bia
 _TYPES: Json = {field.name: _AS_JSON.get(field.name, field.type) for field in dataclasses.fields(SamplingParams)}
 del _TYPES["logprobs"]  # each API spells it in its own way
 
+
+def sampling_body(wanted: Callable[[str], bool], convert: bool = False) -> type[Body]:
+    """A base with those fields of `SamplingParams`, which checks them itself. A form's text needs `convert`."""
+    types = {name: kind | None for name, kind in _TYPES.items() if wanted(name)}
+    fields: Json = {name: (kind if convert else Annotated[kind, SkipValidation], None) for name, kind in types.items()}
+    return create_model("Sampling", __base__=Body, **fields)
+
+
 if TYPE_CHECKING:
     _Sampling = Body
-else:  # `SamplingParams` checks these itself
-    _Sampling = create_model(
-        "_Sampling", __base__=Body, **{n: (SkipValidation[t | None], None) for n, t in _TYPES.items()}
-    )
+else:
+    _Sampling = sampling_body(lambda name: True)
+
+
+def constraint_spellings(body: Body, **fields: str) -> dict[str, str]:
+    """The engine knows every constraint as structured_outputs. `fields` has the body's own field for each kind."""
+    return {} if body.given("structured_outputs") else {f"structured_outputs.{k}": v for k, v in fields.items()}
 
 
 class StreamOptions(Body):
@@ -80,10 +91,8 @@ class GenerationBody(_Sampling):
         return SamplingParams(**{**defaults, **self.given(*_TYPES), "structured_outputs": self.constraint(), **own})
 
     def spellings(self) -> dict[str, str]:
-        """The engine knows every constraint as structured_outputs."""
-        names = {"json": "response_format.json_schema.schema", "regex": "regex"}
-        names["grammar"] = "tools" if self.ebnf is None else "ebnf"
-        return {} if self.given("structured_outputs") else {f"structured_outputs.{k}": v for k, v in names.items()}
+        grammar = "tools" if self.ebnf is None else "ebnf"
+        return constraint_spellings(self, json="response_format.json_schema.schema", regex="regex", grammar=grammar)
 
     def constraint(self) -> Any:
         spellings = {

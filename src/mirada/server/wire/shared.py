@@ -1,6 +1,6 @@
 """The parts that the replies of several routes have."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NotRequired
 
 from typing_extensions import TypedDict  # pydantic cannot read the standard one before Python 3.12
@@ -60,6 +60,18 @@ def usage_of(outputs: Iterable[RequestOutput]) -> Usage:
 
 def media_and_timings(output: RequestOutput) -> Any:
     return {"media": output.media, "timings": output.timings}
+
+
+def longest(timings: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """The prompts of one request run side by side, so each stage is given its longest time."""
+    found: dict[str, float] = {}
+    for own in timings:
+        found |= {stage: max(seconds, found.get(stage, 0)) for stage, seconds in own.items()}
+    return found
+
+
+def likeliest(entries: Logprobs, count: int) -> list[int]:
+    return sorted(entries, key=lambda token: entries[token].rank)[:count]
 
 
 def finite(logprob: float) -> float:

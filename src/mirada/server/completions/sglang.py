@@ -11,7 +11,7 @@ from mirada.core.errors import RequestError
 from mirada.core.sampling import MAX_LOGPROBS, SamplingParams
 from mirada.prompt.items import MediaInput
 from mirada.prompt.options import present
-from mirada.server.batch import Job, listed_prompts
+from mirada.server.completions.jobs import Job, listed_prompts
 from mirada.server.errors import respelling
 from mirada.server.service import RawPrompt
 from mirada.server.wire.sglang import GenerateBody, GenerateSampling
@@ -30,6 +30,11 @@ _SPELLINGS |= {f"structured_outputs.{ours}": theirs for theirs, ours in _CONSTRA
 class GenerateJob(Job):
     scored_from: int | None
     """The first token of the prompt whose logprob is reported."""
+    place: str
+    """Of its sampling parameters in the body."""
+
+    def spellings(self) -> dict[str, str]:
+        return {ours: f"{self.place}.{theirs}" for ours, theirs in _SPELLINGS.items()}
 
 
 class Jobs:
@@ -77,8 +82,8 @@ class Jobs:
         logprobs, start = self._logprobs(index)
         params = copy.copy(params)  # `clone` would check long lists again for each prompt
         params.logprobs, params.prompt_logprobs = logprobs, None if start is None else logprobs
-        priority, names = -(self._body.priority or 0), {ours: f"{name}.{theirs}" for ours, theirs in _SPELLINGS.items()}
-        return GenerateJob(self._id(index), RawPrompt(fields, media), params, priority, scores_only, names, start)
+        priority = -(self._body.priority or 0)
+        return GenerateJob(self._id(index), RawPrompt(fields, media), params, priority, scores_only, start, name)
 
     def _logprobs(self, index: int) -> tuple[int | None, int | None]:
         wanted = self._own("return_logprob", index, False)

@@ -27,8 +27,10 @@ class Job:
     priority: int
     scores_only: bool
     """No answer is wanted. The engine always makes one token, which is dropped."""
-    spellings: Mapping[str, str]
-    """The client's names for the fields of `params`, where they differ."""
+
+    def spellings(self) -> Mapping[str, str]:
+        """The client's names for the fields of `params`, where each prompt has its own."""
+        return {}
 
 
 def listed_prompts(field: str, given: Any, most: int = MAX_PROMPTS) -> tuple[list[dict[str, Any]], bool]:
@@ -59,8 +61,8 @@ async def run_batch(
 
     async def follow(index: int, job: Job) -> None:
         try:
-            outputs = service.complete(job.prompt, job.params, job.id, job.priority, stream and not job.scores_only)
-            with naming(field, index, len(jobs)), respelling(job.spellings):
+            with naming(field, index, len(jobs)), respelling(job.spellings()):
+                outputs = service.complete(job.prompt, job.params, job.id, job.priority, stream and not job.scores_only)
                 async with contextlib.aclosing(outputs):
                     async for output in outputs:
                         if output.finished or _is_scored(output):
@@ -80,7 +82,7 @@ async def run_batch(
             changed.clear()
             if failures:
                 raise failures[0]
-            if not unfinished or (stream and all(jobs[index].prompt.accepted for index in unfinished)):
+            if not unfinished or (stream and all(service.has_accepted(jobs[index].id) for index in unfinished)):
                 latest = dict(sorted(news.items()))
                 news.clear()
                 yield latest
@@ -94,10 +96,6 @@ def prompt_scores(output: RequestOutput) -> list[Logprobs | None]:
     """One for each token of the prompt: None for the first, and for those that an abort left out."""
     scores = output.prompt_logprobs or []
     return [*scores, *[None] * (len(output.prompt_token_ids) - len(scores))]
-
-
-def likeliest(entries: Logprobs, count: int) -> list[int]:
-    return sorted(entries, key=lambda token: entries[token].rank)[:count]
 
 
 def _check_lists(params: Sequence[SamplingParams]) -> None:

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from mirada.core.outputs import CompletionOutput, Logprobs, RequestOutput
 from mirada.prompt.detokenizer import Detokenizer
 from mirada.prompt.tokenizer import Tokenizer
-from mirada.server.batch import likeliest, prompt_scores
+from mirada.server.completions.jobs import prompt_scores
 from mirada.server.wire.completions import CompletionBody, TextChoice, TextLogprobs
-from mirada.server.wire.shared import finite, prompt_logprobs_of
+from mirada.server.wire.shared import finite, likeliest, prompt_logprobs_of
 
 _Placed = tuple[int, Logprobs | None, int]
 """A token, its logprobs, and where it begins in the text."""

@@ -1,0 +1,1 @@
+"""What the routes that take prompts without a template share, and what each adds."""
