@@ -1,9 +1,13 @@
 """What `mirada batch` makes of folders and manifests."""
 
 import csv
+import glob
 import io
 import json
 import os
+import random
+import re
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -114,3 +118,102 @@ def test_folders_and_globs_give_their_media_by_relative_name(tmp_path):
     assert [item.id for item in read(folder / "sub/c.mp4", folder / "b.JPG")] == ["b.JPG", "sub/c.mp4"]
     with pytest.raises(JobError, match=r"no pictures.*1 \.txt"):
         read(tmp_path / "*/*.txt")
+
+
+def test_loops_of_links_are_walked_once_and_a_link_renames_nothing(tmp_path):
+    for name in ("in/a.png", "in/sub/b.png", "in/sub/deep/c.png", "in/.hidden/d.png", "outside/e.png"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    for link, target in {"alias": "in/sub", "sub/up": "in", "sub/up2": "in", "more": "outside"}.items():
+        (tmp_path / "in" / link).symlink_to(tmp_path / target)
+    for name in ("in", "in/**", "in/**/*.png", "in/**/**/*.png"):
+        ids = [item.id for item in read(tmp_path / name)]
+        assert ids == ["a.png", "more/e.png", "sub/b.png", "sub/deep/c.png"], name
+
+
+@pytest.mark.parametrize("pattern", ["**/*.png", "**", "*/**/b*", "a/**/c/*.png", "**/c/**/*.png", "[ab]/**/?.png"])
+def test_without_links_a_glob_matches_what_the_standard_librarys_does(tmp_path, monkeypatch, pattern):
+    monkeypatch.chdir(tmp_path)
+    for folder in (".", "a", "a/c", "a/[c]/c", "a/.c", "b/c/c", "d/e"):
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        for name in ("b.png", "bb.jpg", ".b.png"):
+            Path(folder, name).touch()
+    expected = {tmp_path / name for name in glob.glob(pattern, recursive=True) if Path(name).is_file()}  # noqa: PTH207
+    assert sorted(Path(item.sources[0]) for item in read(pattern)) == sorted(expected)
+
+
+def test_a_row_that_lacks_a_cell_or_has_two_fails_if_that_cell_is_read(tmp_path):
+    table = saved(tmp_path, "file,kind,colour,note\na.png,chair\nb.png,chair,red\nc.png,chair,\n")
+    short, without_note, empty = read(table, prompt="A {colour} {kind}?")
+    assert short.error == "line 2: it has 2 of the header's 4 cells, and none for 'colour'"
+    assert (without_note.prompt, empty.prompt) == ("A red chair?", "A  chair?")
+    for header in ("file,prompt", "prompt,file", "file,id"):
+        assert f"none for '{header.split(',')[1]}'" in read(saved(tmp_path, f"{header}\na.png\n"))[0].error
+    [item] = read(saved(tmp_path, '{"id": "a", "file": "a.png", "file": "b.png"}', "list.jsonl"))
+    assert (item.id, item.error) == ("a", "line 1: it has the key 'file' twice")
+    [item] = read(saved(tmp_path, '{"custom_id": "a", "body": {"messages": [{"role": 1, "role": 2}]}}', "list.jsonl"))
+    assert (item.id, item.error) == ("a", "line 1: it has the key 'role' twice")
+
+
+def test_large_cells_are_not_kept(tmp_path):
+    table = saved(tmp_path, "file,prompt\n" + "".join(f"data:,{number}{'A' * 10_000},Why?\n" for number in range(1000)))
+    tracemalloc.start()
+    try:
+        count = sum(1 for _ in open_input([str(table)], Task(), (), None, DEFAULT_LIMITS).items())
+        assert count == 1000 and tracemalloc.get_traced_memory()[1] < table.stat().st_size / 2
+    finally:
+        tracemalloc.stop()
+
+
+def test_just_above_each_limit_the_cause_is_named(tmp_path, monkeypatch):
+    assert len(read(saved(tmp_path, "A title\n" * 49 + TABLE))) == 2
+    with pytest.raises(JobError, match="needs a header"):
+        read(saved(tmp_path, "A title\n" * 50 + TABLE))
+    nested = ('{"prompt": ' + "[" * depth + "]" * depth + "}\n" for depth in (127, 128))
+    fits, deep = read(saved(tmp_path, "".join(nested), "list.jsonl"))
+    assert fits.error is None and "at most 128 deep" in deep.error
+    monkeypatch.setattr("mirada.batch.lines.MAX_LINE", 20)
+    assert len(read(saved(tmp_path, "prompt\n" + "a" * 20 + "\n" + "b" * 20))) == 2
+    with pytest.raises(JobError, match="more than 20 characters"):
+        read(saved(tmp_path, "prompt\n" + "a" * 21 + "\n"))
+
+
+REQUESTS = '{"custom_id": "a", "url": "/v1/completions", "body": {"model": "m"}}\n{"custom_id": 2, "body": {}}\n'
+PIECES = [
+    *'",;\t|\r\n\\{}[]:~\0\ufeff\x1a ',
+    "id",
+    "file",
+    "prompt",
+    "null",
+    "1e999",
+    "\\ud800",
+    "\\u0000",
+    "data:",
+    "~\\u0000",
+    "C:\\",
+]
+
+
+@pytest.mark.parametrize("rounds", [600, pytest.param(60_000, marks=pytest.mark.long)])
+def test_a_damaged_manifest_gives_distinct_items_or_a_cause(tmp_path, rounds):
+    draw, outcomes = random.Random(0), set()
+    for _ in range(rounds):
+        name, text = draw.choice([("list.csv", TABLE), ("list.jsonl", LINES), ("list.jsonl", REQUESTS)])
+        parts = re.findall(r"\w+|\W", text.replace("sub", draw.choice(["sub", "~sub"])))
+        for _ in range(draw.randint(1, 4)):
+            at = draw.randrange(len(parts))
+            parts[at : at + draw.randint(0, 2)] = draw.choices(draw.choice([PIECES, parts]), k=draw.randint(0, 2))
+        try:
+            items = read(saved(tmp_path, "".join(parts), name), prompt=draw.choice([None, "{colour}"]))
+        except JobError:
+            outcomes.add("refused")
+            continue
+        assert len({item.id.encode() for item in items}) == len(items) and all(item.hash for item in items)
+        outcomes |= {"failed" if item.error else "read" for item in items}
+    assert outcomes == {"refused", "failed", "read"}
+
+
+@pytest.mark.parametrize("name", ["~nobody-at-all/photos", "a" * 300, "a" * 300 + "/**/*.png"])
+def test_a_name_that_no_file_can_have_is_refused(name):
+    with pytest.raises(JobError, match=r"no file or folder|has no pictures"):
+        read(name)

@@ -24,12 +24,17 @@ _FILE = re.compile(
     r"(image|video|audio|document|pdf)s?(?:file|filename|path|url)?s?|(?:file|filename|filepath|path|url)s?"
 )
 _PROMPTS = ("prompt", "question")
+_LONGEST_NAME = 1000
 _URL = re.compile(r"[a-z][a-z\d+.-]+://|data:", re.IGNORECASE)
 
 
-@functools.lru_cache(1024)
 def plain(column: str) -> str:
     """`File Name`, `file_name` and `FILENAME` are one column."""
+    return column if len(column) > _LONGEST_NAME else _plain(column)  # a cell may be a whole file in base64
+
+
+@functools.lru_cache(4096)
+def _plain(column: str) -> str:
     return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", column).casefold())
 
 
@@ -48,6 +53,11 @@ class Columns:
         """How many of these names mean something here."""
         meant = {"id", *_PROMPTS, *map(plain, self.needed)}
         return sum(name in meant or bool(_FILE.fullmatch(name)) for name in set(map(plain, header)))
+
+    def reads(self, column: str) -> bool:
+        """Whether its cells make a difference to an item."""
+        meant = {"id", *map(plain, self._places)}
+        return plain(column) in meant or self._names_files(column) or self.has_prompts([column])
 
     def has_prompts(self, header: Iterable[str]) -> bool:
         return self._prompt is None and any(plain(name) in _PROMPTS for name in header)
@@ -122,7 +132,10 @@ class Columns:
         if _URL.match(file):
             return file
         for spelling in (file, file.replace("\\", "/")):
-            path = os.path.join(self._root, os.path.expanduser(spelling))  # noqa: PTH111, PTH118 (they never raise)
+            try:
+                path = os.path.join(self._root, os.path.expanduser(spelling))  # noqa: PTH111, PTH118 (~a.png is a file)
+            except ValueError:
+                raise RequestError(f"{show(file)} cannot be a file's name") from None
             if os.path.lexists(path):
                 return path
         if re.match(r"[A-Za-z]:[\\/]|\\\\", file):

@@ -11,6 +11,7 @@ from mirada.batch.records import JobError
 from mirada.core.checks import show
 
 HEADER_LINES = 50
+HEADER_LENGTH = 1 << 18  # characters; no more of a line is searched for names
 _DELIMITERS = ",;\t|"
 
 
@@ -28,20 +29,26 @@ def csv_records(lines: Iterator[str], columns: Columns) -> Iterator[Record]:
         line = above + reader.line_num + 1
         for row in reader:
             cells = [cell.strip() for cell in row]
-            if any(cells) and list(map(plain, cells[: len(header)])) != list(map(plain, header)):
+            if any(cells) and not _repeats(header, cells):
                 fault = None
                 if any(cells[len(header) :]):
                     fault = f"it has more cells than the header's {len(header)}; quote text that has {show(delimiter)}"
-                padded = itertools.chain(cells, itertools.repeat(""))  # some programs drop empty cells at the end
-                yield line, list(zip(header, padded, strict=False)), fault
+                elif lacking := next(filter(columns.reads, header[len(cells) :]), None):
+                    fault = f"it has {len(cells)} of the header's {len(header)} cells, and none for {show(lacking)}"
+                yield line, list(zip(header, cells, strict=False)), fault
             line = above + reader.line_num + 1
     except csv.Error as error:
         raise JobError(f"{columns.name}, line {line}: a quote is not closed, or not doubled ({error})") from None
 
 
+def _repeats(header: list[str], cells: list[str]) -> bool:
+    pairs = zip(header, cells, strict=False)
+    return len(cells) >= len(header) and all(plain(name) == plain(cell) for name, cell in pairs)
+
+
 def _find_header(top: list[str], columns: Columns) -> tuple[int, str]:
     """The lines above it, and its delimiter. It is the line with the most names that mean something."""
-    filled = [(number, line) for number, line in enumerate(top) if line.strip()]
+    filled = [(number, line[:HEADER_LENGTH]) for number, line in enumerate(top) if line.strip()]
     splits = [(number, delimiter, _cells(line, delimiter)) for number, line in filled for delimiter in _DELIMITERS]
     if not splits:
         raise JobError(f"{columns.name} is empty")

@@ -1,5 +1,8 @@
 """Items from a folder, a glob or a list of files."""
 
+# A Path interns every name, and its questions about a strange name raise.
+# ruff: noqa: PTH100, PTH110, PTH111, PTH112, PTH118, PTH207
+
 import glob
 import itertools
 import os
@@ -29,22 +32,22 @@ def read_files(names: Sequence[str], prompt: str | None) -> Input:
         for path in paths:
             if is_media(path) or path.endswith(os.sep):
                 yield path
-            elif not os.path.isdir(path):  # noqa: PTH112 (a Path would intern every name)
+            elif not os.path.isdir(path):
                 left_out[Path(path).suffix.lower() or "no ending"] += 1
 
     roots, found = [], set[str]()
     for name in names:
-        path = Path(name).expanduser()
-        if path.is_dir():
-            root, paths = path, media(_walk(path))
-        elif path.exists():
+        path = Path(os.path.expanduser(name))
+        if os.path.isdir(path):
+            root, paths = path, media(_files_in(path))
+        elif os.path.exists(path):
             root, paths = path.parent, iter([str(path)])
         elif glob.has_magic(name):
             root = Path(*itertools.takewhile(lambda part: not glob.has_magic(part), path.parts))
-            paths = media(glob.iglob(str(path), recursive=True))  # noqa: PTH207 (it leaves hidden files out)
+            paths = media(_matches(path, {}))
         else:
             raise JobError(f"there is no file or folder {show(name)}")
-        roots.append(os.path.abspath(root))  # noqa: PTH100 (links stay as they are named)
+        roots.append(os.path.abspath(root))  # links stay as they are named
         found.update(map(os.path.abspath, paths))
     kinds = ", ".join(f"{count} {ending}" for ending, count in left_out.most_common(5))
     notes = (f"Left out {left_out.total()} files that are not named as media: {kinds}.",) if left_out else ()
@@ -55,19 +58,45 @@ def read_files(names: Sequence[str], prompt: str | None) -> Input:
 
     def items() -> Iterator[Item]:
         for name in listed:
-            yield Item(as_id(name), (as_id(name),), (os.path.join(common, name),), prompt)  # noqa: PTH118
+            yield Item(as_id(name), (as_id(name),), (os.path.join(common, name),), prompt)
 
     return Input(Path(common), items, notes=notes)
 
 
-def _walk(folder: Path) -> Iterator[str]:
-    """Links are followed, to each folder once. A folder that cannot be read is given too, so that it fails a row."""
-    seen, unread = {os.path.realpath(folder)}, list[OSError]()
-    for parent, folders, files in os.walk(folder, onerror=unread.append, followlinks=True):
-        inside, folders[:] = sorted(name for name in folders if not name.startswith(".")), []
-        for name in inside:
-            if (real := os.path.realpath(Path(parent, name))) not in seen:
-                seen.add(real)
-                folders.append(name)
-        yield from (parent + os.sep + name for name in files if not name.startswith("."))
-    yield from (f"{error.filename}{os.sep}" for error in unread)
+def _matches(pattern: Path, seen: dict[tuple[str, ...], set[str]]) -> Iterator[str]:
+    """As glob, which leaves hidden files out too, but whose `**` would go round every loop of links.
+
+    `seen` has the folders that were searched for each rest of the pattern.
+    """
+    if "**" not in pattern.parts:
+        yield from glob.iglob(str(pattern))
+        return
+    at = pattern.parts.index("**")
+    above, below = Path(*pattern.parts[:at]), pattern.parts[at + 1 :] or ("*",)
+    for top in filter(os.path.isdir, glob.iglob(str(above))):
+        for folder, files in _walk(top, seen.setdefault(below, set())):
+            yield from [folder + os.sep] if files is None else _matches(Path(glob.escape(folder), *below), seen)
+
+
+def _files_in(top: Path) -> Iterator[str]:
+    """A folder that cannot be read is given too, so that it fails a row."""
+    for folder, files in _walk(str(top), set()):
+        yield from (folder + os.sep + name for name in ([""] if files is None else files))
+
+
+def _walk(top: str, seen: set[str]) -> Iterator[tuple[str, list[str] | None]]:
+    """Each folder once, with its files, or with None if it cannot be read. Nothing hidden is given.
+
+    Links are followed last, so that a new one does not rename the files that it leads to.
+    """
+    starts, unread = [top], list[OSError]()
+    for start in starts:
+        for folder, inside, files in os.walk(start, onerror=unread.append):
+            if (real := os.path.realpath(folder)) in seen:
+                inside.clear()
+                continue
+            seen.add(real)
+            inside[:] = sorted(name for name in inside if not name.startswith("."))
+            starts += filter(os.path.islink, (folder + os.sep + name for name in inside))
+            yield folder, [name for name in files if not name.startswith(".")]
+    yield from ((error.filename, None) for error in unread)

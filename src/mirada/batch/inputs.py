@@ -1,5 +1,6 @@
 """Chooses the reader for what the user named."""
 
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -25,8 +26,8 @@ def open_input(
 
 
 def _read(names: Sequence[str], task: Task, file_columns: Sequence[str], encoding: str | None) -> Input:
-    path = Path(names[0]).expanduser()
-    if len(names) > 1 or not path.is_file() or is_media(path.name):
+    path = Path(os.path.expanduser(names[0]))  # noqa: PTH111 (it never raises)
+    if len(names) > 1 or not os.path.isfile(path) or is_media(path.name):  # noqa: PTH113
         if file_columns or encoding:
             raise JobError("--file-column and --encoding are for a manifest")
         return read_files(names, task.prompt)
@@ -40,12 +41,13 @@ def _read(names: Sequence[str], task: Task, file_columns: Sequence[str], encodin
     def records() -> Iterator[Record]:
         return jsonl_records(lines_of(path, encoding), columns.name)
 
-    first = next((record for record in records() if not record[2]), None)
+    first = next((record for record in records() if record[1] or not record[2]), None)
     if first is None:
         raise JobError(f"{columns.name} has no line that is a JSON object")
     if is_request(first):
-        if given := [name for name, value in vars(task).items() if value] + ["file-column"] * bool(file_columns):
-            raise JobError(f"each line of OpenAI's batch format is a whole request, so {given[0]} cannot be set")
+        options = {**vars(task), **(task.sampling or {}), "sampling": None, "file_column": file_columns or None}
+        if given := ["--" + name.replace("_", "-") for name, value in options.items() if value is not None]:
+            raise JobError(f"each line of OpenAI's batch format is a whole request, so it takes no {given[0]}")
         model = dict(first[1])["body"].get("model")
         name = model and str(model)
         return Input(path.parent, lambda: request_items(records(), columns.name), True, name, manifest=path)

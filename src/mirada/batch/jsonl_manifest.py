@@ -1,10 +1,12 @@
 """Reads JSON Lines: a manifest, or requests in OpenAI's batch format."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from mirada.batch.columns import Record
-from mirada.batch.records import Item, JobError, as_id
+from mirada.batch.records import Item, JobError, Json, as_id
 from mirada.core.checks import check_request as check
 from mirada.core.checks import depth_of, is_int, show
 from mirada.core.errors import RequestError
@@ -23,14 +25,26 @@ def jsonl_records(lines: Iterable[str], name: str) -> Iterator[Record]:
             raise JobError(f"{name} must have one JSON object on each line; jq -c can write it so")
         first = False
         try:
-            value = json.loads(line)
+            value, repeated = _parsed(line)
         except (ValueError, RecursionError) as error:
             yield number, [], f"it is not JSON: {getattr(error, 'msg', error)}"
             continue
         if isinstance(value, dict) and depth_of(value) <= MAX_DEPTH:
-            yield number, list(value.items()), None
+            yield number, list(value.items()), f"it has the key {show(repeated[0])} twice" if repeated else None
         else:
             yield number, [], f"it must be a JSON object, nested at most {MAX_DEPTH} deep"
+
+
+def _parsed(line: str) -> tuple[Any, list[str]]:
+    """With the keys that one of its objects repeats, of which a parser would silently take the last."""
+    repeated: list[str] = []
+
+    def as_dict(pairs: list[tuple[str, Any]]) -> Json:
+        if len(fields := dict(pairs)) < len(pairs):
+            repeated.append(Counter(key for key, _ in pairs).most_common(1)[0][0])
+        return fields
+
+    return json.loads(line, object_pairs_hook=as_dict), repeated
 
 
 def is_request(record: Record) -> bool:

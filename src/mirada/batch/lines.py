@@ -25,8 +25,8 @@ def lines_of(path: Path, encoding: str | None) -> Iterator[str]:
             start = file.read(4)
         encoding = next((known for mark, known in _MARKS.items() if start.startswith(mark)), encoding or "utf-8")
         with path.open(encoding=encoding) as text:
-            while line := text.readline(MAX_LINE):
-                if len(line) == MAX_LINE:
+            while line := text.readline(MAX_LINE + 1):
+                if len(line) > MAX_LINE and not line.endswith("\n"):
                     raise JobError(f"{name} has a line of more than {MAX_LINE} characters")
                 if "\0" in line:
                     raise JobError(f"{name} has a NUL character: remove it, or give --encoding utf-16-le if it is that")
