@@ -1,7 +1,9 @@
 """The output of `mirada batch`, and going on from it. The answers come from a stand-in server."""
 
+import errno
 import itertools
 import json
+import random
 import resource
 import subprocess
 import sys
@@ -12,7 +14,7 @@ import pytest
 
 from mirada.batch import client
 from mirada.batch.output import open_output
-from mirada.batch.records import Row
+from mirada.batch.records import JobError, Row
 from mirada.cli.main import run
 from tests.batching import digest, mock_server, picture, pictures, rows_of
 
@@ -256,3 +258,79 @@ def test_an_output_without_a_whole_line_is_not_taken_for_a_cut_row(batch, tmp_pa
 def test_the_key_is_written_nowhere(batch, tmp_path, key, expected):
     status, err = batch(pictures(tmp_path / "in", 1), "--output", "out.jsonl", "--api-key", key)
     assert status == expected and "secret" not in err + "".join(file.read_text() for file in tmp_path.glob("out.*"))
+
+
+class Filling:
+    """A file on a disk that fills in mid-row, cannot even take that part back, and then has room again."""
+
+    def __init__(self, file):
+        self.seek, self.fileno, self._file, self._calls = file.seek, file.fileno, file, itertools.count()
+
+    def write(self, data):
+        call = next(self._calls)
+        return self.truncate(0) if call == 1 else self._file.write(data if call else data[:20])
+
+    def truncate(self, size):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+
+@FORMATS
+def test_nothing_is_written_behind_a_part_of_a_row(tmp_path, name):
+    with open_output(tmp_path / name, False) as output:
+        output.begin({"model": "m"}, ())
+        output.write(Row(id="a"))
+        output._file = Filling(output._file)
+        for id in "bc":
+            with pytest.raises(JobError, match="No space"):
+                output.write(Row(id=id))
+    with open_output(tmp_path / name, False) as output:
+        output.begin({"model": "m"}, ())
+    assert list(rows_of(tmp_path / name)) == ["a"]
+
+
+def test_a_file_system_without_locks_gets_a_warning(batch, tmp_path, monkeypatch, caplog):
+    def flock(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    folder = pictures(tmp_path / "in", 2)
+    assert batch(folder, "--output", "out.jsonl")[0] == 0
+    assert "cannot be locked" in caplog.text
+    check_complete(tmp_path / "out.jsonl", folder)
+
+
+def test_every_kind_of_setting_reads_back_as_the_same(batch, server, tmp_path):
+    pictures(tmp_path / "in", 1)
+    flags = ["--stop", "é", "--stop", "\udcff", "--logit-bias", '{"7": 1}', "--temperature", "0.1", "--no-ignore-eos"]
+    flags += ["--stop-token-ids", "3", "--pages", "1-", "--dpi", "72", "--mm-processor-kwargs", '{"fps": 1e-1}']
+    assert batch("in", "--output", "out.csv", *flags)[0] == 0
+    assert batch("in", "--output", "out.csv", *flags)[0] == 0 and not server.asked
+
+
+@FORMATS
+@pytest.mark.parametrize("rounds", [150, pytest.param(10_000, marks=pytest.mark.long)])
+def test_any_text_resumes_and_a_damaged_output_opens_or_is_refused(tmp_path, monkeypatch, name, rounds):
+    monkeypatch.setattr("os.fsync", lambda _: None)
+    draw, path, refused = random.Random(0), tmp_path / name, 0
+    letters = "a'\"=,\r\n\0\\ \x85\u2028\ufeff\x1a{[é"
+    for _ in range(rounds):
+        ids = {"".join(draw.choices(letters, k=draw.randint(1, 4))): None for _ in range(3)}
+        path.write_bytes(b"")
+        with open_output(path, False) as output:
+            output.begin({"model": "m"}, ())
+            for id in ids:
+                output.write(Row(id=id, text="".join(draw.choices(letters + "\ud800", k=6))))
+        with open_output(path, False) as output:
+            assert list(output.done) == list(ids)
+        damaged = draw.choice([path, path, path.with_name(f"{name}.job")])
+        data = bytearray(damaged.read_bytes())
+        at = draw.randrange(len(data))
+        data[at : at + draw.choice([0, 1, 40])] = draw.choice(letters).encode()
+        damaged.write_bytes(data)
+        try:
+            with open_output(path, False):
+                pass
+        except JobError:
+            refused += 1
+        assert damaged.read_bytes() == data
+    assert 0 < refused < rounds

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import importlib.util
 import logging
 import os
 from collections.abc import AsyncIterator
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from mirada.batch.job import Answerer
 from mirada.batch.records import JobError, Json, Task
+from mirada.core.extras import require_extra
 from mirada.core.settings import Settings
 
 if TYPE_CHECKING:
@@ -24,8 +24,7 @@ _RECORDED = (
     *("revision", "tokenizer", "quantization", "load_format", "chat_template", "hf_overrides"),
     *("mm_processor_kwargs", "media_io_kwargs", "video_pruning_rate", "reasoning_parser"),
 )
-_FOR_A_SERVER = ("mm_processor_kwargs", "media_io_kwargs", "media_limits")
-_GUARDS = ("allowed_local_media_path", "allowed_media_domains")
+_SERVERS_GUARDS: Json = {"allowed_local_media_path": "", "allowed_media_domains": []}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +53,7 @@ class Model:
     def planner(self) -> "Planner":
         from mirada.batch.dry_run import LocalPlanner
 
-        guards = dict(zip(_GUARDS, ("", []), strict=True)) if self._is_requests else {}  # as the server has them
+        guards = _SERVERS_GUARDS if self._is_requests else {}
         return self._server or LocalPlanner(self.name, Settings.from_keywords(guards | self._choice.settings))
 
     @contextlib.asynccontextmanager
@@ -80,8 +79,7 @@ class Model:
     @contextlib.asynccontextmanager
     async def _own_server(self) -> AsyncIterator["RemoteAnswerer"]:
         """Whole requests go through the server's own routes, without a socket."""
-        if not all(map(importlib.util.find_spec, ("starlette", "uvicorn", "pydantic", "prometheus_client"))):
-            raise JobError("OpenAI's batch format needs the server: run pip install '.[server]' in Mirada's folder")
+        require_extra("server", "OpenAI's batch format", JobError)
         import httpx
 
         from mirada.batch.client import Client
@@ -113,9 +111,9 @@ async def open_model(choice: Choice, task: Task, is_requests: bool) -> AsyncIter
         yield Model(choice, task, is_requests, None)
         return
     from mirada.batch.client import Client
-    from mirada.batch.remote import RemoteAnswerer
+    from mirada.batch.remote import SENT_SETTINGS, RemoteAnswerer
 
-    if unused := [name for name in choice.settings if name not in (*_FOR_A_SERVER, *_GUARDS)]:
+    if unused := [name for name in choice.settings if name not in (*SENT_SETTINGS, "media_limits", *_SERVERS_GUARDS)]:
         raise JobError(f"--{unused[0].replace('_', '-')} does not apply to --base-url: it is the server's to set")
     async with contextlib.aclosing(Client(choice.base_url, choice.api_key)) as client:
         width = choice.concurrency or DEFAULT_CONCURRENCY

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import json
+import logging
 import os
 import shutil
 import time
@@ -15,6 +16,8 @@ from mirada.batch.tables import Csv, Done, JsonLines, Table, as_done, json_line
 from mirada.core.checks import show
 
 SYNC_SECONDS = 1.0
+
+logger = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
@@ -31,12 +34,18 @@ def open_output(path: Path, is_requests: bool) -> Iterator["Output"]:
                 raise JobError(f"{show(str(path))} exists, and has no job file beside it; choose another --output")
             path.parent.mkdir(parents=True, exist_ok=True)
             file = stack.enter_context(job.open("a+b", buffering=0))
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise JobError(f"another job is writing {show(str(path))}") from None
+            _lock(file, show(str(path)))
             output = Output(path, table, file, stack)
         yield output
+
+
+def _lock(job: BinaryIO, name: str) -> None:
+    try:
+        fcntl.flock(job, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise JobError(f"another job is writing {name}") from None
+    except OSError as error:  # Lustre, and NFS without its lock daemon
+        logger.warning("Warning: %s cannot be locked (%s); do not start this job twice at once.", name, error.strerror)
 
 
 @contextlib.contextmanager
@@ -56,6 +65,7 @@ class Output:
         """Those of the last run."""
         self.done: dict[str, Done] = {}
         self._size = self._job_size = 0
+        self._failure: OSError | None = None
         if path.exists() and path.stat().st_size:
             self._read_job()
             for record, name, done in self._records():
@@ -80,8 +90,15 @@ class Output:
                 _append(self._file, self._table.header())
 
     def write(self, row: Row) -> None:
+        """After one failure nothing more is written: a part of that row may be left, and must stay the last."""
         with stopping(self.path):
-            _append(self._file, self._table.encode(row))
+            if self._failure:
+                raise self._failure
+            try:
+                _append(self._file, self._table.encode(row))
+            except OSError as error:
+                self._failure = error
+                raise
         if time.monotonic() > self._synced + SYNC_SECONDS:
             self.sync()
 
@@ -96,7 +113,7 @@ class Output:
         try:
             last = json.loads(whole.splitlines()[-1])
             version, self.settings, self._job_size = last["version"], dict(last.get("settings", {})), len(whole)
-        except (ValueError, LookupError, TypeError):
+        except (ValueError, LookupError, TypeError, RecursionError):
             raise JobError(f"the job file of {self._name} is damaged; choose another --output") from None
         if version != VERSION:
             raise JobError(f"the job of {self._name} has version {show(version)}; this release reads up to {VERSION}")
@@ -146,11 +163,12 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def _append(file: BinaryIO, data: bytes) -> None:
-    """All of it or, on a full disk, none."""
+    """All of it or, on a full disk, none. A disk that copies on write may be too full even to take a part back."""
     written = 0
     try:
         while written < len(data):
             written += file.write(data[written:])
     except OSError:
-        file.truncate(file.seek(0, os.SEEK_END) - written)
+        with contextlib.suppress(OSError):
+            file.truncate(file.seek(0, os.SEEK_END) - written)
         raise
