@@ -35,6 +35,10 @@ with LLM(sys.argv[1], dtype="float32", threads=1, distributed_executor_backend="
 print("closed", flush=True)
 time.sleep(600)
 """
+POST = """
+import httpx, json, sys
+print(httpx.post(sys.argv[1], json=json.loads(sys.argv[2]), timeout=60, trust_env=False).text)
+"""
 HANDLES = """
 import json, sys
 from mirada.core.scale import Sizes
@@ -136,6 +140,21 @@ def test_two_nodes_divide_a_model_and_a_killed_actor_gives_errors(nodes, tiny_sm
         os.kill(far, signal.SIGKILL)
         until(lambda: not head.processes("ray::WorkerActor"), 30)  # noticed without a request
         assert f"it died on {OTHER}" in ask(process, messages)
+
+
+def test_a_server_on_two_nodes_answers_and_stops(nodes, tiny_llama):
+    messages = [{"role": "user", "content": "Hello"}]
+    with LLM(tiny_llama, dtype="float32", threads=1) as llm:
+        expected = llm.chat(messages, SamplingParams(temperature=0, max_tokens=6))[0].outputs[0].text
+    serve = [BIN / "mirada", "serve", tiny_llama, "--dtype", "float32", "--pipeline-parallel-size", 2, *ON_RAY]
+    with running(nodes[0], *serve) as process:
+        url = process.stdout.readline().split()[-1] + "/chat/completions"
+        assert all(machine.processes("ray::WorkerActor") for machine in nodes)
+        body = json.dumps({"messages": messages, "temperature": 0, "max_tokens": 6})
+        reply = json.loads(nodes[0].run(sys.executable, "-c", POST, url, body))
+        assert reply["choices"][0]["message"]["content"] == expected
+        process.terminate()
+        assert process.wait(30) == 0
 
 
 def test_a_killed_engine_leaves_no_actor(nodes, tiny_smolvlm, question):

@@ -100,7 +100,7 @@ class RayAnswerer:
                 for block in _dataset(pool, opener, desk, here).iter_batches(batch_size=None, prefetch_batches=0):
                     for outcome in block["outcome"]:
                         loop.call_soon_threadsafe(self._settle, *pickle.loads(outcome))
-                raise JobError("Ray Data has stopped early")
+                raise ConnectionError("the dataset has ended early")  # as it does when its feeding task dies
             except Exception as error:
                 ended.set_exception(error)
 
