@@ -131,7 +131,7 @@ def test_actors_get_the_variables_but_no_keys(monkeypatch):
 
 def test_without_ray_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(SettingError, match=r"pip install 'mirada\[ray\]'"):
+    with pytest.raises(SettingError, match=r"needs the ray extra: pip install .*ray"):
         cluster.start(Sizes(1, 1, 2), Settings())
 
 

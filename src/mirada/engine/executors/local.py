@@ -31,6 +31,8 @@ def start(front: Frontend, settings: Settings, keep: Keep | None) -> Started:
 class LocalLoop(StepLoop[LocalExecutor]):
     """On a GPU it stays one step ahead of the card."""
 
+    survives_shortage = True
+
     def __init__(self, scheduler: Scheduler, runner: LocalExecutor, keep: Keep | None) -> None:
         self._in_flight: Launch | None = None
         self._interrupt: Callable[[], None] = runner.encoder.interrupt
@@ -49,8 +51,8 @@ class LocalLoop(StepLoop[LocalExecutor]):
         if earlier:
             self._take_in(earlier)
         self.scheduler.restrict(step)
-        self._runner.sample(launch)
-        self._in_flight = launch if self._runs_past(step) else None
+        self._sample(launch)
+        self._in_flight = launch if self._runs_past(step) and not launch.short_of_memory else None
         if step.chunks and not self._in_flight:
             self._take_in(launch)
         return bool(step or earlier)

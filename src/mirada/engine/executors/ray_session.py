@@ -19,6 +19,7 @@ from urllib.parse import urlsplit
 from mirada.core.checks import check_setting as check
 from mirada.core.checks import show
 from mirada.core.errors import SettingError
+from mirada.core.extras import missing_extra
 
 PLACING_SECONDS = 30
 """How long to wait for resources that the cluster has, but that other work holds."""
@@ -59,7 +60,7 @@ def joined(*modules: str) -> Iterator[None]:
     """A link that the caller made is left as it is. One that is made here ends with its last user."""
     global _users
     if not all(map(importlib.util.find_spec, ("ray", *modules))):
-        raise SettingError("distributed_executor_backend ray needs Ray: run pip install 'mirada[ray]'")
+        raise SettingError(missing_extra("ray", "distributed_executor_backend ray"))
     import ray
 
     with _lock:
