@@ -4,7 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mirada.core.errors import MiradaError
+    from mirada.core.engine_args import EngineArgs
+    from mirada.core.errors import EngineStoppedError, MiradaError, RequestError
     from mirada.core.outputs import CompletionOutput, EmbeddingOutput, EmbeddingRequestOutput, Logprob, RequestOutput
     from mirada.core.sampling import SamplingParams
     from mirada.core.structured import RepetitionDetectionParams, StructuredOutputsParams
@@ -12,15 +13,21 @@ if TYPE_CHECKING:
     from mirada.engine.llm import LLM
     from mirada.engine.transcription.records import Segment, Transcription
 
+__version__: str
+
+# The public names. Every module is private.
 __all__ = [
     "LLM",
     "AsyncLLM",
     "CompletionOutput",
     "EmbeddingOutput",
     "EmbeddingRequestOutput",
+    "EngineArgs",
+    "EngineStoppedError",
     "Logprob",
     "MiradaError",
     "RepetitionDetectionParams",
+    "RequestError",
     "RequestOutput",
     "SamplingParams",
     "Segment",
@@ -31,8 +38,9 @@ __all__ = [
 _HOMES = {
     "LLM": "engine.llm",
     "AsyncLLM": "engine.async_llm",
+    "EngineArgs": "core.engine_args",
     "SamplingParams": "core.sampling",
-    "MiradaError": "core.errors",
+    **dict.fromkeys(("EngineStoppedError", "MiradaError", "RequestError"), "core.errors"),
     **dict.fromkeys(("CompletionOutput", "Logprob", "RequestOutput"), "core.outputs"),
     **dict.fromkeys(("EmbeddingOutput", "EmbeddingRequestOutput"), "core.outputs"),
     **dict.fromkeys(("RepetitionDetectionParams", "StructuredOutputsParams"), "core.structured"),
@@ -40,10 +48,16 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
-    """Imports on first use, since the engine brings in torch."""
-    if name == "__version__":
-        return importlib.import_module("importlib.metadata").version("mirada")
-    if name not in _HOMES:
-        raise AttributeError(f"module 'mirada' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"mirada.{_HOMES[name]}"), name)
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+if not TYPE_CHECKING:  # or a type checker would pass any misspelt name
+
+    def __getattr__(name: str) -> Any:
+        """Imports on first use, since the engine brings in torch."""
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version("mirada")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'mirada' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"mirada.{_HOMES[name]}"), name)

@@ -1,0 +1,47 @@
+"""What is public stays: docs/contributing.md says what that is. The settings reference is up to date."""
+
+import dataclasses
+import shutil
+
+import pytest
+
+import mirada
+from mirada.core.settings import Settings
+from mirada.prompt.disk import DiskCache
+from tests import settings_page
+from tests.surface import PIN, beyond, pinned, surface
+
+
+@pytest.fixture(scope="module")
+def present():
+    return surface()
+
+
+def test_nothing_public_is_removed_renamed_moved_or_given_another_default(present):
+    assert beyond(pinned(), present) == []
+
+
+def test_nothing_becomes_public_by_accident(present):
+    assert beyond(present, pinned()) == [], "if these are to be kept for ever: python -m tests.surface"
+
+
+def test_the_package_gives_its_public_names_and_no_others():
+    assert [getattr(mirada, name).__name__ for name in mirada.__all__] == mirada.__all__
+    assert set(mirada._HOMES) == set(mirada.__all__) == set(dir(mirada)) - {"__version__"}
+
+
+def test_engine_args_has_every_setting():
+    assert {field.name for field in dataclasses.fields(mirada.EngineArgs)} == {"model", *Settings.__annotations__}
+
+
+def test_an_entry_of_the_disk_cache_in_version_1_opens(tmp_path):
+    """Those of batch jobs and expert records are in test_batch_resume.py and test_expert_record.py."""
+    shutil.copytree(PIN.with_name("disk_cache"), tmp_path / "cache")
+    cache = DiskCache(str(tmp_path / "cache"), 1 << 20)
+    cache.identity = b"encoder"
+    parts = cache.get(b"unit")["parts"]
+    assert (parts.dtype, parts.tolist()) == ("float32", [[[0, 1, 2], [3, 4, 5]]])
+
+
+def test_the_settings_reference_is_up_to_date():
+    assert settings_page.PAGE.read_text() == settings_page.text(), "run python -m tests.settings_page"
