@@ -12,7 +12,8 @@ from PIL import Image
 
 from mirada.cli.benchmark import report
 from mirada.cli.benchmark.workloads import Sample
-from mirada.cli.main import run
+from mirada.cli.flags import as_arguments
+from mirada.cli.main import _app, run
 from tests import tiny
 
 
@@ -122,6 +123,14 @@ def test_bad_targets(capsys):
         for arguments, words in [([url], "no answer"), (["here"], "URL"), ([url, "--threads=1"], "need --model")]:
             assert run(["bench", "--base-url", *arguments]) == 1
             assert words in capsys.readouterr().err
+
+
+def test_the_server_gets_the_settings_that_bench_was_given():
+    arguments = ["--allowed-media-domains", "a.test", "--allowed-media-domains", "b.test", "--no-enable-prefix-caching"]
+    arguments += ["--compilation-config", '"NONE"', "--hf-overrides", '{"a": [1]}', "--enforce-eager", "--seed", "-3"]
+    flags = _app("bench").parse_args(["bench", *arguments], exit_on_error=False)[1].kwargs
+    passed = _app("serve").parse_args(["serve", *as_arguments(flags), "--", "model"], exit_on_error=False)[1]
+    assert len(flags) == 6 and (passed.args, passed.kwargs) == (("model",), flags)
 
 
 def test_a_ratio_above_one_means_that_the_first_server_is_faster():

@@ -3,6 +3,8 @@
 import dataclasses
 import importlib.util
 import os
+import random
+import re
 import shutil
 import signal
 import socket
@@ -15,12 +17,17 @@ import pytest
 from PIL import Image
 
 from mirada import LLM, SamplingParams
+from mirada.cli.dotted import undotted
 from mirada.cli.main import run
 from mirada.cli.picture import draw_picture
 from mirada.core.settings import Settings
 from tests.clips import clip
+from tests.surface import flags_of
 
 MIRADA = [sys.executable, "-m", "mirada.cli"]
+RECORD = Path(__file__).parent / "recorded" / "expert_record_v1.json"
+
+needs_a_full_disk = pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 
 
 @pytest.fixture
@@ -66,7 +73,8 @@ def test_every_setting_is_a_flag_with_its_docstring(mirada, monkeypatch, command
     monkeypatch.setenv("COLUMNS", "300")
     status, out, _ = mirada(command, "--help")
     assert status == 0 and "Most sequences that run at once." in out
-    assert all(f"--{field.name.replace('_', '-')} " in out for field in dataclasses.fields(Settings))
+    words = re.split(r"[,\s]", out)
+    assert all(f"--{field.name.replace('_', '-')}" in words for field in dataclasses.fields(Settings))
 
 
 def test_ask_prints_only_the_greedy_answer(mirada, tiny_smolvlm, picture):
@@ -135,6 +143,9 @@ def test_ask_tells_files_apart_by_content(mirada, tiny_smolvlm, picture, monkeyp
         (["--hf-overrides", "{"], 1, "--hf-overrides is not valid JSON"),
         (["--hf-overrides", "[]"], 1, "hf_overrides must be a dict"),
         (["--tensor-parallel-size", "0"], 1, "tensor_parallel_size must be an integer from 1"),
+        (["--limit-mm-per-prompt.image", "-1"], 1, "limit_mm_per_prompt.image must be"),
+        (["--hf-overrides.a"], 1, "'--hf-overrides.a' needs a value"),
+        (["--hf-overrides.a=1", "--hf-overrides.a.b=1"], 1, "'--hf-overrides.a.b' is given twice"),
         (["--threads", "many"], 2, "--threads"),
         (["--max-token", "3"], 2, "--max-tokens"),
         ([], 1, "architecture"),
@@ -190,6 +201,66 @@ def test_a_closed_pipe_is_quiet(start, tiny_llama):
     os.close(writer)
     err = asking.communicate()[1]
     assert asking.returncode == 141 and err.splitlines()[-1].startswith("Loaded in")
+
+
+def redirected(redirection, *arguments):
+    command = ["sh", "-c", f'exec "$@" {redirection}', "sh", *MIRADA, *map(str, arguments)]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    return done.returncode, done.stdout, done.stderr
+
+
+@needs_a_full_disk
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--help"],
+        ["--version"],
+        ["experts", RECORD],
+        *(
+            pytest.param(arguments.split(), marks=pytest.mark.long, id=arguments)
+            for arguments in (
+                "ask Hi --model MODEL --max-tokens 2",
+                "ask Hi --model MODEL --max-tokens 2 --json",
+                "plan Hi --model MODEL",
+                "batch PICTURE --model MODEL --prompt Hi --dry-run",
+                "serve MODEL --port 0",
+                "bench --model MODEL --workloads ready --repeats 1",
+            )
+        ),
+    ],
+)
+def test_a_full_disk_under_stdout_is_one_line(arguments, tiny_llama, picture):
+    arguments = [{"MODEL": tiny_llama, "PICTURE": picture}.get(argument, argument) for argument in arguments]
+    status, _, err = redirected(">/dev/full", *arguments)
+    assert status == 1 and err.endswith("mirada: cannot write to stdout: No space left on device\n")
+    assert "Traceback" not in err and "Exception" not in err
+
+
+@pytest.mark.parametrize("redirection", [pytest.param("2>/dev/full", marks=needs_a_full_disk), "2>&-", "<&- >&- 2>&-"])
+def test_lost_messages_stop_no_work_and_stay_out_of_stdout(redirection, tmp_path):
+    assert redirected(redirection, "experts", RECORD, "--output", tmp_path / "map.png") == (0, "", "")
+    with Image.open(tmp_path / "map.png") as drawn:
+        drawn.load()
+
+
+def test_dotted_flags_are_a_dict():
+    arguments = ["ask", "--a_b.c", "2", "x", "--a-b.d.e=no", "--a-b.d.f", "False", "--g.h", "[-1]", "--", "--i.j"]
+    expected = ["ask", "x", '--a-b={"c": 2, "d": {"e": "no", "f": false}}', '--g={"h": [-1]}', "--", "--i.j"]
+    assert undotted(arguments) == expected
+
+
+@pytest.mark.parametrize("count", [40, pytest.param(600, marks=pytest.mark.long)])
+def test_odd_values_of_any_flag_get_no_traceback(mirada, monkeypatch, tmp_path, count):
+    monkeypatch.chdir(tmp_path)
+    values = ["", " ", "-", "0", "-1", "0.5", "nan", "inf", "1e999", "9" * 5000, "\udcff", "\x1b[2J", "~nobody/x"]
+    values += ["null", "true", "[]", "[[]]", "{}", '{"a": NaN}', '{"image": {"count": []}}', "[" * 3000, "x" * 5000]
+    pairs = [(name, flag) for name in ("ask", "plan", "transcribe", "batch", "experts") for flag in flags_of(name)]
+    draw = random.Random(0)
+    for name, flag in draw.choices([pair for pair in pairs if pair[1] not in ("--model", "--base-url")], k=count):
+        model = [] if name == "experts" else ["--model", tmp_path]
+        status, out, err = mirada(name, "absent", *model, flag + draw.choice(["=", "=", ".a="]) + draw.choice(values))
+        assert status in (1, 2) and not out and err.splitlines()[-1].startswith("mirada: ")
+        assert "\x1b" not in err and len(err) < 1000
 
 
 def test_the_example_draws_the_demos_picture(tmp_path):

@@ -6,7 +6,7 @@ import sys
 import time
 from typing import TYPE_CHECKING, Any
 
-from mirada.cli.flags import DEFAULT_MODEL, check_settings, given, schema_from, with_flags
+from mirada.cli.flags import DEFAULT_MODEL, Switch, check_settings, given, schema_from, with_flags
 from mirada.cli.question import Question, read_question
 from mirada.cli.terminal import harmless, note, progress
 from mirada.core.errors import MiradaError, SettingError
@@ -34,8 +34,8 @@ def ask(
     pages: str | None = None,
     dpi: float | None = None,
     schema: str | None = None,
-    json: bool = False,
-    timings: bool = False,
+    json: Switch = False,
+    timings: Switch = False,
     **flags: Any,
 ) -> None:
     """Answer one question, about pictures, documents, videos and recordings or without them.

@@ -5,13 +5,11 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from mirada.cli.flags import DEFAULT_MODEL, check_settings, given, schema_from, with_flags
+from mirada.cli.flags import DEFAULT_MODEL, Switch, check_settings, given, schema_from, with_flags
 from mirada.core.checks import check_setting as check
 from mirada.core.errors import SettingError
 from mirada.core.sampling import SamplingParams
 from mirada.core.settings import Settings
-
-Switch = Annotated[bool, Parameter(negative=())]
 
 
 @with_flags(Settings, "Engine settings", without=("seed",))

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from cyclopts import Parameter
 
-from mirada.cli.flags import DEFAULT_MODEL, as_arguments, check_settings, given, with_flags
+from mirada.cli.flags import DEFAULT_MODEL, Switch, as_arguments, check_settings, given, with_flags
 from mirada.core.checks import check_setting
 from mirada.core.errors import SettingError
 from mirada.core.settings import Settings
@@ -23,7 +23,7 @@ def bench(
     api_key: str | None = None,
     workloads: Annotated[list[Workload] | None, _SEVERAL] = None,
     repeats: int = 3,
-    json: Annotated[bool, Parameter(negative=())] = False,
+    json: Switch = False,
     **flags: Any,
 ) -> None:
     """Time this engine, other OpenAI-compatible servers, or both in turns.
@@ -64,7 +64,7 @@ def bench(
         if model:
             for _ in range(repeats if "ready" in chosen else 1):
                 running.close()
-                child = running.enter_context(Child([*as_arguments(settings), "--", model]))
+                child = running.enter_context(Child([*as_arguments(flags), "--", model]))
                 starts.append(Sample(child.ready_seconds, 0, 0))
             clients.insert(0, Client(child.url, name="mirada"))
         samples = measure(clients, [name for name in chosen if name != "ready"], repeats)

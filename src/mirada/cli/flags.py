@@ -13,13 +13,13 @@ from typing import Annotated, Any, TypeVar
 
 from cyclopts import Group, Parameter
 
-from mirada.core import compatibility
 from mirada.core.checks import show
 from mirada.core.errors import SettingError
 from mirada.core.settings import Settings
 from mirada.core.structured import MAX_CONSTRAINT_LENGTH
 
 Command = TypeVar("Command", bound=Callable[..., None])
+Switch = Annotated[bool, Parameter(negative=())]
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _SHORT = {  # vLLM's
@@ -36,14 +36,12 @@ def with_flags(
     """The command takes them as `**flags`, and picks out those that the user gave with `given`."""
 
     def decorate(command: Command) -> Command:
-        group, signature, texts = Group.create_ordered(title), inspect.signature(command), _docstrings(source)
+        group, signature, texts = Group.create_ordered(title), inspect.signature(command), docstrings(source)
         parameters = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
         for field in dataclasses.fields(source):
             if field.name not in without:
                 default = f" [default: {field.default}]" if show_defaults and field.default is not None else ""
                 parameters.append(_flag(field, group, texts[field.name] + default))
-        if source is Settings:
-            parameters += map(_unread_flag, compatibility.NAMES)
         command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return command
@@ -61,7 +59,7 @@ def given(source: type[Any], flags: Mapping[str, Any]) -> dict[str, Any]:
 
 def check_settings(flags: Mapping[str, Any]) -> Settings:
     """As the engine will, but without the wait for it."""
-    return Settings.from_keywords(given(Settings, flags) | {name: flags.get(name) for name in compatibility.NAMES})
+    return Settings.from_keywords(given(Settings, flags))
 
 
 def schema_from(text_or_path: str) -> dict[str, Any]:
@@ -82,10 +80,10 @@ def schema_from(text_or_path: str) -> dict[str, Any]:
     return schema
 
 
-def as_arguments(values: Mapping[str, Any]) -> list[str]:
-    """The flags that would give these values."""
-    spelled = {name: value if isinstance(value, str) else json.dumps(value) for name, value in values.items()}
-    return [f"{_spelling(name)}={value}" for name, value in spelled.items()]
+def as_arguments(flags: Mapping[str, Any]) -> list[str]:
+    """The command line that would give these `flags`."""
+    repeated = {name: value if isinstance(value, list) else [value] for name, value in flags.items()}
+    return [f"{_spelling(name)}={value}" for name, values in repeated.items() for value in values if value is not None]
 
 
 def _kind(field: dataclasses.Field[Any]) -> Any:
@@ -105,11 +103,6 @@ def _flag(field: dataclasses.Field[Any], group: Group, text: str) -> inspect.Par
     return _parameter(field.name, kind, flag)
 
 
-def _unread_flag(name: str) -> inspect.Parameter:
-    """One of vLLM's. It is left out of the help, and is there to be answered as its keyword is."""
-    return _parameter(name, bool, Parameter(name=_spelling(name), show=False))
-
-
 def _parameter(name: str, kind: Any, flag: Parameter) -> inspect.Parameter:
     annotation = Annotated[kind | None, flag]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
@@ -126,7 +119,7 @@ def _from_json(name: str, text: str | bytes) -> Any:
         raise SettingError(f"{_spelling(name)} is not valid JSON: {error}") from None
 
 
-def _docstrings(source: type[Any]) -> dict[str, str]:
+def docstrings(source: type[Any]) -> dict[str, str]:
     """Python keeps no docstring of an attribute, so they are read from the source."""
     module = ast.parse(inspect.getsource(inspect.getmodule(source) or source))
     body = next(node.body for node in module.body if isinstance(node, ast.ClassDef) and node.name == source.__name__)

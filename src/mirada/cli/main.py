@@ -2,16 +2,16 @@
 
 import gc
 import importlib
-import io
 import itertools
 import logging
-import os
 import signal
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from mirada.cli.dotted import undotted
 from mirada.cli.signals import exit_on_signals
+from mirada.cli.streams import OutputLost, guard_streams
 from mirada.cli.terminal import note
 from mirada.core.errors import MiradaError
 
@@ -25,8 +25,7 @@ _DISGUISE = "\0-"  # no real argument has a NUL
 def main() -> None:
     exit_on_signals()
     gc.set_threshold(50_000)  # imports make many objects and no garbage
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
+    guard_streams()
     _log_to_stderr()
     status = run(sys.argv[1:])
     gc.freeze()  # or the interpreter would search every module for cycles on its way out
@@ -47,19 +46,20 @@ def run(arguments: list[str]) -> int:
             _call(first, arguments)
         sys.stdout.flush()
     except CycloptsError as error:
-        note(f"mirada: {error}")
+        message = str(error).replace(_DISGUISE, "-")  # it quotes whole values
+        note(f"mirada: {message}" if len(message) < 400 else f"mirada: {message[:200]}...{message[-200:]}")
         return 2
     except MiradaError as error:
+        if isinstance(error, OutputLost) and error.reader_left:
+            return 128 + signal.SIGPIPE
         note(f"mirada: {error}")
         return 1
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
-        return 128 + signal.SIGPIPE
     return 0
 
 
 def _call(first: str | None, arguments: list[str]) -> None:
     """cyclopts takes a lone - for a flag, so where it means stdin it goes by in disguise."""
+    arguments = undotted(arguments)
     if first in ("ask", "plan"):
         arguments = [_DISGUISE if argument == "-" else argument for argument in arguments]
     command, bound, _ = _app(first).parse_args(arguments, exit_on_error=False, print_error=False)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from mirada.cli.flags import DEFAULT_MODEL, check_settings, with_flags
+from mirada.cli.flags import DEFAULT_MODEL, Switch, check_settings, with_flags
 from mirada.cli.question import Question, read_question
 from mirada.cli.terminal import harmless
 from mirada.core.errors import RequestError
@@ -23,7 +23,7 @@ def plan(
     system: str | None = None,
     pages: str | None = None,
     dpi: float | None = None,
-    json: bool = False,
+    json: Switch = False,
     **flags: Any,
 ) -> None:
     """Say what a question would cost, without loading the weights.

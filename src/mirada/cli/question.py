@@ -58,7 +58,7 @@ def read_question(
         name = "stdin" if file == STDIN else file
         kind, content = read_file(name, limits, check, piped if file == STDIN else None)
         parts.append({"type": kind, kind: content, **(document if kind == "file" else {})})
-        with _naming(name):
+        with naming(name):
             count = len(chosen_pages(document.get("pages"), page_count(content, limits))) if kind == "file" else 1
         items += [(name, content)] * count
     if document and not any(part["type"] == "file" for part in parts):
@@ -71,12 +71,12 @@ def read_file(file: str, limits: Limits = DEFAULT_LIMITS, check: bool = True, co
     """Its kind and content. A refusal names the file."""
     from mirada.media.identify import identify
 
-    with _naming(file):
+    with naming(file):
         return identify(content or file, limits, check)
 
 
 @contextlib.contextmanager
-def _naming(file: str) -> Iterator[None]:
+def naming(file: str) -> Iterator[None]:
     try:
         yield
     except RequestError as error:

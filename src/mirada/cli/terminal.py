@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 
 from mirada.cli.signals import before_exit
 
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def harmless(text: str) -> str:
-    """Without the characters that a terminal would obey, apart from tab and newline."""
+    """Without the characters that a terminal would obey, apart from tab and newline, and those that are not text."""
     return _CONTROLS.sub("\ufffd", text.replace("\r", ""))
 
 

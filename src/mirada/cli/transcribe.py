@@ -6,9 +6,9 @@ import sys
 import time
 from typing import TYPE_CHECKING, Any, Literal
 
-from mirada.cli.flags import check_settings, given, with_flags
+from mirada.cli.flags import Switch, check_settings, given, with_flags
+from mirada.cli.question import naming
 from mirada.cli.terminal import harmless, note, progress
-from mirada.core.errors import RequestError
 from mirada.core.settings import Settings
 from mirada.engine.transcription.formats import TEXT_FORMATS
 from mirada.engine.transcription.records import Transcription, TranscriptionOptions
@@ -28,7 +28,7 @@ def transcribe(
     model: str = DEFAULT_MODEL,
     format: Literal["text", "srt", "vtt", "json"] = "text",
     language: str | None = None,
-    translate: bool = False,
+    translate: Switch = False,
     prompt: str | None = None,
     temperature: float = 0.0,
     **flags: Any,
@@ -79,14 +79,10 @@ def _checked(file: str, settings: Settings) -> Any:
     """The file's content. A bad one is refused here, before the wait for the model."""
     from mirada.media.audio import open_audio
     from mirada.media.sources import content_of
-    from mirada.media.urls import show_source
 
-    try:
+    with naming(file):
         content = content_of(file, settings.limits)
         open_audio(content, ANY_RATE, settings.limits)
-    except RequestError as error:
-        name = show_source(file)
-        raise RequestError(str(error) if name in str(error) else f"{name}: {error}") from None
     return content
 
 

@@ -97,10 +97,8 @@ class Processor:
         if self.as_images or not self._video or options.keys() - self._video.valid_kwargs.__annotations__.keys():
             return
         options |= {"do_sample_frames": False, "do_rescale": False, "do_normalize": False, "return_tensors": "pt"}
-        if bounds := getattr(self.processor, "videos_kwargs", {}).get(
-            "size"
-        ):  # the processor's wins over the saved one
-            options.setdefault("size", bounds)
+        if bounds := getattr(self.processor, "videos_kwargs", {}).get("size"):
+            options.setdefault("size", bounds)  # the processor's wins over the saved one
         for clip, size in _clips(case, plans):
             theirs = self._video([self._painted(clip)], **options)
             ours = self._video([self._resized(clip, size)], **options | {"do_resize": False})

@@ -1,0 +1,46 @@
+"""vLLM's other way to give a dict: `--limit-mm-per-prompt.image 2` is `--limit-mm-per-prompt '{"image": 2}'`."""
+
+import itertools
+import json
+import re
+from typing import Any
+
+from mirada.core.checks import show
+from mirada.core.errors import SettingError
+
+_DOTTED = re.compile(r"(--[\w-]+)((?:\.[\w-]+){1,16})(?:=(.*))?", re.DOTALL)
+
+
+def undotted(arguments: list[str]) -> list[str]:
+    """Each dict's dotted flags become one flag with JSON."""
+    plain: list[str] = []
+    dicts: dict[str, Any] = {}
+    rest = iter(arguments)
+    for argument in rest:
+        if argument == "--":
+            rest = itertools.chain([argument], rest)
+            break
+        if not (match := _DOTTED.fullmatch(argument)):
+            plain.append(argument)
+            continue
+        text = next(rest, None) if match[3] is None else match[3]
+        if text is None or (match[3] is None and text.startswith("--")):
+            raise SettingError(f"{show(argument)} needs a value")
+        *path, key = match[1].replace("_", "-"), *match[2].split(".")[1:]
+        place = dicts
+        for name in path:
+            place = place.setdefault(name, {}) if isinstance(place, dict) else place
+        if not isinstance(place, dict) or key in place:
+            raise SettingError(f"{show(match[1] + match[2])} is given twice")
+        place[key] = _value(text)
+    try:
+        return [*plain, *(f"{flag}={json.dumps(value)}" for flag, value in dicts.items()), *rest]
+    except RecursionError:
+        raise SettingError("the value of a dotted flag is nested too deeply") from None
+
+
+def _value(text: str) -> Any:
+    try:
+        return json.loads({"True": "true", "False": "false"}.get(text, text))
+    except (ValueError, RecursionError):
+        return text
