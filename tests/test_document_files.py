@@ -130,8 +130,8 @@ def test_documents_are_known_by_content(tmp_path):
 
 
 def test_page_ranges():
-    ranges = {None: [1, 2, 3, 4, 5], " 4 - 5 , 1": [4, 5, 1], "3-": [3, 4, 5], 2: [2], (1, "1-2"): [1, 2]}
+    ranges = {None: [1, 2, 3, 4, 5], " 4 - 5 , 1": [4, 5, 1], "3-": [3, 4, 5], "5-9": [5], 2: [2], (1, "1-2"): [1, 2]}
     assert {pages: chosen_pages(pages, 5) for pages in ranges} == ranges
-    for pages in ("", "0", "3-2", "6", "6-", "1-6", "-2", -2, "1,,2", "one", "٣", 1.5, True, [], {}, "1," * 5000):
+    for pages in ("", "0", "3-2", "6", "6-", "6-9", "-2", -2, "1,,2", "one", "٣", 1.5, True, [], {}, "1," * 5000):
         with pytest.raises(RequestError, match=r"^pages must be"):
             chosen_pages(pages, 5)

@@ -96,7 +96,7 @@ def test_a_document_that_is_fetched_again_must_be_the_same(qwen, tmp_path):
 @pytest.mark.parametrize(
     ("part", "settings", "message"),
     [
-        ({"pages": "2-4"}, {}, "within the document's 3 page"),
+        ({"pages": "2,4"}, {}, "within the document's 3 page"),
         ({"dpi": 0}, {}, "dpi must be"),
         ({"file": pdf([page(), page(size=(14400, 14400))])}, {}, "page 2 is 30000x30000 at 150 dpi.*limits.pixels"),
         ({}, {"media_limits": {"document_pixels": 44_999}}, "media_limits.document_pixels"),

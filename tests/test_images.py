@@ -98,7 +98,7 @@ def test_heic_without_its_plug_in_names_the_extra(monkeypatch):
     data = heic(numbered(1))
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
     for read in (ImageItem, identify):
-        with pytest.raises(RequestError, match=r"^a HEIC image .*pip install .*\[heif\]"):
+        with pytest.raises(RequestError, match=r"^a HEIC image needs the heif extra: pip install"):
             read(data)
     with pytest.raises(RequestError, match="an image, not a video"):
         open_video(data)

@@ -12,7 +12,7 @@ import pytest
 
 from mirada.core.errors import RequestError
 from mirada.core.limits import Limits
-from mirada.media import video_container, video_file
+from mirada.media import video_container, video_decoder, video_file
 from mirada.media.video import ProbeChanged, open_video, timed_jpeg_frames
 from tests.clips import LOSSLESS, add_silence, clip, number_of, numbered, played, remuxed
 
@@ -77,7 +77,7 @@ def test_frames_that_do_not_decode_leave_the_probe(lost):
 
 @pytest.mark.parametrize("place", [26, 27, 28, 29])
 def test_damage_near_the_end_costs_no_good_frame(place, monkeypatch):
-    monkeypatch.setattr(os, "cpu_count", lambda: 8)
+    monkeypatch.setattr(video_decoder, "usable_cores", lambda: 8)
     video = open_video(wiped(clip(30, options=LOSSLESS), [place]))
     settle(video, 30)
     assert np.rint(video.probe.times * 10).tolist() == [number for number in range(30) if number != place]

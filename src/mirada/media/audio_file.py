@@ -25,9 +25,11 @@ from mirada.media.containers import (
     READ_ERRORS,
     is_format,
     keep_only,
+    lacks_its_end,
     moving_pictures,
     open_container,
 )
+from mirada.media.memory import rule_out_memory
 from mirada.media.sources import Content, open_file
 
 _COMMON = ("wav", "mp3", "flac", "ogg", "m4a", "webm", "aac", "aiff")
@@ -38,7 +40,7 @@ _SLACK = 0.1  # seconds by which a stamp may be off before that counts as a gap,
 _RESTART = 1  # a stamp that goes back by more seconds than this starts a new clock
 
 _DAMAGED = "the audio is damaged: some of it does not decode, and the rest is used"
-_CUT_OFF = "the audio is cut off: it is shorter than its header promises, and what remains is used"
+_CUT_OFF = "the audio is cut off: its file ends too early, and what remains is used"
 _UNFINISHED = "the audio is longer than its header says, and all of it is used"
 _GAPS = "the audio has gaps, which are filled with silence"
 _EARLY = "the sound starts before the video's first frame, and that part is left out"
@@ -85,7 +87,8 @@ class AudioFile(AudioItem):
         with open_file(self._content, self._limits) as file:
             if (share := wav_share(file)) > 1:
                 self._warnings[_UNFINISHED] = None
-            with open_container(file, FORMATS, unknown, {"ignore_length": "1"} if share > 1 else None) as container:
+            options = {"ignore_length": "1"} if share > 1 else None
+            with open_container(file, FORMATS, unknown, self._limits, options) as container:
                 stream = _main_stream(container)
                 seconds, values, checked = 0.0, 0, 0
                 for piece, seconds in self._placed(container, self._frames(container, stream)):
@@ -98,6 +101,8 @@ class AudioFile(AudioItem):
                         yield piece
                 check_length(seconds - _SLACK, values, self._limits)
                 if seconds and _EARLY not in self._warnings and is_cut_off(container, stream, seconds, share):
+                    self._warnings[_CUT_OFF] = None
+                if lacks_its_end(container, self._content, self._limits):
                     self._warnings[_CUT_OFF] = None
 
     def _placed(self, container: InputContainer, frames: Iterator[av.AudioFrame]) -> Iterator[tuple[_Piece, float]]:
@@ -133,6 +138,7 @@ class AudioFile(AudioItem):
                 try:
                     frames = stream.decode(packet)
                 except av.FFmpegError:
+                    rule_out_memory()
                     self._warnings[_DAMAGED], bad = None, bad + 1
                     self._go_on()
                     continue
@@ -142,6 +148,7 @@ class AudioFile(AudioItem):
                     good += 1
                     yield frame
         except READ_ERRORS:
+            rule_out_memory()
             self._warnings[_DAMAGED] = None
         if bad > good > 0:
             raise RequestError("the audio is damaged: most of it does not decode")
@@ -152,7 +159,7 @@ def is_audio(content: Content, limits: Limits) -> bool:
     with (
         contextlib.suppress(RequestError),
         open_file(content, limits) as file,
-        open_container(file, FORMATS, "") as opened,
+        open_container(file, FORMATS, "", limits) as opened,
     ):
         return bool(opened.streams.audio) and not moving_pictures(opened)
     return False

@@ -11,6 +11,7 @@ from mirada.media.containers import is_format, moving_pictures
 
 LOSSLESS = ("flac", "wv", "ape", "tta")
 _MARGIN = 0.5  # seconds; lossy codecs pad, and headers count that or not
+_CLOSE = 0.02  # some writers count the header among the samples
 _UNKNOWN_SIZE = 10**9  # a file that is written to a pipe states some huge size
 _TAGS = (b"ID3", b"id3 ", b"TAG", b"APET", b"LIST")  # editors append these without mending the header
 _MOST_CHUNKS = 100
@@ -63,8 +64,8 @@ def is_cut_off(container: InputContainer, stream: av.AudioStream, seconds: float
         stated = (container.duration or 0) / av.time_base - float((stream.start_time or 0) * (stream.time_base or 0))
     elif not exact and not (is_format(container, "mp3") and stream.start_time):  # which only an MP3's header gives
         return False
-    if stated - seconds <= (0.001 if lossless else _MARGIN):
+    if stated - seconds <= (0.001 if lossless else _CLOSE if is_format(container, "wav", "aiff", "au") else _MARGIN):
         return False
-    if exact and alone:
+    if exact and alone and (lossless or stated - seconds > _MARGIN):
         raise RequestError(f"the audio is damaged or cut off: of its {stated:.3f} seconds, {seconds:.3f} decode")
     return True

@@ -1,5 +1,6 @@
 """Opens a file with FFmpeg, which may read that file and nothing else."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import BinaryIO
 
@@ -8,22 +9,53 @@ from av.container import InputContainer
 from av.stream import Discard, Disposition, Stream
 
 from mirada.core.errors import RequestError
+from mirada.core.limits import Limits
+from mirada.media.endings import ends_early
+from mirada.media.memory import rule_out_memory
+from mirada.media.sources import Content, open_file
 
 # FFmpeg knows more, but some of those are playlists that name other files and URLs.
 CONTAINERS = ("mp4", "mov", "matroska", "webm", "avi", "mpegts", "mpeg", "flv", "asf", "ogg", "mxf", "dv", "ivf")
 # PyAV raises IndexError at the end of a file in which a new stream appeared.
 READ_ERRORS = (av.FFmpegError, IndexError)
+FEW_STREAMS = 7
 JUMP_SECONDS = 10  # in a broadcast stream, a longer step is a new clock and not a pause
 
 
 def open_container(
-    file: BinaryIO, formats: Sequence[str], refusal: str, options: Mapping[str, str] | None = None
+    file: BinaryIO, formats: Sequence[str], refusal: str, limits: Limits, options: Mapping[str, str] | None = None
 ) -> InputContainer:
+    """On opening, FFmpeg decodes the start of every stream and holds them all. That is allowed for a few small ones."""
     allowed = {**(options or {}), "format_whitelist": ",".join(formats), "protocol_whitelist": "none"}
+
+    def opened(**more: str) -> InputContainer:
+        file.seek(0)
+        settings = allowed | more
+        return av.open(
+            _Reader(file), "r", options=decoder_options(limits), container_options=settings, metadata_errors="replace"
+        )
+
+    with contextlib.suppress(av.FFmpegError):
+        container = opened(max_streams=str(FEW_STREAMS + 1))
+        sized = all(stream.codec_context is None or stream.width for stream in container.streams.video)
+        if sized and len(container.streams) <= FEW_STREAMS:
+            return container
+        container.close()
     try:
-        return av.open(_Reader(file), "r", container_options=allowed, metadata_errors="replace")
+        return opened(codec_whitelist="none")
     except av.FFmpegError:
+        rule_out_memory()
         raise RequestError(refusal) from None
+
+
+def decoder_options(limits: Limits) -> dict[str, str]:
+    """A backstop, with room for a decoder's padding. Frames are held to the limit itself once they are decoded."""
+    return {"max_pixels": str(min(2 * limits.pixels + 2**16, 2**31 - 1))}
+
+
+def lacks_its_end(container: InputContainer, content: Content, limits: Limits) -> bool:
+    with open_file(content, limits) as file:
+        return ends_early(file, container.format.name)
 
 
 def is_format(container: InputContainer, *names: str) -> bool:

@@ -120,9 +120,9 @@ def page_ranges(pages: Any) -> list[tuple[int, int | None]]:
 
 
 def chosen_pages(pages: Any, count: int) -> list[int]:
-    """In the order in which they are first named. None is all."""
-    ranges = [(first, last or max(first, count)) for first, last in page_ranges("1-" if pages is None else pages)]
-    check.that(all(last <= count for _, last in ranges), "pages", f"within the document's {count} page(s)", pages)
+    """In the order in which they are first named. None is all, and a range stops at the document's end."""
+    ranges = [(first, min(last or count, count)) for first, last in page_ranges("1-" if pages is None else pages)]
+    check.that(all(first <= count for first, _ in ranges), "pages", f"within the document's {count} page(s)", pages)
     return list(dict.fromkeys(page for first, last in ranges for page in range(first, last + 1)))
 
 

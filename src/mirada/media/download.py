@@ -18,10 +18,12 @@ from mirada.core.errors import RequestError
 from mirada.core.limits import Limits
 from mirada.media.addresses import CannotFetch, allowed_addresses
 from mirada.media.urls import Downloads, show_source
+from mirada.media.waiting import count_download
 
 MAX_REDIRECTS = 10
 POLL_SECONDS = 0.1
 
+_GZIP_MARK = b"\x1f\x8b"
 _HEADERS = {"accept-encoding": "identity", "user-agent": "mirada"}
 
 
@@ -42,6 +44,7 @@ def download(url: str, limits: Limits, downloads: Downloads) -> bytes:
         data = transfer.result()
     finally:
         transfer.end()
+    count_download(len(data))
     downloads.nbytes += len(data)
     downloads.seconds += time.monotonic() - start
     return data
@@ -181,12 +184,15 @@ def _expanded(reply: httpx.Response) -> Iterator[bytes]:
         return
     expander = zlib.decompressobj(zlib.MAX_WBITS | 32)  # with either header
     for piece in reply.iter_raw():
-        yield expander.decompress(piece, 1 << 20)
-        while expander.unconsumed_tail and not expander.eof:
-            yield expander.decompress(expander.unconsumed_tail, 1 << 20)
-        if expander.eof:
-            return
-    raise CannotFetch("its compressed content is cut off")
+        while piece:
+            if expander.eof:
+                if not _GZIP_MARK.startswith(piece[:2]):  # what follows is padding, and not a further member
+                    return
+                expander = zlib.decompressobj(zlib.MAX_WBITS | 32)
+            yield expander.decompress(piece, 1 << 20)
+            piece = expander.unused_data if expander.eof else expander.unconsumed_tail
+    if not expander.eof:
+        raise CannotFetch("its compressed content is cut off")
 
 
 def _failure(url: str, cause: str) -> RequestError:

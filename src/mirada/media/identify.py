@@ -6,12 +6,14 @@ from mirada.media.audio import open_audio
 from mirada.media.document import is_document, page_count
 from mirada.media.image import ImageItem
 from mirada.media.image_file import FORMATS, is_image
+from mirada.media.memory import within_memory
 from mirada.media.sources import Content, Source, content_of
 from mirada.media.video import open_video
 
 _ANY_RATE = 16_000
 
 
+@within_memory()
 def identify(source: Source, limits: Limits = DEFAULT_LIMITS, check: bool = True) -> tuple[str, Content]:
     """The modality, or "file" for a document, and the content to pass on. An animated GIF or the like is an image.
 

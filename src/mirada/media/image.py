@@ -9,7 +9,7 @@ from PIL import ExifTags, Image
 
 from mirada.core.errors import RequestError
 from mirada.core.limits import DEFAULT_LIMITS, Limits
-from mirada.core.media import ImageProbe, Size
+from mirada.core.media import WHITE, Colour, ImageProbe, Size
 from mirada.media.image_file import check_pixels, open_image, reading
 from mirada.media.sources import is_source, read_source
 
@@ -29,9 +29,9 @@ _SIDEWAYS = (_T.TRANSPOSE, _T.ROTATE_270, _T.TRANSVERSE, _T.ROTATE_90)
 
 
 class ImageItem:
-    def __init__(self, item: Any, limits: Limits = DEFAULT_LIMITS, frame: int = 0) -> None:
+    def __init__(self, item: Any, limits: Limits = DEFAULT_LIMITS, frame: int = 0, background: Colour = WHITE) -> None:
         """From a path, URL, bytes, PIL image or array."""
-        self._limits, self._frame = limits, frame
+        self._limits, self._frame, self._background = limits, frame, background
         self._held = (
             item if isinstance(item, Picture) else read_source(item, limits) if is_source(item) else picture_of(item)
         )
@@ -49,9 +49,9 @@ class ImageItem:
 
     def decode(self) -> Picture:
         picture = self._open()
-        with reading(self._limits):
+        with reading(self._limits, picture.width * picture.height):
             picture.load()
-            picture = to_rgb(picture)
+            picture = to_rgb(picture, self._background)
         return picture if self._turn is None else picture.transpose(self._turn)
 
     def _open(self) -> Picture:
@@ -99,8 +99,8 @@ def _to_bytes(array: np.ndarray) -> np.ndarray:
     return scaled.astype(np.uint8)
 
 
-def to_rgb(image: Picture) -> Picture:
-    """Transparency is laid over white, and deep greys are scaled, not clipped."""
+def to_rgb(image: Picture, background: Colour = WHITE) -> Picture:
+    """Transparency is laid over `background`, and deep greys are scaled, not clipped."""
     if image.mode.startswith("I") or image.mode == "F":
         values = np.asarray(image)
         # Mode I has 32 bits and no stated range, except from a PPM file, where it is always 16 bits.
@@ -108,7 +108,7 @@ def to_rgb(image: Picture) -> Picture:
         image = Image.fromarray(_to_bytes(values.astype(np.uint16) if deep else values))
     if image.has_transparency_data:
         layer = image if image.mode == "RGBA" else image.convert("RGBA")
-        image = Image.new("RGB", image.size, "white")
+        image = Image.new("RGB", image.size, background)
         image.paste(layer, mask=layer)
     if image.mode == "CMYK" and image.info.get("icc_profile"):
         image = _as_printed(image)

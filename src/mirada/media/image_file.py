@@ -8,13 +8,17 @@ from typing import Any, BinaryIO
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from mirada.core.errors import RequestError
+from mirada.core.extras import missing_extra
 from mirada.core.limits import Limits
+from mirada.media.memory import rule_out_memory
 from mirada.media.sources import Content, open_file
 
 # Pillow knows more, but some of those run other programs.
 _PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "ICO", "JPEG2000")
 FORMATS = (*_PILLOW_FORMATS, "HEIC", "PDF")
 HEIF_BRANDS = ("heic", "heix", "heim", "heis", "hevc", "hevx", "hevm", "hevs", "mif1", "msf1")
+
+_PIXEL_BYTES = 16  # at most, in a decoder that holds the picture beside Pillow's copy
 
 _limits: ContextVar[Limits | None] = ContextVar("limits", default=None)
 _pillows_check = Image._decompression_bomb_check
@@ -41,16 +45,20 @@ Image._decompression_bomb_check = _check_for_pillow
 
 
 @contextlib.contextmanager
-def reading(limits: Limits) -> Iterator[None]:
-    """Within it, and in this thread alone, Pillow keeps to `limits` and its faults are refusals."""
+def reading(limits: Limits, pixels: int = 0) -> Iterator[None]:
+    """Within it, and in this thread alone, Pillow keeps to `limits` and its faults are refusals.
+
+    `pixels` says how many are being decoded.
+    """
     token = _limits.set(limits)
     try:
         yield
-    except RequestError:
+    except (RequestError, MemoryError):
         raise
     except UnidentifiedImageError:
         raise UnknownFormat(f"not an image in a known format ({', '.join(FORMATS)})") from None
     except Exception as error:  # Pillow's decoders raise many kinds
+        rule_out_memory(_PIXEL_BYTES * pixels)
         raise RequestError(f"the image is damaged or cut off: {error}") from None
     finally:
         _limits.reset(token)
@@ -91,5 +99,5 @@ def _open_heif(file: BinaryIO) -> Image.Image:
     try:
         from pillow_heif import HeifImageFile
     except ImportError:
-        raise RequestError("a HEIC image needs pillow-heif: run pip install '.[heif]' in Mirada's folder") from None
+        raise RequestError(missing_extra("heif", "a HEIC image")) from None
     return HeifImageFile(file)

@@ -18,6 +18,7 @@ from typing import Any
 from mirada.core.errors import RequestError
 from mirada.core.limits import Limits
 from mirada.media import pdf_worker
+from mirada.media.waiting import move_to_documents, take
 
 WORKERS = 4
 _POLL_SECONDS = 0.1
@@ -88,8 +89,8 @@ class _Workers:
     @contextlib.contextmanager
     def one(self, digest: bytes, go_on: Callable[[], None]) -> Iterator[_Worker]:
         """By preference one that has this file open. After any fault it is not used again."""
-        while not self._places.acquire(timeout=_POLL_SECONDS):
-            go_on()
+        move_to_documents(go_on)
+        take(self._places, go_on)
         with contextlib.ExitStack() as always, contextlib.ExitStack() as on_fault:
             always.callback(self._places.release)
             worker = self._take(digest) or _Worker()

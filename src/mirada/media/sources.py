@@ -1,7 +1,6 @@
 """Gets the bytes of a media item: from a path, a URL or a data URL."""
 
 import base64
-import binascii
 import io
 import os
 import re
@@ -16,6 +15,8 @@ from mirada.media.urls import Downloads, is_web_url, show_source
 
 Source = str | bytes | bytearray | memoryview | os.PathLike[str]
 Content = Path | bytes
+
+_PIECE = 1 << 12
 
 
 def is_source(item: object) -> bool:
@@ -59,10 +60,30 @@ def _decode_data_url(url: str) -> bytes:
     if not comma:
         raise RequestError("a data URL needs a comma before its content, as in data:image/png;base64,...")
     try:
-        data = unquote_to_bytes(body)
-        if "base64" not in [word.strip() for word in header.lower().split(";")]:
-            return data
-        data = data.translate(bytes.maketrans(b"-_", b"+/"), b" \t\r\n").rstrip(b"=")
-        return base64.b64decode(data + b"=" * (-len(data) % 4), validate=True)
-    except (binascii.Error, UnicodeError):
+        data = _unquoted(body)
+        return from_base64(data) if is_base64(header) else data
+    except ValueError:
         raise RequestError("the data URL is not valid base64") from None
+
+
+def is_base64(header: str) -> bool:
+    return bool(re.search(r";\s*+base64\s*+(;|$)", header, re.IGNORECASE))
+
+
+def from_base64(data: bytes) -> bytes:
+    """In either alphabet, with or without padding and line breaks. Raises `ValueError` for anything else."""
+    data = data.translate(bytes.maketrans(b"-_", b"+/"), b" \t\r\n").rstrip(b"=")
+    return base64.b64decode(data + b"=" * (-len(data) % 4), validate=True)
+
+
+def _unquoted(text: str) -> bytes:
+    """In pieces, since the library takes some 200 bytes of memory for each percent sign."""
+    if "%" not in text:
+        return text.encode()
+    pieces, start = [], 0
+    while start < len(text):
+        end = start + _PIECE
+        end = max(text.rfind("%", end - 2, end), 0) or end  # not within an escape
+        pieces.append(unquote_to_bytes(text[start:end]))
+        start = end
+    return b"".join(pieces)

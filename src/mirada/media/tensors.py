@@ -1,6 +1,5 @@
 """Reads one dense tensor from the bytes of `torch.save` or `numpy.save`. Nothing in them is unpickled or run."""
 
-import base64
 import io
 import math
 import pickletools
@@ -13,6 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from mirada.core.errors import RequestError
+from mirada.media.sources import from_base64
 
 Array = npt.NDArray[Any]
 
@@ -51,9 +51,8 @@ def from_torch(tensor: Any) -> Array:
 
 
 def tensor_from_base64(text: str) -> Array:
-    bare = "".join(text.split())
     try:
-        data = base64.b64decode(bare + "=" * (-len(bare) % 4), validate=True)
+        data = from_base64(text.encode())
     except ValueError:
         raise RequestError("the string is not base64") from None
     return read_tensor(data)
@@ -66,7 +65,7 @@ def read_tensor(data: bytes) -> Array:
             return _read_npy(data)
         if data.startswith(b"PK\x03\x04"):
             return _read_archive(data)
-    except RequestError:
+    except (RequestError, MemoryError):
         raise
     except Exception:  # zipfile and pickletools raise a dozen kinds on damaged input
         raise RequestError("the tensor's file is damaged") from None

@@ -1,20 +1,20 @@
 """Opens a video: a file, or frames that come with their metadata."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from mirada.core.errors import RequestError
 from mirada.core.limits import DEFAULT_LIMITS, Limits
 from mirada.media.image import Picture
-from mirada.media.sources import is_source, read_source
+from mirada.media.sources import is_base64, is_source, read_source
 from mirada.media.video_given import HOW_TO_PASS, GivenFrames
 from mirada.media.video_item import ProbeChanged, VideoItem, check_count
 
 __all__ = ["ProbeChanged", "VideoItem", "is_jpeg_frames", "open_video", "timed_jpeg_frames"]
 
 
-def open_video(item: Any, limits: Limits = DEFAULT_LIMITS) -> VideoItem:
-    """From a path, URL, bytes or (frames, metadata)."""
+def open_video(item: Any, limits: Limits = DEFAULT_LIMITS, go_on: Callable[[], None] = lambda: None) -> VideoItem:
+    """From a path, URL, bytes or (frames, metadata). `go_on` is called during long work, and may raise to end it."""
     if isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[1], Mapping):
         return GivenFrames(item[0], item[1], limits)
     if _is_bare_frames(item):
@@ -23,7 +23,7 @@ def open_video(item: Any, limits: Limits = DEFAULT_LIMITS) -> VideoItem:
         raise RequestError(f"a video is a path, URL, bytes or (frames, metadata), not {type(item).__name__}")
     from mirada.media.video_file import VideoFile  # imports av, which is slow
 
-    return VideoFile(item, limits)
+    return VideoFile(item, limits, go_on)
 
 
 def is_jpeg_frames(item: Any) -> bool:
@@ -37,6 +37,7 @@ def timed_jpeg_frames(url: str, fps: Any, limits: Limits = DEFAULT_LIMITS) -> tu
         raise RequestError('data:video/jpeg has no default frame rate; state it in the video part, as in "fps": 2')
     check_count(url.count(","), limits)
     header, *frames = url.split(",")
+    header = "data:;base64" if is_base64(header) else "data:"  # a long one would be read again for each frame
     files = [read_source(f"{header},{frame}", limits) for frame in frames]
     size = sum(map(len, files))
     limits.check("bytes", size, f"the video's frames have {size} bytes")

@@ -1,7 +1,7 @@
 """Finds the track of pictures in a video file."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import av
@@ -11,8 +11,17 @@ from av.stream import Disposition
 from mirada.core.errors import RequestError
 from mirada.core.limits import Limits
 from mirada.core.media import Size
-from mirada.media.containers import CONTAINERS, READ_ERRORS, is_format, keep_only, moving_pictures, open_container
+from mirada.media.containers import (
+    CONTAINERS,
+    READ_ERRORS,
+    decoder_options,
+    is_format,
+    keep_only,
+    moving_pictures,
+    open_container,
+)
 from mirada.media.image_file import HEIF_BRANDS
+from mirada.media.memory import rule_out_memory
 from mirada.media.sources import Content, open_file
 from mirada.media.video_item import check_size
 
@@ -25,16 +34,20 @@ class Track(NamedTuple):
     container: InputContainer
     stream: av.VideoStream
     limits: Limits
+    go_on: Callable[[], None]
 
     def is_format(self, *names: str) -> bool:
         return is_format(self.container, *names)
 
     def packets(self) -> "Iterator[av.Packet[av.VideoStream]]":
         """From the current position to the end, or to where the file can no longer be read."""
-        with contextlib.suppress(*READ_ERRORS):
+        try:
             for packet in self.container.demux(self.stream):
+                self.go_on()
                 if packet.size:
                     yield packet
+        except READ_ERRORS:
+            rule_out_memory()
 
     def seek(self, stamp: int) -> bool:
         """Goes to about that time, if the format can."""
@@ -46,15 +59,14 @@ class Track(NamedTuple):
 
 
 @contextlib.contextmanager
-def open_track(content: Content, limits: Limits) -> Iterator[Track]:
+def open_track(content: Content, limits: Limits, go_on: Callable[[], None]) -> Iterator[Track]:
     unknown = f"not a video in a known format ({', '.join(FORMATS)}), or its header is lost"
-    with open_file(content, limits) as file, open_container(file, FORMATS, unknown) as container:
+    with open_file(content, limits) as file, open_container(file, FORMATS, unknown, limits) as container:
         stream = _main_stream(container)
         check_size(Size(stream.width, stream.height), limits)
         keep_only(container, stream)
-        # A backstop, with room for the decoder's padding. `decode` holds frames to the limit itself.
-        stream.codec_context.options = {"max_pixels": str(min(2 * limits.pixels + 2**16, 2**31 - 1))}
-        yield Track(container, stream, limits)
+        stream.codec_context.options = decoder_options(limits)
+        yield Track(container, stream, limits, go_on)
 
 
 def _main_stream(container: InputContainer) -> av.VideoStream:

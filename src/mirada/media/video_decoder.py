@@ -3,15 +3,16 @@
 import contextlib
 import itertools
 import math
-import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import av
 import numpy as np
 
 from mirada.core.limits import Limits
+from mirada.core.machine import usable_cores
 from mirada.core.media import Size
+from mirada.media.memory import rule_out_memory
 from mirada.media.sources import Content
 from mirada.media.video_container import Track, open_track
 from mirada.media.video_item import check_size
@@ -19,6 +20,7 @@ from mirada.media.video_scan import Scan
 
 MAX_THREADS = 8  # each holds frames of its own
 _SEEK_MARGIN = 4  # frames; some formats seek by the time of decoding, which is earlier
+_PIXEL_BYTES = 16  # of a deep frame, and of the tables that come with it
 _NEAR = 32  # frames; to a keyframe this close, decoding on is about as quick as seeking
 
 
@@ -36,7 +38,9 @@ def decode(track: Track, packets: "Iterable[av.Packet[av.VideoStream]]") -> Iter
             frames = track.stream.decode(packet)
         except av.FFmpegError:
             frames = []
-            check_size(Size(track.stream.width, track.stream.height), track.limits)  # the size may be the cause
+            size = Size(track.stream.width, track.stream.height)
+            check_size(size, track.limits)  # the size may be the cause
+            rule_out_memory(_PIXEL_BYTES * size.width * size.height)
         for frame in frames:
             check_size(Size(frame.width, frame.height), track.limits)
             yield frame
@@ -45,13 +49,13 @@ def decode(track: Track, packets: "Iterable[av.Packet[av.VideoStream]]") -> Iter
 class Decoder:
     """Moves forward through a file, until closed."""
 
-    def __init__(self, content: Content, scan: Scan, limits: Limits) -> None:
-        self._content, self._scan, self._limits = content, scan, limits
+    def __init__(self, content: Content, scan: Scan, limits: Limits, go_on: Callable[[], None]) -> None:
+        self._content, self._scan, self._limits, self._go_on = content, scan, limits, go_on
         self._open = contextlib.ExitStack()
         self._track: Track | None = None
         self._ahead: Iterator[tuple[int, av.VideoFrame]] = iter(())
         self._at = -math.inf
-        self._threads = min(MAX_THREADS, os.cpu_count() or 1)
+        self._threads = min(MAX_THREADS, usable_cores())
 
     def close(self) -> None:
         self._ahead = iter(())
@@ -108,7 +112,7 @@ class Decoder:
 
     def _reopen(self) -> Track:
         self.close()
-        self._track = self._open.enter_context(open_track(self._content, self._limits))
+        self._track = self._open.enter_context(open_track(self._content, self._limits, self._go_on))
         codec = self._track.stream.codec_context
         codec.thread_type, codec.thread_count = "AUTO", self._threads
         return self._track

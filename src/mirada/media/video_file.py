@@ -15,8 +15,10 @@ from mirada.core.limits import Limits
 from mirada.core.media import VideoProbe
 from mirada.media.audio_file import AudioFile
 from mirada.media.audio_item import AudioItem, NoSound
+from mirada.media.containers import lacks_its_end
 from mirada.media.image import Picture
 from mirada.media.sources import Source, content_of
+from mirada.media.urls import Downloads
 from mirada.media.video_clock import NO_RATE, seconds_of
 from mirada.media.video_container import Track, open_track
 from mirada.media.video_decoder import Decoder, Gap, decode
@@ -28,17 +30,18 @@ LOCAL_REPAIRS = 2
 """After so many, the whole file is decoded once, which is slow but leaves nothing to find."""
 
 _NOTHING = "the video is damaged or cut off: no frame decodes"
-_CUT_OFF = "the video is cut off: it has fewer frames than its header promises, and those that remain are used"
+_CUT_OFF = "the video is cut off: its file ends too early, and the frames that remain are used"
 _DAMAGED = "the video is damaged: some frames do not decode, and the others are used"
 
 
 class VideoFile(VideoItem):
     """Holds no open file between calls."""
 
-    def __init__(self, source: Source, limits: Limits) -> None:
-        self._content, self._limits = content_of(source, limits), limits
+    def __init__(self, source: Source, limits: Limits, go_on: Callable[[], None]) -> None:
+        self._content, self._limits, self._go_on = content_of(source, limits, Downloads(go_on)), limits, go_on
         self._repairs = 0
-        with open_track(self._content, self._limits) as track:
+        with open_track(self._content, limits, go_on) as track:
+            self._lacks_end = lacks_its_end(track.container, self._content, limits)
             self._read_start(track)
             scan = scan_index(track) or scan_blocks(track, self._content)
         self._assumed = scan is not None
@@ -46,7 +49,7 @@ class VideoFile(VideoItem):
 
     def frames(self, times: Sequence[float]) -> Iterator[Picture]:
         converter = VideoReformatter()
-        with contextlib.closing(Decoder(self._content, self._scan, self._limits)) as decoder:
+        with contextlib.closing(Decoder(self._content, self._scan, self._limits, self._go_on)) as decoder:
             for place, repeats in itertools.groupby(self._places(times)):
                 wanted = int(self._scan.stamps[place])
                 frame = decoder.reach(wanted)
@@ -77,7 +80,7 @@ class VideoFile(VideoItem):
             raise RequestError(NO_RATE)
 
     def _scan_packets(self) -> Scan:
-        with open_track(self._content, self._limits) as track:
+        with open_track(self._content, self._limits, self._go_on) as track:
             return scan_packets(track)
 
     def _adopt(self, scan: Scan) -> None:
@@ -92,7 +95,7 @@ class VideoFile(VideoItem):
             times, duration = seconds_of(stamps, scan.hold, self._tick, self._rates)
         check_duration(duration, self._limits)
         self._scan = dataclasses.replace(scan, stamps=stamps)
-        warnings = self._display.warnings + (_CUT_OFF,) * scan.cut_off
+        warnings = self._display.warnings + (_CUT_OFF,) * (scan.cut_off or self._lacks_end)
         self.probe = VideoProbe(self._display.size, times, duration, warnings=warnings)
 
     def _repair(self, decoder: Decoder, gap: Gap) -> None:

@@ -5,19 +5,22 @@ Its index lists keyframes alone, so every block must be visited. Through FFmpeg 
 
 import os
 from array import array
+from collections.abc import Callable
 from typing import BinaryIO
 
 from mirada.core.limits import Limits
 from mirada.media.video_item import check_count
 
-_SEGMENT, _CLUSTER, _CLUSTER_TIME = 0x18538067, 0x1F43B675, 0xE7
+SEGMENT, CLUSTER, _CLUSTER_TIME = 0x18538067, 0x1F43B675, 0xE7
 _SIMPLE_BLOCK, _GROUP, _BLOCK, _REFERENCE = 0xA3, 0xA0, 0xA1, 0xFB
 _KEY, _LACED = 0x80, 0x06
 _WINDOW, _HEADER = 1 << 16, 32  # bytes read at once, and the most that one element needs of them
 _ELEMENTS_A_FRAME = 8  # a file with more than that for each frame allowed is left to FFmpeg
 
 
-def read_blocks(file: BinaryIO, first: int, limits: Limits) -> "tuple[array[int], array[int]] | None":
+def read_blocks(
+    file: BinaryIO, first: int, limits: Limits, go_on: Callable[[], None]
+) -> "tuple[array[int], array[int]] | None":
     """The stamps, and those of keyframes, of the track that has a block at `first`. None if anything is amiss."""
     file.seek(first)
     track, length = int.from_bytes(file.read(1)), file.seek(0, os.SEEK_END)
@@ -27,6 +30,7 @@ def read_blocks(file: BinaryIO, first: int, limits: Limits) -> "tuple[array[int]
     data, base, at, refill, clock, segments, provisional = b"", 0, 0, 0, 0, 0, False
     for _ in range(_ELEMENTS_A_FRAME * limits.frames):
         if at >= refill:
+            go_on()
             check_count(len(stamps), limits)
             base, at = base + at, 0
             if base >= length:
@@ -39,7 +43,7 @@ def read_blocks(file: BinaryIO, first: int, limits: Limits) -> "tuple[array[int]
             at, size = at + 2, size - 0x80
         elif kind >= 0x80 and size >= 0x40:
             at, size = at + 3, (size - 0x40) << 8 | data[at + 2]
-        elif header := _long_header(data, at):
+        elif header := element_header(data, at):
             kind, at, size = header
         else:
             return None
@@ -54,8 +58,8 @@ def read_blocks(file: BinaryIO, first: int, limits: Limits) -> "tuple[array[int]
                 if flags & _KEY or kind == _BLOCK:
                     keys.append(stamp)
                     provisional = kind == _BLOCK  # a keyframe, unless a reference follows
-        elif kind in (_SEGMENT, _CLUSTER, _GROUP):
-            segments += kind == _SEGMENT
+        elif kind in (SEGMENT, CLUSTER, _GROUP):
+            segments += kind == SEGMENT
             if segments > 1 or base + at + size > length:
                 return None
             continue  # into it
@@ -70,7 +74,7 @@ def read_blocks(file: BinaryIO, first: int, limits: Limits) -> "tuple[array[int]
     return None
 
 
-def _long_header(data: bytes, at: int) -> tuple[int, int, int] | None:
+def element_header(data: bytes, at: int) -> tuple[int, int, int] | None:
     """An element's kind, where its content starts, and its size: 0 where a live recording leaves that open."""
     middle = at + 9 - data[at].bit_length()  # leading zeros give the length of each field
     end = middle + 9 - data[middle].bit_length()

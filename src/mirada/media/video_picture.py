@@ -11,6 +11,7 @@ from mirada.core.errors import RequestError
 from mirada.core.limits import Limits
 from mirada.core.media import Size
 from mirada.media.image import Picture, to_rgb
+from mirada.media.memory import rule_out_memory
 from mirada.media.video_item import check_size
 
 _T = Image.Transpose
@@ -65,6 +66,7 @@ def _rgb(frame: av.VideoFrame, converter: VideoReformatter) -> Picture:
         try:
             converted = converter.reformat(frame, format=layout, src_colorspace=colours, threads=1)
         except av.FFmpegError:
+            rule_out_memory(8 * frame.width * frame.height)
             continue
         return to_rgb(Image.fromarray(converted.to_ndarray()))
     raise RequestError(f"the video's pixel format, {frame.format.name}, is not supported")

@@ -70,7 +70,7 @@ def scan_blocks(track: Track, content: Content) -> Scan | None:
     if len(head) < _SAMPLE or head[0].pos is None:
         return None
     with open_file(content, track.limits) as file:
-        found = read_blocks(file, head[0].pos, track.limits)
+        found = read_blocks(file, head[0].pos, track.limits, track.go_on)
     if found is None or not found[1] or found[0][:_SAMPLE].tolist() != [packet.pts for packet in head]:
         return None
     stamps, keys = (np.unique(np.asarray(column)) for column in found)
