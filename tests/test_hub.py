@@ -26,10 +26,13 @@ NEEDED = {
 FILES = NEEDED | dict.fromkeys(["trainer_state.json", "onnx/config.json", "consolidated.safetensors"], "{}")
 
 LOAD = """
-import sys
+import os, resource, sys, time
 from mirada.checkpoint.files import Checkpoint
 from mirada.core.errors import CheckpointError
 name, revision, parts = sys.argv[1:]
+time.sleep = lambda seconds: None  # between the client's attempts
+if "ROOM" in os.environ:
+    resource.setrlimit(resource.RLIMIT_FSIZE, (int(os.environ["ROOM"]),) * 2)
 try:
     checkpoint = Checkpoint(name, revision or None)
     print(checkpoint.config.count("hidden_size"))
@@ -47,7 +50,9 @@ LOADED = "7\nweights of a\nweights of b\n"
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         path = self.path.partition("?")[0]
-        if path in (f"/api/models/{NAME}", f"/api/models/{NAME}/revision/main"):
+        if self.server.fault == "silent":
+            self.rfile.read()
+        elif path in (f"/api/models/{NAME}", f"/api/models/{NAME}/revision/main"):
             self.reply(json.dumps({"id": NAME, "sha": COMMIT}))
         elif path == f"/api/models/{NAME}/tree/{COMMIT}":
             listing = [{"type": "file", "path": f, "size": len(text), "oid": digest(text)} for f, text in FILES.items()]
@@ -67,7 +72,12 @@ class Hub(BaseHTTPRequestHandler):
         for name, value in {"Content-Length": len(text), **headers}.items():
             self.send_header(name, str(value))
         self.end_headers()
-        if self.command == "GET":
+        if self.command == "GET" and self.server.fault and self.path.endswith(SHARDS["b"]):
+            self.wfile.write(text[:5].encode())
+            if self.server.fault == "stalled":
+                self.server.stalled.set()
+                self.rfile.read()
+        elif self.command == "GET":
             self.wfile.write(text.encode())
 
     def log_message(self, *_):
@@ -81,7 +91,7 @@ def digest(text):
 @pytest.fixture
 def hub():
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.fetched = set()
+        server.fetched, server.fault, server.stalled = set(), None, threading.Event()
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         yield server
         server.shutdown()
@@ -98,13 +108,13 @@ def no_hub(request):
 
 @pytest.fixture
 def load(hub, tmp_path):
-    def load(name=NAME, revision="", parts="all", **changes):
+    def load(name=NAME, revision="", parts="all", run=subprocess.run, **changes):
         kept = {
             k: v for k, v in os.environ.items() if not k.startswith(("HF_", "HUGGING")) and "proxy" not in k.lower()
         }
         own = {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}"}
         command = [sys.executable, "-c", LOAD, name, revision, parts]
-        return subprocess.run(command, env=kept | own | changes, capture_output=True, text=True)
+        return run(command, env=kept | own | changes, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
     return load
 
@@ -121,7 +131,7 @@ def test_a_download_takes_only_what_is_needed_and_reports_to_stderr(hub, load):
     assert hub.fetched == set(NEEDED) - set(SHARDS.values())
     first = load()
     assert first.stdout == LOADED
-    assert f"Downloading the weights of {NAME}" in first.stderr and "100%" in first.stderr
+    assert first.stderr == f"Downloading the weights of {NAME} (0.00 GB)\n"  # a bar is for terminals
     assert hub.fetched == set(NEEDED)
     hub.fetched.clear()
     again = load(HF_HUB_DISABLE_PROGRESS_BARS="0")
@@ -158,9 +168,51 @@ def test_without_the_hub_the_cache_serves_what_it_has(load, no_hub):
         assert (result.stdout, result.stderr) == (LOADED, "")
 
 
-def test_offline_with_the_configs_but_not_the_weights(load):
+def test_a_hub_that_never_answers(hub, load):
+    hub.fault = "silent"
+    assert_refused(load(HF_HUB_ETAG_TIMEOUT="1"), NAME, "the hub does not answer")
+    hub.fault = None
+    load()
+    hub.fault = "silent"
+    assert load(HF_HUB_ETAG_TIMEOUT="1").stdout == LOADED
+
+
+def test_a_download_that_is_cut_or_killed_is_never_used_and_the_next_mends_it(hub, load):
+    hub.fault = "cut"
+    assert_refused(load(), NAME, "the download failed")
+    hub.fault = "stalled"
+    with load(run=subprocess.Popen) as process:
+        assert hub.stalled.wait(120)
+        process.kill()
+    assert_refused(load(HF_HUB_OFFLINE="1"), NAME, "whole in the cache")
+    hub.fault = None
+    hub.fetched.clear()
+    assert (load().stdout, hub.fetched) == (LOADED, {SHARDS["b"]})
+
+
+def test_a_full_disk_names_the_folder(load, tmp_path, monkeypatch):
+    monkeypatch.setitem(FILES, SHARDS["b"], "b" * 100_000)
+    assert_refused(load(ROOM="50000"), f"cannot be saved in {tmp_path}", "HF_HOME")
+    assert load().stdout.endswith("b" * 100_000 + "\n")
+
+
+def test_a_config_that_is_damaged_or_lost_in_the_cache(load, tmp_path):
     load(parts="configs")
-    assert_refused(load(HF_HUB_OFFLINE="1"), NAME, "cache")
+    [blob] = (link.resolve() for link in tmp_path.glob("hub/*/snapshots/*/config.json"))
+    blob.write_text('{"hidden')
+    assert_refused(load(), "config.json", f"delete {blob}")
+    blob.unlink()
+    assert_refused(load(HF_HUB_OFFLINE="1"), NAME, "whole in the cache")
+    assert load().stdout == LOADED
+
+
+def test_files_that_the_hub_lacks_are_not_asked_for(load, monkeypatch):
+    for file in NEEDED.keys() - {"config.json"}:
+        monkeypatch.delitem(FILES, file)
+    monkeypatch.setitem(FILES, "pytorch_model.bin", "old weights")
+    assert load().stderr.count("\n") == 1
+    again = load()
+    assert (again.stdout, again.stderr) == ("7\nold weights\n", "")
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """A model's folder: its configs at once, its weight files when they are asked for."""
 
+import contextlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,11 +8,12 @@ from typing import Any
 
 from mirada.checkpoint import hub
 from mirada.checkpoint.config import Config
-from mirada.core.checks import show
+from mirada.core.checks import depth_of, show
 from mirada.core.errors import CheckpointError
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _TORCH = "pytorch_model.bin"
+_DEEPEST = 100
 _ROPE = ("rope_scaling", "rope_parameters")
 _OUTER = ("model_type", "architectures")
 _WRAPPED = "thinker_config"  # where a model that also speaks keeps the part that writes text
@@ -25,26 +27,27 @@ class Checkpoint:
     ) -> None:
         """With `offline`, the hub is not asked about a model that is in its cache."""
         self.name = name
-        local = Path(name).expanduser()
-        self._from_hub = not (name and local.is_dir())
+        local = _local_folder(name)
+        self._from_hub = local is None
         cached = hub.cached(name, revision, _SMALL_FILES) if offline and self._from_hub else None
-        self.folder = cached or (hub.download(name, revision, _SMALL_FILES) if self._from_hub else local)
+        self.folder = local or cached or hub.newest(name, revision, _SMALL_FILES)
         self.config = Config(_overridden(self.json("config.json").values, overrides or {}), "config.json: ")
 
     def fetch(self, files: list[str], progress: bool = False) -> list[Path]:
         """Downloads those that the hub has, if need be."""
-        paths = [self.folder / file for file in files]
-        if self._from_hub and not all(path.exists() for path in paths):
-            hub.download(self.name, self.folder.name, files, progress)  # the folder is named after its commit
-        return paths
+        if self._from_hub:
+            hub.complete(self.name, self.folder, files, progress)
+        return [self.folder / file for file in files]
 
     def text(self, file: str) -> str | None:
         try:
             return (self.folder / file).read_text(encoding="utf-8-sig")
         except FileNotFoundError:
+            if (self.folder / file).is_symlink():  # taken for absent, it would give way to defaults
+                raise CheckpointError(f"{file} of {self.name} is a link to a file that is missing") from None
             return None
         except (OSError, UnicodeError) as error:
-            raise CheckpointError(f"{file} of {self.name} cannot be read: {error}") from None
+            raise self.damaged(file, f"cannot be read: {error}") from None
 
     def json(self, file: str) -> Config:
         """Empty if there is no such file."""
@@ -52,10 +55,15 @@ class Checkpoint:
         try:
             values = {} if text is None else json.loads(text)
         except (ValueError, RecursionError) as error:
-            raise CheckpointError(f"{file} of {self.name} is not valid JSON: {error}") from None
+            raise self.damaged(file, f"is not valid JSON: {error}") from None
         if not isinstance(values, dict):
-            raise CheckpointError(f"{file} of {self.name} is not a JSON object")
+            raise self.damaged(file, "is not a JSON object")
+        if depth_of(values) > _DEEPEST:
+            raise self.damaged(file, f"is nested more than {_DEEPEST} deep")
         return Config(values, f"{file}: ")
+
+    def damaged(self, file: str, problem: str) -> CheckpointError:
+        return CheckpointError(f"{file} of {self.name} {problem}{hub.remedy(self.folder / file)}")
 
     def processor(self, part: str, *files: str) -> Config:
         """A processor's settings: from processor_config.json as saved today, else from the first older file."""
@@ -68,8 +76,10 @@ class Checkpoint:
             return {}
         shards = dict(self.json(_INDEX).section("weight_map").values)
         for tensor, file in shards.items():
-            if not isinstance(file, str) or Path(file).name != file:
-                raise CheckpointError(f"{_INDEX} puts tensor {tensor} in {show(file)}, which is no plain file name")
+            if not (isinstance(file, str) and file.isprintable() and "/" not in file and len(file.encode()) < 256):
+                raise CheckpointError(
+                    f"{_INDEX} puts tensor {show(tensor)} in {show(file)}, which is no plain file name"
+                )
         return shards
 
     def weight_files(self) -> list[Path]:
@@ -83,9 +93,16 @@ class Checkpoint:
         for file in files:
             if not (self.folder / file).is_file():
                 tensor = next((name for name, shard in shards.items() if shard == file), None)
-                reason = f"which holds tensor {tensor}" if tensor else f"nor a {_TORCH}"
+                reason = f"which holds tensor {show(tensor)}" if tensor else f"nor a {_TORCH}"
                 raise CheckpointError(f"{self.name} has no {file}, {reason}")
         return [self.folder / file for file in files]
+
+
+def _local_folder(name: str) -> Path | None:
+    with contextlib.suppress(OSError, RuntimeError):
+        if name and (folder := Path(name).expanduser()).is_dir():
+            return folder
+    return None
 
 
 def _overridden(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """Brings a model's files from the hub, or from its local cache when the hub cannot be reached."""
 
+import contextlib
+import errno
 import fnmatch
 import json
 import os
@@ -10,46 +12,92 @@ from typing import Any
 from mirada.core.checks import show
 from mirada.core.errors import CheckpointError
 
+_NO_ROOM = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))  # the Xet client gives only these words
+
 
 def cached(name: str, revision: str | None, patterns: list[str]) -> Path | None:
-    """The same folder without asking the hub, if the cache is known to have all of it.
+    """The snapshot folder, without asking the hub, if the cache is known to have all that matches `patterns`.
 
     It reads the client's cache itself, since importing the client takes as long as the rest of a plan.
     """
-    home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
-    repository = Path(os.environ.get("HF_HUB_CACHE") or Path(home, "hub"), "models--" + name.replace("/", "--"))
-    try:
-        repository, revision = repository.expanduser(), revision or "main"
+    with contextlib.suppress(OSError, ValueError):
+        repository, revision = _cache_folder() / ("models--" + name.replace("/", "--")), revision or "main"
         reference = repository / "refs" / revision
-        commit = reference.read_text().strip() if reference.is_file() else revision
-        listed = json.loads((repository / "trees" / f"{commit}.json").read_bytes())["files"]
-        wanted = [file for pattern in patterns for file in fnmatch.filter(listed, pattern) if "/" not in file]
-        folder = repository / "snapshots" / commit
+        folder = repository / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision)
+        wanted = _matches(folder, patterns)
         return folder if wanted and all((folder / file).is_file() for file in wanted) else None
-    except (OSError, ValueError, LookupError, TypeError, RuntimeError):
+    return None
+
+
+def newest(name: str, revision: str | None, patterns: list[str]) -> Path:
+    """The snapshot folder, with the files at its top level that match `patterns`."""
+    from huggingface_hub import constants, model_info  # slow to import, and not needed for a local folder
+
+    folder, silent = cached(name, revision, patterns), False
+    if folder and folder.name == revision:
+        return folder
+    try:  # `snapshot_download` asks the same, but would wait for ever for an answer
+        commit = model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT).sha
+        if folder and folder.name == commit:
+            return folder
+    except Exception as error:  # the client's HTTP library differs between its versions
+        silent = "Timeout" in type(error).__name__
+    return _download(name, revision, patterns, silent=silent)
+
+
+def complete(name: str, folder: Path, files: list[str], progress: bool) -> None:
+    """Adds to a snapshot those of the files that the hub has."""
+    sizes = _matches(folder, files)
+    if not (lacking := [file for file in (files if sizes is None else sizes) if not (folder / file).exists()]):
+        return
+    if progress:
+        size = f" ({sum(sizes[file] for file in lacking) / 1e9:.2f} GB)" if sizes else ""
+        print(f"Downloading the weights of {name}{size}", file=sys.stderr)
+    _download(name, folder.name, lacking, bar=progress and sys.stderr.isatty())  # the folder is named after its commit
+
+
+def remedy(path: Path) -> str:
+    """To follow a message about a damaged file. The client never looks again at one that is in its cache."""
+    in_cache = path.parent.parent.name == "snapshots" and path.parents[2].name.startswith("models--")
+    return f"; delete {path.resolve()}, and it is downloaded again" * in_cache
+
+
+def _cache_folder() -> Path:
+    home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    folder = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or Path(home, "hub")
+    return Path(os.path.expandvars(os.path.expanduser(folder))).resolve()  # noqa: PTH111
+
+
+def _matches(folder: Path, patterns: list[str]) -> dict[str, int] | None:
+    """With their sizes, from the client's list of a snapshot's files. None if it has made none."""
+    try:
+        listed = json.loads((folder.parents[1] / "trees" / f"{folder.name}.json").read_bytes())["files"]
+        files = (file for pattern in patterns for file in fnmatch.filter(listed, pattern) if "/" not in file)
+        return {file: int(listed[file]["size"]) for file in files}
+    except (OSError, ValueError, LookupError, TypeError):
         return None
 
 
-def download(name: str, revision: str | None, patterns: list[str], progress: bool = False) -> Path:
-    """The snapshot folder, with the files at its top level that match `patterns`."""
-    import huggingface_hub as hub  # slow to import, and not needed for a local folder
-    from huggingface_hub import errors
+def _download(name: str, revision: str | None, patterns: list[str], bar: bool = False, silent: bool = False) -> Path:
+    """If the hub is `silent`, only the cache is tried."""
+    from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
     class Bar(tqdm):
         """The client's own switch is for the whole process."""
 
         def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | ({} if progress else {"disable": True}))  # type: ignore[no-untyped-call]
+            super().__init__(*arguments, **options | ({} if bar else {"disable": True}))  # type: ignore[no-untyped-call]
 
     missing = f"model {show(name)} is not a folder here"
-    if progress:
-        print(f"Downloading the weights of {name}", file=sys.stderr)
     try:
-        return Path(
-            hub.snapshot_download(
-                name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*", tqdm_class=Bar
-            )
+        folder = snapshot_download(
+            name,
+            revision=revision,
+            allow_patterns=patterns,
+            ignore_patterns="*/*",
+            local_files_only=silent,
+            tqdm_class=Bar,
         )
     except errors.HFValidationError:
         raise CheckpointError(f"{missing}, nor a hub name such as HuggingFaceTB/SmolVLM-256M-Instruct") from None
@@ -60,5 +108,9 @@ def download(name: str, revision: str | None, patterns: list[str], progress: boo
     except errors.RepositoryNotFoundError:
         raise CheckpointError(f"{missing}, and the hub does not know it (a private one needs HF_TOKEN)") from None
     except Exception as error:  # the hub client lets its HTTP library's errors through
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        cause = "the hub does not answer" if silent else str(error.__cause__ or error).strip().partition("\n")[0]
+        if any(words in cause for words in _NO_ROOM) or getattr(error, "errno", None) in (errno.EACCES, errno.EROFS):
+            problem = f"model {show(name)} cannot be saved in {_cache_folder()}: {cause}"
+            raise CheckpointError(f"{problem}; make room there, or set HF_HOME to another folder") from error
         raise CheckpointError(f"{missing} or whole in the cache, and the download failed: {cause}") from error
+    return Path(folder)

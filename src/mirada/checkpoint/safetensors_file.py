@@ -38,7 +38,10 @@ class SafetensorsFile:
 
 def damage_of(path: Path) -> str | None:
     """safetensors says only that a file is incomplete, or that its header is too large."""
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError), path.open("rb") as file:
+    with (
+        contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError),
+        path.open("rb") as file,
+    ):
         if (start := file.read(8)) == b"version ":
             return "it is a Git LFS pointer, so run git lfs pull"
         header_size = min(int.from_bytes(start, "little"), 100 << 20)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from mirada.checkpoint.codes import AnyMatrix, FourBit, Fp8, cut, groups_of, unpack_awq
+from mirada.checkpoint.hub import remedy
 from mirada.checkpoint.quantization import Awq, Block, Scheme
 from mirada.checkpoint.safetensors_file import SafetensorsFile, damage_of
 from mirada.checkpoint.torch_file import TorchFile
@@ -71,7 +72,7 @@ class StoredWeights(Weights):
             try:
                 file = TorchFile(path) if path.suffix == ".bin" else SafetensorsFile(path)
             except (safetensors.SafetensorError, OSError) as error:
-                raise CheckpointError(f"{path.name} is damaged: {damage_of(path) or error}") from None
+                raise CheckpointError(f"{path.name} is damaged: {damage_of(path) or error}{remedy(path)}") from None
             if repeated := file_of.keys() & file.keys():
                 raise CheckpointError(f"tensor {min(repeated)} is stored twice: in {path.name} and in another shard")
             file_of.update(dict.fromkeys(file.keys(), file))
