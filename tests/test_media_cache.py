@@ -2,11 +2,14 @@
 
 import asyncio
 import contextlib
+import errno
 import hashlib
 import os
+import random
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -30,6 +33,7 @@ from mirada.runner import sizing
 from tests import tiny
 from tests.clips import clip, numbered
 from tests.driving import collect, noise, png, scores, with_images
+from tests.mutating import ROUNDS, damaged
 from tests.prompting import IMAGE, VIDEO, tiny_folder, with_video
 
 PARAMS = SamplingParams(temperature=0, max_tokens=3, logprobs=5)
@@ -332,6 +336,51 @@ def test_a_folder_that_cannot_be_written(tiny_smolvlm, tmp_path, caplog):
         (tmp_path / "v1").touch()
         assert ask(llm, photo())[0] == [5]
     assert caplog.text.count("cache_dir cannot be written to") == 1
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
+def test_a_disk_that_fails_in_the_middle_of_a_write(tiny_smolvlm, tmp_path, monkeypatch, caplog, code):
+    def write_half(path, content):
+        with path.open("wb") as file:
+            file.write(content[: len(content) // 2])
+        raise OSError(code, os.strerror(code))
+
+    with LLM(tiny_smolvlm, cache_dir=tmp_path, enable_prefix_caching=False) as llm:
+        with monkeypatch.context() as patch:
+            patch.setattr(Path, "write_bytes", write_half)
+            first = ask(llm, photo())
+            assert afresh(llm, photo()) == first and not list((tmp_path / "v1").iterdir())
+        assert afresh(llm, photo()) == first
+        assert afresh(llm, photo()) == ([0], first[1])
+    assert caplog.text.count("cache_dir cannot be written to") == 1
+
+
+@pytest.mark.parametrize("stuck", [20_000, 49_000])
+def test_an_entry_that_cannot_be_removed_does_not_lift_the_limit(tmp_path, monkeypatch, stuck):
+    cache, unlink = DiskCache(str(tmp_path), 50_000), Path.unlink
+    cache.put(b"another user's", {"a": np.zeros(stuck, np.uint8)})
+    os.utime(theirs := cache._path(b"another user's"), (0, 0))
+
+    def unlink_own(path, missing_ok=False):
+        if path == theirs:
+            raise PermissionError
+        unlink(path, missing_ok)
+
+    monkeypatch.setattr(Path, "unlink", unlink_own)
+    for number in range(100):
+        cache.put(b"%d" % number, {"a": np.zeros(1000, np.uint8)})
+        assert sum(path.stat().st_size for path in theirs.parent.iterdir()) <= 50_000
+        assert (cache.get(b"%d" % number) is not None) == (stuck == 20_000)
+
+
+@pytest.mark.parametrize("rounds", ROUNDS)
+def test_an_entry_with_any_damage_is_a_miss(tmp_path, rounds):
+    cache, rng = DiskCache(str(tmp_path), 1 << 20), random.Random(0)
+    cache.put(b"key", {"parts": np.arange(24, dtype=np.float32)})
+    whole = (path := cache._path(b"key")).read_bytes()
+    for _ in range(200 * rounds):
+        path.write_bytes(content := damaged(whole, rng))
+        assert (cache.get(b"key") is None) == (content != whole)
 
 
 @pytest.mark.long

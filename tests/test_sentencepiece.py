@@ -11,6 +11,7 @@ import tokenizers
 from mirada.checkpoint.files import Checkpoint
 from mirada.core.errors import CheckpointError
 from mirada.prompt.tokenizer import JOINER, Tokenizer
+from tests.mutating import ROUNDS, damaged
 
 TEXT = Path(json.decoder.__file__).read_text()
 SETTINGS = {
@@ -83,3 +84,26 @@ def test_digits_that_are_added_tokens_do_not_cut_up_the_joiner(tmp_path):
     backend.add_tokens([tokenizers.AddedToken(text, normalized=False) for text in [*"0123456789", "<a>"]])
     backend.save(str(tmp_path / "tokenizer.json"))
     assert load(tmp_path).encode(f"1<a><{JOINER}a>") == [4, 13, 0, 1, 2]
+
+
+@pytest.mark.parametrize("rounds", ROUNDS)
+@pytest.mark.parametrize(
+    ("name", "kind", "changes"),
+    [
+        ("tokenizer.model", "Own", {}),
+        ("spiece.model", "SiglipTokenizer", {"model_type": "unigram", "hard_vocab_limit": False}),
+    ],
+)
+def test_a_file_with_any_damage_is_refused_or_works(tmp_path, name, kind, changes, rounds):
+    train(tmp_path, **changes)
+    whole, rng, refused = (tmp_path / "tokenizer.model").read_bytes(), random.Random(0), 0
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": kind}))
+    for _ in range(30 * rounds):
+        (tmp_path / name).write_bytes(damaged(whole, rng))
+        try:
+            ours = load(tmp_path)
+        except CheckpointError:
+            refused += 1
+        else:
+            assert "if" in ours.decode(ours.encode("é 1 if 中\n"))
+    assert 0 < refused < 30 * rounds

@@ -40,7 +40,7 @@ class DiskCache:
         self._capacity = capacity
         self._room = 0  # what may be written before the folder is measured again
         self._lock = threading.Lock()
-        self._warned = False
+        self._full = self._warned = False
         self.identity = b""
         """Of the encoder: it sets this engine's entries apart from those of other weights or arithmetic."""
 
@@ -65,7 +65,8 @@ class DiskCache:
         if len(content) > self._capacity:
             return
         try:
-            self._make_room(len(content))
+            if not self._make_room(len(content)):
+                raise OSError("it is full of files that cannot be removed")
             self._folder.mkdir(parents=True, exist_ok=True)  # the user may have cleared the cache meanwhile
             temporary.write_bytes(content)
             temporary.replace(path)
@@ -79,14 +80,14 @@ class DiskCache:
     def _path(self, key: bytes) -> Path:
         return self._folder / hashlib.sha256(self.identity + key).hexdigest()
 
-    def _make_room(self, size: int) -> None:
+    def _make_room(self, size: int) -> bool:
         """Frees a twentieth beyond what is needed, and looks again once that is used: others may be writing too."""
         with self._lock:
             if size > self._room:
                 self._room = min(self._capacity, size + self._capacity // 20)
                 entries = []
                 for path in self._folder.glob(_NAMES):
-                    with contextlib.suppress(FileNotFoundError):
+                    with contextlib.suppress(OSError):
                         status = path.stat()
                         if not path.suffix or time.time() - status.st_mtime > _ABANDONED_SECONDS:
                             entries.append((status.st_mtime_ns, status.st_size, path))
@@ -94,9 +95,13 @@ class DiskCache:
                 for _, length, path in sorted(entries):
                     if excess <= 0:
                         break
-                    path.unlink(missing_ok=True)
-                    excess -= length
+                    with contextlib.suppress(OSError):  # it may be another user's
+                        path.unlink(missing_ok=True)
+                        excess -= length
+                self._full = excess > self._room - size
+                self._room -= 0 if self._full else max(0, excess)
             self._room -= size
+            return not self._full
 
 
 def _head(path: Path, payload: bytes) -> bytes:
