@@ -1,8 +1,13 @@
-"""Restates a JSON schema in terms that a grammar can enforce. The result may allow less, but never more."""
+"""Restates a JSON schema in terms that a grammar can enforce. Each part of the result may allow less, but never more.
 
+A `oneOf` that stays is judged by its restated branches: the grammar takes it only if those exclude one another.
+"""
+
+import itertools
 import json
 import re
 import sys
+import urllib.parse
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +16,7 @@ from mirada.core.checks import depth_of
 from mirada.core.errors import RequestError
 
 MAX_SCHEMA_DEPTH = 64
+MOST_BRANCHES = 256  # within one branch of a tagged union
 FIELD = "structured_outputs.json"
 
 Schema = dict[str, Any]
@@ -117,18 +123,51 @@ def _restate_tagged_union(schema: Schema, root: Schema) -> None:
     tag = discriminator.get("propertyName") if isinstance(discriminator, dict) else None
     if not (isinstance(tag, str) and isinstance(branches, list)) or "anyOf" in schema:
         return
-    targets = [resolved(branch, root) for branch in branches]
-    for target in targets:
-        if "properties" in target and isinstance(required := target.get("required", []), list) and tag not in required:
-            target["required"] = [*required, tag]
+    leaves = [_leaves(branch, tag, root) for branch in branches]
+    taken: set[Any] = set()
+    for own in leaves:
+        tags = [_tags(leaf, tag, root) for leaf in own]
+        if not (tags and all(tags) and taken.isdisjoint(values := set().union(*tags))):
+            return
+        taken |= values
+    for leaf in itertools.chain.from_iterable(leaves):
+        leaf.setdefault("type", "object")
+        if tag not in leaf.setdefault("required", []):
+            leaf["required"].append(tag)
     schema["anyOf"] = schema.pop("oneOf")
+
+
+def _leaves(branch: Any, tag: str, root: Schema) -> list[Schema]:
+    """A branch may be a union itself. Every value of the branch is one of a leaf. Empty if there are too many."""
+    leaves, waiting = [], [branch]
+    for _ in range(MOST_BRANCHES):
+        schema = resolved(waiting.pop(), root)
+        choices = schema.get("oneOf", schema.get("anyOf"))
+        if isinstance(choices, list) and not _tags(schema, tag, root):
+            waiting += choices[:MOST_BRANCHES]
+        else:
+            leaves.append(schema)
+        if not waiting:
+            return leaves
+    return []
+
+
+def _tags(schema: Schema, tag: str, root: Schema) -> set[Any]:
+    """The values that an object's tag is held to. Empty if it is free."""
+    properties = schema.get("properties")
+    is_object = schema.get("type", "object") == "object" and isinstance(schema.get("required", []), list)
+    field = resolved(properties.get(tag), root) if is_object and isinstance(properties, dict) else {}
+    values = [field["const"]] if "const" in field else field.get("enum")
+    simple = isinstance(values, list) and not any(isinstance(value, list | dict) for value in values)
+    return set(values or ()) if simple else set()
 
 
 def resolved(schema: Any, root: Schema) -> Schema:
     if isinstance(schema, dict) and isinstance(path := schema.get("$ref"), str):
-        schema = root
+        schema = root if path == "#" or path.startswith("#/") else None
         for key in path.split("/")[1:]:
-            schema = schema.get(key) if isinstance(schema, dict) else None
+            name = urllib.parse.unquote(key).replace("~1", "/").replace("~0", "~")
+            schema = schema.get(name) if isinstance(schema, dict) else None
     return schema if isinstance(schema, dict) else {}
 
 
