@@ -16,7 +16,7 @@ from mirada.families.smolvlm.layout import SmolVlmLayout
 from mirada.families.smolvlm.model import SmolVlm
 from mirada.media.image import ImageItem
 from mirada.prompt import pages, source
-from mirada.runner import runner
+from mirada.runner import executor, runner
 from tests.driving import collect, noise, png, with_images
 
 PARAMS = SamplingParams(max_tokens=4, ignore_eos=True)
@@ -35,7 +35,7 @@ def clock(monkeypatch):
 
         return slow
 
-    for module in (timings, runner):
+    for module in (timings, runner, executor):
         monkeypatch.setattr(module, "time", clock)
     stages = [
         (pages, "read_source"),

@@ -3,11 +3,15 @@
 import difflib
 import math
 import numbers
+import re
 import reprlib
 from collections.abc import Collection, Iterable
 from typing import Any, TypeGuard
 
 from mirada.core.errors import MiradaError, RequestError, SettingError
+
+MOST_SHOWN = 400  # characters
+_LARGEST = 1e300  # of any number, so that it can be made a float and spelt
 
 
 def is_int(value: object) -> TypeGuard[int]:
@@ -17,8 +21,12 @@ def is_int(value: object) -> TypeGuard[int]:
 def show(value: object) -> str:
     """A user's value as it may stand in a message: short, quoted, on one line."""
     short = reprlib.Repr()
-    short.maxstring = short.maxother = 200
-    return short.repr(value)
+    short.maxstring, short.maxother, short.maxlevel = 200, 200, 3
+    try:
+        text = re.sub(r"\n\s*", " ", short.repr(value))  # an array is spelt in several lines
+    except ValueError:  # Python spells no integer of thousands of digits
+        return f"a very long {type(value).__name__}"
+    return text if len(text) <= MOST_SHOWN else text[:MOST_SHOWN] + "..."
 
 
 class Checks:
@@ -32,7 +40,8 @@ class Checks:
             raise self._refusal(f"{name} must be {wanted}, not {show(value)}", name)
 
     def integer(self, name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> None:
-        self.that(is_int(value) and least <= value <= most, name, "an integer" + _span(least, most), value)
+        valid = is_int(value) and abs(int(value)) <= _LARGEST and least <= value <= most
+        self.that(valid, name, "an integer" + _span(least, most), value)
 
     def number(self, name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> None:
         self.that(_is_finite(value) and least <= value <= most, name, "a number" + _span(least, most), value)
@@ -50,9 +59,10 @@ class Checks:
     def names(self, kind: str, given: Iterable[object], known: Collection[str]) -> None:
         for name in given:
             if name not in known:
-                nearest = difflib.get_close_matches(str(name)[:100], known, n=1)
+                field = name[:100] if isinstance(name, str) else show(name)
+                nearest = difflib.get_close_matches(field, known, n=1)
                 hint = f"did you mean {nearest[0]!r}?" if nearest else f"known: {', '.join(known) or 'none'}"
-                raise self._refusal(f"unknown {kind} {show(name)}; {hint}", str(name)[:100])
+                raise self._refusal(f"unknown {kind} {show(name)}; {hint}", field)
 
     def _refusal(self, message: str, name: str) -> MiradaError:
         return RequestError(message, name) if self._error is RequestError else self._error(message)
@@ -60,7 +70,7 @@ class Checks:
 
 def _is_finite(value: Any) -> bool:
     real: bool = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    return real and bool(abs(value) <= 1e300)
+    return real and bool(abs(value) <= _LARGEST)
 
 
 def _span(least: float, most: float) -> str:

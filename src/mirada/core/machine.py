@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_MEMINFO = Path("/proc/meminfo")
 
 
 def usable_cores() -> int:
@@ -31,6 +32,24 @@ def total_memory() -> int:
     return min([physical, *(int(limit) for limit in limits if limit.isdecimal())])
 
 
+def free_memory() -> int:
+    """The bytes that this process can still take, within every limit. Cached files give way, so they count as free."""
+    system = _figures(_MEMINFO)
+    rooms = [1024 * (system["MemAvailable:"] + system["SwapFree:"]) if "MemAvailable:" in system else total_memory()]
+    for group in _groups("memory"):
+        limit, used = (
+            _read(group / "memory.max") or _read(group / "memory.limit_in_bytes"),
+            _figures(group / "memory.stat"),
+        )
+        held = ("total_rss", "total_shmem") if "total_rss" in used else ("anon", "shmem")
+        if limit.isdecimal():
+            rooms.append(int(limit) - sum(used.get(name, 0) for name in held))
+    addresses, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if addresses != resource.RLIM_INFINITY and (fields := _read(Path("/proc/self/statm")).split()):
+        rooms.append(addresses - int(fields[0]) * os.sysconf("SC_PAGE_SIZE"))
+    return max(0, min(rooms))
+
+
 def resident_memory() -> int:
     """This process's, in bytes. Without /proc, as on macOS, its peak."""
     if fields := _read(Path("/proc/self/statm")).split():
@@ -45,6 +64,10 @@ def _groups(controller: str) -> Iterator[Path]:
         if not controllers or controller in controllers.split(","):
             own = PurePosixPath(path.lstrip("/"))
             yield from (_CGROUPS / (controllers and controller) / group for group in (own, *own.parents))
+
+
+def _figures(path: Path) -> dict[str, int]:
+    return {name: int(value) for name, value, *_ in map(str.split, _read(path).splitlines())}
 
 
 def _read(path: Path) -> str:

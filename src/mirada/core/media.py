@@ -22,6 +22,9 @@ class Size(NamedTuple):
 
 NO_SIZE = Size(0, 0)
 
+Colour = tuple[int, int, int]
+WHITE: Colour = (255, 255, 255)
+
 
 @dataclass(frozen=True)
 class ImageProbe:

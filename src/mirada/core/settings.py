@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from mirada.core import compatibility
 from mirada.core.checks import check_setting as check
+from mirada.core.checks import is_int
 from mirada.core.errors import SettingError
 from mirada.core.limits import Limits
 from mirada.core.scale import ALL2ALL_BACKENDS, EXECUTORS, MOST_WORKERS, Balancing, Sizes
@@ -17,6 +17,7 @@ from mirada.core.speculation import Speculation
 
 DTYPES = ("auto", "float32", "float", "bfloat16", "float16", "half")
 LOAD_FORMATS = ("auto", "safetensors", "dummy")
+RUNNERS = ("auto", "generate", "pooling")
 MODALITIES = ("image", "video", "audio")
 
 
@@ -26,6 +27,8 @@ class Settings:
     """Branch, tag or commit of the model on the hub."""
     tokenizer: str | None = None
     """Hub name or folder to take the tokenizer from, instead of the model's."""
+    runner: str = "auto"
+    """auto; or generate or pooling, which confirm that the model generates or that it embeds."""
     dtype: str = "auto"
     """auto (the fastest arithmetic that stays close to float32), float32, bfloat16 or float16."""
     quantization: str | None = None
@@ -63,7 +66,7 @@ class Settings:
     compilation_config: int | str | dict[str, Any] | None = None
     """On a GPU, 0 or {"mode": 0} turns off torch.compile for the encoder. Other keys have no effect."""
     attention_backend: str = "auto"
-    """On a GPU: auto, triton, or flashinfer, which needs mirada[flashinfer]."""
+    """On a GPU: auto, triton, or flashinfer, which needs the flashinfer extra."""
     moe_backend: str = "auto"
     """The same choice, for mixtures of experts."""
     speculative_config: dict[str, Any] | None = None
@@ -106,6 +109,8 @@ class Settings:
     """GiB that cache_dir may hold; the entries that were used longest ago go first."""
     enable_mm_embeds: bool = False
     """Lets the server's clients send embeddings in place of media."""
+    enable_mm_processor_stats: bool = True
+    """Accepted for compatibility. Every reply has its timings."""
     video_pruning_rate: float | None = None
     """Drops this share of a video's tokens, those that change least. It changes the answer."""
     mm_processor_kwargs: dict[str, Any] | None = None
@@ -118,9 +123,11 @@ class Settings:
     """The format in which the model writes its thinking, or none. By default, its family's."""
 
     def __post_init__(self) -> None:
+        self._check_types()
+        check.choice("runner", self.runner, RUNNERS)
         check.choice("dtype", self.dtype, DTYPES)
         check.choice("load_format", self.load_format, LOAD_FORMATS)
-        device = re.fullmatch(r"auto|cpu|cuda(:\d{1,3})?", str(self.device))
+        device = isinstance(self.device, str) and re.fullmatch(r"auto|cpu|cuda(:\d{1,3})?", self.device)
         check.that(device, "device", "auto, cpu, cuda or cuda:N", self.device)
         for name in ("attention_backend", "moe_backend"):
             value = getattr(self, name)
@@ -134,33 +141,10 @@ class Settings:
         check.integer("block_size", self.block_size, 16, 1024)
         check.that(self.block_size % 16 == 0, "block_size", "a multiple of 16", self.block_size)
         check.positive("gpu_memory_utilization", self.gpu_memory_utilization, 1)
-        for name in ("trust_remote_code", "enable_prefix_caching", "enforce_eager", "enable_mm_embeds"):
-            check.flag(name, getattr(self, name))
         for name, value in self._given("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes"):
             check.integer(name, value, 1)
         for name, value in self._given("threads"):
             check.integer(name, value, 1, 1024)
-        for name, value in self._given(
-            "revision",
-            "tokenizer",
-            "quantization",
-            "chat_template",
-            "cache_dir",
-            "allowed_local_media_path",
-            "tool_call_parser",
-            "reasoning_parser",
-        ):
-            check.that(isinstance(value, str), name, "a string", value)
-        for name, value in self._given(
-            "hf_overrides",
-            "media_limits",
-            "limit_mm_per_prompt",
-            "mm_processor_kwargs",
-            "media_io_kwargs",
-            "speculative_config",
-            "eplb_config",
-        ):
-            check.that(isinstance(value, dict), name, "a dict", value)
         Limits.from_setting(self.media_limits)
         self._check_scale()
         if self.speculative_config:
@@ -214,11 +198,19 @@ class Settings:
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> Self:
         """None stands for a setting's default."""
-        own = [field.name for field in dataclasses.fields(cls)]
-        check.names("setting", keywords, [*own, *compatibility.NAMES])
-        given = {name: _plain(name, value) for name, value in keywords.items() if value is not None}
-        compatibility.check_unread(given)
-        return cls(**{name: value for name, value in given.items() if name in own})
+        check.names("setting", keywords, [field.name for field in dataclasses.fields(cls)])
+        return cls(**{name: _plain(name, value) for name, value in keywords.items() if value is not None})
+
+    def _check_types(self) -> None:
+        """Of the flags, the strings and the dicts, as they are declared."""
+        for field in dataclasses.fields(self):
+            name, value = field.name, getattr(self, field.name)
+            if field.type is bool:
+                check.flag(name, value)
+            elif field.type == str | None:
+                check.that(isinstance(value, str | None), name, "a string", value)
+            elif field.type == dict[str, Any] | None:
+                check.that(isinstance(value, dict | None), name, "a dict", value)
 
     def _check_scale(self) -> None:
         for name in ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"):
@@ -226,8 +218,6 @@ class Settings:
         check.integer("the product of the three parallel sizes", self.sizes.workers, 1, MOST_WORKERS)
         for name in ("dbo_decode_token_threshold", "dbo_prefill_token_threshold"):
             check.integer(name, getattr(self, name), 1)
-        for name in ("enable_expert_parallel", "enable_eplb", "enable_dbo"):
-            check.flag(name, getattr(self, name))
         check.choice("all2all_backend", self.all2all_backend, ALL2ALL_BACKENDS)
         for name, value in self._given("distributed_executor_backend"):
             check.choice(name, value, EXECUTORS)
@@ -259,11 +249,14 @@ def _is_host(value: object) -> bool:
 
 
 def _plain(name: str, value: Any) -> Any:
-    """A path, or one of torch's dtypes, stands for its name."""
+    """A path, or one of torch's dtypes or devices, stands for its name."""
     if name == "limit_mm_per_prompt" and isinstance(value, dict):  # vLLM's other keys size its dummy inputs
-        return {key: limit.get("count", 2**31) if isinstance(limit, dict) else limit for key, limit in value.items()}
+        counts = {key: limit.get("count", 2**31) if isinstance(limit, dict) else limit for key, limit in value.items()}
+        return {
+            key: count for key, count in counts.items() if not (key == "vision_chunk" and is_int(count) and not count)
+        }
     if name in ("speculative_config", "eplb_config") and isinstance(value, dict):
         return {key: _plain("", entry) for key, entry in value.items()}
-    if name == "dtype" and type(value).__module__ == "torch":
+    if name in ("dtype", "device") and type(value).__module__ == "torch":
         return str(value).removeprefix("torch.")
     return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal, TypeVar, get_args
 
 Preparing = Literal[
@@ -10,6 +10,11 @@ Preparing = Literal[
 ]
 
 T = TypeVar("T")
+
+
+def rounded(times: Mapping[str, float]) -> dict[str, float]:
+    """To microseconds. Further digits are noise, and would double the size of a short reply."""
+    return {name: round(seconds, 6) for name, seconds in times.items()}
 
 
 class Timings:
@@ -50,10 +55,10 @@ class Timings:
 
     def report(self) -> dict[str, float]:
         """Time before the first token that was not spent on this request counts as queueing."""
-        now, prepared = time.perf_counter(), sum(self._preparing.values())
-        first = self._first_token or now
-        return {
-            **self._preparing,
+        now, preparing = time.perf_counter(), rounded(self._preparing)
+        first, prepared = self._first_token or now, sum(preparing.values())
+        times = {
+            **preparing,
             "preprocessor_total_time": prepared,
             "queue_time": max(0.0, first - self._arrival - prepared - self.encoder - self.prefill),
             "encoder_forward_time": self.encoder,
@@ -61,6 +66,7 @@ class Timings:
             "decode_time": now - first,
             "num_encoder_calls": self.encoder_calls,
         }
+        return rounded(times)
 
     def _switch(self, stage: Preparing | None) -> Preparing | None:
         now, previous = time.perf_counter(), self._stage

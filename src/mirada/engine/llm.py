@@ -3,10 +3,11 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from mirada.core.checks import check_request as check
 from mirada.core.checks import is_int
+from mirada.core.engine_args import EngineArgs
 from mirada.core.outputs import EmbeddingRequestOutput, RequestOutput
 from mirada.core.prompt import Prompt
 from mirada.core.sampling import SamplingParams
@@ -26,6 +27,10 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM(Transcriber):
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(**vars(engine_args))
+
     def generate(
         self,
         prompts: PromptInput | Sequence[PromptInput],
@@ -33,8 +38,10 @@ class LLM(Transcriber):
         *,
         use_tqdm: bool = True,
         priority: Sequence[int] | None = None,
+        lora_request: None = None,
     ) -> list[RequestOutput]:
         """Answers in the order of the prompts. A lower priority goes first. A bad prompt raises before any runs."""
+        _refuse_adapters(lora_request)
         listed = list(prompts) if isinstance(prompts, list | tuple) else [prompts]
         return self._answer(listed, sampling_params, priority, use_tqdm)
 
@@ -53,8 +60,10 @@ class LLM(Transcriber):
         mm_processor_kwargs: Mapping[str, Any] | None = None,
         media_io_kwargs: Mapping[str, Any] | None = None,
         cache_salt: str | None = None,
+        lora_request: None = None,
     ) -> list[RequestOutput]:
         """As `generate`, for one conversation in OpenAI's form or a list of them."""
+        _refuse_adapters(lora_request)
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         chats = [
             Chat(
@@ -151,6 +160,11 @@ class LLM(Transcriber):
                 outputs[index] = output
                 advance()
         return [outputs[index] for index in range(len(inputs))]
+
+
+def _refuse_adapters(lora_request: object) -> None:
+    """Scripts that are written for many models pass it even when there is none."""
+    check.that(lora_request is None, "lora_request", "None, since there is no LoRA here", lora_request)
 
 
 def _for_each(name: str, value: Any, count: int) -> list[Any]:

@@ -101,7 +101,7 @@ class PromptBuilder:
             self.room.check(least, exact=False)
         options = self.options.over(fields.get("mm_processor_kwargs"), fields.get("media_io_kwargs"))
         self._check_counts([item.modality for item in media])
-        reading = Reading(self._limits, self._cache, timings, salt, go_on)
+        reading = Reading(self._limits, self._cache, timings, salt, go_on, options.background)
         media = with_pages(media, options, reading)
         self._check_counts(modalities := [item.modality for item in media])
         if len(media) > len(parsed.media):

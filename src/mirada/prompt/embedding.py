@@ -103,7 +103,7 @@ class EmbeddingBuilder(PromptBuilder):
             raise RequestError(f"the prompt has {len(media)} media items; give each a prompt of its own", "prompt")
         options = self.options.over(fields.get("mm_processor_kwargs"), fields.get("media_io_kwargs"))
         self._check_counts([item.modality for item in media])
-        reading = Reading(self._limits, self._cache, timings, salt, go_on)
+        reading = Reading(self._limits, self._cache, timings, salt, go_on, options.background)
         if len(media := with_pages(media, options, reading)) > 1:
             problem = f"the document has {len(media)} pages, and a prompt embeds one; choose it with pages"
             raise RequestError(f"{media[0].name}: {problem}", media[0].name)

@@ -24,6 +24,8 @@ class Frontend:
         self.checkpoint = Checkpoint(model, settings.revision, settings.hf_overrides, offline)
         self.family = family_of(self.checkpoint)
         self.layout = self.family.load_layout(self.checkpoint)
+        if settings.runner not in ("auto", own := "pooling" if self.layout.embeds else "generate"):
+            raise SettingError(f"runner is {settings.runner}, but {self.checkpoint.name} runs only as {own}")
         self.context = settings.max_model_len or self.layout.context_length
         if self.context > (most := self.layout.context_length):
             raise SettingError(f"max_model_len is {self.context}, but the model's context is {most}")

@@ -52,7 +52,11 @@ class Parsed:
 
 
 def is_conversation(given: Any) -> bool:
-    return isinstance(given, list | tuple) and any(isinstance(entry, Mapping) and "role" in entry for entry in given)
+    return isinstance(given, list | tuple) and any(map(_is_message, given))
+
+
+def _is_message(entry: Any) -> bool:
+    return "role" in entry if isinstance(entry, Mapping) else hasattr(entry, "role")
 
 
 def as_request(given: Any, chat_options: Mapping[str, Any]) -> Any:

@@ -11,6 +11,7 @@ import numpy.typing as npt
 
 from mirada.core.errors import RequestError
 from mirada.core.media import NO_PIXELS, MediaPlan, Unit
+from mirada.media.memory import within_memory
 from mirada.prompt.source import Reading
 
 Cost = Callable[[MediaPlan], int]
@@ -88,6 +89,7 @@ def with_output(unit: Unit, reading: Reading) -> Unit:
 @contextlib.contextmanager
 def naming(name: str) -> Iterator[None]:
     try:
-        yield
+        with within_memory():
+            yield
     except RequestError as error:
         raise RequestError(f"{name}: {error}", name) from None

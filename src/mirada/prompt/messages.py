@@ -12,13 +12,14 @@ from mirada.families.replies.calls import Tool, ToolFormat
 from mirada.media.urls import is_web_url
 from mirada.prompt.fitting import Content, fit_to_template
 from mirada.prompt.items import MediaInput
+from mirada.prompt.plain import as_mapping, plain_data
 from mirada.prompt.template import ChatTemplate, Message
 from mirada.prompt.tokenizer import JOINER
 from mirada.prompt.tools import past_calls
 
-ROLES = ("system", "developer", "user", "assistant", "tool")
+ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+_USUAL_ROLE = {"developer": "system", "function": "tool"}  # OpenAI's other names, which templates would drop or print
 MAX_MESSAGES = 10_000
-MAX_DEPTH = 64
 _READ_APART = ("content", "refusal", "tool_calls", "function_call")
 _REASONING = ("reasoning", "reasoning_content")  # clients and templates each know one or the other
 _MODALITY_OF_PART = {
@@ -54,33 +55,28 @@ class MessageReader:
         return [{**message, "content": self._content(message["content"], template)} for message in fitted], media
 
     def take_apart(self, messages: Any, copies: Mapping[str, int]) -> tuple[list[Message], list[MediaInput]]:
-        valid = isinstance(messages, list | tuple) and messages and all(isinstance(m, Mapping) for m in messages)
+        messages = list(map(as_mapping, messages)) if isinstance(messages, list | tuple) else messages
+        valid = isinstance(messages, list) and messages and all(isinstance(m, Mapping) for m in messages)
         check.that(valid, "messages", "a list of at least one dict with a role and content", messages)
         check.that(len(messages) <= MAX_MESSAGES, "messages", f"at most {MAX_MESSAGES} in number", len(messages))
         media: list[MediaInput] = []
         read = [self._message(message, f"messages[{index}]", media, copies) for index, message in enumerate(messages)]
         return read, media
 
-    def as_plain_text(self, value: Any, name: str, depth: int = 0) -> Any:
+    def as_plain_text(self, value: Any, name: str) -> Any:
         """A copy in which no string can spell one of the model's media tokens, even joined to the next string."""
-        if depth > MAX_DEPTH:
-            raise RequestError(f"{name} is nested more than {MAX_DEPTH} deep", name)
-        if isinstance(value, str):
-            text = self._reserved.sub(lambda match: match[0][0] + JOINER + match[0][1:], value)
-            bare = text.rstrip()  # a template may trim what follows
-            return bare + JOINER * bare.endswith(self._openings) + text[len(bare) :]
-        if isinstance(value, Mapping):
-            return {self.as_plain_text(k, name): self.as_plain_text(v, name, depth + 1) for k, v in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.as_plain_text(item, name, depth + 1) for item in value]
-        return value
+        return plain_data(value, name, self._escaped)
+
+    def _escaped(self, text: str) -> str:
+        text = self._reserved.sub(lambda match: match[0][0] + JOINER + match[0][1:], text)
+        bare = text.rstrip()  # a template may trim what follows
+        return bare + JOINER * bare.endswith(self._openings) + text[len(bare) :]
 
     def _message(self, message: Message, name: str, media: list[MediaInput], copies: Mapping[str, int]) -> Message:
         check.choice(f"{name}.role", message.get("role"), ROLES)
         check.that(message.get("audio") is None, f"{name}.audio", "null", message.get("audio"))
         rest = {key: value for key, value in message.items() if key not in _READ_APART and value is not None}
-        if rest["role"] == "developer":  # OpenAI's newer name, which templates would drop or print
-            rest["role"] = "system"
+        rest["role"] = _USUAL_ROLE.get(rest["role"], rest["role"])
         for key in ("refusal", *_REASONING):
             check.that(isinstance(message.get(key), str | None), f"{name}.{key}", "a string", message.get(key))
         if thought := next(filter(None, map(message.get, _REASONING)), None):
@@ -113,9 +109,11 @@ class MessageReader:
     def _part(self, part: Any, name: str, media: list[MediaInput]) -> dict[str, str]:
         if isinstance(part, str):
             return {"type": "text", "text": self.as_plain_text(part, name)}
+        part = as_mapping(part)
         check.that(isinstance(part, Mapping), name, "a dict with a type", part)
         fields = {key: value for key, value in part.items() if value is not None}
         kind = fields.pop("type", None)
+        fields.pop("prompt_cache_breakpoint", None)  # every prefix is cached
         check.choice(f"{name}.type", kind, PART_TYPES)
         if kind in ("text", "refusal"):
             check.that(isinstance(fields.get(kind), str), f"{name}.{kind}", "a string", fields.get(kind))

@@ -1,7 +1,7 @@
 """From one entry of a request to its items, whether it is a file, a uuid, or values that the user has processed."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,7 +85,10 @@ def open_entry(given: MediaInput, options: Options, reading: Reading, pruning: f
         if given.modality == "video" and is_jpeg_frames(data):
             with reading.timings.stage("fetch_time"):
                 frames = timed_jpeg_frames(data, own.pop("fps", options.reader_fps), reading.limits)
-        options = options.for_part(own)
+        options, warnings = options.for_part(own), []
+        if given.modality == "video" and options.stated_fps and _lacks_metadata(data):
+            data = data, {"fps": options.stated_fps}
+            warnings.append(f"the frames have no metadata, so fps, {options.stated_fps:g}, is taken as their rate")
         hears = given.modality == "audio" or (given.modality == "video" and layout.wants_sound(options.processor))
         if given.sound and not hears:
             raise RequestError("the video comes with audio, but the processor's options do not ask for its sound")
@@ -98,13 +101,19 @@ def open_entry(given: MediaInput, options: Options, reading: Reading, pruning: f
         if given.sound:
             track = _open_track(given.sound, options, reading)
             binds.append(_binding(given.sound, reading, lambda: _kept(track)))
-        item = RawItem(given.name, source, options, reading, pruning, track)
+        item = RawItem(given.name, source, options, reading, pruning, track, warnings)
 
     def bind() -> None:
         for one in binds:
             one()
 
     return Opened([item], bind)
+
+
+def _lacks_metadata(video: Any) -> bool:
+    if isinstance(video, list):
+        return bool(video) and not isinstance(video[-1], Mapping | None)
+    return getattr(video, "ndim", None) == 4
 
 
 def _open_track(given: MediaInput, options: Options, reading: Reading) -> Source:
@@ -117,8 +126,10 @@ def _open_track(given: MediaInput, options: Options, reading: Reading) -> Source
 
 def _data_of(given: MediaInput, reading: Reading) -> Any:
     reading.go_on()
-    if given.data is not None or given.uuid is None:
+    if given.data is not None:
         return given.data
+    if given.uuid is None:
+        raise RequestError("it is None, and has no uuid to stand for it")
     data = reading.cache.uuids.get((given.modality, given.uuid, reading.salt))
     if data is None or (isinstance(data, Stamp) and not data.holds()):
         raise RequestError(f"the uuid {show(given.uuid)} is not cached; send the data with it")

@@ -1,5 +1,6 @@
 """Processor options, laid over each other in the order checkpoint, engine, request, part."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,13 +8,14 @@ from typing import Any, Literal
 
 from mirada.core.checks import check_request as check
 from mirada.core.checks import is_int
-from mirada.core.media import AudioProbe
+from mirada.core.media import WHITE, AudioProbe, Colour
 from mirada.families.base import Layout
 from mirada.families.frames import FrameOptions
 from mirada.media.document import MAX_DPI, page_ranges
 
 BUDGET = "max_media_tokens"
 DOCUMENT_KEYS = ("pages", "dpi")
+_BACKGROUND = "rgba_background_color"
 _ENDS = ("start", "end")
 
 
@@ -32,11 +34,15 @@ class Options:
     """For all of a prompt's media together, or on a part for that item."""
     reader_fps: Any = None
     """The `fps` of the nearest `media_io_kwargs`, where vLLM's clients state the rate of JPEG frames."""
+    stated_fps: Any = None
+    """The nearest `fps` of any kind. It is taken as the rate of frames that come without metadata."""
     start: float = 0
     end: float = math.inf
     """In seconds: the part of a recording that is heard. A video's are among the family's options."""
     document: Mapping[str, Any] = field(default_factory=dict)
     """Some of DOCUMENT_KEYS."""
+    background: Colour = WHITE
+    """What shows through an image's transparent pixels."""
 
     def over(self, mm_processor_kwargs: Any, media_io_kwargs: Any = None) -> "Options":
         """With those of the engine, of a request or of a part laid over these."""
@@ -49,7 +55,7 @@ class Options:
         valid = budget is None or (budget >= 1 if is_int(budget) else isinstance(budget, str) and budget == "fit")
         check.that(valid, BUDGET, "a number of tokens or 'fit'", budget)
         reading = present("media_io_kwargs", media_io_kwargs)
-        check.names("key of media_io_kwargs", reading, ["video", "audio", "file"])
+        check.names("key of media_io_kwargs", reading, ["image", "video", "audio", "file"])
         frames, takes = _frame_options(reading.get("video")), self.layout.placeholders
         if frames and "video" in takes:
             processor = self.layout.override(processor, frames)
@@ -58,14 +64,24 @@ class Options:
             given = {name: value for name, value in given.items() if name not in _ENDS}
         document = {**self.document, **document_options(reading.get("file"))}
         processor = self.layout.override(processor, given)
-        return Options(self.layout, processor, budget, frames.get("fps"), **ends, document=document)
+        rate, background = given.get("fps", frames.get("fps", self.stated_fps)), _background(reading.get("image"))
+        return Options(
+            self.layout,
+            processor,
+            budget,
+            frames.get("fps"),
+            rate,
+            **ends,
+            document=document,
+            background=background or self.background,
+        )
 
     def for_part(self, given: Mapping[str, Any]) -> "Options":
         own = dict(given)
-        check.choice("detail", detail := own.pop("detail", "auto"), ("auto", "low", "high"))
+        check.choice("detail", detail := own.pop("detail", "auto"), ("auto", "low", "high", "original"))
         check.that(own.get(BUDGET) != "fit", BUDGET, "a number on a part; 'fit' is for a whole request", "fit")
         processor = self.layout.low_detail(self.processor) if detail == "low" else self.processor
-        return Options(self.layout, processor, start=self.start, end=self.end).over(own)
+        return dataclasses.replace(self, processor=processor, budget=None).over(own)
 
     def heard(self, probe: AudioProbe) -> range:
         """The samples from `start` up to `end`: at least one."""
@@ -84,6 +100,17 @@ def document_options(given: Any) -> dict[str, Any]:
     if "dpi" in options:
         check.number("dpi", options["dpi"], 1, MAX_DPI)
     return options
+
+
+def _background(reading: Any) -> Colour | None:
+    reading = present("media_io_kwargs.image", reading)
+    check.names("key of media_io_kwargs.image", reading, [_BACKGROUND])
+    if (colour := reading.get(_BACKGROUND)) is None:
+        return None
+    valid = isinstance(colour, list | tuple) and len(colour) == 3 and all(is_int(c) and 0 <= c <= 255 for c in colour)
+    check.that(valid, _BACKGROUND, "three integers from 0 to 255", colour)
+    red, green, blue = map(int, colour)
+    return red, green, blue
 
 
 def _ends(reading: Any, given: Mapping[str, Any]) -> dict[str, float]:

@@ -29,11 +29,19 @@ def _until_settled(planning: Callable[[], T]) -> T:
 
 class RawItem(Item):
     def __init__(
-        self, name: str, source: Source, options: Options, reading: Reading, pruning: float, track: Source | None
+        self,
+        name: str,
+        source: Source,
+        options: Options,
+        reading: Reading,
+        pruning: float,
+        track: Source | None,
+        warnings: Sequence[str],
     ) -> None:
-        """`track` stands in for a video's own sound."""
+        """`track` stands in for a video's own sound, and `warnings` are about how a video was given."""
         self._name, self._source, self._options, self._reading, self._pruning = name, source, options, reading, pruning
         self._track, self._sources = track, [source, track] if track else [source]
+        self._warnings = warnings
         self._loaded: tuple[MediaPlan, Loaded] | None = None
         super().__init__(_until_settled(lambda: self._plan(options.processor)))
         self.shrinks = self.plan.type != "audio"
@@ -168,4 +176,4 @@ class RawItem(Item):
         if self._track and isinstance(self._track.probe, AudioProbe):
             probe = dataclasses.replace(probe, sound=self._track.probe)
         plan = layout.plan_video(dataclasses.replace(probe, ask=self._source.ask), options)
-        return warned(plan, *(probe.sound.warnings if probe.sound else ()))
+        return warned(plan, *self._warnings, *(probe.sound.warnings if probe.sound else ()))

@@ -15,7 +15,7 @@ import numpy as np
 
 from mirada.core.errors import RequestError
 from mirada.core.limits import Limits
-from mirada.core.media import AudioProbe, Question, Samples, VideoProbe
+from mirada.core.media import WHITE, AudioProbe, Colour, Question, Samples, VideoProbe
 from mirada.core.timings import Timings
 from mirada.media.audio import AudioItem, NoSound, open_audio
 from mirada.media.image import ImageItem, Picture
@@ -41,6 +41,7 @@ class Reading:
     salt: str | None
     go_on: Callable[[], None]
     """Raises once nobody wants the request any more."""
+    background: Colour = WHITE
 
     @functools.cached_property
     def downloads(self) -> Downloads:
@@ -183,8 +184,10 @@ class Source:
             with self._decoding():
                 if self._modality == "audio" and self._rate:
                     self._opened = open_audio(content, self._rate, limits, self._reading.go_on)
+                elif self._modality == "video":
+                    self._opened = open_video(content, limits, self._reading.go_on)
                 else:
-                    self._opened = (open_video if self._modality == "video" else ImageItem)(content, limits)
+                    self._opened = ImageItem(content, limits, background=self._reading.background)
         return self._opened
 
     def _probed(self) -> Probe:
@@ -217,7 +220,9 @@ class Source:
     def _identity(self) -> tuple[object, bytes] | None:
         if self._is_file:
             content = self._fetched()
-            return ("file", content) if isinstance(content, bytes) else (content, b"") if content.settled else None
+            if not isinstance(content, bytes):
+                return (content, b"") if content.settled else None
+            return ("file", self._reading.background) if self._modality == "image" else "file", content
         if self._modality == "image":
             picture = self._decoded()
             return picture.size, picture.tobytes()

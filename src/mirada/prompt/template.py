@@ -11,6 +11,7 @@ import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
+import jinja2.utils
 
 from mirada.checkpoint.files import Checkpoint
 from mirada.core.errors import RequestError
@@ -36,7 +37,7 @@ class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         try:
             self._template = _environment().from_string(source, globals=dict(special_tokens))
-        except jinja2.TemplateError as error:
+        except (jinja2.TemplateError, SyntaxError, RecursionError, ValueError) as error:  # Python compiles it too
             raise RequestError(f"the chat template is not valid: {error}", "chat_template") from None
 
     def render(
@@ -46,11 +47,12 @@ class ChatTemplate:
         continue_final_message: bool = False,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
+        """The messages and the variables must have been through `plain_data`."""
         if continue_final_message:
             if add_generation_prompt:
                 raise RequestError("continue_final_message needs add_generation_prompt=False", "continue_final_message")
             messages = [*messages[:-1], _marked(messages[-1])]
-        context = {"tools": None, **(variables or {}), "messages": messages}
+        context = {"tools": None, "documents": None, **(variables or {}), "messages": messages}
         try:
             text = self._template.render(context, add_generation_prompt=add_generation_prompt)
         except Exception as error:  # a template is a program, and may raise anything
@@ -158,9 +160,41 @@ class _Generation(jinja2.ext.Extension):
 
     tags = {"generation"}  # noqa: RUF012
 
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
         next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+class _Namespace(jinja2.utils.Namespace):
+    """Python and Jinja look up names such as `__html__` on an object themselves, outside the sandbox."""
+
+    def __init__(self, /, *args: Any, **values: Any) -> None:
+        super().__init__({_public(name): value for name, value in dict(*args, **values).items()})
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        super().__setitem__(_public(name), value)
+
+
+class _Dict:
+    """In place of the class, whose unbound methods would change what the sandbox keeps unchanged."""
+
+    fromkeys = dict.fromkeys
+
+    def __call__(self, /, *args: Any, **values: Any) -> dict[Any, Any]:
+        return dict(*args, **values)
+
+
+def _public(name: str) -> str:
+    if str(name).startswith("_"):
+        raise jinja2.sandbox.SecurityError(f"a namespace cannot hold {name}")
+    return name
+
+
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """With the reference's order of arguments. Jinja's own filter escapes HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
 @functools.cache
@@ -171,7 +205,9 @@ def _environment() -> jinja2.Environment:
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
     )
-    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)  # Jinja's own escapes HTML
+    environment.filters["tojson"] = _to_json
+    environment.globals["namespace"] = _Namespace
+    environment.globals["dict"] = _Dict()
     environment.globals["raise_exception"] = refuse
     environment.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
     return environment

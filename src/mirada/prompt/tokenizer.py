@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer, with the few methods that users of the reference's reach for."""
 
+import functools
 import re
 import secrets
 from collections.abc import Collection, Sequence
@@ -11,6 +12,7 @@ from mirada.checkpoint.files import Checkpoint
 from mirada.core.checks import check_request
 from mirada.core.errors import RequestError
 from mirada.families.base import BREAK
+from mirada.prompt.plain import plain_data
 from mirada.prompt.template import ChatTemplate, Message
 from mirada.prompt.vocabulary import load_backend
 
@@ -49,6 +51,7 @@ class Tokenizer:
         self.skipped_ids = frozenset(token for token in self.all_special_ids if added[token].content not in shown)
         self.chat_template = chat_template
         self._template = None if chat_template is None else ChatTemplate(chat_template, self.special_tokens)
+        self._compiled = functools.lru_cache(8)(functools.partial(ChatTemplate, special_tokens=self.special_tokens))
 
     def __len__(self) -> int:
         return int(self._backend.get_vocab_size())
@@ -88,7 +91,7 @@ class Tokenizer:
         """The model's chat template, or the one given."""
         if source is not None:
             check_request.that(isinstance(source, str), "chat_template", "a string", source)
-            return ChatTemplate(source, self.special_tokens)
+            return self._compiled(source)
         if self._template is None:
             raise RequestError("this model has no chat template; give one with the chat_template setting", "messages")
         return self._template
@@ -100,12 +103,20 @@ class Tokenizer:
         tokenize: bool = True,
         add_generation_prompt: bool = False,
         continue_final_message: bool = False,
+        chat_template: str | None = None,
         **variables: Any,
     ) -> Any:
         """Token ids or text; for a list of conversations, a list of those."""
+        for name in ("return_tensors", "return_dict"):
+            check_request.that(not variables.get(name), name, "left out, since this gives lists", variables.get(name))
+        template, variables = self.template(chat_template), plain_data(variables, "a variable")
 
-        def apply(messages: Any) -> str | list[int]:
-            text = self.template().render(messages, add_generation_prompt, continue_final_message, variables)
+        def apply(given: Any) -> str | list[int]:
+            messages = plain_data(given, "messages")
+            valid = isinstance(messages, list) and messages and all(isinstance(one, dict) for one in messages)
+            check_request.that(valid, "messages", "a list of at least one dict with a role and content", given)
+            messages = [{key: value for key, value in one.items() if value is not None} for one in messages]
+            text = template.render(messages, add_generation_prompt, continue_final_message, variables)
             return self.encode(text, add_special_tokens=False) if tokenize else text
 
         batched = conversation and isinstance(conversation[0], list | tuple)

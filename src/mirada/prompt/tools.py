@@ -8,6 +8,7 @@ from typing import Any
 from mirada.core.checks import check_request as check
 from mirada.core.errors import RequestError
 from mirada.families.replies.calls import Tool
+from mirada.prompt.plain import as_mapping
 
 MAX_TOOLS = 512
 MAX_NAME_LENGTH = 128
@@ -52,8 +53,7 @@ def past_calls(message: Mapping[str, Any], name: str) -> list[dict[str, Any]]:
 
 
 def _past_call(call: Any, field: str) -> dict[str, Any]:
-    if hasattr(call, "model_dump"):  # as the openai package returned it
-        call = call.model_dump()
+    call = as_mapping(call)
     function = _function(call, field)
     arguments = function.get("arguments")
     check.that(isinstance(arguments, str | dict | None), f"{field}.function.arguments", "JSON text", arguments)

@@ -27,6 +27,7 @@ from mirada.engine.transcription.transcript import Transcript
 from mirada.families.speech import Speech
 from mirada.media.audio import open_audio
 from mirada.media.urls import is_web_url
+from mirada.prompt.items import naming
 from mirada.scheduler.sequence import Constraint
 
 CPU_WINDOWS, GPU_WINDOWS = 8, 64  # of one recording, at once
@@ -80,12 +81,9 @@ class Transcriber(Engine):
                 raise CancelledError
 
         def read() -> list[Stretch]:
-            with transcript.timings.stage("media_decode_time"):
-                try:
-                    item = open_audio(audio, rate, self.settings.limits, go_on)
-                    samples = audio[0] if _is_ready(audio, rate) else item.samples(range(item.probe.samples))
-                except RequestError as error:
-                    raise RequestError(f"audio: {error}", "audio") from None
+            with transcript.timings.stage("media_decode_time"), naming("audio"):
+                item = open_audio(audio, rate, self.settings.limits, go_on)
+                samples = audio[0] if _is_ready(audio, rate) else item.samples(range(item.probe.samples))
                 transcript.duration = len(samples) / rate
                 transcript.warnings += item.probe.warnings
                 return list(windows(samples, rate, self._speech.seconds))

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from mirada.core.outputs import RequestOutput
-from mirada.core.timings import Timings
+from mirada.core.timings import Timings, rounded
 from mirada.engine.transcription.records import Segment, Transcription
 
 # Thai, Lao, Tibetan, Burmese, Khmer, then Chinese and Japanese with their punctuation.
@@ -54,7 +54,7 @@ class Transcript:
             finished=finished,
             num_prompt_tokens=self._prompt_tokens,
             num_output_tokens=self._output_tokens,
-            timings=self._report() if finished else {},
+            timings=rounded(self._report()) if finished else {},
         )
 
     def _report(self) -> dict[str, float]:

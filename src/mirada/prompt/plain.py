@@ -1,0 +1,49 @@
+"""What a chat template may be given. It is a stranger's program, and its sandbox knows only Python's own types:
+it would let a template call the `save` of a picture."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from mirada.core.checks import show
+from mirada.core.errors import RequestError
+
+MAX_DEPTH = 64
+_MOST_BITS = 8192  # Python will not spell one that is much longer
+
+
+def plain_data(value: Any, name: str, escape: Callable[[str], str] = str, depth: int = 0) -> Any:
+    """A copy in JSON's types, with every string escaped. Any other object gives way to the name of its type."""
+    if depth > MAX_DEPTH:
+        raise RequestError(f"{name} is nested more than {MAX_DEPTH} deep", name)
+    if isinstance(value, str):
+        return escape(str.__str__(value))
+    if isinstance(value, int) and value.bit_length() > _MOST_BITS:
+        raise RequestError(f"{name} holds an integer of more than {_MOST_BITS} bits", name)
+    if value is None or type(value) in (bool, int, float):
+        return value
+    if isinstance(value, list | tuple):
+        return [plain_data(item, name, escape, depth + 1) for item in value]
+    if isinstance(fields := as_mapping(value), Mapping):
+        keys = (
+            plain_data(key if isinstance(key, str | int | float | None) else show(key), name, escape) for key in fields
+        )
+        return dict(zip(keys, (plain_data(item, name, escape, depth + 1) for item in fields.values()), strict=True))
+    if isinstance(value, np.bool_):
+        return bool(value)
+    if isinstance(value, int | np.integer):
+        return int(value)
+    if isinstance(value, float | np.floating):
+        return float(value)
+    return escape(f"<{type(value).__name__}>")
+
+
+def as_mapping(value: Any) -> Any:
+    """The fields of a dataclass, or of a pydantic model such as the openai package's messages. Else the value."""
+    if isinstance(value, Mapping | type):
+        return value
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return value.model_dump() if callable(getattr(value, "model_dump", None)) else value
