@@ -2,6 +2,9 @@
 
 import dataclasses
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -28,6 +31,13 @@ def test_nothing_becomes_public_by_accident(present):
 def test_the_package_gives_its_public_names_and_no_others():
     assert [getattr(mirada, name).__name__ for name in mirada.__all__] == mirada.__all__
     assert set(mirada._HOMES) == set(mirada.__all__) == set(dir(mirada)) - {"__version__"}
+
+
+def test_a_clone_that_is_not_installed_has_a_version_and_install_commands():
+    script = "import mirada.core.extras as e, mirada; print(mirada.__version__, e.missing_extra('heif', 'it'))"
+    source = Path(mirada.__file__).parents[1]
+    done = subprocess.run([sys.executable, "-S", "-c", script], cwd=source, capture_output=True, text=True)
+    assert done.stdout == "0+unknown it needs the heif extra: pip install '.[heif]'\n", done.stderr
 
 
 def test_engine_args_has_every_setting():

@@ -48,6 +48,15 @@ _HOMES = {
 }
 
 
+def _version() -> str:
+    from importlib import metadata
+
+    try:
+        return metadata.version("mirada")
+    except metadata.PackageNotFoundError:  # run from a clone, without installing
+        return "0+unknown"
+
+
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
 
@@ -57,7 +66,7 @@ if not TYPE_CHECKING:  # or a type checker would pass any misspelt name
     def __getattr__(name: str) -> Any:
         """Imports on first use, since the engine brings in torch."""
         if name == "__version__":
-            return importlib.import_module("importlib.metadata").version("mirada")
+            return _version()
         if name not in _HOMES:
             raise AttributeError(f"module 'mirada' has no attribute {name!r}")
         return getattr(importlib.import_module(f"mirada.{_HOMES[name]}"), name)
