@@ -21,6 +21,7 @@ from mirada.core.errors import CheckpointError, RequestError
 from mirada.engine import grammar, grammar_trial
 from mirada.engine.repetition import Repetition
 from mirada.runner import sampler
+from mirada.scheduler.lookup import PromptLookup
 from tests.driving import metric
 
 Short = Annotated[str, pydantic.Field(max_length=5)]
@@ -175,6 +176,32 @@ def test_a_failing_matcher_ends_only_its_own_request(llm, monkeypatch):
     assert (fine.text, fine.finish_reason) == ("a" * 60, "stop")
 
 
+# After a y, the lexer soon needs more work than the tests allow it.
+FORKED = {"regex": r"[ab]{4}(x[a-z]{20}|y(.*a.{9}|.*b.{11}|\w{3}\pL+){1,20}!)"}
+
+
+def test_an_answer_that_exceeds_a_limit_spares_those_that_share_its_grammar(tiny_llama, monkeypatch):
+    monkeypatch.setitem(grammar._WORK_PER_TOKEN, "step_lexer_fuel", 2000)
+    with LLM(tiny_llama, threads=1) as llm:
+        usual = {"structured_outputs": FORKED, "temperature": 0, "max_tokens": 60}
+        params = [SamplingParams(logit_bias=loving(llm, "a", 50) | loving(llm, way), **usual) for way in "yx"]
+        failed, fine = (output.outputs[0] for output in llm.generate(["x", "y"], params))
+    assert failed.finish_reason == "error" and "lexer" in failed.stop_reason
+    assert (fine.text, fine.finish_reason) == ("aaaa" + "x" * 21, "stop")
+
+
+@pytest.mark.parametrize("quick", [True, False])
+def test_a_draft_that_exceeds_a_limit_changes_nothing(tiny_llama, monkeypatch, quick):
+    monkeypatch.setitem(grammar._WORK_PER_TOKEN, "step_lexer_fuel", 2000)
+    with LLM(tiny_llama, threads=1, speculative_config={"method": "ngram", "num_speculative_tokens": 8}) as llm:
+        compiled = llm._grammars.compile(StructuredOutputsParams(**FORKED)).result()
+        compiled.quick = quick
+        monkeypatch.setattr(PromptLookup, "propose", lambda *_: ids(llm, "ayabbaab"))
+        bias = loving(llm, "a", 50) | loving(llm, "x")
+        assert texts(llm, FORKED, logit_bias=bias, temperature=0, n=1) == ["aaaa" + "x" * 21]
+    assert compiled.spoiled == quick
+
+
 @pytest.mark.parametrize(
     ("shape", "words"),
     [
@@ -195,6 +222,8 @@ def test_a_failing_matcher_ends_only_its_own_request(llm, monkeypatch):
         ({"regex": "a" * 300_000}, "characters"),
         ({"regex": "\ud800"}, "surrogate"),
         ({"grammar": "root ::= ("}, "GBNF"),
+        ({"grammar": "root ::= other"}, "no rule 'other'"),
+        ({"grammar": 'start: a\na[temperature=0.1]: "a"'}, "temperature"),
         ({"grammar": "start: <[257]>"}, "no token"),
     ],
 )

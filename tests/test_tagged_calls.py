@@ -146,6 +146,8 @@ def allows(text, tools, parallel=False):
         (TEXT, ["", 'a "<b>"\né</arg_'], ["a</arg_value>b"]),
         (TEXT | {"minLength": 2, "maxLength": 3}, ["éé", "a<b"], ["a", "abcd"]),
         ({"enum": ["a", "ab", 1]}, ["a", "ab", "1"], ["b", '"a"', "2"]),
+        ({"enum": ["a", "ab"], "minLength": 2}, ["ab"], ["a"]),
+        ({"enum": ["a", "ab"], "pattern": "b"}, ['"ab"'], ["a", '"a"']),
         ({"$ref": "#/$defs/Count"}, ["-12"], ["1.5", "a"]),
         ({"type": "array", "items": {"$ref": "#/$defs/Text"}}, ['["a", "b"]'], ["[1]"]),
         (TEXT | {"format": "date"}, ['"2024-02-03"'], ['"today"']),

@@ -5,8 +5,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -20,6 +19,8 @@ from mirada.engine.vocabulary import Vocabulary
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
+T = TypeVar("T")
+
 CACHED_GRAMMARS = 16
 COMPILING_THREADS = 2
 TRIED_ABOVE = 2048  # characters; a shorter grammar compiles faster than a process starts
@@ -31,14 +32,29 @@ _ANY_TOKENISATION = '\n%llguidance {"no_forcing": true}\n'
 _DEAD_END = "no token of this model can continue the text"
 
 
-@dataclass(eq=False)
 class Grammar:
-    vocabulary: Vocabulary
-    matcher: "LLMatcher"
-    """At the start. Its copies share the states of its lexer."""
-    first: Mask
-    spoiled: bool = False
-    """A copy has failed, which may have left the lexer unfit for others."""
+    """The copies of a matcher share its lexer, and so its states. Once that exceeds a limit, it fails them all."""
+
+    def __init__(self, vocabulary: Vocabulary, lark: str) -> None:
+        self.vocabulary, self._lark, started = vocabulary, lark, time.thread_time()
+        self.matcher = self._compile()
+        """At the start."""
+        self.first, self.may_be_empty, self.failure = look_ahead(self.matcher.deep_copy(), vocabulary)
+        self.quick = time.thread_time() - started <= SECONDS_PER_TOKEN
+        """Whether a step can wait for it to be compiled again."""
+        self.spoiled = False
+        """A copy has failed, which may have left the lexer unfit for others."""
+
+    def unshared(self) -> "LLMatcher":
+        """A matcher at the start, with a lexer of its own."""
+        with ThreadPoolExecutor(1, "mirada-grammar") as pool:
+            return _on_a_large_stack(pool, self._compile).result()
+
+    def _compile(self) -> "LLMatcher":
+        from llguidance import LLMatcher, LLParserLimits
+
+        limits = LLParserLimits(**_WORK_PER_TOKEN, verbose_errors=False, precompute_large_lexemes=True)
+        return LLMatcher(self.vocabulary.llguidance, self._lark, log_level=0, limits=limits)
 
 
 class Grammars:
@@ -57,14 +73,7 @@ class Grammars:
             done: Future[Grammar] = Future()
             done.set_result(grammar)
             return done
-        with _SETTING_STACK:
-            usual = threading.stack_size(grammar_trial.STACK_BYTES)  # the pool starts its threads as work arrives
-            try:
-                return self._pool.submit(lambda: self._cached(key) or self._compile(key, shape))
-            except RuntimeError as error:
-                raise EngineStoppedError(f"the engine cannot compile a grammar: {error}") from None
-            finally:
-                threading.stack_size(usual)
+        return _on_a_large_stack(self._pool, lambda: self._cached(key) or self._compile(key, shape))
 
     def vocabulary(self) -> Vocabulary:
         with self._building:
@@ -83,23 +92,29 @@ class Grammars:
             return grammar
 
     def _compile(self, key: str, shape: StructuredOutputsParams) -> Grammar:
-        from llguidance import LLMatcher, LLParserLimits
-
         vocabulary, field = self.vocabulary(), f"structured_outputs.{shape.kind}"
         lark = as_lark(shape) + _ANY_TOKENISATION
         if len(lark) > TRIED_ABOVE and not grammar_trial.compiles_in_time(lark):
             raise RequestError(f"{field} is too complex to compile in {grammar_trial.SECONDS} s", field)
-        limits = LLParserLimits(**_WORK_PER_TOKEN, verbose_errors=False, precompute_large_lexemes=True)
-        matcher = LLMatcher(vocabulary.llguidance, lark, log_level=0, limits=limits)
-        first, _, failure = look_ahead(matcher.deep_copy(), vocabulary)
-        if failure:
-            raise RequestError(f"{field} cannot be enforced: {failure}", field)
-        grammar = Grammar(vocabulary, matcher, first)
+        grammar = Grammar(vocabulary, lark)
+        if grammar.failure:
+            raise RequestError(f"{field} cannot be enforced: {grammar.failure}", field)
         with self._caching:
             self._cache[key] = grammar
             if len(self._cache) > CACHED_GRAMMARS:
                 self._cache.popitem(last=False)
         return grammar
+
+
+def _on_a_large_stack(pool: ThreadPoolExecutor, work: Callable[[], T]) -> Future[T]:
+    with _SETTING_STACK:
+        usual = threading.stack_size(grammar_trial.STACK_BYTES)  # the pool starts its threads as work arrives
+        try:
+            return pool.submit(work)
+        except RuntimeError as error:
+            raise EngineStoppedError(f"the engine cannot compile a grammar: {error}") from None
+        finally:
+            threading.stack_size(usual)
 
 
 def look_ahead(matcher: "LLMatcher", vocabulary: Vocabulary, *taken: int) -> tuple[Mask, bool, str | None]:

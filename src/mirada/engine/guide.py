@@ -22,7 +22,10 @@ class Guide:
         """`ends` are the tokens that would end the answer."""
         self._grammar, self._vocabulary, self._matcher = grammar, grammar.vocabulary, grammar.matcher.deep_copy()
         self._ends, self._end_mask = ends, grammar.vocabulary.mask(ends)
-        self._next, self._may_end = grammar.first, self._matcher.is_accepting()
+        self._next, self._may_end = grammar.first, grammar.may_be_empty
+        self._matched: list[int] | None = [] if grammar.quick else None
+        """The tokens so far, while it may still start over with a lexer of its own."""
+        self._drafted = False
         self._opening = self._vocabulary.opening if thinking == "possible" else []
         self._opened = False
         self._closing: bytes | None = b"" if thinking == "begun" else None  # in a thought, the marker so far
@@ -57,7 +60,7 @@ class Guide:
 
     def fork(self) -> Self:
         other = copy.copy(self)
-        other._matcher = self._matcher.deep_copy()
+        other._matcher, other._matched, other._drafted = self._matcher.deep_copy(), None, True
         return other
 
     def _opens(self, token: int) -> bool:
@@ -73,11 +76,21 @@ class Guide:
             self._closing = max((begun for begun in self._vocabulary.thought if tail.endswith(begun)), key=len)
 
     def _match(self, token: int) -> None:
-        if self._next.any():
-            self._next, self._may_end, self.failure = look_ahead(self._matcher, self._vocabulary, token)
+        if self._drafted and (self._grammar.spoiled or not self._grammar.quick):
+            self.failure = "a draft could spoil a lexer that cannot be replaced"
+        elif self._next.any():
+            self._look_ahead(token)
         self.complete = self._may_end and not self._next.any()
+
+    def _look_ahead(self, token: int) -> None:
+        if self._matched is not None:
+            self._matched.append(token)
+        self._next, self._may_end, self.failure = look_ahead(self._matcher, self._vocabulary, token)
         if self.failure:
             self._grammar.spoiled = True
+        if self._matcher.is_error() and self._matched is not None:  # a draft, or another answer, may be the cause
+            self._matcher, matched, self._matched = self._grammar.unshared(), self._matched, None
+            self._next, self._may_end, self.failure = look_ahead(self._matcher, self._vocabulary, *matched)
 
 
 def _has(mask: Mask, token: int) -> bool:

@@ -7,8 +7,11 @@ from typing import Any
 from mirada.core.errors import RequestError
 from mirada.core.schema import enforceable
 from mirada.core.structured import StructuredOutputsParams
+from mirada.engine.gbnf import gbnf_as_lark, is_gbnf
+from mirada.families.replies.calls import ONE_LINE, literal
 
 WHITESPACE = r" |\n[ \t]{0,20}"
+_TEMPERATURE = re.compile(r"^[ \t?!]*+[\w-]++[ \t]*+\[[^\]\n]*\btemperature[ \t]*+=", re.MULTILINE)
 
 
 def one_line(message: str) -> str:
@@ -28,8 +31,7 @@ def as_lark(shape: StructuredOutputsParams) -> str:
             raise RequestError(f"{field} ends with a backslash that escapes nothing", field)
         return f"start: /{regex_to_lark(shape.regex, 'd')}/" if shape.regex else 'start: ""'
     if shape.choice is not None:
-        literals = " | ".join(json.dumps(one, ensure_ascii=False) for one in shape.choice)
-        return "start: CHOICE\nCHOICE: " + literals.replace("\x7f", r"\u007f")
+        return "start: CHOICE\nCHOICE: " + " | ".join(map(literal, shape.choice))
     if shape.grammar is not None:
         return _from_grammar(shape.grammar)
     schema = enforceable('{"type": "object"}' if shape.json_object else shape.json, shape.disable_additional_properties)
@@ -44,18 +46,15 @@ def either(*grammars: str) -> str:
 
 def _spacing(shape: StructuredOutputsParams) -> dict[str, Any]:
     if shape.disable_any_whitespace:
-        return {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+        return ONE_LINE
     pattern = WHITESPACE if shape.whitespace_pattern is None else shape.whitespace_pattern
     return {"whitespace_pattern": pattern} if pattern else {"whitespace_flexible": False}
 
 
 def _from_grammar(text: str) -> str:
-    from llguidance.gbnf_to_lark import gbnf_to_lark
-
-    field = "structured_outputs.grammar"
-    if not re.search(r"^[ \t]*root\s*::=", text, re.MULTILINE):
-        return text
-    try:
-        return gbnf_to_lark(text)
-    except Exception as error:  # it raises no narrower class
-        raise RequestError(f"{field} is not valid GBNF: {one_line(str(error))}", field) from None
+    if is_gbnf(text):
+        return gbnf_as_lark(text)
+    if _TEMPERATURE.search(text):  # llguidance leaves it to the sampler
+        field = "structured_outputs.grammar"
+        raise RequestError(f"{field}: a rule cannot have a temperature of its own", field)
+    return text

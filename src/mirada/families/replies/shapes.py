@@ -57,7 +57,7 @@ def shapes(schema: Any, root: Schema, budget: Budget) -> list[Schema]:
 
 def is_quoted(shape: Schema) -> bool:
     """Whether a grammar has its strings written as JSON, which is the only form in which it can check them."""
-    return "enum" not in shape and any(key in shape for key in ("pattern", "format", "not", "if"))
+    return any(key in shape for key in ("pattern", "format", "not", "if"))
 
 
 def property_of(shape: Schema, name: str) -> Any:

@@ -11,7 +11,7 @@ from mirada.families.replies.calls import ONE_LINE, Tool, arguments_schema, lite
 from mirada.families.replies.shapes import Budget, TooInvolved, is_quoted, property_of, referred, shapes
 from mirada.families.replies.tags import CALL, CALL_END, KEY, KEY_END, VALUE, VALUE_END
 
-WORK = 16 << 20
+WORK = 6 << 20  # room for the longest grammar that a request may hold
 
 _ON_ALL_KEYS = (
     *("patternProperties", "propertyNames", "minProperties", "maxProperties", "unevaluatedProperties"),
@@ -86,12 +86,13 @@ class _Rules:
         return self._either(texts + [self._json(shape, root) for shape in others])
 
     def _texts(self, shape: Schema, taken: str) -> list[str]:
-        if "enum" in shape:
-            texts = (value for value in shape["enum"] if isinstance(value, str) and VALUE_END not in value)
-            return [literal(f"{text}{VALUE_END}\n") for text in texts]
         least, most = shape.get("minLength", 0), shape.get("maxLength", "")
         if not (is_int(least) and least >= 0 and (most == "" or (is_int(most) and most >= least))):
             raise TooInvolved("lengths that no string has")
+        if "enum" in shape:
+            texts = (value for value in shape["enum"] if isinstance(value, str) and VALUE_END not in value)
+            fitting = (text for text in texts if least <= len(text) <= shape.get("maxLength", len(text)))
+            return [literal(f"{text}{VALUE_END}\n") for text in fitting]
         tag = VALUE_END.replace("/", r"\/")
         text = f"/(?s:.{{{least},{most}}})/ & ~/(?s:.*{tag}.*)/" + (rf" & ~/\s*[{taken}](?s:.*)/" if taken else "")
         return [self._name(f"({text}) {_END}", "TEXT")]
