@@ -4,13 +4,20 @@ One that transformers lacks is compared with what tests/recorded keeps of other 
 """
 
 import functools
+import itertools
+import json
+import random
+import re
 
+import numpy as np
 import pytest
 import torch
 
 from mirada import LLM, SamplingParams
+from mirada.checkpoint.config import Config
 from mirada.checkpoint.files import Checkpoint
-from mirada.core.errors import CheckpointError
+from mirada.core.errors import CheckpointError, RequestError
+from mirada.core.media import AudioProbe, ImageProbe, Size, VideoProbe
 from mirada.families.registry import families, family_of
 from mirada.ops.cpu import instruction_sets
 from mirada.verify.answer import answer
@@ -157,3 +164,68 @@ def test_a_config_that_would_be_run_wrongly_is_refused(name, overrides, key, bui
 def test_a_video_processor_that_would_be_ignored_is_refused(name, setting, tmp_path):
     with pytest.raises(CheckpointError, match=f"video_processor.{min(setting)} must be"):
         LLM(tiny.build(name, tmp_path, video_processor=setting))
+
+
+ODD_VALUES = [2**31, 1e300, None, 0, -1, 1, 3, 1e-300, 0.5, "x", True, [], {}, [0], [[1]], [2**31] * 3]
+
+
+class Edited(Checkpoint):
+    """With its JSON files given."""
+
+    def __init__(self, folder, files):
+        self._files = files
+        super().__init__(str(folder))
+
+    def json(self, file):
+        return Config(self._files.get(file, {}), f"{file}: ")
+
+
+def mutations(values, chosen):
+    """Copies with one value replaced, at any depth."""
+    for key, value in values.items():
+        inner = mutations(value, chosen) if isinstance(value, dict) else ()
+        yield from ({**values, key: odd} for odd in itertools.chain(chosen(), inner))
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("count", [1, pytest.param(len(ODD_VALUES), marks=pytest.mark.long)])
+@pytest.mark.parametrize("name", tiny.ALL_RECIPES)
+def test_an_odd_value_in_a_config_is_refused_by_name_or_planned_with(name, count, built):
+    folder, rng, refusals = built(name)[0], random.Random(0), 0
+    files = {path.name: json.loads(path.read_text()) for path in folder.glob("*config.json")}
+    family, size = family_of(Checkpoint(str(folder))), Size(91, 40)
+    for file in sorted(files.keys() - {"tokenizer_config.json", "generation_config.json"}):
+        for values in mutations(files[file], lambda: [ODD_VALUES[0], *rng.sample(ODD_VALUES, count)]):
+            try:
+                layout = family.load_layout(Edited(folder, files | {file: values}))
+                assert layout.context_length > 0 < layout.vocabulary_size
+                probes = {
+                    "image": ImageProbe(size),
+                    "video": VideoProbe(size, np.arange(9) / 3, duration=3.0),
+                    "audio": AudioProbe(1, layout.sample_rate),
+                }
+                for kind in layout.placeholders:
+                    getattr(layout, f"plan_{kind}")(probes[kind], layout.default_options)
+            except CheckpointError as error:
+                assert re.match(r"\w+\.json: [\w.]+ must be|the checkpoint has no \w+\.json", str(error))
+                refusals += 1
+            except RequestError as error:
+                assert re.search("do_resize|font", str(error))
+    assert refusals > 5
+
+
+@pytest.mark.parametrize(
+    ("name", "part", "setting"),
+    [
+        ("gemma3n", "image_processor", {"do_center_crop": True}),
+        ("whisper", "feature_extractor", {"padding_value": 1.0}),
+        ("whisper", "feature_extractor", {"padding_side": "left"}),
+        ("qwen2_5_omni", "feature_extractor", {"padding_side": "left"}),
+    ],
+)
+def test_a_processor_setting_that_would_be_ignored_is_refused(name, part, setting, built):
+    checkpoint = Checkpoint(str(built(name)[0]))
+    files = {file: checkpoint.json(file).values for file in ("config.json", "processor_config.json")}
+    files["processor_config.json"][part] = checkpoint.processor(part, "preprocessor_config.json").values | setting
+    with pytest.raises(CheckpointError, match=f"{part}.{min(setting)} must be"):
+        family_of(checkpoint).load_layout(Edited(checkpoint.folder, files))

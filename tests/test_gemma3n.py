@@ -208,6 +208,15 @@ def test_large_convolutions_survive_float16_and_the_encoders_give_way(folder, tm
     torch.testing.assert_close(half.float(), wide, rtol=0, atol=0.03)
 
 
+def test_a_stem_without_its_bias_has_none(folder, tmp_path):
+    name, units = "model.vision_tower.timm_model.conv_stem.conv.bias", [Unit(np.asarray(noise(0, 32, 32))[None], 16)]
+    copy, outputs = shutil.copytree(folder, tmp_path / "model"), []
+    for change in (lambda weights: weights[name].zero_(), lambda weights: weights.pop(name)):
+        tiny.edit_weights(copy, change)
+        outputs.append(encoded(Checkpoint(str(copy)), torch.float32, units)[0])
+    torch.testing.assert_close(*outputs)
+
+
 @pytest.mark.parametrize(
     ("section", "key", "value"),
     [

@@ -112,6 +112,7 @@ def test_patch_positions_equal_the_reference_for_any_side():
         ({"do_image_spliting": False}, "did you mean 'do_image_splitting'"),
         ({"do_resize": "no"}, "do_resize must be true or false"),
         ({"size": 512}, "size must be"),
+        ({"max_image_size": {"longest_edge": 7}}, "max_image_size must be the model's tile"),
         ({"size": {"shortest_edge": 512}}, "size must be"),
         ({"size": {"longest_edge": 0}}, "size.longest_edge must be an integer"),
     ],
@@ -119,3 +120,8 @@ def test_patch_positions_equal_the_reference_for_any_side():
 def test_bad_options_are_refused(layout, options, message):
     with pytest.raises(RequestError, match=message):
         layout.override(layout.default_options, options)
+
+
+def test_the_models_own_tile_may_be_stated(layout):
+    stated = {"max_image_size": {"longest_edge": layout.tile}}
+    assert layout.override(layout.default_options, stated) == layout.default_options

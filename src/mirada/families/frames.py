@@ -16,6 +16,7 @@ from mirada.core.errors import RequestError
 from mirada.core.media import VideoProbe
 
 MOST_FRAMES = 100_000
+MOST_FPS = 1000
 _SHORTEST = 1e-9  # seconds; metadata may end a clip at its first frame
 _JITTER = 0.0011  # seconds; some containers round times to milliseconds
 
@@ -39,7 +40,7 @@ class FrameOptions:
     @classmethod
     def read(cls, processor: Config, fps: float, min_frames: int, max_frames: int) -> Self:
         """From a checkpoint's video processor, given the family's defaults."""
-        processor.require(processor.number("fps", fps) > 0, "fps", "above 0")
+        processor.require(0 < processor.number("fps", fps) <= MOST_FPS, "fps", f"above 0 and at most {MOST_FPS}")
         count = processor.count("num_frames") if "num_frames" in processor else None
         least, most = processor.count("min_frames", min_frames), processor.count("max_frames", max_frames)
         return cls(processor.number("fps", fps), least, most, count)
@@ -52,7 +53,7 @@ class FrameOptions:
             raise RequestError("give fps or num_frames, not both; to cap a rate, give fps and max_frames", "fps")
         for name, value in changes.items():
             if name == "fps":
-                check.positive(name, value, 1000)
+                check.positive(name, value, MOST_FPS)
             elif name in ("start", "end"):
                 check.number(name, value, 0)
             elif name == "do_sample_frames":

@@ -170,8 +170,10 @@ class Precomputed(Generic[LayoutT]):
         """From pixels [tiles, 3, side, side], or embeddings with that many tokens for each."""
         if not fields.encoded:
             return [Unit(tile.transpose(1, 2, 0)[None].copy(), tokens) for tile in fields.data(None, 3, side, side)]
-        rows = self.embeddings(fields, None)
-        check.that(len(rows) % tokens == 0, fields.data_name, f"a multiple of {tokens} tokens long", len(rows))
+        return self.encoded_tiles(self.embeddings(fields, None), tokens, fields.data_name)
+
+    def encoded_tiles(self, rows: Array, tokens: int, name: str) -> list[Unit]:
+        check.that(len(rows) % tokens == 0, name, f"a multiple of {tokens} tokens long", len(rows))
         return self.encoded_units(rows, len(rows) // tokens)
 
     def encoded_units(self, embeddings: Array, count: int) -> list[Unit]:
@@ -189,7 +191,7 @@ def is_precomputed(layout: Layout, data: Any) -> bool:
     if isinstance(data, Mapping):
         return True
     if layout.embeds:
-        return isinstance(data, Mapping)
+        return False
     shape, width = tuple(getattr(data, "shape", ())), layout.decoder.width
     if len(shape) not in (2, 3) or "float" not in str(getattr(data, "dtype", "")):
         return False

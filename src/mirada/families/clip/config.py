@@ -8,9 +8,10 @@ from PIL.Image import Resampling
 from mirada.checkpoint.config import Config
 from mirada.core.media import Size
 from mirada.families.pixels import read_patch, read_resampling
-from mirada.layers.config import ACTIVATIONS, MlpConfig, TowerConfig, VisionConfig
+from mirada.layers.config import ACTIVATIONS, MlpConfig, PatchConfig, TowerConfig, VisionConfig
 
 TOWER_DEFAULTS = {"num_hidden_layers": 12, "hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12}
+SIGLIP_DEFAULTS = {"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6}
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,11 @@ def read_tower(tower: Config) -> TowerConfig:
         qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
         output="self_attn.out_proj",
     )
+
+
+def read_siglip_tower(vision: Config, patch: PatchConfig) -> VisionConfig:
+    """For the families that have taken it over with its config."""
+    return VisionConfig(patch=patch, **vars(read_tower(vision.over(TOWER_DEFAULTS | SIGLIP_DEFAULTS))))
 
 
 def read_vision(vision: Config, processor: Config) -> VisionConfig:

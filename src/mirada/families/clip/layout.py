@@ -93,7 +93,7 @@ class ClipLayout(TwoTowerLayout):
 class SiglipLayout(TwoTowerLayout):
     pads = True
     defaults: ClassVar[Mapping[str, dict[str, Any]]] = {
-        "both": {"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6},
+        "both": clip.SIGLIP_DEFAULTS,
         "text": {"vocab_size": 32000, "max_position_embeddings": 64},
         "vision": {"image_size": 224, "patch_size": 16},
         "processor": {"size": {"height": 224, "width": 224}},

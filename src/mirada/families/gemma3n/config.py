@@ -6,12 +6,12 @@ from typing import Any
 
 from mirada.checkpoint.config import Config, check
 from mirada.core.checks import is_int
+from mirada.families.limits import MOST_LAYERS, bounded
 from mirada.families.llama import config as llama
-from mirada.families.llama.rope import plain_frequencies
+from mirada.families.llama.rope import plain_frequencies, read_theta
 from mirada.layers.config import ACTIVATIONS, DecoderConfig, RotaryConfig
 
 FULL, SLIDING = "full_attention", "sliding_attention"
-MOST_LAYERS = 1024
 VISION_WIDTH = 2048
 _TEXT_DEFAULTS = {
     "vocab_size": 262_400,
@@ -124,12 +124,11 @@ def _theta(text: Config, kind: str, old_key: str, default: float) -> float:
     text.require(sections.values.keys() <= {FULL, SLIDING}, "rope_parameters", f"keyed by {FULL} and {SLIDING}")
     rope = sections.section(kind)
     rope.require(rope.get("rope_type", rope.get("type", "default")) == "default", "rope_type", "default in this family")
-    return rope.positive("rope_theta", text.positive(old_key, default))
+    return read_theta(rope, "rope_theta", read_theta(text, old_key, default))
 
 
 def _read_layers(text: Config) -> tuple[LayerConfig, ...]:
-    count, shared = text.count("num_hidden_layers"), text.get("num_kv_shared_layers", 15)
-    check.integer(text.path + "num_hidden_layers", count, 1, MOST_LAYERS)
+    count, shared = bounded(text, "num_hidden_layers", MOST_LAYERS), text.get("num_kv_shared_layers", 15)
     check.integer(text.path + "num_kv_shared_layers", shared, 0, count - 1)
 
     def each(key: str, default: Any) -> list[Any]:

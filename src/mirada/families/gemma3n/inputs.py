@@ -6,6 +6,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from mirada.checkpoint.config import Config
 from mirada.core.media import Samples
+from mirada.families.limits import MOST_CHANNELS, bounded
 from mirada.media.mel import mel_filters
 
 UNIT_SECONDS = 30
@@ -33,7 +34,7 @@ class Features:
             return round(rate * extractor.number(key, default) / 1000)
 
         self._length, self.hop = samples_in("frame_length_ms", 32), samples_in("hop_length_ms", 10)
-        self.bands, self.unit_samples = extractor.count("feature_size", 128), UNIT_SECONDS * rate
+        self.bands, self.unit_samples = bounded(extractor, "feature_size", MOST_CHANNELS, 128), UNIT_SECONDS * rate
         self.unit_frames = self.unit_samples // self.hop
         self._fft_size = 1 << (self._length - 1).bit_length() + extractor.flag("fft_overdrive", True)
         low, high = extractor.number("min_frequency", 125), extractor.number("max_frequency", 7600)

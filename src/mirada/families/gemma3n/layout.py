@@ -51,6 +51,7 @@ class Gemma3nLayout(Layout):
         self.unit_tokens = {"image": self.mobilenet.side**2, "audio": self.conformer.tokens}
         processor = checkpoint.processor("image_processor", "preprocessor_config.json")
         processor.require(processor.flag("do_resize", True), "do_resize", "true in this family")
+        processor.require(not processor.flag("do_center_crop", False), "do_center_crop", "false in this family")
         self.pixels = read_patch(processor, 1, 1, [0.5] * 3, [0.5] * 3)
         self._filter = read_resampling(processor, Resampling.BICUBIC)
         self.default_options = Size(*(processor.section("size").count(side, 224) for side in Size._fields))

@@ -135,7 +135,8 @@ class MobileNet:
         self._side, stem = config.side, loader.at("conv_stem")
         widths = [_rounded(STEM_CHANNELS * max(config.channel_multiplier, 1))]
         widths += [_rounded(channels * config.channel_multiplier) for channels, _ in _STAGES]
-        self._stem = Step(Dense(stem, "conv", widths[0], 3, 3, 2, bias=True), stem.at("bn"), widths[0], gelu=True)
+        biased = stem.has("conv.bias")  # the model has none, and only later conversions of it store zeros
+        self._stem = Step(Dense(stem, "conv", widths[0], 3, 3, 2, biased), stem.at("bn"), widths[0], gelu=True)
         self._stages = [list(_stage(loader, index, *widths[index : index + 2])) for index in range(len(_STAGES))]
         self._fuse = Inverted(2, scaled=False).build(loader.at("msfa.ffn"), sum(widths[-2:]), VISION_WIDTH, 1)
         self._norm = Norm(loader.at("msfa.norm"), VISION_WIDTH, EPS)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from mirada.core.checks import check_request as check
 from mirada.core.media import NO_SIZE, MediaPlan, Size, Unit
 from mirada.families.gemma3n.layout import Gemma3nLayout
 from mirada.families.precomputed import SOUND_NAMES, Fields, Precomputed, ReadItem
@@ -16,7 +15,9 @@ class Gemma3nPrecomputed(Precomputed[Gemma3nLayout]):
     def read(self, modality: str, fields: Fields) -> list[ReadItem]:
         layout, tokens = self.layout, self.layout.unit_tokens[modality]
         if fields.encoded:
-            items = [self._encoded(rows, tokens, fields) for rows in fields.matrices(layout.decoder.width)]
+            items = [
+                self.encoded_tiles(rows, tokens, fields.data_name) for rows in fields.matrices(layout.decoder.width)
+            ]
             if modality == "image":
                 items = [[unit] for units in items for unit in units]
             return [_item(modality, units) for units in items]
@@ -25,11 +26,6 @@ class Gemma3nPrecomputed(Precomputed[Gemma3nLayout]):
         size = layout.default_options
         pictures = fields.data(None, 3, size.height, size.width)
         return [_item(modality, [Unit(one.transpose(1, 2, 0)[None].copy(), tokens)], size) for one in pictures]
-
-    def _encoded(self, rows: Array, tokens: int, fields: Fields) -> list[Unit]:
-        wanted = f"a multiple of {tokens} tokens long, as the decoder gets it"
-        check.that(len(rows) % tokens == 0, fields.data_name, wanted, len(rows))
-        return self.encoded_units(rows, len(rows) // tokens)
 
     def _heard(self, clip: Array, tokens: int) -> ReadItem:
         features = self.layout.features

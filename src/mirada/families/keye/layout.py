@@ -15,6 +15,7 @@ from mirada.checkpoint.files import Checkpoint
 from mirada.core.checks import check_request as check
 from mirada.core.media import ImageProbe, MediaPlan, Size, Unit, VideoProbe
 from mirada.families.base import PlacedItem
+from mirada.families.clip.config import read_siglip_tower
 from mirada.families.frames import MOST_FRAMES, FrameOptions, choose_frames
 from mirada.families.grid import Grid, sectioned
 from mirada.families.keye.inputs import LEAST_TOKENS, MOST_TOKENS, IsFast, frame_sizes
@@ -23,7 +24,6 @@ from mirada.families.qwen2_vl import config as qwen2_vl
 from mirada.families.qwen2_vl.inputs import PixelBudget, pick_evenly
 from mirada.families.qwen2_vl.layout import END, START, VIDEO, Options, Qwen2VlLayout
 from mirada.families.qwen3 import config as qwen3
-from mirada.families.siglip_tower import read_siglip_tower
 from mirada.media.image import Picture
 from mirada.media.resizing import resized
 
@@ -77,10 +77,8 @@ class KeyeLayout(Qwen2VlLayout):
         self.decoder = qwen2_vl.on_three_axes(qwen3.read_decoder(text), text, sectioned, [16, 24, 24])
         size, merge = vision.count("patch_size", 14), vision.count("spatial_merge_size", 2)
         tower = read_siglip_tower(vision, read_patch(processor, size, merge, CLIP_MEAN, CLIP_STD))
-        vision.require(
-            tower.width % (4 * tower.heads) == 0, "num_attention_heads", "a divisor of a quarter of the width"
-        )
-        self.vision = dataclasses.replace(tower, rotary=qwen2_vl.read_axial_rotary(vision, tower.width // tower.heads))
+        rotary = qwen2_vl.read_axial_rotary(vision, tower.width, tower.heads, "num_attention_heads")
+        self.vision = dataclasses.replace(tower, rotary=rotary)
         self.table_side = vision.count("image_size", 224) // size
 
     def override(self, options: Options, given: Mapping[str, Any]) -> Options:

@@ -1,6 +1,7 @@
 """Reads a Llama config. Most other families' decoders are read as changes to this."""
 
 from mirada.checkpoint.config import Config
+from mirada.families.limits import MOST_CHANNELS, MOST_LAYERS, bounded
 from mirada.families.llama.rope import read_rotary, rope_section
 from mirada.layers.config import ACTIVATIONS, DecoderConfig, MlpConfig
 
@@ -23,7 +24,10 @@ DEFAULTS = {
 def read_decoder(config: Config) -> DecoderConfig:
     config = config.over(DEFAULTS)
     width, heads = config.count("hidden_size"), config.count("num_attention_heads")
-    kv_heads, head_dim = config.count("num_key_value_heads", heads), config.count("head_dim", width // heads)
+    kv_heads, head_dim = config.count("num_key_value_heads", heads), config.get("head_dim", width // heads)
+    fits = "head_dim" in config or 0 < head_dim <= MOST_CHANNELS
+    config.require(fits, "hidden_size", f"from 1 to {MOST_CHANNELS} times num_attention_heads, {heads}")
+    head_dim = bounded(config, "head_dim", MOST_CHANNELS, head_dim)
     config.require(heads % kv_heads == 0, "num_key_value_heads", f"a divisor of the {heads} attention heads")
     config.require(head_dim % 2 == 0, "head_dim", "even")
     for section in (config, rope_section(config)):
@@ -32,7 +36,7 @@ def read_decoder(config: Config) -> DecoderConfig:
     return DecoderConfig(
         vocabulary=config.count("vocab_size"),
         context=context,
-        layers=config.count("num_hidden_layers"),
+        layers=bounded(config, "num_hidden_layers", MOST_LAYERS),
         width=width,
         heads=heads,
         kv_heads=kv_heads,

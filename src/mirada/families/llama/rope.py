@@ -17,6 +17,11 @@ def rope_section(config: Config) -> Config:
     return rope.over({"rope_type": rope.get("type", "default"), "rope_theta": theta})
 
 
+def read_theta(config: Config, key: str, default: float | None = None) -> float:
+    config.require(1 < (theta := config.number(key, default)) < 1e38, key, "above 1, and within float32")
+    return theta
+
+
 def plain_frequencies(theta: float, channels: int) -> Floats:
     """Rounded to float32 at the same points as in the reference: an angle multiplies the error by the position."""
     exponents = np.arange(0, channels, 2, dtype=np.float32) / np.float32(channels)
@@ -26,8 +31,7 @@ def plain_frequencies(theta: float, channels: int) -> Floats:
 def read_rotary(config: Config, head_dim: int) -> tuple[RotaryConfig, int]:
     """The rotary, on one axis, and the context that it reaches."""
     rope, context = rope_section(config), config.count("max_position_embeddings")
-    theta, kind = rope.number("rope_theta"), rope.choice("rope_type", _KINDS)
-    rope.require(theta > 1, "rope_theta", "above 1")
+    theta, kind = read_theta(rope, "rope_theta"), rope.choice("rope_type", _KINDS)
     frequencies, gain = plain_frequencies(theta, head_dim), 1.0
     if kind != "default":
         factor, trained = rope.number("factor"), rope.count("original_max_position_embeddings", context)

@@ -8,6 +8,7 @@ import numpy as np
 from mirada.checkpoint.config import Config
 from mirada.core.media import Samples, Unit
 from mirada.core.prompt import Floats
+from mirada.families.whisper.config import read_spectrum
 from mirada.media.mel import log_mel
 
 
@@ -16,12 +17,7 @@ class Windows:
 
     def __init__(self, audio: Config, extractor: Config) -> None:
         self.bands = audio.count("num_mel_bins", 128)
-        alike = extractor.count("feature_size", self.bands) == self.bands
-        extractor.require(alike, "feature_size", f"the model's num_mel_bins, {self.bands}")
-        for key in ("dither", "padding_value"):
-            extractor.require(not extractor.number(key, 0), key, "0")
-        self.rate = extractor.count("sampling_rate", 16_000)
-        self.fft_size, self.hop = extractor.count("n_fft", 400), extractor.count("hop_length", 160)
+        self.rate, self.fft_size, self.hop = read_spectrum(extractor, self.bands)
         self.window = self.read_window(audio)
         """In frames."""
 

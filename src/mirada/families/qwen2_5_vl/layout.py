@@ -6,7 +6,7 @@ import numpy as np
 
 from mirada.checkpoint.config import Config
 from mirada.core.media import Size
-from mirada.families.frames import Frames
+from mirada.families.frames import MOST_FPS, Frames
 from mirada.families.qwen2_vl.config import read_decoder, read_patches, read_tower
 from mirada.families.qwen2_vl.layout import Qwen2VlLayout
 from mirada.layers.config import ACTIVATIONS, MlpConfig
@@ -24,7 +24,7 @@ class Qwen25VlLayout(Qwen2VlLayout):
         full = frozenset(vision.integers("fullatt_block_indexes", [7, 15, 23, 31]))
         self.vision = dataclasses.replace(tower, centred=False, window=window, full_layers=full)
         self._tokens_per_second = vision.number("tokens_per_second", 4)
-        vision.require(self._tokens_per_second > 0, "tokens_per_second", "above 0")
+        vision.require(0 < self._tokens_per_second <= MOST_FPS, "tokens_per_second", f"above 0 and at most {MOST_FPS}")
 
     def box_scale(self, size: Size) -> Size:
         return size

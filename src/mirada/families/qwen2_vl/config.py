@@ -8,12 +8,15 @@ from PIL.Image import Resampling
 
 from mirada.checkpoint.config import Config
 from mirada.checkpoint.files import Checkpoint
+from mirada.core.errors import CheckpointError
 from mirada.families.grid import sectioned
-from mirada.families.llama.rope import plain_frequencies, rope_section
+from mirada.families.limits import MOST_CHANNELS, bounded
+from mirada.families.llama.rope import plain_frequencies, read_theta, rope_section
 from mirada.families.pixels import CLIP_MEAN, CLIP_STD, read_patch, read_resampling
 from mirada.families.qwen2 import config as qwen2
 from mirada.layers.config import ACTIVATIONS, DecoderConfig, MlpConfig, PatchConfig, RotaryConfig, VisionConfig
 
+MOST_FRAMES_IN_A_PATCH = 64
 TEXT_DEFAULTS = {
     "vocab_size": 152064,
     "hidden_size": 8192,
@@ -62,7 +65,7 @@ def read_patches(vision: Config, processor: Config, size: int) -> PatchConfig:
     patch = read_patch(
         processor, vision.count("patch_size", size), vision.count("spatial_merge_size", 2), CLIP_MEAN, CLIP_STD
     )
-    return dataclasses.replace(patch, frames=vision.count("temporal_patch_size", 2))
+    return dataclasses.replace(patch, frames=bounded(vision, "temporal_patch_size", MOST_FRAMES_IN_A_PATCH, 2))
 
 
 def processors(checkpoint: Checkpoint) -> tuple[Config, Config]:
@@ -74,6 +77,8 @@ def processors(checkpoint: Checkpoint) -> tuple[Config, Config]:
 def check_video_processor(image: Config, video: Config, mean: list[float], std: list[float]) -> None:
     """Frames take the same way to the tower as images. `mean` and `std` are the video processor's defaults."""
     pictures, frames = read_patch(image, 1, 1, CLIP_MEAN, CLIP_STD), read_patch(video, 1, 1, mean, std)
+    if not (video.values or pictures == frames):
+        raise CheckpointError("the checkpoint has no preprocessor_config.json, which says how pixels are normalised")
     alike = "as for images, since a video cannot have its own"
     for key, one, other in (("image_mean", pictures.mean, frames.mean), ("image_std", pictures.std, frames.std)):
         video.require(np.allclose(one, other, rtol=1e-6), key, f"{alike} (nor its own rescale_factor or do_normalize)")
@@ -82,16 +87,19 @@ def check_video_processor(image: Config, video: Config, mean: list[float], std: 
     video.require(not video.flag("cap_pixels_per_frame", False), "cap_pixels_per_frame", "false; lower size instead")
 
 
-def read_axial_rotary(vision: Config, head_dim: int) -> RotaryConfig:
-    """Half of a head's channel pairs turn with the patch's row, and half with its column."""
+def read_axial_rotary(vision: Config, width: int, heads: int, key: str) -> RotaryConfig:
+    """Half of a head's channel pairs turn with the patch's row, and half with its column. `key` names the heads."""
+    wanted = f"a divisor of a quarter of the width, {width}, that leaves a head at most {MOST_CHANNELS} wide"
+    vision.require(width % (4 * heads) == 0 and width // heads <= MOST_CHANNELS, key, wanted)
     rope_section(vision).choice("rope_type", dict.fromkeys(("axial", "default")))
-    frequencies = plain_frequencies(rope_section(vision).number("rope_theta", 10000.0), head_dim // 2).tolist()
+    frequencies = plain_frequencies(
+        read_theta(rope_section(vision), "rope_theta", 10000.0), width // heads // 2
+    ).tolist()
     return RotaryConfig(frequencies=tuple(frequencies * 2), axes=(0,) * len(frequencies) + (1,) * len(frequencies))
 
 
 def read_tower(vision: Config, patch: PatchConfig, width: int, depth: int, mlp: MlpConfig) -> VisionConfig:
     heads = vision.count("num_heads", 16)
-    vision.require(width % (4 * heads) == 0, "num_heads", f"a divisor of a quarter of the width, {width}")
     return VisionConfig(
         patch=patch,
         layers=vision.count("depth", depth),
@@ -102,7 +110,7 @@ def read_tower(vision: Config, patch: PatchConfig, width: int, depth: int, mlp: 
         norms=("norm1", "norm2"),
         qkv=("attn.qkv",),
         output="attn.proj",
-        rotary=read_axial_rotary(vision, width // heads),
+        rotary=read_axial_rotary(vision, width, heads, "num_heads"),
     )
 
 

@@ -1,9 +1,9 @@
 """Reads the configs of SmolVLM (Idefics3): a SigLIP tower, a pixel shuffle and a Llama decoder."""
 
 from mirada.checkpoint.config import Config
+from mirada.families.clip.config import read_siglip_tower
 from mirada.families.llama import config as llama
 from mirada.families.pixels import read_patch
-from mirada.families.siglip_tower import read_siglip_tower
 from mirada.layers.config import DecoderConfig, VisionConfig
 
 

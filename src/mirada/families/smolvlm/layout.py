@@ -72,7 +72,10 @@ class SmolVlmLayout(Layout):
 
     def override(self, options: Options, given: Mapping[str, Any]) -> Options:
         flags = ("do_resize", "do_image_splitting")
-        check.names("processor option", given, ("size", *flags, *FrameOptions.NAMES))
+        check.names("processor option", given, ("size", "max_image_size", *flags, *FrameOptions.NAMES))
+        tile = {"longest_edge": self.tile}
+        stated = given.get("max_image_size", tile)
+        check.that(isinstance(stated, dict) and stated == tile, "max_image_size", f"the model's tile, {tile}", stated)
         changes = {name: given[name] for name in flags if name in given}
         for name, value in changes.items():
             check.flag(name, value)

@@ -13,11 +13,11 @@ from mirada.checkpoint.files import Checkpoint
 from mirada.core.checks import check_request as check
 from mirada.core.media import ImageProbe, MediaPlan, Size, Unit, VideoProbe
 from mirada.families.base import BREAK, Layout
+from mirada.families.clip.config import read_siglip_tower
 from mirada.families.frames import FrameOptions, choose_frames
 from mirada.families.pixels import read_patch, read_resampling
 from mirada.families.qwen2 import config as qwen2
 from mirada.families.qwen2_vl.inputs import pick_evenly
-from mirada.families.siglip_tower import read_siglip_tower
 from mirada.media.image import Picture
 from mirada.media.resizing import resized
 

@@ -1,9 +1,11 @@
 """Reads Whisper's config: a tower for sound, and a decoder that attends to it from the side."""
 
 from mirada.checkpoint.config import Config
+from mirada.families.limits import bounded
 from mirada.layers.config import ACTIVATIONS, DecoderConfig, MlpConfig, RotaryConfig, TowerConfig
 
 EPS = 1e-5
+MOST_SAMPLES = 192_000  # in a second, and so in a frame
 
 
 def read_decoder(config: Config) -> DecoderConfig:
@@ -39,6 +41,17 @@ def read_tower(config: Config) -> TowerConfig:
         output="self_attn.out_proj",
         unbiased=("self_attn.k_proj",),
     )
+
+
+def read_spectrum(extractor: Config, bands: int) -> tuple[int, int, int]:
+    """The rate of its samples, and in samples the length of a frame and the hop to the next."""
+    alike = extractor.count("feature_size", bands) == bands
+    extractor.require(alike, "feature_size", f"the model's num_mel_bins, {bands}")
+    for key in ("dither", "padding_value"):
+        extractor.require(not extractor.number(key, 0), key, "0")
+    extractor.require(extractor.get("padding_side", "right") == "right", "padding_side", "right")
+    rate = bounded(extractor, "sampling_rate", MOST_SAMPLES, 16_000)
+    return rate, bounded(extractor, "n_fft", MOST_SAMPLES, 400), bounded(extractor, "hop_length", MOST_SAMPLES, 160)
 
 
 def _width_and_heads(config: Config, part: str) -> tuple[int, int]:

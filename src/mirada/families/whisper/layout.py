@@ -26,11 +26,8 @@ class WhisperLayout(Layout):
         self.decoder, self.tower = whisper.read_decoder(config), whisper.read_tower(config)
         self.bands, self.rows = config.count("num_mel_bins", 80), config.count("max_source_positions", 1500)
         features = checkpoint.processor("feature_extractor", "preprocessor_config.json")
-        self.sample_rate = features.count("sampling_rate", 16_000)
-        self._fft_size, self._hop = features.count("n_fft", 400), features.count("hop_length", 160)
+        self.sample_rate, self._fft_size, self._hop = whisper.read_spectrum(features, self.bands)
         self.window_samples = 2 * self.rows * self._hop
-        features.require(features.count("feature_size", 80) == self.bands, "feature_size", f"the model's {self.bands}")
-        features.require(not features.number("dither", 0), "dither", "0")
 
     def override(self, options: None, given: Mapping[str, Any]) -> None:
         check.names("processor option", given, ())

@@ -1,0 +1,12 @@
+"""Bounds, far above any model's, on the sizes that are used before a tensor's shape can contradict them."""
+
+from mirada.checkpoint.config import Config, check
+
+MOST_LAYERS = 1024
+MOST_CHANNELS = 4096
+"""Of a head, or bands of a spectrum."""
+
+
+def bounded(config: Config, key: str, most: int, default: int | None = None) -> int:
+    check.integer(config.path + key, value := config.get(key, default), 1, most)
+    return int(value)
