@@ -1,5 +1,6 @@
 """Families from other packages: the example of docs/adding-a-model.md, found through its own entry point."""
 
+import importlib.metadata
 import re
 import tomllib
 from pathlib import Path
@@ -90,6 +91,11 @@ def test_the_guide_quotes_the_example():
     quotes = re.findall(r"```(?:python|toml)\n(.*?)```", (ROOT / "docs" / "adding-a-model.md").read_text(), re.DOTALL)
     assert len(quotes) >= 3
     assert {line.strip() for quote in quotes for line in quote.splitlines()} <= lines
+
+
+def test_the_example_pins_this_version():
+    ours, example = (tomllib.loads((folder / "pyproject.toml").read_text())["project"] for folder in (ROOT, EXAMPLE))
+    assert example["dependencies"] == [f"{ours['name']}=={importlib.metadata.version(ours['name'])}"]
 
 
 def test_a_broken_plugin_is_named_and_harms_no_other(install, caplog):
