@@ -92,7 +92,7 @@ def test_float32_turns_tf32_off(machine):
 
 @pytest.mark.parametrize(("name", "other"), [("attention_backend", "FLASH_ATTN"), ("moe_backend", "deep_gemm")])
 def test_other_back_ends(machine, name, other, caplog):
-    with pytest.raises(SettingError, match=rf"{name} is 'FLASHINFER'.*pip install 'mirada\[flashinfer\]'"):
+    with pytest.raises(SettingError, match=f"{name}=FLASHINFER needs the flashinfer extra: pip install"):
         chosen(**{name: "FLASHINFER"})
     with pytest.raises(SettingError, match=f"{name} must be auto, triton or flashinfer"):
         chosen(**{name: 3})

@@ -10,8 +10,8 @@ import sys
 import torch
 
 from mirada.core.checks import check_setting, show
-from mirada.core.compatibility import BACKENDS
 from mirada.core.errors import SettingError
+from mirada.core.extras import require_extra
 from mirada.core.machine import usable_cores
 from mirada.core.settings import Settings
 from mirada.ops.cpu import CpuOps, instruction_sets
@@ -20,6 +20,12 @@ from mirada.ops.interface import Ops
 from mirada.ops.reference import ReferenceOps
 
 logger = logging.getLogger(__name__)
+
+# The spellings of attention_backend and moe_backend that name a back end which exists here.
+_BACKENDS = {
+    **dict.fromkeys(("auto", "triton", "triton_attn"), "triton"),
+    **dict.fromkeys(("flashinfer", "flashinfer_cutlass"), "flashinfer"),
+}
 
 OLDEST_CARD = (8, 0)
 _PRECISIONS: dict[torch.dtype | None, Precision] = {None: "int12", torch.float32: "float32"}
@@ -60,7 +66,10 @@ def _cpu_ops(settings: Settings, device: torch.device, named: torch.dtype | None
     _ignore_gpu_settings(settings, "on a CPU")
     if kernels == "reference":
         if len(available) == 1:
-            logger.warning("The native kernels were not built, so Mirada runs slowly. Reinstall with a C++ compiler.")
+            logger.warning(
+                "The native kernels were not built, so Mirada runs slowly. Install a C++ compiler and Python's "
+                "headers, then Mirada again with pip's --force-reinstall --no-deps --no-cache-dir."
+            )
         if settings.threads:
             torch.set_num_threads(settings.threads)
         return ReferenceOps(device, named or torch.float32)
@@ -119,13 +128,12 @@ def _triton_ops(settings: Settings, device: torch.device, dtype: torch.dtype) ->
 
 def _module(setting: str, value: str, name: str) -> str:
     """The module that the setting asks for."""
-    backend = BACKENDS.get(value.lower())
+    backend = _BACKENDS.get(value.lower())
     if backend is None:
         logger.warning("%s=%s has no effect here: the choices are triton, which runs, and flashinfer.", setting, value)
     if backend != "flashinfer":
         return f"mirada.ops.cuda.{name}"
-    if not importlib.util.find_spec("flashinfer"):
-        raise SettingError(f"{setting} is {value!r}, which is not installed: pip install 'mirada[flashinfer]'")
+    require_extra("flashinfer", f"{setting}={value}", SettingError)
     return f"mirada.ops.cuda.flashinfer_{name}"
 
 
