@@ -1,13 +1,15 @@
 """The adapter's index arithmetic. FlashInfer itself does not run here: a stand-in follows its documented interface."""
 
+import contextlib
 import itertools
 import sys
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 
-from mirada.ops.cuda import attention, flashinfer_attention
+from mirada.ops.cuda import attention, flashinfer_attention, graphs
 from tests.test_triton_attention import DECODE, MIXED, assert_close, paged_step, segments_step
 
 pytestmark = pytest.mark.gpu
@@ -91,6 +93,19 @@ def test_segments_are_planned_when_they_change(stand_in):
         step, expected = segments_step(sizes, 2, 64, torch.float16, padding=4)
         assert_close(flashinfer_attention.attention(*step), expected, torch.float16)
     assert stand_in.plans == 2
+
+
+def test_a_graph_is_warmed_up_on_the_kernels_that_it_captures(stand_in, monkeypatch):
+    """Triton would otherwise compile and load them in the middle of the capture."""
+    for name in ("CUDAGraph", "Stream", "current_stream", "graph_pool_handle"):
+        monkeypatch.setattr(torch.cuda, name, Mock())
+    monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
+    monkeypatch.setattr(attention, "paged_attention", ours := Mock())
+    step, _ = paged_step([(1, 9)], 1, 1, 64, torch.float16)
+    graphs._Graphs(torch.device("cuda"))(lambda: flashinfer_attention.paged_attention(*step))
+    assert (ours.call_count, stand_in.plans) == (2, 0)
+    flashinfer_attention.paged_attention(*step)
+    assert (ours.call_count, stand_in.plans) == (2, 1)
 
 
 @pytest.mark.parametrize(("dim", "dtype"), [(72, torch.float16), (64, torch.float32)], ids=str)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from mirada.ops.cuda import attention as own
 from mirada.ops.cuda.attention import KeysAndValues, new_cache, prepare_attention, store_kv
+from mirada.ops.cuda.graphs import is_for_graph
 from mirada.ops.interface import Batch, Cache
 
 __all__ = ["attention", "new_cache", "paged_attention", "prepare_attention", "store_kv"]
@@ -86,8 +87,7 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, starts: Tensor, sca
 
 
 def _suits(queries: Tensor) -> bool:
-    capturing = queries.is_cuda and torch.cuda.is_current_stream_capturing()
-    return not capturing and queries.element_size() == 2 and queries.shape[2] in HEAD_DIMS
+    return not is_for_graph() and queries.element_size() == 2 and queries.shape[2] in HEAD_DIMS
 
 
 def _page_table(batch: Batch, window: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import logging
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,6 +14,13 @@ from torch import Tensor
 from mirada.ops.interface import Capture, Ops
 
 logger = logging.getLogger(__name__)
+
+_thread = threading.local()
+
+
+def is_for_graph() -> bool:
+    """Whether this thread captures a step, or warms one up: that must launch the very kernels that the capture will."""
+    return getattr(_thread, "for_graph", False)
 
 
 class QueuedOps(Ops):
@@ -70,7 +78,7 @@ class _Graphs:
             return step
         main = torch.cuda.current_stream(self._device)
         self._stream.wait_stream(main)
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.stream(self._stream), _for_graph():
             try:
                 step()  # Triton compiles and cuBLAS sets itself up, which a capture forbids
             finally:
@@ -103,6 +111,15 @@ class _Graphs:
             return result
 
         return replay
+
+
+@contextlib.contextmanager
+def _for_graph() -> Iterator[None]:
+    _thread.for_graph = True
+    try:
+        yield
+    finally:
+        _thread.for_graph = False
 
 
 @contextlib.contextmanager
