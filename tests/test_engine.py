@@ -167,7 +167,7 @@ def test_an_encoder_failure_harms_only_its_own_request(tiny_smolvlm, monkeypatch
     def encode(model, units):
         batches.append(len(units))
         if any(not unit.data.any() for unit in units):
-            raise MemoryError("no room\nfor black")
+            raise ValueError("no room\nfor black")
         return (yield from real(model, units))
 
     async def run(llm):
@@ -187,7 +187,7 @@ def test_an_encoder_failure_harms_only_its_own_request(tiny_smolvlm, monkeypatch
     assert batches[0] == 6  # five tiles, and one for all the black ones
     assert tokens(good[-1:]) == expected
     assert isinstance(bad, RequestError)
-    assert str(bad) == "the media could not be encoded: MemoryError: no room"
+    assert str(bad) == "the media could not be encoded: ValueError: no room"
 
 
 def test_ctrl_c_aborts_the_requests_and_leaves_the_engine_usable(tiny_smolvlm, before_steps, stuck_encoder):

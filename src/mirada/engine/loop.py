@@ -13,17 +13,19 @@ from typing import Generic, TypeVar
 from mirada.core.errors import EngineStoppedError, MiradaError, RequestError
 from mirada.core.media import Encoded
 from mirada.core.prompt import Floats
-from mirada.core.step import Step
+from mirada.core.step import Step, StepResult
 from mirada.engine.accounting import charge_encoder
 from mirada.engine.completion import Completion
 from mirada.engine.metrics import Metric, Recorder, draft_metrics
 from mirada.engine.request import Request
+from mirada.ops.memory import is_shortage
 from mirada.runner.executor import Executor, Launch
 from mirada.scheduler.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
 
 CLOSED = "the engine is closed"
+OUT_OF_MEMORY = "memory ran out while this request was computed; lower max_num_batched_tokens or max_num_seqs"
 
 T = TypeVar("T")
 E = TypeVar("E", bound=Executor)
@@ -32,6 +34,9 @@ Keep = Callable[[bytes, Floats], None]
 
 class StepLoop(ABC, Generic[E]):
     """A subclass says how steps overlap. The thread starts at the end of `__init__`."""
+
+    survives_shortage = False
+    """Whether a step that runs out of memory can be taken back. Nothing may then be launched past it."""
 
     def __init__(self, scheduler: Scheduler, runner: E, keep: Keep | None = None) -> None:
         """`keep` is given each unit's output as it is made."""
@@ -159,7 +164,12 @@ class StepLoop(ABC, Generic[E]):
     def _launch(self, step: Step) -> Launch:
         waiting = {unit: self._requests(step.waiting.get(unit.key, ())) for unit in step.encode}
         self._encoding_for = {request for requests in waiting.values() for request in requests}
-        launch = self._runner.run(step)  # an empty step too: it drops an encoding that nobody wants any more
+        try:
+            launch = self._runner.run(step)  # an empty step too: it drops an encoding that nobody wants any more
+        except Exception as error:
+            for unit in step.encode:  # the scheduler will not hear of them
+                self._outputs.pop(unit.key, None)
+            return self._survive(error, Launch.of(step))
         if waiting:
             failures = self.scheduler.update_encoder(launch.result)
             charge_encoder(launch.result, waiting)
@@ -170,8 +180,33 @@ class StepLoop(ABC, Generic[E]):
                 self._end(request, RequestError(f"the media could not be encoded: {reason}"))
         return launch
 
+    def _sample(self, launch: Launch) -> None:
+        try:
+            self._runner.sample(launch)
+        except Exception as error:
+            self._survive(error, launch)
+
     def _take_in(self, launch: Launch) -> None:
-        step, result = launch.step, self._runner.wait(launch)
+        try:
+            result = None if launch.short_of_memory else self._runner.wait(launch)
+        except Exception as error:
+            if not self.scheduler.is_latest(launch.step):
+                raise
+            result = None
+            self._survive(error, launch)
+        if result:
+            self._hand_out(launch.step, result)
+        elif sequence := self.scheduler.take_back(launch.step):
+            logger.warning("A step ran out of memory, so its largest request fails.")
+            self._end(self._scheduled[sequence.id][0], RequestError(OUT_OF_MEMORY))
+
+    def _survive(self, error: Exception, launch: Launch) -> Launch:
+        if not (self.survives_shortage and launch.step.chunks and is_shortage(error)):
+            raise error
+        launch.short_of_memory, launch.to_sample = True, None
+        return launch
+
+    def _hand_out(self, step: Step, result: StepResult) -> None:
         self.scheduler.advance(step, result.chunks)
         changed: dict[Request, None] = {}
         ending: dict[Request, None] = {}

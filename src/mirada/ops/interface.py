@@ -43,7 +43,7 @@ class Batch:
     token_ids: Tensor | None = None
     """[rows] int32"""
     indices: Tensor | None = None
-    """[rows] int32: each row's place in its sequence."""
+    """[rows] int32: each row's place in its sequence. Only beside `cross`."""
     causal: bool = True
     """If not, the rows are none of the `lengths` tokens, and see them all."""
     sliding: "Batch | None" = None

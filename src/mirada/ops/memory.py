@@ -1,10 +1,34 @@
-"""Readings of a card's memory, in bytes."""
+"""How much memory is left, in bytes, and how running out of it shows."""
 
 import gc
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+
+from mirada.core.machine import free_memory
+
+LOOK_EVERY, LEAST_FREE = 32 << 20, 128 << 20
+
+
+def is_shortage(error: BaseException | None) -> bool:
+    """Whether an allocation failed. The kernels raise MemoryError, a mapping OSError, and torch RuntimeError."""
+    plain = isinstance(error, OSError | RuntimeError) and ("allocate memory" in str(error) or "bad_alloc" in str(error))
+    return plain or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+class Headroom:
+    """Linux grants main memory that it does not have, and kills the process that then touches it. This asks first."""
+
+    def __init__(self) -> None:
+        self._unchecked = 0
+
+    def claim(self, size: int) -> None:
+        self._unchecked += size
+        if self._unchecked >= LOOK_EVERY:
+            self._unchecked = 0
+            if free_memory() < size + LEAST_FREE:
+                raise MemoryError
 
 
 class Reading(NamedTuple):

@@ -80,7 +80,6 @@ class StepBuffers:
         """Pads the chunks to `rows`. `last_draws` has the number of each sequence's draw in the last step."""
         host, inputs, words = self._layouts.get(rows) or self._lay_out(rows)
         token_ids: list[int] = []
-        indices: list[int] = []
         slots: list[int] = []
         settings: list[float] = []
         starts, lengths, drawn_rows = [], [], []
@@ -91,7 +90,6 @@ class StepBuffers:
             token_ids += chunk.token_ids
             if token_ids[-1] == AWAITED:
                 token_ids[-1] = ~last_draws[chunk.sequence]
-            indices += range(start, start + count)
             slots += slots_of(chunk.blocks, start, count, self._block_size)
             starts.append(first)
             lengths.append(start + count)
@@ -99,17 +97,24 @@ class StepBuffers:
                 drawn_rows.append(drawn_row)
                 settings += settings_of(draw)
         unused = len(host.lengths) - len(chunks)
-        host.token_ids[:row], host.indices[:row], host.slots[:row] = token_ids, indices, slots
+        host.token_ids[:row], host.slots[:row] = token_ids, slots
         if self._sliding:
             runs = (slots_of(c.side_blocks, c.start, len(c.token_ids), self._block_size) for c in chunks)
             host.window_slots[:] = [slot for run in runs for slot in run] + [-1] * (rows - row)
+        elif self._context:
+            host.indices[:] = [index for c in chunks for index in range(c.start, c.end)] + [0] * (rows - row)
         host.positions[:, :row] = np.concatenate([chunk.positions for chunk in chunks], axis=1)
         host.starts[:], host.lengths[:] = starts + [row] * (unused + 1), lengths + [0] * unused
         if row < rows:
-            host.token_ids[row:], host.indices[row:], host.slots[row:], host.positions[:, row:] = 0, 0, -1, 0
+            host.token_ids[row:], host.slots[row:], host.positions[:, row:] = 0, -1, 0
         if settings:
             host.drawn_rows[: len(drawn_rows)], host.settings.ravel()[: len(settings)] = drawn_rows, settings
-        self._send(words, *self._table_changes(chunks))
+        try:
+            self._send(words, *self._table_changes(chunks))
+        except Exception:  # the engine outlives a shortage of memory, and the changes may not have arrived
+            for tabled in self._tabled:
+                tabled.clear()
+            raise
         return inputs
 
     def _table_changes(self, chunks: list[Chunk]) -> tuple[list[int], list[int]]:
@@ -140,7 +145,7 @@ class StepBuffers:
         return _Fields(
             token_ids=((rows,), torch.int32),
             positions=((self._axes, rows), torch.float32),
-            indices=((rows,), torch.int32),
+            indices=((rows if self._context else 1,), torch.int32),
             slots=((rows,), torch.int32),
             window_slots=((rows if self._sliding else 1,), torch.int32),
             starts=((sequences + 1,), torch.int32),
@@ -159,20 +164,14 @@ class StepBuffers:
         fields = _Fields(*device)
         own, *side = self._tables.view(-1, self._sequences, self._most_blocks)[:, :rows]
         batch = Batch(
-            fields.positions,
-            fields.slots,
-            fields.starts,
-            fields.lengths,
-            own,
-            self._block_size,
-            fields.token_ids,
-            fields.indices,
+            fields.positions, fields.slots, fields.starts, fields.lengths, own, self._block_size, fields.token_ids
         )
         if self._sliding:
             batch = replace(batch, sliding=replace(batch, slots=fields.window_slots, blocks=side[0]))
         elif self._context:
             lengths = torch.full_like(fields.lengths, self._context)
-            batch = replace(batch, cross=replace(batch, lengths=lengths, blocks=side[0], causal=False))
+            cross = replace(batch, lengths=lengths, blocks=side[0], causal=False)
+            batch = replace(batch, indices=fields.indices, cross=cross)
         inputs = Inputs(fields.token_ids, batch, fields.drawn_rows, fields.settings)
         self._layouts[rows] = _Layout(_Fields(*host), inputs, start)
         return self._layouts[rows]

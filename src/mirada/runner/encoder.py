@@ -12,6 +12,7 @@ from mirada.core.media import Encoded, Unit
 from mirada.core.step import Step, StepResult
 from mirada.layers.model import Model, towers_of
 from mirada.ops.interface import Ops
+from mirada.ops.memory import is_shortage
 
 logger = logging.getLogger(__name__)
 
@@ -89,10 +90,12 @@ class EncoderRunner:
         except Exception as error:  # the encoder keeps no state, so it can go on
             logger.debug("The encoder failed", exc_info=True)
             reason = f"{type(error).__name__}: {error}".partition("\n")[0]
-            out_of_memory = isinstance(error, torch.OutOfMemoryError)
-        if out_of_memory and (memory := self._ops.memory):  # only now has the traceback let go of the tensors
-            memory.release()
-            reason = f"{units[0].tokens} tokens at once do not fit the free memory of the GPU; send a smaller size"
+            out_of_memory = is_shortage(error)
+        if out_of_memory:
+            if card := self._ops.memory:  # only now has the traceback let go of the tensors
+                card.release()
+            place = "the GPU" if card else "this machine"
+            reason = f"{units[0].tokens} tokens at once do not fit the free memory of {place}; send a smaller size"
         if len(units) == 1:
             return {units[0].key: reason}
         outcomes: _Outcomes = {}

@@ -33,6 +33,8 @@ class Launch:
     vectors: Callable[[], Sequence[Tensor]] | None = None
     logprobs: list[tuple[list[int], sampler.Scores]] = field(default_factory=list)
     prompt_logprobs: list[tuple[ChunkResult, sampler.Scores]] = field(default_factory=list)
+    short_of_memory: bool = False
+    """If so, its chunks count as never computed."""
 
     @classmethod
     def of(cls, step: Step) -> "Launch":

@@ -8,7 +8,6 @@ import torch
 from mirada.checkpoint.quantization import scheme_of
 from mirada.checkpoint.views import Fingerprinted, Skipped
 from mirada.checkpoint.weights import RandomWeights, StoredWeights, Weights
-from mirada.core.errors import SettingError
 from mirada.core.settings import Settings
 from mirada.layers.loader import Loader
 from mirada.layers.model import Model
@@ -33,13 +32,7 @@ def load_model(front: Frontend, settings: Settings, ops: Ops, place: Place = WHO
         loader = Loader(ReferenceOps(torch.device("meta"), ops.dtype), Skipped(weights), decoder=decoder)
     else:
         loader = Loader(ops, fingerprinted if settings.cache_dir else weights, decoder=decoder)
-    try:
-        model = front.family.model_class()(loader, front.layout)
-    except (MemoryError, RuntimeError) as error:
-        # On a CPU, torch raises a plain RuntimeError.
-        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):
-            raise
-        raise SettingError(f"the weights of {checkpoint.name} do not fit in the free memory of {ops.device}") from None
+    model = front.family.model_class()(loader, front.layout)
     weights.check_all_read()
     processors = [
         checkpoint.json(path.name).values for path in sorted(checkpoint.folder.glob("*processor_config.json"))

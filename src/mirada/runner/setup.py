@@ -5,13 +5,12 @@ import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import torch
-
 from mirada.core.errors import SettingError
 from mirada.core.machine import resident_memory, total_memory
 from mirada.core.settings import Settings
 from mirada.layers.model import towers_of
 from mirada.ops.interface import Ops
+from mirada.ops.memory import is_shortage
 from mirada.ops.place import WHOLE, Place
 from mirada.prompt.budget import largest_item, largest_units
 from mirada.prompt.frontend import Frontend
@@ -65,8 +64,11 @@ class Loaded:
     def making_caches(self, budgets: Budgets) -> Iterator[None]:
         try:
             yield
-        except torch.OutOfMemoryError:
-            setting = "kv_cache_memory_bytes" if self.settings.kv_cache_memory_bytes else "gpu_memory_utilization"
+        except Exception as error:
+            if not is_shortage(error):
+                raise
+            profiled = self.ops.memory and not self.settings.kv_cache_memory_bytes
+            setting = "gpu_memory_utilization" if profiled else "kv_cache_memory_bytes or max_num_batched_tokens"
             problem = f"a KV cache of {budgets.longest} tokens does not fit the free memory of {self.ops.device}"
             raise SettingError(f"{problem}; lower {setting}") from None
 

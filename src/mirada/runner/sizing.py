@@ -13,13 +13,13 @@ import torch
 from mirada.checkpoint.files import Checkpoint
 from mirada.core.cache import CacheKind, SlidingCache, context_rows
 from mirada.core.errors import SettingError
-from mirada.core.machine import total_memory
+from mirada.core.machine import free_memory, total_memory
 from mirada.core.media import Unit
 from mirada.core.settings import Settings
 from mirada.layers.eagle import DraftHead
 from mirada.layers.model import Model
 from mirada.ops.interface import Ops
-from mirada.ops.memory import CardMemory
+from mirada.ops.memory import CardMemory, is_shortage
 from mirada.runner.profiling import heaviest_encoding, heaviest_step
 from mirada.scheduler.budgets import Budgets
 from mirada.scheduler.drafting import most_draws
@@ -38,6 +38,7 @@ CPU_EMBEDDED_TOKENS, GPU_EMBEDDED_TOKENS = 1024, 16384  # in one batch, which no
 GPU_ENCODER_CACHE_SHARE = 1 / 64
 GPU_SPARE_SHARE, GPU_LEAST_SPARE_BYTES = 1 / 40, 512 << 20  # for graphs, kernels' code and gaps between tensors
 
+_ON_A_CARD = "free the card of other processes, or use a smaller or quantised model, or device='cpu'"
 _LESS_WORK = "lower max_num_batched_tokens, max_num_seqs, or the size of media (max_model_len, mm_processor_kwargs)"
 
 
@@ -54,18 +55,19 @@ class Media(NamedTuple):
 
 @contextlib.contextmanager
 def explaining_shortage(settings: Settings, ops: Ops, checkpoint: Checkpoint) -> Iterator[None]:
-    """Takes the card's first reading, and adds the sizes to the error for weights that do not fit."""
-    before = card.read() if (card := ops.memory) else None
+    """Takes a card's first reading, and gives the sizes if the weights do not fit."""
+    total, free = card.read()[:2] if (card := ops.memory) else (total_memory(), free_memory())
     try:
         yield
-    except SettingError as error:
-        if not before or not isinstance(error.__context__, torch.OutOfMemoryError):
+    except Exception as error:
+        if not (is_shortage(error) or is_shortage(error.__context__)):  # a file that cannot be mapped is not damaged
             raise
         files = [] if settings.load_format == "dummy" else checkpoint.weight_files()
         stored = f"their files hold {_gib(sum(path.stat().st_size for path in files))}, and " if files else ""
+        advice = _ON_A_CARD if card else "use a smaller model, or quantization='int8' or 'int4'"
         raise SettingError(
-            f"{error}: {stored}{_gib(before.free)} of {_gib(before.total)} was free, before any working memory; "
-            "free the card of other processes, or use a smaller or quantised model, or device='cpu'"
+            f"the weights of {checkpoint.name} do not fit in the free memory of {ops.device}: {stored}{_gib(free)} of "
+            f"{_gib(total)} was free, before any working memory; {advice}"
         ) from None
 
 
@@ -118,8 +120,8 @@ def size_budgets(
     )
     block_bytes = settings.block_size * sum(map(ops.cache_bytes_per_token, kinds))
     if kv_bytes := settings.kv_cache_memory_bytes:
-        if kv_bytes > (memory := card.read().free if card else total_memory()):
-            has = f"{memory} bytes free beside the weights; lower it" if card else f"{memory} bytes"
+        if kv_bytes > (free := card.read().free if card else free_memory() // neighbours):
+            has = f"{free} bytes free beside the weights; lower it"
             raise SettingError(f"kv_cache_memory_bytes is {kv_bytes}, but the device has {has}")
     elif card:
         # The decoder's states for a head stay on the card, and the head works on a copy of them.
@@ -127,7 +129,8 @@ def size_budgets(
         budgets, kv_bytes = _share_card(settings, ops, card, model, budgets, media, block_bytes, tapped)
     else:
         longest = (math.ceil(context / settings.block_size) + context_blocks) * block_bytes
-        kv_bytes = min(max(longest, min(CPU_KV_BYTES, budgets.sequences * longest)), total_memory() // 4 // neighbours)
+        most = min(total_memory() // 4, free_memory() // 2) // neighbours  # the prefix cache touches it all in the end
+        kv_bytes = min(max(longest, min(CPU_KV_BYTES, budgets.sequences * longest)), most)
     if kv_bytes < (least := (1 + context_blocks) * block_bytes):
         raise SettingError(f"kv_cache_memory_bytes leaves {kv_bytes} bytes for the KV cache; a prompt takes {least}")
     return _in_blocks(budgets, ops, kinds, kv_bytes, context)

@@ -3,7 +3,8 @@
 A sequence gets blocks for all its tokens when it is admitted, so a prompt never stalls half-way. Only
 decoding asks for more, and when there are none the last sequence in rank gives its blocks up and waits.
 
-A step may be scheduled before the tokens of the one before it are in. Every step that is scheduled must run, in order.
+A step may be scheduled before the tokens of the one before it are in. Steps run in the order in which they
+were scheduled, and only the latest may be taken back.
 """
 
 import bisect
@@ -34,6 +35,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.preemptions = 0
         self._by_id: dict[int, Sequence] = {}
+        self._latest: tuple[Step, list[Sequence]] = Step(), []  # with the prompts, even those that it had no room for
 
     def add(self, sequence: Sequence) -> None:
         """The caller sees to it that the sequence, alone, never outgrows the cache."""
@@ -69,6 +71,7 @@ class Scheduler:
         self._admit()
         step, room = Step(), self.budgets.step_tokens
         streams, prompts = self._ready()
+        self._latest = step, prompts
         # Decoding goes first, so that a long prompt does not pause the streams that came after it.
         if streams:
             step.chunks = [self._take(sequence, 1) for sequence in streams]
@@ -112,6 +115,22 @@ class Scheduler:
                     self._publish(sequence, first, known)
                 if self.drafting:
                     self.drafting.observe(sequence, len(chunk.later), len(outcome.token_ids) - 1)
+
+    def is_latest(self, step: Step) -> bool:
+        return step is self._latest[0]
+
+    def take_back(self, step: Step) -> Sequence | None:
+        """The latest step could not run, and all before it are in. Returns the sequence that asked the most of it.
+
+        Streams lose nothing. Prompts start again, since they may share blocks that this step was to write.
+        """
+        chunks = {self._by_id[chunk.sequence]: chunk for chunk in step.chunks if chunk.sequence in self._by_id}
+        for sequence, chunk in chunks.items():
+            sequence.put_back(chunk)
+        self.forget_prefixes()
+        for sequence in set(self._latest[1]).intersection(self.running):
+            self._preempt(sequence)
+        return max(chunks, key=lambda sequence: (len(chunks[sequence].token_ids), sequence.rank), default=None)
 
     def update_encoder(self, result: StepResult) -> list[tuple[Sequence, str]]:
         """Before the next `schedule`. Returns the sequences whose media could not be encoded, with the reasons."""
@@ -158,7 +177,7 @@ class Scheduler:
                 if self.pool.available:
                     sequence.blocks.append(self.pool.allocate())
                 else:
-                    self._preempt_last()
+                    self._preempt(self.running[-1])
 
     def _admit(self) -> None:
         """Strictly in order of rank, so that small requests cannot starve a large one."""
@@ -172,7 +191,7 @@ class Scheduler:
                 sequence.context_blocks = [self.pool.allocate() for _ in range(self.budgets.context_blocks)]
                 bisect.insort(self.running, sequence, key=_RANK)
             elif self.running and self.running[-1].priority > sequence.priority:
-                self._preempt_last()
+                self._preempt(self.running[-1])
             else:
                 return
 
@@ -185,8 +204,8 @@ class Scheduler:
         shared = sum(map(self.pool.is_owned, self._cached_blocks(sequence)))
         return self._blocks_for(sequence) + self.budgets.context_blocks - shared <= self.pool.available
 
-    def _preempt_last(self) -> None:
-        sequence = self.running.pop()
+    def _preempt(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
         self._release(sequence)
         sequence.was_preempted |= sequence.computed > sequence.cached_tokens
         sequence.computed = 0

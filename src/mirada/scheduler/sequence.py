@@ -131,6 +131,15 @@ class Sequence:
         chunk.following = self.tokens[end] if peek and not draw else None
         return chunk
 
+    def put_back(self, chunk: Chunk) -> None:
+        """Undoes the latest `take`. A constraint has heard nothing of it yet."""
+        self.computed = chunk.start
+        if chunk.draw:
+            self.length -= 1
+            self._uniforms.appendleft(chunk.draw.uniform)
+        if chunk.scored:
+            self._unscored = range(chunk.scored.start, self._prompt_length)
+
     def add_drafts(self, chunk: Chunk, drafts: list[int]) -> None:
         """They count as computed only once they are accepted. The nth token gets the nth random number whether it was
         drafted or not, so a seed gives the same answer either way."""

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from mirada.core.cache import CacheKind
+from mirada.core.errors import SettingError
 from mirada.ops.activation import Activation
 from mirada.ops.cpu.memory import aligned, untouched
 from mirada.ops.cpu.packing import PANEL, Packer, Precision
@@ -67,7 +68,11 @@ class CpuOps(Ops):
 
     def __init__(self, instruction_set: str, threads: int, precision: Precision) -> None:
         self._module = _module(instruction_set)
-        self._kernels = self._module.Kernels(threads)
+        try:
+            self._kernels = self._module.Kernels(threads)
+        except (RuntimeError, MemoryError) as error:
+            problem = f"{threads} threads cannot start within this process's limits on memory and threads ({error})"
+            raise SettingError(f"{problem}; lower threads") from None
         self._activations = {None if kind.name == "none" else kind.name: kind for kind in self._module.Activation}
         self._integer = precision != "float32"
         self._packer = Packer(self._module, self._kernels, precision)

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from mirada.ops.memory import Headroom
+
 _CHUNK = 64 << 20
 _LINE = 64
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0)
@@ -39,10 +41,11 @@ class Arena:
     """Lays arrays end to end in huge pages: a decode step streams all weights, and small pages would slow it."""
 
     def __init__(self) -> None:
-        self._free = np.empty(0, np.uint8)
+        self._free, self._headroom = np.empty(0, np.uint8), Headroom()
 
     def zeros(self, shape: tuple[int, ...], dtype: npt.DTypeLike) -> npt.NDArray[Any]:
         size = math.prod(shape) * np.dtype(dtype).itemsize
+        self._headroom.claim(size)
         if size > len(self._free):
             self._free = np.frombuffer(_map(max(size, _CHUNK), "MADV_HUGEPAGE"), np.uint8)
         array, self._free = self._free[:size], self._free[math.ceil(size / _LINE) * _LINE :]

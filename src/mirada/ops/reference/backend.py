@@ -10,6 +10,7 @@ from torch import Tensor
 from mirada.core.cache import CacheKind
 from mirada.ops.activation import Activation
 from mirada.ops.interface import Batch, Cache, Expert, Experts, Matrix, Ops, Projection, Router, Routing
+from mirada.ops.memory import Headroom
 
 ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
@@ -28,7 +29,7 @@ class _Matrix:
 
 class ReferenceOps(Ops):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype = device, dtype
+        self.device, self.dtype, self._headroom = device, dtype, Headroom()
         self.arithmetic = f"reference, {device.type}, {dtype}"
         self.description = f"PyTorch reference operations on {device}, {str(dtype).removeprefix('torch.')}"
 
@@ -44,6 +45,8 @@ class ReferenceOps(Ops):
         return [tensor for part in parts for tensor in (part.weight, part.bias) if tensor is not None]
 
     def _join(self, parts: Sequence[Projection]) -> Projection:
+        if self.device.type == "cpu":
+            self._headroom.claim(sum(part.weight.numel() for part in parts) * self.dtype.itemsize)
         weight = torch.cat([self.constant(part.weight) for part in parts])
         if all(part.bias is None for part in parts):
             return Projection(weight)
