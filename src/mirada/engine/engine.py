@@ -32,6 +32,7 @@ from mirada.engine.metrics import Metric
 from mirada.engine.replicas import Replicas
 from mirada.engine.request import Listener, Request
 from mirada.engine.vocabulary import Vocabulary
+from mirada.media.waiting import WaitingPool
 from mirada.prompt.cache import MediaCache
 from mirada.prompt.disk import DiskCache
 from mirada.prompt.draft import Room
@@ -42,7 +43,6 @@ from mirada.scheduler.sequence import Sequence
 logger = logging.getLogger(__name__)
 
 MOST_MEDIA_THREADS = 8
-DOWNLOAD_THREADS = 16
 PROMPT_TAIL_TOKENS = 64
 
 T = TypeVar("T")
@@ -84,7 +84,7 @@ class Engine:
         self._seeds = random.Random(int(config.seed))
         self._sequence_ids, self._request_ids = itertools.count(), itertools.count()
         self._pool = ThreadPoolExecutor(min(MOST_MEDIA_THREADS, 2 * usable_cores()), "mirada-media")
-        self._downloads = ThreadPoolExecutor(DOWNLOAD_THREADS, "mirada-download")
+        self._downloads = WaitingPool()
         pools = self._pool, self._downloads
         parts = started.stop, pools, self._media, self._grammars
         self._close = weakref.finalize(self, _stop, *parts)  # also at exit
@@ -163,9 +163,9 @@ class Engine:
         words = (self._tokenizer.encode(spelling, add_special_tokens=False) for spelling in spellings)
         bad_words = tuple(word for word in words if word and word[-1] < self._vocabulary)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-        completions = []
+        completions, others = [], params.clone(prompt_logprobs=None) if params.n > 1 else params
         for index in range(params.n):
-            own = params if index == 0 else params.clone(prompt_logprobs=None)
+            own = others if index else params
             numbers = random.Random(f"{seed}/{index}")
             guide = Guide(grammar, stops, self._thinking(prompt)) if grammar else None
             sequence = Sequence(next(self._sequence_ids), prompt, own, numbers, priority, ends, bad_words, guide)
