@@ -14,7 +14,7 @@ from tests.driving import noise, png
 from tests.mutating import ROUNDS, mutated
 from tests.prompting import IMAGE, VIDEO, builder, frames, tiny_folder
 
-pytestmark = pytest.mark.parametrize("rounds", ROUNDS)
+fuzzed = pytest.mark.parametrize("rounds", ROUNDS)
 
 PHOTO, CLIP = png(noise(0)), (frames(4), {"fps": 2})
 CALL = {"id": "c", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
@@ -95,6 +95,7 @@ def prompts(tmp_path_factory):
     return builder(tiny_folder("qwen2_5_vl", tmp_path_factory))
 
 
+@fuzzed
 def test_chats(prompts, rounds):
     def read(given):
         known = {name: value for name, value in given.items() if name in CHAT}
@@ -103,14 +104,17 @@ def test_chats(prompts, rounds):
     used_or_refused(read, CHAT, 300 * rounds)
 
 
+@fuzzed
 def test_prompts(prompts, rounds):
     used_or_refused(prompts.plan, PROMPT, 300 * rounds)
 
 
+@fuzzed
 def test_settings(rounds):
     used_or_refused(lambda given: Settings.from_keywords(given).limits, SETTINGS, 400 * rounds)
 
 
+@fuzzed
 def test_sampling_params(rounds):
     def read(given):
         params = SamplingParams(**{name: value for name, value in given.items() if name in SAMPLING})
@@ -119,5 +123,16 @@ def test_sampling_params(rounds):
     used_or_refused(read, SAMPLING, 400 * rounds)
 
 
+@fuzzed
 def test_transcription_options(rounds):
     used_or_refused(TranscriptionOptions.from_keywords, vars(TranscriptionOptions()), 200 * rounds)
+
+
+def test_token_ids_that_every_step_reads_are_kept_once():
+    params = SamplingParams(stop_token_ids=[7, 3] * 1000, allowed_token_ids=[5] * 1000)
+    assert (params.stop_token_ids, params.allowed_token_ids) == ([7, 3], [5])
+
+
+def test_an_error_shows_little_of_a_large_value():
+    with pytest.raises(MiradaError, match="stop must be"), one_line():
+        SamplingParams(stop=[[[["a" * 300] * 9] * 9] * 9] * 9)

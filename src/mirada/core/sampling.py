@@ -85,9 +85,9 @@ class SamplingParams:
             check.flag(name, getattr(self, name))
         self.stop = _phrases("stop", self.stop)
         self.bad_words = _phrases("bad_words", self.bad_words)
-        self.stop_token_ids = _ids("stop_token_ids", [] if self.stop_token_ids is None else self.stop_token_ids)
+        self.stop_token_ids = _distinct("stop_token_ids", [] if self.stop_token_ids is None else self.stop_token_ids)
         if self.allowed_token_ids is not None:
-            self.allowed_token_ids = _ids("allowed_token_ids", self.allowed_token_ids)
+            self.allowed_token_ids = _distinct("allowed_token_ids", self.allowed_token_ids)
             check.that(self.allowed_token_ids, "allowed_token_ids", "at least one token", self.allowed_token_ids)
         if self.logit_bias is not None:
             self.logit_bias = _biases(self.logit_bias)
@@ -119,6 +119,11 @@ def _ids(name: str, ids: Any) -> list[int]:
     valid = isinstance(ids, list | tuple | set | range) and all(is_int(token) and token >= 0 for token in ids)
     check.that(valid, name, "a list of token ids", ids)
     return [int(token) for token in ids]
+
+
+def _distinct(name: str, ids: Any) -> list[int]:
+    """Every step reads them, so the vocabulary must bound their number."""
+    return list(dict.fromkeys(_ids(name, ids)))
 
 
 def _biases(given: Any) -> dict[int, float]:

@@ -8,18 +8,19 @@ import json
 import re
 import sys
 import urllib.parse
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sized
+from typing import Any, TypeVar
 
 from mirada.core.checks import check_request as check
 from mirada.core.checks import depth_of
 from mirada.core.errors import RequestError
 
 MAX_SCHEMA_DEPTH = 64
-MOST_BRANCHES = 256  # within one branch of a tagged union
+MOST_UNION_WORK = 500_000  # branches, tags and characters of references that are read
 FIELD = "structured_outputs.json"
 
 Schema = dict[str, Any]
+S = TypeVar("S", bound=Sized)
 
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _COMBINING = ("allOf", "anyOf", "oneOf")
@@ -57,10 +58,10 @@ def enforceable(text: str, closed: bool) -> Schema:
         raise RequestError(f"{FIELD} is nested more than {MAX_SCHEMA_DEPTH} deep", FIELD)
     if "x-guidance" in root:
         raise RequestError(f"{FIELD}: x-guidance is not supported; use whitespace_pattern", FIELD)
-    partial = _partial(root) if closed else set()
+    partial, unions = _partial(root) if closed else set(), _TaggedUnions(root)
     for schema in _schemas(root):
         _restate_decimals(schema)
-        _restate_tagged_union(schema, root)
+        unions.restate(schema)
         for key in [key for key in schema if key in _REMARKS or key.startswith("x-")]:
             del schema[key]
         if schema.get("format") in _HINTS:
@@ -117,49 +118,63 @@ def _joined(schema: Schema, root: Schema) -> list[list[Schema]]:
     return [group for group in groups if group]
 
 
-def _restate_tagged_union(schema: Schema, root: Schema) -> None:
+class _TaggedUnions:
     """Branches that must each give their own tag exclude one another, so `anyOf` is as strict as `oneOf`."""
-    discriminator, branches = schema.get("discriminator"), schema.get("oneOf")
-    tag = discriminator.get("propertyName") if isinstance(discriminator, dict) else None
-    if not (isinstance(tag, str) and isinstance(branches, list)) or "anyOf" in schema:
-        return
-    leaves = [_leaves(branch, tag, root) for branch in branches]
-    taken: set[Any] = set()
-    for own in leaves:
-        tags = [_tags(leaf, tag, root) for leaf in own]
-        if not (tags and all(tags) and taken.isdisjoint(values := set().union(*tags))):
+
+    def __init__(self, root: Schema) -> None:
+        self._root, self._work = root, 0
+
+    def restate(self, schema: Schema) -> None:
+        discriminator, branches = schema.get("discriminator"), schema.get("oneOf")
+        tag = discriminator.get("propertyName") if isinstance(discriminator, dict) else None
+        if not (isinstance(tag, str) and isinstance(branches, list)) or "anyOf" in schema:
             return
-        taken |= values
-    for leaf in itertools.chain.from_iterable(leaves):
-        leaf.setdefault("type", "object")
-        if tag not in leaf.setdefault("required", []):
-            leaf["required"].append(tag)
-    schema["anyOf"] = schema.pop("oneOf")
+        leaves = [list(self._leaves(branch, tag)) for branch in branches]
+        taken: set[Any] = set()
+        for own in leaves:
+            tags = [tags for _, tags in own]
+            if not (tags and all(tags) and taken.isdisjoint(values := set().union(*tags))):
+                return
+            taken |= values
+        for leaf, _ in itertools.chain.from_iterable(leaves):
+            leaf.setdefault("type", "object")
+            if tag not in self._counted(leaf.setdefault("required", [])):
+                leaf["required"].append(tag)
+        schema["anyOf"] = schema.pop("oneOf")
 
+    def _leaves(self, branch: Any, tag: str) -> Iterator[tuple[Schema, set[Any]]]:
+        """With their tags. A branch may be a union itself, and each of its values is then one of a leaf."""
+        seen, waiting = dict[int, Schema](), [branch]
+        while waiting:
+            if id(schema := self._resolved(waiting.pop())) not in seen:
+                seen[id(schema)] = schema
+                tags, choices = self._tags(schema, tag), schema.get("oneOf", schema.get("anyOf"))
+                if isinstance(choices, list) and not tags:
+                    waiting += self._counted(choices)
+                else:
+                    yield schema, tags
 
-def _leaves(branch: Any, tag: str, root: Schema) -> list[Schema]:
-    """A branch may be a union itself. Every value of the branch is one of a leaf. Empty if there are too many."""
-    leaves, waiting = [], [branch]
-    for _ in range(MOST_BRANCHES):
-        schema = resolved(waiting.pop(), root)
-        choices = schema.get("oneOf", schema.get("anyOf"))
-        if isinstance(choices, list) and not _tags(schema, tag, root):
-            waiting += choices[:MOST_BRANCHES]
-        else:
-            leaves.append(schema)
-        if not waiting:
-            return leaves
-    return []
+    def _tags(self, schema: Schema, tag: str) -> set[Any]:
+        """The values that an object's tag is held to. Empty if it is free."""
+        properties = schema.get("properties")
+        is_object = schema.get("type", "object") == "object" and isinstance(schema.get("required", []), list)
+        field = self._resolved(properties.get(tag)) if is_object and isinstance(properties, dict) else {}
+        values = [field["const"]] if "const" in field else field.get("enum")
+        if not isinstance(values, list) or any(isinstance(value, list | dict) for value in self._counted(values)):
+            return set()
+        return set(values)
 
+    def _resolved(self, schema: Any) -> Schema:
+        if isinstance(schema, dict) and isinstance(schema.get("$ref"), str):
+            self._counted(schema["$ref"])
+        return resolved(schema, self._root)
 
-def _tags(schema: Schema, tag: str, root: Schema) -> set[Any]:
-    """The values that an object's tag is held to. Empty if it is free."""
-    properties = schema.get("properties")
-    is_object = schema.get("type", "object") == "object" and isinstance(schema.get("required", []), list)
-    field = resolved(properties.get(tag), root) if is_object and isinstance(properties, dict) else {}
-    values = [field["const"]] if "const" in field else field.get("enum")
-    simple = isinstance(values, list) and not any(isinstance(value, list | dict) for value in values)
-    return set(values or ()) if simple else set()
+    def _counted(self, items: S) -> S:
+        """Through references, a short schema can have any part of itself read over and over."""
+        self._work += len(items)
+        if self._work > MOST_UNION_WORK:
+            raise RequestError(f"{FIELD} is too complex: its unions refer to too much", FIELD)
+        return items
 
 
 def resolved(schema: Any, root: Schema) -> Schema:

@@ -61,8 +61,9 @@ class Completion:
         )
 
     def _take(self, token: int, constraint: Constraint | None) -> None:
-        asked = token in (self._params.stop_token_ids or ())
-        ends = asked or (token in self.sequence.end_tokens and not self._params.ignore_eos)
+        may_end = token in self.sequence.end_tokens  # which hold the stop tokens too
+        asked = may_end and token in (self._params.stop_token_ids or ())
+        ends = asked or (may_end and not self._params.ignore_eos)
         if not ends or self._params.include_stop_str_in_output:
             self._append(self._detokenizer.add(token))
         if self.finish_reason:

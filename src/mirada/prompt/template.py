@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import jinja2
+import jinja2.exceptions
 import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
@@ -186,7 +187,7 @@ class _Dict:
 
 def _public(name: str) -> str:
     if str(name).startswith("_"):
-        raise jinja2.sandbox.SecurityError(f"a namespace cannot hold {name}")
+        raise jinja2.exceptions.SecurityError(f"a namespace cannot hold {name}")
     return name
 
 
