@@ -114,6 +114,7 @@ def test_samples_are_counted_whatever_the_header_says():
     assert len(heard(bytes(piped))) == 2 * RATE
     assert np.array_equal(heard(stating(2084, 2048), "longer than its header"), heard(data))
     assert len(heard(recording(tones(2, 48_000), 48_000, "webm", "libopus", {"live": "1"}))) == 2 * RATE
+    assert len(heard(data[:-3200], "cut off")) == 1.9 * RATE
     mp3 = recording(tones(6), format="mp3", codec="libmp3lame")
     assert len(heard(mp3[: len(mp3) // 2], "cut off")) == pytest.approx(3 * RATE, rel=0.05)
 

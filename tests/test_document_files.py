@@ -120,6 +120,17 @@ def test_a_tiffs_pages_keep_their_own_size_mode_and_turn():
     assert drawn(file.getvalue(), 2).tobytes() == pages[2].rotate(-90, expand=True).convert("RGB").tobytes()
 
 
+@pytest.mark.parametrize(
+    ("mode", "options"), [("I;16B", {}), ("L", {"big_tiff": True}), ("L", {"compression": "tiff_lzw"})]
+)
+def test_a_tiffs_page_is_drawn_without_reading_those_before_it(mode, options, monkeypatch):
+    document = Document(tiff([Image.new(mode, (4, 4), n * 257 if mode != "L" else n) for n in range(30)], **options))
+    probe, loads, load = document.probe(), [], TiffImagePlugin.ImageFileDirectory_v2.load
+    monkeypatch.setattr(TiffImagePlugin.ImageFileDirectory_v2, "load", lambda *given: loads.append(load(*given)))
+    assert [document.draw(probe, page, 72).getpixel((0, 0))[0] for page in (30, 1, 29)] == [29, 0, 28]
+    assert len(loads) < 30
+
+
 def test_documents_are_known_by_content(tmp_path):
     picture, file = Image.new("RGB", (8, 8)), io.BytesIO()
     picture.save(file, "JPEG", comment="%PDF-1.7")

@@ -52,7 +52,7 @@ class Hub(BaseHTTPRequestHandler):
         path = self.path.partition("?")[0]
         if self.server.fault == "silent":
             self.rfile.read()
-        elif path in (f"/api/models/{NAME}", f"/api/models/{NAME}/revision/main"):
+        elif path in (f"/api/models/{NAME}", *(f"/api/models/{NAME}/revision/{one}" for one in ("main", COMMIT))):
             self.reply(json.dumps({"id": NAME, "sha": COMMIT}))
         elif path == f"/api/models/{NAME}/tree/{COMMIT}":
             listing = [{"type": "file", "path": f, "size": len(text), "oid": digest(text)} for f, text in FILES.items()]
@@ -168,13 +168,13 @@ def test_without_the_hub_the_cache_serves_what_it_has(load, no_hub):
         assert (result.stdout, result.stderr) == (LOADED, "")
 
 
+@pytest.mark.timeout(90)
 def test_a_hub_that_never_answers(hub, load):
+    load(parts="configs")
     hub.fault = "silent"
-    assert_refused(load(HF_HUB_ETAG_TIMEOUT="1"), NAME, "the hub does not answer")
-    hub.fault = None
-    load()
-    hub.fault = "silent"
-    assert load(HF_HUB_ETAG_TIMEOUT="1").stdout == LOADED
+    result = load(HF_HUB_ETAG_TIMEOUT="1")
+    assert_refused(result, NAME, "the hub does not answer")
+    assert result.stdout == "7\n"  # the configs came from the cache
 
 
 def test_a_download_that_is_cut_or_killed_is_never_used_and_the_next_mends_it(hub, load):

@@ -207,6 +207,14 @@ def test_a_huge_image_is_refused_from_its_header():
 
 
 @pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("options", [{}, {"lossless": True}, {"exif": b"Exif\0\0II*\0"}], ids=["VP8", "VP8L", "VP8X"])
+def test_a_webp_is_measured_before_pillow_allocates_it(options, monkeypatch):
+    Image.new("RGB", (301, 259)).save(file := io.BytesIO(), "WEBP", **options)
+    monkeypatch.delattr(Image, "open")
+    with pytest.raises(RequestError, match="the image is 301x259, more than"):
+        ImageItem(file.getvalue(), Limits(pixels=301 * 259 - 1))
+
+
 def test_200_megapixels_are_accepted_while_other_code_keeps_pillows_limit():
     data = png_claiming(16_320, 12_240)
     assert ImageItem(data).probe.size == (16_320, 12_240)

@@ -24,11 +24,14 @@ from hypothesis import strategies as st
 from mirada import LLM
 from mirada.core.errors import RequestError
 from mirada.core.settings import Settings
-from mirada.media import addresses, download
+from mirada.media import addresses, download, waiting
 from mirada.media.addresses import CannotFetch, allowed_addresses, is_public
+from mirada.media.document import Document
 from mirada.media.sources import read_source
 from mirada.media.urls import Downloads, show_source
+from mirada.media.waiting import PLACES, WaitingPool
 from tests import serving as api
+from tests.documents import SLOW
 from tests.driving import noise
 
 pytestmark = pytest.mark.timeout(25)  # less than a download may take
@@ -236,6 +239,8 @@ def test_compressed_replies(site):
     for encoding, compress in {"gzip": gzip.compress, "deflate": zlib.compress}.items():
         site.reply = ok(compress(BODY), encoding)
         assert read_source(site.url("a.test")) == BODY
+    site.reply = ok(gzip.compress(BODY) + gzip.compress(b"more") + bytes(9), "gzip")
+    assert read_source(site.url("a.test")) == BODY + b"more"
     for reply, message in {ok(gzip.compress(BODY)[:-9], "gzip"): "cut off", ok(b"x", "br"): "not supported"}.items():
         site.reply = reply
         with pytest.raises(RequestError, match=message):
@@ -248,6 +253,47 @@ def test_compressed_replies(site):
         assert tracemalloc.get_traced_memory()[1] < 10 << 20
     finally:
         tracemalloc.stop()
+
+
+def test_slow_pdfs_leave_their_places_to_downloads(site):
+    site.reply, pool, ended = ok(SLOW), WaitingPool(), threading.Event()
+
+    def draw():
+        downloads = leaving(ended.is_set)
+        document = Document(read_source(site.url("a.test"), downloads=downloads), patient, downloads.go_on)
+        return document.draw(document.probe(), 1, 150)
+
+    patient = limits(None, draw_seconds=3600)
+    with pool:
+        try:
+            slow = [pool.submit(draw) for _ in range(PLACES + 4)]
+            assert pool.submit(read_source, site.url("a.test")).result() == SLOW
+            assert not any(job.done() for job in slow)
+        finally:
+            ended.set()
+    assert all(isinstance(job.exception(), TimeoutError) for job in slow)
+
+
+def test_the_places_bound_what_runs_at_once_and_what_waits_between_them(monkeypatch):
+    monkeypatch.setattr(waiting, "PLACES", 1)
+    started, ended = threading.Semaphore(0), threading.Event()
+
+    def job(downloaded):
+        waiting.count_download(downloaded)
+        started.release()
+        waiting.move_to_documents(lambda: None)
+        ended.wait()
+
+    with WaitingPool() as pool:
+        try:
+            for downloaded in (0, waiting.QUEUED_BYTES, 1):  # one draws, one waits, and one keeps its first place
+                pool.submit(job, downloaded)
+                started.acquire()
+            pool.submit(job, 0)
+            assert not started.acquire(timeout=0.2)
+        finally:
+            ended.set()
+    assert started.acquire(blocking=False)
 
 
 def leaving(when):

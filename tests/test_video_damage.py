@@ -5,6 +5,7 @@ import contextlib
 import io
 import os
 import socket
+from fractions import Fraction
 
 import av
 import numpy as np
@@ -12,7 +13,7 @@ import pytest
 
 from mirada.core.errors import RequestError
 from mirada.core.limits import Limits
-from mirada.media import video_container, video_decoder, video_file
+from mirada.media import containers, video_container, video_decoder, video_file
 from mirada.media.video import ProbeChanged, open_video, timed_jpeg_frames
 from tests.clips import LOSSLESS, add_silence, clip, number_of, numbered, played, remuxed
 
@@ -194,6 +195,38 @@ def test_each_limit_is_exact_and_names_its_setting(name, amount):
         assert len(settle(read(Limits(**{name: amount or size})))[1]) == 8
         with pytest.raises(RequestError, match=f"the setting media_limits.{name}"):
             read(Limits(**{name: (amount or size) - 1}))
+
+
+@pytest.mark.parametrize("format", ["mp4", "matroska", "h264"])
+def test_reading_stops_when_nobody_waits(format):
+    def go_on():
+        calls.append(None)
+        if len(calls) >= most:
+            raise TimeoutError
+
+    data, calls, most = clip(100, format=format, options={"g": "1000", "sc_threshold": "0"}), [], 50
+    with pytest.raises(TimeoutError):
+        open_video(data, go_on=go_on)
+    most = 1000
+    video = open_video(data, go_on=go_on)
+    most = len(calls) + 50  # on the way to the one frame that is wanted
+    with pytest.raises(TimeoutError):
+        next(video.frames(video.probe.times[-1:]))
+
+
+@pytest.mark.parametrize(("format", "codec"), [("mp4", "libx264"), ("mpegts", "libx264"), ("avi", "libx264")])
+def test_a_file_of_many_streams_reads_the_same_without_decoding_them_first(format, codec, monkeypatch):
+    def read():
+        video = open_video(data)
+        return video.probe.size, video.probe.duration, video.probe.warnings, *map(list, settle(video)[:2])
+
+    def stretch(stream):
+        stream.codec_context.sample_aspect_ratio = Fraction(2)
+
+    data = clip(30, 10, format, codec, prepare=stretch)
+    usual = read()
+    monkeypatch.setattr(containers, "FEW_STREAMS", 0)
+    assert read() == usual
 
 
 HLS = "#EXTM3U\n#EXT-X-TARGETDURATION:3\n#EXTINF:3,\n{}\n#EXT-X-ENDLIST\n"

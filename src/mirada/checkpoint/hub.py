@@ -31,18 +31,11 @@ def cached(name: str, revision: str | None, patterns: list[str]) -> Path | None:
 
 def newest(name: str, revision: str | None, patterns: list[str]) -> Path:
     """The snapshot folder, with the files at its top level that match `patterns`."""
-    from huggingface_hub import constants, model_info  # slow to import, and not needed for a local folder
-
-    folder, silent = cached(name, revision, patterns), False
+    folder = cached(name, revision, patterns)
     if folder and folder.name == revision:
         return folder
-    try:  # `snapshot_download` asks the same, but would wait for ever for an answer
-        commit = model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT).sha
-        if folder and folder.name == commit:
-            return folder
-    except Exception as error:  # the client's HTTP library differs between its versions
-        silent = "Timeout" in type(error).__name__
-    return _download(name, revision, patterns, silent=silent)
+    commit, silent = _ask(name, revision)
+    return folder if folder and folder.name == commit else _download(name, revision, patterns, silent)
 
 
 def complete(name: str, folder: Path, files: list[str], progress: bool) -> None:
@@ -53,7 +46,8 @@ def complete(name: str, folder: Path, files: list[str], progress: bool) -> None:
     if progress:
         size = f" ({sum(sizes[file] for file in lacking) / 1e9:.2f} GB)" if sizes else ""
         print(f"Downloading the weights of {name}{size}", file=sys.stderr)
-    _download(name, folder.name, lacking, bar=progress and sys.stderr.isatty())  # the folder is named after its commit
+    commit = folder.name
+    _download(name, commit, lacking, silent=_ask(name, commit)[1], bar=progress and sys.stderr.isatty())
 
 
 def remedy(path: Path) -> str:
@@ -78,7 +72,17 @@ def _matches(folder: Path, patterns: list[str]) -> dict[str, int] | None:
         return None
 
 
-def _download(name: str, revision: str | None, patterns: list[str], bar: bool = False, silent: bool = False) -> Path:
+def _ask(name: str, revision: str | None) -> tuple[str | None, bool]:
+    """The revision's commit, and whether the hub is silent. `snapshot_download` would wait for ever for its answer."""
+    from huggingface_hub import constants, model_info  # slow to import, and not needed for a local folder
+
+    try:
+        return model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT).sha, False
+    except Exception as error:  # the client's HTTP library differs between its versions
+        return None, "Timeout" in type(error).__name__
+
+
+def _download(name: str, revision: str | None, patterns: list[str], silent: bool, bar: bool = False) -> Path:
     """If the hub is `silent`, only the cache is tried."""
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils.tqdm import tqdm

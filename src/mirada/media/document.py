@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import io
 import itertools
 import os
 import re
@@ -38,7 +39,7 @@ _PDF_WARNINGS = {
 
 class Sheet(NamedTuple):
     place: int
-    """In the file, from 0. A TIFF's thumbnails have places too."""
+    """A PDF page's index, or the offset of a TIFF page's directory. 0 for any other image."""
     size: tuple[float, float] | None
     """In points for a PDF, else in pixels. None if the page is damaged."""
 
@@ -61,6 +62,7 @@ class Document:
 
     def __init__(self, data: bytes, limits: Limits = DEFAULT_LIMITS, go_on: Callable[[], None] = lambda: None) -> None:
         self.data, self._limits, self._go_on = data, limits, go_on
+        self._copy = io.BytesIO(data)  # shares the bytes until it is written to
 
     @functools.cached_property
     def digest(self) -> bytes:
@@ -83,9 +85,16 @@ class Document:
     def draw(self, probe: DocumentProbe, page: int, dpi: float) -> Picture:
         place, size = probe.sheets[page - 1].place, probe.size(page, dpi)
         if not probe.is_pdf:
-            return ImageItem(self.data, self._limits, place).decode()
+            return ImageItem(self._tiff_from(place) if place else self.data, self._limits).decode()
         _, pixels = ask_about(self.data, self.digest, {"page": place, "size": size}, self._limits, self._go_on)
         return Image.frombytes("RGB", size, pixels, "raw", "BGRX")
+
+    def _tiff_from(self, directory: int) -> bytes:
+        """With that page as its first, since seeking would read all the pages before it. The file is copied once."""
+        width = 8 if b"+" in self.data[:4] else 4  # of an offset, and also where the first one stands
+        self._copy.seek(width)
+        self._copy.write(directory.to_bytes(width, "little" if self.data.startswith(b"II") else "big"))
+        return self._copy.getvalue()
 
 
 def page_count(data: Source, limits: Limits = DEFAULT_LIMITS) -> int:
@@ -155,7 +164,7 @@ def _tiff_sheets(content: Content, limits: Limits) -> Iterator[Sheet]:
             reached = image.tell() == place
             kind = image.tag_v2.get(ExifTags.Base.NewSubfileType) if reached else 0
             if not (isinstance(kind, int) and kind & _THUMBNAIL_OR_MASK):
-                yield Sheet(place, size)
+                yield Sheet(image.tag_v2.offset if size else 0, size)
                 if size is None:
                     return
     raise RequestError(f"the TIFF has more than {4 * limits.pages} pictures (the setting media_limits.pages)")

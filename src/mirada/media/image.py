@@ -29,9 +29,9 @@ _SIDEWAYS = (_T.TRANSPOSE, _T.ROTATE_270, _T.TRANSVERSE, _T.ROTATE_90)
 
 
 class ImageItem:
-    def __init__(self, item: Any, limits: Limits = DEFAULT_LIMITS, frame: int = 0, background: Colour = WHITE) -> None:
+    def __init__(self, item: Any, limits: Limits = DEFAULT_LIMITS, background: Colour = WHITE) -> None:
         """From a path, URL, bytes, PIL image or array."""
-        self._limits, self._frame, self._background = limits, frame, background
+        self._limits, self._background = limits, background
         self._held = (
             item if isinstance(item, Picture) else read_source(item, limits) if is_source(item) else picture_of(item)
         )
@@ -57,7 +57,7 @@ class ImageItem:
     def _open(self) -> Picture:
         """Anew each time, so that the item keeps no decoded pixels alive."""
         if isinstance(self._held, bytes):
-            return open_image(io.BytesIO(self._held), self._limits, self._frame)
+            return open_image(io.BytesIO(self._held), self._limits)
         return self._held
 
 

@@ -59,16 +59,16 @@ def reading(limits: Limits, pixels: int = 0) -> Iterator[None]:
         raise UnknownFormat(f"not an image in a known format ({', '.join(FORMATS)})") from None
     except Exception as error:  # Pillow's decoders raise many kinds
         rule_out_memory(_PIXEL_BYTES * pixels)
-        raise RequestError(f"the image is damaged or cut off: {error}") from None
+        raise RequestError(f"the image is damaged or cut off: {' '.join(str(error).split())[:300]}") from None
     finally:
         _limits.reset(token)
 
 
-def open_image(file: BinaryIO, limits: Limits, frame: int = 0) -> Image.Image:
-    with reading(limits):
+def open_image(file: BinaryIO, limits: Limits) -> Image.Image:
+    canvas = _webp_canvas(file)
+    check_pixels(canvas, limits)
+    with reading(limits, canvas[0] * canvas[1]):
         image = _open_heif(file) if _is_heif(file) else Image.open(file, formats=_PILLOW_FORMATS)
-        if frame:
-            image.seek(frame)
         check_pixels(image.size, limits)
         if tags := getattr(image, "tag_v2", None):  # a TIFF's tiles are decoded whole, however small the image is
             width, height = tags.get(ExifTags.Base.TileWidth, 0), tags.get(ExifTags.Base.TileLength, 0)
@@ -85,6 +85,21 @@ def is_image(content: Content, limits: Limits) -> bool:
     except (RequestError, OSError) as error:  # any other fault is an image's, which `ImageItem` names
         return not isinstance(error, UnknownFormat)
     return True
+
+
+def _webp_canvas(file: BinaryIO) -> tuple[int, int]:
+    """Pillow allocates it before it looks at the size. Nothing for another format."""
+    head = file.read(30)
+    file.seek(0)
+
+    def bits(start: int, count: int) -> int:
+        return int.from_bytes(head, "little") >> start & (1 << count) - 1
+
+    return {
+        b"WEBPVP8X": (bits(192, 24) + 1, bits(216, 24) + 1),
+        b"WEBPVP8L": (bits(168, 14) + 1, bits(182, 14) + 1),
+        b"WEBPVP8 ": (bits(208, 14), bits(224, 14)),
+    }.get(head[8:16], (0, 0))
 
 
 def _is_heif(file: BinaryIO) -> bool:

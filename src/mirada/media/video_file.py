@@ -70,7 +70,9 @@ class VideoFile(VideoItem):
         first = next(decode(track, track.packets()), None)
         if first is None or stream.time_base is None:
             raise RequestError(_NOTHING)
-        self._display = Display(first, stream.sample_aspect_ratio, self._limits)
+        self._display = Display(
+            first, stream.sample_aspect_ratio or stream.codec_context.sample_aspect_ratio, self._limits
+        )
         self._first, self._tick = first.pts, stream.time_base
         # For a bare stream, the container's rates are FFmpeg's default.
         rates = [stream.codec_context.framerate] if is_raw(track) else [stream.average_rate, stream.guessed_rate]
