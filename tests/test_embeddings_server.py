@@ -81,6 +81,13 @@ def test_base64_holds_the_same_floats_and_both_fit_the_description(served):
     assert decoded.tolist() == plain["data"][0]["embedding"]
 
 
+def test_a_reply_is_as_openai_describes_and_vllms_defaults_are_taken(served):
+    reply = post(served, messages=showing(data_url()), add_special_tokens=False, continue_final_message=False)
+    assert len(CreateEmbeddingResponse.model_validate_json(reply.text, strict=True).data) == 1
+    assert refusal(post(served, input="a", add_special_tokens=False))["param"] == "add_special_tokens"
+    assert httpx.get(f"{served.url}/model_info").json()["is_generation"] is False
+
+
 def test_truncation_and_metrics(served):
     before = served.metric("prompt_tokens")
     assert post(served, input="a " * 100, truncate_prompt_tokens=-1).json()["usage"]["prompt_tokens"] == 77

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import resource
 import signal
 import subprocess
 import sys
@@ -49,9 +50,9 @@ def parse(monkeypatch, capsys):
 
 
 @contextlib.contextmanager
-def started(folder, *flags):
+def started(folder, *flags, stderr=subprocess.PIPE):
     command = [sys.executable, "-c", SLOWED, "serve", str(folder), "--port=0", "--threads=1", *flags]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr, text=True) as process:
         try:
             with httpx.Client(base_url=process.stdout.readline().split()[-1].removesuffix("/v1"), timeout=60) as client:
                 yield process, client
@@ -115,6 +116,18 @@ def test_sigterm_lets_requests_finish_until_the_deadline(tiny_llama):
         *_, last, done = stream.text.strip().split("\n\n")
         assert "error" in json.loads(last.removeprefix("data: ")) and done == "data: [DONE]"
         assert "Traceback" not in process.communicate()[1] and process.returncode == 0
+
+
+def test_a_full_disk_under_the_log_harms_no_request_and_no_upload(tiny_llama, tmp_path):
+    with (tmp_path / "log").open("w") as log, started(tiny_llama, stderr=log) as (process, client):
+        resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (0, 0))  # from now on, every write to a file fails
+        for _ in range(3):
+            assert client.post("/v1/chat/completions", json=LONG | {"max_tokens": 1}).status_code == 200
+        upload = client.post("/v1/audio/transcriptions", files={"file": bytes(4 << 20)})
+        assert "cannot transcribe" in refusal(upload)["message"]
+        process.terminate()
+        assert process.wait() == 0
+    assert "POST" not in (tmp_path / "log").read_text()
 
 
 def test_a_second_signal_does_not_wait(tiny_llama):

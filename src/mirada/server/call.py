@@ -18,7 +18,7 @@ class Call:
         self.unique_id = f"{self.id}-{uuid.uuid4().hex[:12]}" if self.id == asked_id else self.id
         """Clients and proxies may give several requests one id, but the engine needs one for each."""
         self.exporter, self._queue = exporter, queue
-        self._sequences = self._bytes = 0
+        self._sequences = self.bytes = 0
         self._counts: Counter[str] = Counter()
         self._reasons: set[str] = set()
 
@@ -29,14 +29,14 @@ class Call:
 
     def hold(self, size: int) -> None:
         """Likewise for a body that is now known to have at least this many bytes."""
-        if size > self._bytes:
-            self._queue.bytes.grow(self._bytes, size)
-            self._bytes = size
+        if size > self.bytes:
+            self._queue.bytes.grow(self.bytes, size)
+            self.bytes = size
 
     def release(self) -> None:
         self._queue.sequences.used -= self._sequences
-        self._queue.bytes.used -= self._bytes
-        self._sequences = self._bytes = 0
+        self._queue.bytes.used -= self.bytes
+        self._sequences = self.bytes = 0
 
     def note(self, output: RequestOutput) -> None:
         """Counts a finished output toward the log line."""

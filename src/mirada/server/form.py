@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from python_multipart.exceptions import FormParserError
 from starlette.datastructures import UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
@@ -36,6 +37,8 @@ async def read_form(request: Request) -> dict[str, Any]:
         form = await parser.parse()
     except MultiPartException as error:
         raise RequestError(f"the body is not a valid form: {error.message}") from None
+    except FormParserError:  # which older versions of Starlette let through
+        raise RequestError("the body is not a valid form: Invalid multipart data.") from None
     try:
         if not parser.ended:
             raise RequestError("the body is not a valid form: its closing boundary is missing")

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import ipaddress
+import json
+import resource
 import socket
 from collections.abc import Generator
 
@@ -11,11 +13,23 @@ from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from mirada.core.checks import show
-from mirada.core.errors import SettingError
+from mirada.core.errors import RequestError, SettingError
+from mirada.server.errors import error_body
 
 KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that they close it first
 UNREAD_SECONDS = 60.0  # for a client that takes none of its reply
 LAST_WORDS_SECONDS = 2.0
+MAX_HEAD_BYTES = 64 << 10
+OPEN_FILES = 1 << 16
+
+_NOT_HTTP = (
+    b"HTTP/1.1 400 Bad Request\r\ncontent-type: application/json\r\nconnection: close\r\n\r\n"
+    + json.dumps(
+        error_body(
+            RequestError(f"the request is not valid HTTP/1, or its headers have more than {MAX_HEAD_BYTES} bytes")
+        )
+    ).encode()
+)
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -45,10 +59,52 @@ def is_loopback(address: str) -> bool:
     return (getattr(parsed, "ipv4_mapped", None) or parsed).is_loopback
 
 
+def _allow_more_files() -> None:
+    """Each connection is an open file, and the usual soft limit of 1024 is less than the queue holds."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
 class _Connection(H11Protocol):
-    """Drops a client that has stopped reading. To the application, it has left."""
+    """Drops a client that never finishes its headers, or has stopped reading. To the application, it has left."""
 
     _watch: asyncio.TimerHandle | None = None
+    _idle: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._expect_request()
+
+    def on_response_complete(self) -> None:
+        self._expect_request()
+        super().on_response_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        if self._idle:
+            self._idle.cancel()
+
+    def _expect_request(self) -> None:
+        """uvicorn's own timer begins only after a reply, and any byte stops it."""
+        if self._idle:
+            self._idle.cancel()
+        self._idle = self.loop.call_later(KEEP_ALIVE_SECONDS, self._close_if_idle)
+
+    def _close_if_idle(self) -> None:
+        if self.cycle is None or self.cycle.response_complete:
+            self.transport.close()
+
+    def send_400_response(self, msg: str) -> None:
+        """uvicorn's is plain text, and raises if a reply has begun."""
+        under_way = self.cycle is not None and not self.cycle.response_complete
+        if not (under_way and self.cycle.response_started):
+            self.transport.write(_NOT_HTTP)
+        if under_way:
+            self.cycle.disconnected = True
+        self.transport.close()
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -78,8 +134,11 @@ class HttpServer(uvicorn.Server):
             log_level="error",  # its warnings are about what clients send
             access_log=False,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            h11_max_incomplete_event_size=MAX_HEAD_BYTES,
+            workers=1,  # or it reads WEB_CONCURRENCY
         )
         super().__init__(config)
+        _allow_more_files()
 
     def stop(self) -> None:
         """Safe in a signal handler, and from any thread."""

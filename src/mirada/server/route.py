@@ -1,5 +1,6 @@
 """A route, declared once: the app serves it and the OpenAPI description is made from it."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from mirada.server.body import read_object
+from mirada.server.body import SMALL_BODY, read_object
 from mirada.server.call import Call
 from mirada.server.errors import respelling
 from mirada.server.form import read_form
@@ -35,8 +36,7 @@ class Route:
     def endpoint(self, service: Service) -> Callable[[Request], Awaitable[ASGIApp]]:
         async def endpoint(http: Request) -> ASGIApp:
             call: Call = http.scope["call"]
-            read = read_form if self.body and self.body.is_form else read_object
-            bodies = [self.body.read(await read(http))] if self.body else []
+            bodies = [await _read(self.body, http, call)] if self.body else []
 
             async def respond(scope: Scope, receive: Receive, send: Send) -> None:
                 with respelling(bodies[0].spellings() if bodies else {}):  # a stream raises only as it is sent
@@ -46,3 +46,8 @@ class Route:
             return while_connected(respond) if bodies else respond
 
         return endpoint
+
+
+async def _read(kind: type[Body], http: Request, call: Call) -> Body:
+    fields = await (read_form if kind.is_form else read_object)(http)
+    return kind.read(fields) if call.bytes <= SMALL_BODY else await asyncio.to_thread(kind.read, fields)

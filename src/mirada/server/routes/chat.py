@@ -1,10 +1,13 @@
 """Chat completions, and their plans."""
 
+import asyncio
 import contextlib
 import secrets
 import time
 from collections.abc import AsyncGenerator, Iterable
 from typing import Any
+
+from starlette.responses import Response
 
 from mirada.core.outputs import RequestOutput
 from mirada.families import replies
@@ -12,7 +15,7 @@ from mirada.server.call import Call
 from mirada.server.errors import ErrorReply, with_error_event
 from mirada.server.route import Route
 from mirada.server.service import Service
-from mirada.server.transport import EventStream
+from mirada.server.transport import EventStream, json_response
 from mirada.server.turn import News, Turn
 from mirada.server.wire.chat import ChatBody
 from mirada.server.wire.chat_reply import ChatChoice, ChatCompletion, Plan, Said, ToolCall
@@ -20,7 +23,7 @@ from mirada.server.wire.sampling import StreamOptions
 from mirada.server.wire.shared import media_and_timings, prompt_logprobs_of, usage_of
 
 
-async def chat_completions(service: Service, call: Call, body: ChatBody) -> ChatCompletion | EventStream:
+async def chat_completions(service: Service, call: Call, body: ChatBody) -> Response:
     """Answers a conversation."""
     reply = _Reply(await Turn.of(service, body), call, body)
     return EventStream(with_error_event(reply.chunks())) if body.stream else await reply.whole()
@@ -38,9 +41,13 @@ class _Reply:
         self._turn, self._call, self._body, self._created = turn, call, body, int(time.time())
         self._not_only_text: set[int] = set()
 
-    async def whole(self) -> ChatCompletion:
+    async def whole(self) -> Response:
         *_, (output, gained) = [item async for item in self._turn.run(self._call)]
-        return self._finished(self._completion(map(self._choice, gained)), output, with_usage=True)
+
+        def reply() -> Response:
+            return json_response(self._finished(self._completion(map(self._choice, gained)), output, with_usage=True))
+
+        return await asyncio.to_thread(reply)  # the logprobs of many long answers take seconds
 
     async def chunks(self) -> AsyncGenerator[list[ChatCompletion], None]:
         options = self._body.stream_options or StreamOptions()

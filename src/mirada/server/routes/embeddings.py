@@ -59,6 +59,7 @@ def _prompts(body: EmbeddingBody, enable_mm_embeds: bool) -> tuple[str, list[Any
     if len(fields) != 1:
         raise RequestError("the request must have either input or messages", "input")
     [(field, given)], options = fields.items(), body.given("mm_processor_kwargs", "cache_salt")
+    check.that(field == "messages" or body.add_special_tokens is not False, "add_special_tokens", "true", False)
     if field == "input" and isinstance(given, list) and given and all(map(_is_item, given)):
         check.that(len(given) <= MAX_INPUTS, field, f"at most {MAX_INPUTS} items", len(given))
         return field, [_from_item(index, item) | options for index, item in enumerate(given)]

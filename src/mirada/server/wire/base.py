@@ -1,5 +1,6 @@
 """What all request bodies share."""
 
+import threading
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
@@ -9,6 +10,8 @@ from pydantic_core import ErrorDetails
 from mirada.core.checks import check_request as check
 from mirada.core.checks import show
 from mirada.core.errors import RequestError
+
+_BUILDING = threading.Lock()  # a validator is built at its first use, which older pydantic cannot do in two threads
 
 
 def _describe_rest(schema: dict[str, Any], body: type["Body"]) -> None:
@@ -42,6 +45,8 @@ class Body(BaseModel):
 
     @classmethod
     def read(cls, given: dict[str, Any]) -> Self:
+        with _BUILDING:
+            cls.model_rebuild()
         try:
             return cls.model_validate(given)
         except ValidationError as failure:

@@ -38,6 +38,9 @@ class EmbeddingBody(Body):
     """Keeps so many tokens of a text, its end token included; -1 for the context."""
     padding: Literal["max_length", "do_not_pad"] | None = None
     """Texts are padded as the model was trained, so this can only confirm that."""
+    add_special_tokens: bool | None = None
+    """The model's start and end tokens are always added. False may stand beside `messages`, where it means that
+    a template adds them."""
     priority: int | None = None
     mm_processor_kwargs: Json | None = None
     cache_salt: str | None = None
@@ -45,7 +48,6 @@ class EmbeddingBody(Body):
     alternatives = ("input", "messages")
     ignored = ("user", "request_id")
     refused: ClassVar[Mapping[str, tuple[Any, ...]]] = {
-        "add_special_tokens": (True,),
         "add_generation_prompt": (False,),
         "continue_final_message": (False,),
         "chat_template": (),

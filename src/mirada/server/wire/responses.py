@@ -19,7 +19,7 @@ MAX_METADATA = 256
 
 
 def _at_most(limit: int) -> BeforeValidator:
-    """Entries are checked on the event loop, so they are counted first."""
+    """Entries are counted before any is checked."""
 
     def counted(given: Any) -> Any:
         if isinstance(given, list | dict) and len(given) > limit:

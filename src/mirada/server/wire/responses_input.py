@@ -58,10 +58,7 @@ def _as_chat_part(part: Any) -> Json:
     check.choice("type", part.get("type"), _AS_CHAT_PART)
     if part.get("file_id") is not None:
         raise RequestError("file_id is not supported by this server; send a URL or a data URL", "file_id")
-    kept = {key: value for key, value in part.items() if key != "prompt_cache_breakpoint"}
-    if kept.get("detail") == "original":  # the model's own limits on size still hold
-        kept["detail"] = "high"
-    return kept | {"type": _AS_CHAT_PART[part["type"]]}
+    return part | {"type": _AS_CHAT_PART[part["type"]]}
 
 
 _Content = str | Annotated[list[Annotated[SkipValidation[InputPart], AfterValidator(_as_chat_part)]], TO_FIRST_ERROR]

@@ -52,7 +52,7 @@ class GenerateBody(Body):
 
     alternatives = ("text", "input_ids")
 
-    # These are checked one prompt at a time, off the event loop.
+    # These are checked one prompt at a time.
     text: SkipValidation[str | list[str] | None] = None
     input_ids: SkipValidation[list[int] | list[list[int]] | None] = None
     """Wins over text."""
