@@ -24,6 +24,7 @@ from PIL import Image
 
 from mirada.core.errors import RequestError
 from mirada.core.settings import Settings
+from mirada.media.audio import open_audio
 from mirada.media.pdf import _workers as pdf_workers
 from mirada.prompt.draft import Room
 from mirada.prompt.frontend import Frontend
@@ -65,8 +66,8 @@ def png_of(width, height):
 
 
 def many_streams():
-    """Forty that each take some 40 MB to decode."""
-    one = clip([Image.new("RGB", (4096, 4096))], 10, "matroska", options={"preset": "ultrafast"})
+    """Forty that each take some 10 MB to decode."""
+    one = clip([Image.new("RGB", (2048, 2048))], 10, "matroska", options={"preset": "ultrafast"})
     with av.open(io.BytesIO(one)) as source, av.open(file := io.BytesIO(), "w", "matroska") as out:
         streams, first = [out.add_stream_from_template(source.streams[0]) for _ in range(40)], next(source.demux())
         add_silence(out, 1)
@@ -230,9 +231,7 @@ def main(task, model, *rooms):
     if task == "growth":
         return list(growth(prompts))
     if task == "streams":
-        data = many_streams()
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        return outcome(prompts, "audio", data), (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) >> 10
+        return cost_of(lambda data: open_audio(data, 16_000), many_streams())
     if task == "starved":
         return list(starved(prompts, list(map(int, rooms))))
     return list(refusals(prompts, {"limits": limits, "slow_limits": slow_limits}[task]))

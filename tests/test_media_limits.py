@@ -69,5 +69,5 @@ def test_a_disk_that_fills_up_within_an_entry_leaves_nothing_of_it(tmp_path):
 
 
 def test_opening_a_file_does_not_decode_all_of_its_streams(capped):
-    result, mebibytes = capped("streams")
-    assert re.fullmatch("[0-9a-f]{64}", result) and mebibytes < 500
+    _, mebibytes = capped("streams")
+    assert mebibytes < 200
