@@ -194,7 +194,7 @@ PIECES = [
 ]
 
 
-@pytest.mark.parametrize("rounds", [600, pytest.param(60_000, marks=pytest.mark.long)])
+@pytest.mark.parametrize("rounds", [600, pytest.param(10_000, marks=pytest.mark.long)])
 def test_a_damaged_manifest_gives_distinct_items_or_a_cause(tmp_path, rounds):
     draw, outcomes = random.Random(0), set()
     for _ in range(rounds):

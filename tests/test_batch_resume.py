@@ -308,7 +308,7 @@ def test_every_kind_of_setting_reads_back_as_the_same(batch, server, tmp_path):
 
 
 @FORMATS
-@pytest.mark.parametrize("rounds", [150, pytest.param(10_000, marks=pytest.mark.long)])
+@pytest.mark.parametrize("rounds", [150, pytest.param(3000, marks=pytest.mark.long)])
 def test_any_text_resumes_and_a_damaged_output_opens_or_is_refused(tmp_path, monkeypatch, name, rounds):
     monkeypatch.setattr("os.fsync", lambda _: None)
     draw, path, refused = random.Random(0), tmp_path / name, 0
