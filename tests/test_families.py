@@ -150,6 +150,9 @@ def _vision(**values):
         ("qwen2_5_vl", _vision(out_hidden_size=48), "out_hidden_size"),
         ("qwen3_vl", _vision(out_hidden_size=48), "out_hidden_size"),
         ("qwen3_vl", _vision(deepstack_visual_indexes=[1, 1]), "deepstack_visual_indexes"),
+        ("qwen3_vl", _vision(deepstack_visual_indexes=[-1, 1]), "deepstack_visual_indexes"),
+        ("qwen2_5_omni", {"position_id_per_seconds": 1e300}, "position_id_per_seconds"),
+        ("qwen2_5_omni", {"audio_config": {"n_window": 2**30}}, "n_window"),
     ],
 )
 def test_a_config_that_would_be_run_wrongly_is_refused(name, overrides, key, built):
@@ -219,11 +222,12 @@ def test_an_odd_value_in_a_config_is_refused_by_name_or_planned_with(name, count
     [
         ("gemma3n", "image_processor", {"do_center_crop": True}),
         ("whisper", "feature_extractor", {"padding_value": 1.0}),
+        ("whisper", "feature_extractor", {"n_fft": 10**5}),
         ("whisper", "feature_extractor", {"padding_side": "left"}),
         ("qwen2_5_omni", "feature_extractor", {"padding_side": "left"}),
     ],
 )
-def test_a_processor_setting_that_would_be_ignored_is_refused(name, part, setting, built):
+def test_a_processor_setting_that_cannot_be_honoured_is_refused(name, part, setting, built):
     checkpoint = Checkpoint(str(built(name)[0]))
     files = {file: checkpoint.json(file).values for file in ("config.json", "processor_config.json")}
     files["processor_config.json"][part] = checkpoint.processor(part, "preprocessor_config.json").values | setting

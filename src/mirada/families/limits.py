@@ -5,6 +5,9 @@ from mirada.checkpoint.config import Config, check
 MOST_LAYERS = 1024
 MOST_CHANNELS = 4096
 """Of a head, or bands of a spectrum."""
+MOST_WINDOW = 8192
+"""The samples in a frame of sound, or the frames that are encoded together."""
+MOST_SAMPLE_RATE = 192_000
 
 
 def bounded(config: Config, key: str, most: int, default: int | None = None) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 from mirada.checkpoint.config import Config
 from mirada.core.media import Samples, Unit
 from mirada.core.prompt import Floats
+from mirada.families.limits import MOST_WINDOW, bounded
 from mirada.families.whisper.config import read_spectrum
 from mirada.media.mel import log_mel
 
@@ -22,8 +23,9 @@ class Windows:
         """In frames."""
 
     def read_window(self, audio: Config) -> int:
-        audio.require(audio.count("n_window", 100) % 2 == 0, "n_window", "even, so that no token spans two windows")
-        return 2 * audio.count("n_window", 100)
+        half = bounded(audio, "n_window", MOST_WINDOW, 100)
+        audio.require(half % 2 == 0, "n_window", "even, so that no token spans two windows")
+        return 2 * half
 
     def frames(self, samples: int) -> int:
         """Enough for a token."""

@@ -16,7 +16,7 @@ from mirada.core.checks import check_request as check
 from mirada.core.media import AudioProbe, MediaPlan, Samples, Unit, VideoProbe
 from mirada.core.prompt import Floats, Positions
 from mirada.families.base import PlacedItem
-from mirada.families.frames import FrameOptions, Frames
+from mirada.families.frames import MOST_FPS, FrameOptions, Frames
 from mirada.families.qwen2_5_omni.config import TEXT_DEFAULTS, read_audio_tower, thinker_section
 from mirada.families.qwen2_5_omni.inputs import Windows
 from mirada.families.qwen2_5_omni.positions import Span, span_positions
@@ -71,6 +71,7 @@ class OmniLayout(Qwen2VlLayout):
         self.windows = self.windows_class(audio, checkpoint.processor("feature_extractor", "preprocessor_config.json"))
         self.sample_rate = self.windows.rate
         self.per_second = self.thinker.positive("position_id_per_seconds", 25)
+        self.thinker.require(self.per_second <= MOST_FPS, "position_id_per_seconds", f"at most {MOST_FPS}")
         self.default_options = OmniOptions(**vars(self.default_options))
 
     def read_config(self, config: Config, processor: Config) -> None:

@@ -71,7 +71,8 @@ class DeepStackLayout(Qwen2VlLayout):
         self.table_size = vision.count("num_position_embeddings", 2304)
         self.deepstack = vision.integers("deepstack_visual_indexes", [8, 16, 24])
         self.output_parts = 1 + len(self.deepstack)
-        vision.require(len(set(self.deepstack)) == len(self.deepstack), "deepstack_visual_indexes", "without repeats")
+        distinct = len({layer for layer in self.deepstack if layer >= 0}) == len(self.deepstack)
+        vision.require(distinct, "deepstack_visual_indexes", "layers from 0 on, without repeats")
 
     def read_text(self, text: Config) -> DecoderConfig:
         return qwen3.read_decoder(text)

@@ -11,7 +11,7 @@ from mirada.families.replies.calls import ONE_LINE, Tool, arguments_schema, lite
 from mirada.families.replies.shapes import Budget, TooInvolved, is_quoted, property_of, referred, shapes
 from mirada.families.replies.tags import CALL, CALL_END, KEY, KEY_END, VALUE, VALUE_END
 
-WORK = 6 << 20  # room for the longest grammar that a request may hold
+WORK = 16 << 20
 
 _ON_ALL_KEYS = (
     *("patternProperties", "propertyNames", "minProperties", "maxProperties", "unevaluatedProperties"),

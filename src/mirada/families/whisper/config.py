@@ -1,11 +1,10 @@
 """Reads Whisper's config: a tower for sound, and a decoder that attends to it from the side."""
 
 from mirada.checkpoint.config import Config
-from mirada.families.limits import bounded
+from mirada.families.limits import MOST_SAMPLE_RATE, MOST_WINDOW, bounded
 from mirada.layers.config import ACTIVATIONS, DecoderConfig, MlpConfig, RotaryConfig, TowerConfig
 
 EPS = 1e-5
-MOST_SAMPLES = 192_000  # in a second, and so in a frame
 
 
 def read_decoder(config: Config) -> DecoderConfig:
@@ -50,8 +49,8 @@ def read_spectrum(extractor: Config, bands: int) -> tuple[int, int, int]:
     for key in ("dither", "padding_value"):
         extractor.require(not extractor.number(key, 0), key, "0")
     extractor.require(extractor.get("padding_side", "right") == "right", "padding_side", "right")
-    rate = bounded(extractor, "sampling_rate", MOST_SAMPLES, 16_000)
-    return rate, bounded(extractor, "n_fft", MOST_SAMPLES, 400), bounded(extractor, "hop_length", MOST_SAMPLES, 160)
+    rate = bounded(extractor, "sampling_rate", MOST_SAMPLE_RATE, 16_000)
+    return rate, bounded(extractor, "n_fft", MOST_WINDOW, 400), bounded(extractor, "hop_length", MOST_WINDOW, 160)
 
 
 def _width_and_heads(config: Config, part: str) -> tuple[int, int]:
