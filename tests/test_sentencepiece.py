@@ -86,6 +86,17 @@ def test_digits_that_are_added_tokens_do_not_cut_up_the_joiner(tmp_path):
     assert load(tmp_path).encode(f"1<a><{JOINER}a>") == [4, 13, 0, 1, 2]
 
 
+def test_a_file_that_ends_between_two_pieces_is_refused(tmp_path):
+    train(tmp_path, model_type="unigram", hard_vocab_limit=False)
+    whole, end = (tmp_path / "tokenizer.model").read_bytes(), 0
+    for _ in range(300):
+        end += 2 + whole[end + 1]  # a tag, a length, and the piece
+    (tmp_path / "spiece.model").write_bytes(whole[:end])
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "SiglipTokenizer"}))
+    with pytest.raises(CheckpointError, match="cut off"):
+        load(tmp_path)
+
+
 @pytest.mark.parametrize("rounds", ROUNDS)
 @pytest.mark.parametrize(
     ("name", "kind", "changes"),

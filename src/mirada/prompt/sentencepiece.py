@@ -16,10 +16,8 @@ _UNIGRAM, _BPE = 1, 2
 
 def from_sentencepiece(file: bytes, added: Mapping[str, int], special: Collection[str]) -> tokenizers.Tokenizer:
     """`added` are further tokens with their ids. A file that cannot be used raises `ValueError`."""
-    model = _fields(file)
-    _check_settings(*(_fields(b"".join(model[number])) for number in (2, 3)))
-    entries = map(_fields, model[1])
-    pieces = [(e[1][-1].decode(), struct.unpack("<f", _last(e, 2, bytes(4)))[0], _last(e, 3, _NORMAL)) for e in entries]
+    pieces, trainer, normaliser = _read(file)
+    _check_settings(trainer, normaliser)
     kinds = {text: kind for text, _, kind in pieces}
     merges = [
         (text[:cut], text[cut:])
@@ -46,17 +44,24 @@ def from_sentencepiece(file: bytes, added: Mapping[str, int], special: Collectio
 
 def unigram_from_sentencepiece(file: bytes) -> tokenizers.Tokenizer:
     """With the file's normalisation rules. What happens to spaces is left to the caller."""
-    model = _fields(file)
-    trainer, normaliser = (_fields(b"".join(model[number])) for number in (2, 3))
+    pieces, trainer, normaliser = _read(file)
     if _last(trainer, 3, _UNIGRAM) != _UNIGRAM:
         raise ValueError("it has a model_type other than unigram")
-    entries = list(map(_fields, model[1]))
-    pieces = [(entry[1][-1].decode(), struct.unpack("<f", _last(entry, 2, bytes(4)))[0]) for entry in entries]
-    unknown = [_last(entry, 3, _NORMAL) for entry in entries].index(_UNKNOWN)
-    backend = tokenizers.Tokenizer(models.Unigram(pieces, unknown, byte_fallback=bool(_last(trainer, 35, False))))
+    scores, unknown = [(text, score) for text, score, _ in pieces], [kind for _, _, kind in pieces].index(_UNKNOWN)
+    backend = tokenizers.Tokenizer(models.Unigram(scores, unknown, byte_fallback=bool(_last(trainer, 35, False))))
     if rules := _last(normaliser, 2, b""):
         backend.normalizer = normalizers.Precompiled(rules)
     return backend
+
+
+def _read(file: bytes) -> tuple[list[tuple[str, float, int]], dict[int, list[Any]], dict[int, list[Any]]]:
+    """Each piece's text, score and kind, then the trainer's settings and the normaliser's."""
+    model = _fields(file)
+    if not (model[2] and model[3]):  # they come last, and a file that ends between two pieces is otherwise well formed
+        raise ValueError("it is cut off, or is no SentencePiece file")
+    entries = map(_fields, model[1])
+    pieces = [(e[1][-1].decode(), struct.unpack("<f", _last(e, 2, bytes(4)))[0], _last(e, 3, _NORMAL)) for e in entries]
+    return pieces, _fields(b"".join(model[2])), _fields(b"".join(model[3]))
 
 
 def _check_settings(trainer: Mapping[int, list[Any]], normaliser: Mapping[int, list[Any]]) -> None:

@@ -1,8 +1,10 @@
 """A checkpoint's tokenizer, with the few methods that users of the reference's reach for."""
 
+import contextlib
 import functools
 import re
 import secrets
+import threading
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -22,6 +24,9 @@ JOINER = str(secrets.randbelow(9 * 10**29) + 10**29)
 The tokenizer looks for special tokens first and deletes the joiner after. It is made of digits so that no
 template filter can change it, and is random so that no user can type it.
 """
+
+LONG_TEXT = 250_000  # characters
+_ONE_LONG_TEXT = threading.Lock()  # tokenising peaks at about 200 bytes a token
 
 # A byte-level vocabulary spells a printable byte as itself, and the others with the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -60,8 +65,9 @@ class Tokenizer:
         broken = BREAK in text
         batch: list[Any] = [text.split(BREAK) if broken else text]
         try:
-            # The batch call releases the GIL.
-            return list(self._backend.encode_batch_fast(batch, broken, add_special_tokens)[0].ids)
+            with _ONE_LONG_TEXT if len(text) > LONG_TEXT else contextlib.nullcontext():
+                # The batch call releases the GIL.
+                return list(self._backend.encode_batch_fast(batch, broken, add_special_tokens)[0].ids)
         except (TypeError, UnicodeError):
             raise RequestError("the text is not valid Unicode: it has a lone surrogate") from None
 
