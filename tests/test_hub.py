@@ -196,6 +196,7 @@ def test_a_full_disk_names_the_folder(load, tmp_path, monkeypatch):
     assert load().stdout.endswith("b" * 100_000 + "\n")
 
 
+@pytest.mark.long
 def test_a_config_that_is_damaged_or_lost_in_the_cache(load, tmp_path):
     load(parts="configs")
     [blob] = (link.resolve() for link in tmp_path.glob("hub/*/snapshots/*/config.json"))
@@ -206,6 +207,7 @@ def test_a_config_that_is_damaged_or_lost_in_the_cache(load, tmp_path):
     assert load().stdout == LOADED
 
 
+@pytest.mark.long
 def test_files_that_the_hub_lacks_are_not_asked_for(load, monkeypatch):
     for file in NEEDED.keys() - {"config.json"}:
         monkeypatch.delitem(FILES, file)

@@ -68,6 +68,7 @@ def test_a_disk_that_fills_up_within_an_entry_leaves_nothing_of_it(tmp_path):
     assert np.array_equal(cache.get(b"key")["a"], arrays["a"])
 
 
+@pytest.mark.long
 def test_opening_a_file_does_not_decode_all_of_its_streams(capped):
     _, mebibytes = capped("streams")
     assert mebibytes < 200
