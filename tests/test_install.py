@@ -227,3 +227,11 @@ def test_without_a_compiler_it_installs_runs_and_says_so(root, sdist):
     environment.pip("install", "--no-deps", "--no-cache-dir", sdist, PATH=str(absent), CXX=str(absent / "c++"))
     environment.borrow(sysconfig.get_path("purelib"))
     environment.check_it_answers(native=False)
+
+
+def test_without_pythons_headers_it_builds_too(root, uv, sdist):
+    absent = f"--config-setting=cmake.define.Python_INCLUDE_DIR={root / 'absent'}"
+    done = call(uv, "build", "--wheel", "--python", sys.executable, absent, "--out-dir", root / "headless", sdist)
+    [wheel] = (root / "headless").glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        assert "native kernels need" in done.stderr and not any(name.endswith(".so") for name in archive.namelist())

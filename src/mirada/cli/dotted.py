@@ -26,7 +26,7 @@ def undotted(arguments: list[str]) -> list[str]:
         text = next(rest, None) if match[3] is None else match[3]
         if text is None or (match[3] is None and text.startswith("--")):
             raise SettingError(f"{show(argument)} needs a value")
-        *path, key = match[1].replace("_", "-"), *match[2].split(".")[1:]
+        *path, key = (match[1].replace("_", "-") + match[2]).split(".")
         place = dicts
         for name in path:
             place = place.setdefault(name, {}) if isinstance(place, dict) else place
