@@ -9,6 +9,7 @@ import json
 import os
 import random
 import re
+import sys
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -30,6 +31,16 @@ CLIENTS, REQUESTS_A_WAVE, VARIANTS = 32, 4, 12
 SMALL = ["--kv-cache-memory-bytes=400000", "--mm-processor-cache-gb=0.02", "--max-num-queued-reqs=24"]
 SCHEMA = {"type": "object", "properties": {"fine": {"type": "boolean"}}, "required": ["fine"]}
 SAMPLING = [{"temperature": 0}, {"seed": 1, "top_p": 0.9}, {"seed": 2, "structured_outputs": {"json": SCHEMA}}]
+# Tiny items take most of the run to fill caches of 4096 entries, and memory would rise for that long.
+WITH_SMALL_CACHES = """
+from mirada.cli.main import main
+from mirada.core.lru import Lru
+from mirada.scheduler import encoder
+make = Lru.__init__
+Lru.__init__ = lambda self, capacity, entries: make(self, capacity, min(entries, 128))
+encoder.MOST_UNITS //= 32
+main()
+"""
 CHAT = "/v1/chat/completions"
 
 
@@ -169,7 +180,9 @@ def test_every_valid_request_is_answered_rightly_and_nothing_is_left_behind(tmp_
     async def wave(url):
         await asyncio.gather(*(client(url, random.Random(rng.random()), good, bad, seen) for _ in range(CLIENTS)))
 
-    with Child([str(folder), "--threads=1", "--served-model-name=tiny", *SMALL]) as child:
+    child = Child([str(folder), "--threads=1", "--served-model-name=tiny", *SMALL])
+    child._command[: child._command.index("serve")] = [sys.executable, "-c", WITH_SMALL_CACHES]
+    with child:
         url, end = child.url.removesuffix("/v1"), time.monotonic() + SECONDS
         while time.monotonic() < end:
             asyncio.run(wave(url))
