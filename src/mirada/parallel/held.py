@@ -2,8 +2,6 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -69,10 +67,9 @@ class SpreadExperts(HeldExperts):
             if move.target == self._group.index:
                 arriving[move.source] += self._bytes(move.target_slot)
         parcels = {rank: parts[0].new_empty(sum(map(len, parts))) for rank, parts in arriving.items()}
-        transfers: list[tuple[Callable[..., Any], Tensor, int]]
-        transfers = [(dist.isend, torch.cat(parts), rank) for rank, parts in leaving.items()]
-        transfers += [(dist.irecv, parcel, rank) for rank, parcel in parcels.items()]
-        calls = [dist.P2POp(call, x, self._group.members[rank], self._group.handle) for call, x, rank in transfers]
+        members, handle = self._group.members, self._group.handle
+        calls = [dist.P2POp(dist.isend, torch.cat(parts), members[rank], handle) for rank, parts in leaving.items()]
+        calls += [dist.P2POp(dist.irecv, parcel, members[rank], handle) for rank, parcel in parcels.items()]
         for work in dist.batch_isend_irecv(calls) if calls else ():
             work.wait()
         for rank, parts in arriving.items():
