@@ -162,7 +162,6 @@ def test_a_bad_prompt_fails_its_batch_before_the_first_byte(served, post, stream
         ("/v1/completions", {"prompt": "a", "max_tokens": 0}, "max_tokens"),
         ("/v1/completions", {"prompt": "a", "suffix": "b"}, "suffix"),
         ("/v1/completions", {"prompt": "a", "best_of": 3}, "best_of"),
-        ("/v1/completions", {"prompt": ["a"] * 200, "stop_token_ids": [1] * 6000}, "stop_token_ids"),
         ("/v1/completions", {"prompt": "a", "regex": "("}, "regex"),
         ("/v1/completions", {"prompt": "a", "ebnf": "\ud800"}, "ebnf"),
         ("/generate", {"text": "a", "sampling_params": {"json_schema": "{"}}, "sampling_params.json_schema"),
@@ -187,6 +186,11 @@ def test_a_bad_prompt_fails_its_batch_before_the_first_byte(served, post, stream
 )
 def test_refusals_name_the_field(post, path, body, param):
     assert refusal(post(path, **body))["param"] == param
+
+
+def test_token_lists_are_bounded_over_all_prompts(post):
+    error = refusal(post("/v1/completions", prompt=["a"] * 200, stop_token_ids=list(range(6000))))
+    assert error["param"] == "stop_token_ids" and "over all prompts" in error["message"]
 
 
 @pytest.mark.parametrize(
