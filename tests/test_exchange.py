@@ -1,6 +1,7 @@
 """Tokens that travel to their experts get what they would have got at home. Ranks are threads."""
 
 import datetime
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from mirada.core.errors import SettingError
 from mirada.core.scale import DEEP_EP
 from mirada.ops.interface import Routing
+from mirada.parallel import world
 from mirada.parallel.deep_ep import exchange_for
 from mirada.parallel.exchange import AllToAll
 from tests import fake_deep_ep
@@ -146,3 +148,14 @@ def test_without_deep_ep(monkeypatch):
     monkeypatch.setitem(sys.modules, "deep_ep", None)
     with pytest.raises(SettingError, match=r"needs the package deep_ep .* install it from"):
         exchange_for(NORMAL, fake_deep_ep.groups(2)[0], SLOTS, 2048, 8)
+
+
+@pytest.mark.parametrize(
+    ("address", "overlaps", "interface", "ordered"), [("127.0.0.1", False, "lo", None), ("10.99.0.1", True, "own", "1")]
+)
+def test_nccl_is_told_its_interface_and_to_order_groups_that_overlap(
+    address, overlaps, interface, ordered, monkeypatch
+):
+    monkeypatch.setattr(os, "environ", {"NCCL_SOCKET_IFNAME": "own"})
+    world.prepare(address, "lo", overlaps)
+    assert (os.environ["NCCL_SOCKET_IFNAME"], os.environ.get("NCCL_LAUNCH_ORDER_IMPLICIT")) == (interface, ordered)

@@ -29,17 +29,18 @@ def listen(address: str) -> socket.socket:
     return socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
 
 
+def prepare(address: str, interface: str, overlaps: bool) -> None:
+    """Sets what Gloo and NCCL read from the environment. On one machine, nothing moves them off loopback."""
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        os.environ[name] = interface if address == "127.0.0.1" else os.environ.get(name, interface)
+    if overlaps:  # one half sums among the shards while the other's tokens travel: unordered, that can deadlock
+        os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
+
+
 def join(
-    ranks: Sequence[Rank],
-    index: int,
-    meeting: tuple[str, int],
-    listener: socket.socket | None,
-    interface: str,
-    device: torch.device,
+    ranks: Sequence[Rank], index: int, meeting: tuple[str, int], listener: socket.socket | None, device: torch.device
 ) -> World:
     """All of `ranks` call it. The first has the `listener` at `meeting`."""
-    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        os.environ[name] = interface if meeting[0] == "127.0.0.1" else os.environ.get(name, interface)
     descriptor = listener.detach() if listener else None
     store = dist.TCPStore(*meeting, len(ranks), index == 0, PATIENCE, master_listen_fd=descriptor)  # type: ignore[attr-defined]
     if device.type == "cuda":

@@ -86,7 +86,8 @@ class Worker:
         check_backend(settings)
         if len(given.ranks) > 1:
             meeting = given.seats[0].address, given.port
-            self._world = groups = world.join(given.ranks, index, meeting, self._listener, seat.interface, ops.device)
+            world.prepare(meeting[0], seat.interface, settings.enable_dbo)
+            self._world = groups = world.join(given.ranks, index, meeting, self._listener, ops.device)
             if settings.expert_ranks > 1:
                 nodes = [given.seats[member].node for member in groups.experts.members]
                 exchange = functools.partial(_exchange, settings, groups, front.layout.decoder.width)
