@@ -1,4 +1,5 @@
 import os
+import platform
 
 import pytest
 
@@ -28,3 +29,12 @@ def test_affinity_and_control_groups(membership, files, cores, memory, tmp_path,
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(100_000, 100_008)), raising=False)
     assert machine.usable_cores() == cores
     assert machine.total_memory() == (memory or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators return memory by themselves")
+def test_memory_freed_between_blocks_in_use_goes_back():
+    blocks = [b"x" * size for size in [60_000, 2_000] * 1000]
+    del blocks[::2]
+    before = machine.resident_memory()
+    machine.return_freed_memory()
+    assert machine.resident_memory() < before - 10_000_000

@@ -200,5 +200,5 @@ def test_every_valid_request_is_answered_rightly_and_nothing_is_left_behind(tmp_
     assert all(seen[case.kind, "400" if case.answer is None else "200"] for case in (*good, *bad))
     assert {outcome for _, outcome in seen} == {"200", "400", "429", "left"}
     assert after["num_preemptions_total"] > 0
-    assert memory[-1] <= 1.02 * max(memory[:4])
+    assert memory[-1] <= 1.02 * max(memory[:2])
     assert files[-1] <= max(files[:4]) + CLIENTS // 4

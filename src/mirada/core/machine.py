@@ -57,6 +57,14 @@ def resident_memory() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
+def return_freed_memory() -> None:
+    """glibc keeps what is freed between blocks in use, so under mixed traffic a process would grow for hours."""
+    import ctypes
+
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
+
+
 def _groups(controller: str) -> Iterator[Path]:
     """The process's control groups of either version, and all above them. A container may show only the topmost."""
     for line in _read(_MEMBERSHIP).splitlines():

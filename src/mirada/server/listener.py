@@ -14,12 +14,14 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from mirada.core.checks import show
 from mirada.core.errors import RequestError, SettingError
+from mirada.core.machine import return_freed_memory
 from mirada.server.errors import error_body
 
 KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that they close it first
 UNREAD_SECONDS = 60.0  # for a client that takes none of its reply
 LAST_WORDS_SECONDS = 2.0
 MAX_HEAD_BYTES = 64 << 10
+TRIM_TICKS = 300  # of uvicorn's, a tenth of a second each
 OPEN_FILES = 1 << 16
 
 _NOT_HTTP = (
@@ -139,6 +141,11 @@ class HttpServer(uvicorn.Server):
         )
         super().__init__(config)
         _allow_more_files()
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % TRIM_TICKS == TRIM_TICKS - 1:
+            asyncio.get_running_loop().run_in_executor(None, return_freed_memory)
+        return await super().on_tick(counter)
 
     def stop(self) -> None:
         """Safe in a signal handler, and from any thread."""
