@@ -61,7 +61,7 @@ class Layout(NamedTuple):
 
 
 NVLINK, NETWORK = Link(300e9, 10e-6), Link(40e9, 30e-6)
-HOST = Host(330e-6, 53e-6, 15e-6)  # on a Zen 3 core
+HOST = Host(188e-6, 26e-6, 2e-6)  # on a Zen 3 core
 LAYOUTS = {
     Model("Qwen3-VL-32B", 64, 5120, 64, 8, 25600): [
         Layout(),
