@@ -166,8 +166,8 @@ def is_idle(url):
 
 
 def megabytes(pid):
-    """Resident in the server. The processes that draw PDFs have a limit of their own."""
-    return int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1000
+    """The server's own, without its libraries, which the system may page out. PDFs are drawn in other processes."""
+    return int(re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1000
 
 
 @pytest.mark.long
