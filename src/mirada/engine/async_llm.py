@@ -4,10 +4,9 @@ import asyncio
 import os
 import uuid
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from mirada.core.checks import show
-from mirada.core.engine_args import EngineArgs
 from mirada.core.errors import RequestError
 from mirada.core.outputs import CompletionOutput, EmbeddingRequestOutput, RequestOutput
 from mirada.core.sampling import SamplingParams
@@ -36,10 +35,6 @@ class AsyncLLM(Transcriber):
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         super().__init__(model, **settings)
         self._open: dict[str, Mailbox] = {}
-
-    @classmethod
-    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
-        return cls(**vars(engine_args))
 
     def generate(
         self,

@@ -13,6 +13,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
 from mirada.core.checks import check_request, check_setting
+from mirada.core.engine_args import EngineArgs
 from mirada.core.errors import EngineStoppedError, RequestError, SettingError
 from mirada.core.expert_record import ExpertRecord
 from mirada.core.machine import usable_cores
@@ -91,6 +92,10 @@ class Engine:
         logger.info("Model: %s, context %d", model, context)
         logger.info("Device: %s", facts.device)
         logger.info("Memory: %s%s", facts.memory, f"; KV cache for {room.kv_cache} tokens" * (not front.layout.embeds))
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(**vars(engine_args))
 
     def __enter__(self) -> Self:
         return self

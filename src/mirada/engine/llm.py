@@ -3,11 +3,10 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 from mirada.core.checks import check_request as check
 from mirada.core.checks import is_int
-from mirada.core.engine_args import EngineArgs
 from mirada.core.outputs import EmbeddingRequestOutput, RequestOutput
 from mirada.core.prompt import Prompt
 from mirada.core.sampling import SamplingParams
@@ -27,10 +26,6 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM(Transcriber):
-    @classmethod
-    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
-        return cls(**vars(engine_args))
-
     def generate(
         self,
         prompts: PromptInput | Sequence[PromptInput],
