@@ -8,8 +8,8 @@
 namespace MIRADA_ISA {
 namespace {
 
-constexpr int64_t kMostQueries = 48;      // queries that share one pass over a span
-constexpr int64_t kMostSpread = 4 << 20;  // floats for partial results that wait to be merged
+constexpr int64_t kMostQueries = 16 * kTileRows;  // queries that share one pass over a span
+constexpr int64_t kMostSpread = 4 << 20;          // floats for partial results that wait to be merged
 
 // The queries of one sequence that read one key head, counted through the head's group and then through rows.
 struct Task {
@@ -30,8 +30,8 @@ class Attention {
         out_(out),
         pages_(cache),
         group_(queries.heads / cache.heads),
-        block_pages_(block_size / kPanel),
-        width_(pages_.padded + kPanel),
+        block_pages_(block_size / kPage),
+        width_(pages_.padded + kPage),
         window_(window),
         causal_(causal),
         scale_(scale * kLog2E) {}
@@ -50,14 +50,18 @@ class Attention {
   }
 
   void run(Pool& pool) {
-    const int64_t tasks = tasks_.size(), state = tallest_ * width_, own = 3 * state + kMostQueries;
+    const int64_t tasks = tasks_.size(), state = tallest_ * width_;
+    const int64_t words = round_up(tallest_, kTileRows) * pages_.padded, terms = Span<Word>::term_words(pages_);
+    const int64_t own = words + terms + 2 * state + round_up(2 * kMostQueries, kPage);
     // A few long sequences would leave threads idle, so their spans become the tasks.
     const bool spread = tasks < 4 * pool.threads() && spans_ > tasks && spans_ * state <= kMostSpread;
     float* memory = pool.work.take<float>(pool.threads() * own + (spread ? spans_ * state : 0));
     float* partials = memory + pool.threads() * own;
     auto buffers = [&](int thread) {
       float* at = memory + thread * own;
-      return Buffers{reinterpret_cast<Word*>(at), at + state, at + 2 * state, at + 3 * state};
+      float* states = at + words + terms;
+      return Buffers{reinterpret_cast<Word*>(at), reinterpret_cast<int32_t*>(at + words), states, states + state,
+                     reinterpret_cast<QueryFacts*>(states + 2 * state)};
     };
     if (spread)
       pool.run(spans_, 1, [&](int64_t begin, int64_t end, int thread) {
@@ -88,7 +92,9 @@ class Attention {
   // A row of `partial` or `total` is the weighted values, then the largest score and the sum of weights.
   struct Buffers {
     Word* queries;
-    float *partial, *total, *scales;
+    int32_t* value_terms;
+    float *partial, *total;
+    QueryFacts* facts;
   };
 
   // In the whole sequence.
@@ -103,9 +109,20 @@ class Attention {
   }
 
   void gather(const Task& task, const Buffers& buffers) const {
-    for (int64_t query = 0; query < task.queries; ++query)
-      buffers.scales[query] =
-          scale_ * pages_.spell(row_of(queries_, task, query), buffers.queries + query * pages_.padded);
+    const int64_t depth = pages_.padded / pages_.kPacked;
+    for (int64_t query = 0; query < task.queries; ++query) {
+      prefetch(row_of(queries_, task, query + kTileRows), pages_.dim);
+      alignas(64) Word words[kMostDim + kLanes];
+      QueryFacts& facts = buffers.facts[query];
+      facts.scale = scale_ * pages_.spell(row_of(queries_, task, query), words);
+      Word* to = buffers.queries + query / kTileRows * kTileRows * depth + query % kTileRows * kOctet;
+      for (int64_t d = 0; d < depth; d += kOctet) std::memcpy(to + query_place(d), words + d, kOctet * sizeof(Word));
+      if constexpr (kWinograd && std::is_integral_v<Word>) {
+        IntVec terms{};
+        for (int64_t d = 0; d < depth; d += kLanes) terms = add_row_terms(load(words + d), terms);
+        facts.term = sum_of(BitsVec(terms));
+      }
+    }
   }
 
   void reduce(const Task& task, int64_t index, const Buffers& buffers, float* partial) const {
@@ -114,20 +131,18 @@ class Attention {
       auto within = [&](int64_t key) { return std::clamp<int64_t>(key - index * kSpan, 0, kSpan); };
       return Seen{within(seen.first), within(seen.end)};
     };
-    Span<Word> span(pages_, {here(0).first, here(task.queries - 1).end}, [&](int64_t page) {
-      page += index * (kSpan / kPanel);
+    auto page_at = [&](int64_t page) {
+      page += index * (kSpan / kPage);
       if (!task.blocks) return pages_.at(task.first_page + page, task.head);
       return pages_.at(task.blocks[page / block_pages_] * block_pages_ + page % block_pages_, task.head);
-    });
-    for (int64_t first = 0, tiles = ceil_div(task.queries, kTileRows); tiles; --tiles) {
-      const int64_t height = ceil_div(task.queries - first, tiles);
-      with_height(height, [&](auto rows) {
+    };
+    Span<Word> span(pages_, {here(0).first, here(task.queries - 1).end}, page_at, buffers.value_terms);
+    for (int64_t first = 0; first < task.queries; first += kTileRows)
+      with_height(task.queries - first, [&](auto rows) {
         span.template attend<rows()>(
-            buffers.queries + first * pages_.padded, buffers.scales + first, [&](int r) { return here(first + r); },
-            partial + first * width_, width_);
+            buffers.queries + first * (pages_.padded / pages_.kPacked), buffers.facts + first,
+            [&](int r) { return here(first + r); }, partial + first * width_, width_);
       });
-      first += height;
-    }
   }
 
   // A partial that saw no key has the lowest top and no weight, and changes no bit.
@@ -145,6 +160,7 @@ class Attention {
 
   void finish(const Task& task, const float* total) const {
     for (int64_t query = 0; query < task.queries; ++query, total += width_) {
+      prefetch(row_of(out_, task, query + kTileRows), pages_.dim);
       float* to = row_of(out_, task, query);
       const float share = 1.f / total[pages_.padded + 1];
       for (int64_t d = 0; d < pages_.dim; d += kLanes) store(to + d, load(total + d) * share, pages_.dim - d);
@@ -169,14 +185,16 @@ void check_starts(const int32_t* starts, int64_t count, int64_t rows) {
 
 void store_kv(Pool& pool, Heads keys, Heads values, const int32_t* slots, const Cache& cache) {
   for (int64_t row = 0; row < keys.rows; ++row)
-    require(slots[row] >= 0 && slots[row] < cache.pages * kPanel, "store_kv: slot outside the cache");
+    require(slots[row] >= 0 && slots[row] < cache.pages * kPage, "store_kv: slot outside the cache");
   with_word(cache.integer, [&](auto word) {
     const Pages<decltype(word)> pages(cache);
-    // By heads, since neighbouring tokens share words.
-    pool.run(keys.heads, row_grain(8 * keys.rows * keys.dim), [&](int64_t begin, int64_t end, int) {
-      for (int64_t head = begin; head < end; ++head)
-        for (int64_t row = 0; row < keys.rows; ++row)
-          pages.put(slots[row], head, keys.at(row, head), values.at(row, head));
+    // Neighbouring tokens share words, so the pages are dealt out to the tasks.
+    const int64_t tasks = std::min<int64_t>(pool.threads(), ceil_div(keys.rows, row_grain(4 * keys.heads * keys.dim)));
+    pool.run(tasks, 1, [&](int64_t begin, int64_t end, int) {
+      for (int64_t row = 0; row < keys.rows; ++row)
+        if (const int64_t task = slots[row] / kPage % tasks; task >= begin && task < end)
+          for (int64_t head = 0; head < keys.heads; ++head)
+            pages.put(slots[row], head, keys.at(row, head), values.at(row, head));
     });
   });
 }
@@ -184,7 +202,7 @@ void store_kv(Pool& pool, Heads keys, Heads values, const int32_t* slots, const 
 void paged_attention(Pool& pool, Heads queries, const Cache& cache, const Sequences& sequences, float scale,
                      int64_t window, Heads out) {
   check_starts(sequences.starts, sequences.blocks.count, queries.rows);
-  const int64_t cache_blocks = cache.pages * kPanel / sequences.block_size;
+  const int64_t cache_blocks = cache.pages * kPage / sequences.block_size;
   with_word(cache.integer, [&](auto word) {
     Attention<decltype(word)> job(queries, cache, sequences.block_size, scale, window, sequences.causal, out);
     for (int64_t s = 0; s < sequences.blocks.count; ++s) {
@@ -208,25 +226,28 @@ void attention(Pool& pool, Heads queries, Heads keys, Heads values, const int32_
   check_starts(starts, segments, queries.rows);
   std::vector<int64_t> first_pages(segments + 1);
   for (int64_t s = 0; s < segments; ++s)
-    first_pages[s + 1] = first_pages[s] + ceil_div(starts[s + 1] - starts[s], kPanel);
+    first_pages[s + 1] = first_pages[s] + ceil_div(starts[s + 1] - starts[s], kPage);
   const int64_t count = first_pages[segments];
-  const Cache cache{pool.operands.take<float>(count * keys.heads * Cache::lines(keys.dim, integer) * kPanel), count,
+  const Cache cache{pool.operands.take<float>(count * keys.heads * Cache::lines(keys.dim, integer) * kPage), count,
                     keys.heads, keys.dim, integer};
   with_word(integer, [&](auto word) {
     const Pages<decltype(word)> pages(cache);
     pool.run(count, 1, [&](int64_t begin, int64_t end, int) {
       for (int64_t page = begin; page < end; ++page) {
         const int64_t s = std::upper_bound(first_pages.begin(), first_pages.end(), page) - first_pages.begin() - 1;
-        const int64_t first = starts[s] + (page - first_pages[s]) * kPanel,
-                      rows = std::min<int64_t>(kPanel, starts[s + 1] - first);
+        const int64_t first = starts[s] + (page - first_pages[s]) * kPage,
+                      rows = std::min<int64_t>(kPage, starts[s + 1] - first);
         for (int64_t head = 0; head < keys.heads; ++head) {
-          if (rows < kPanel) std::fill_n(pages.at(page, head), Cache::lines(keys.dim, integer) * kPanel, 0);
-          for (int64_t i = 0; i < rows; ++i)
-            pages.put(page * kPanel + i, head, keys.at(first + i, head), values.at(first + i, head));
+          std::fill_n(pages.at(page, head), Cache::lines(keys.dim, integer) * kPage, 0);
+          for (int64_t i = 0; i < rows; ++i) {
+            prefetch(keys.at(first + i, head + 1), keys.dim);
+            prefetch(values.at(first + i, head + 1), keys.dim);
+            pages.put(page * kPage + i, head, keys.at(first + i, head), values.at(first + i, head));
+          }
         }
       }
     });
-    Attention<decltype(word)> job(queries, cache, kPanel, scale, 0, false, out);
+    Attention<decltype(word)> job(queries, cache, kPage, scale, 0, false, out);
     for (int64_t s = 0; s < segments; ++s)
       job.add(starts[s], starts[s + 1] - starts[s], starts[s + 1] - starts[s], nullptr, first_pages[s]);
     job.run(pool);

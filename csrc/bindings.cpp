@@ -2,16 +2,14 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include <functional>
 #include <optional>
 
 #include "kernels.h"
-
-#if defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
-#endif
+#include "processor.h"
 
 namespace nb = nanobind;
 
@@ -62,7 +60,7 @@ Cache cache_of(const AnyDense& array, int64_t dim) {
   const bool integer = array.dtype() == nb::dtype<int32_t>();
   require(integer || array.dtype() == nb::dtype<float>(), "a cache is int32 or float32");
   require(array.ndim() == 4 && size(array, 0) > 0 &&
-              has_shape(array, {size(array, 0), size(array, 1), Cache::lines(dim, integer), kPanel}),
+              has_shape(array, {size(array, 0), size(array, 1), Cache::lines(dim, integer), kPage}),
           "a cache is [heads, pages, cache_lines(head size), 16]");
   return {array.data(), size(array, 1), size(array, 0), dim, integer};
 }
@@ -79,10 +77,10 @@ struct OwnedMatrix {
     require(outputs > 0 && outputs <= INT32_MAX && (view.parts == 1 || view.parts == 2),
             "Matrix: sizes must be positive, in one or two parts");
     require(has_shape(words, {view.panels(), view.parts, view.lines, kPanel}),
-            "Matrix: words are [panels, parts, lines, 16]");
+            "Matrix: words are [panels, parts, lines, panel]");
     require(
         has_shape(scales, {view.panels(), view.parts, kPanel}) && has_shape(bias, {view.panels(), view.parts, kPanel}),
-        "Matrix: scales and bias are [panels, parts, 16]");
+        "Matrix: scales and bias are [panels, parts, panel]");
   }
 };
 
@@ -156,7 +154,6 @@ class Kernels {
 
   void embed(const OwnedMatrix& table, Ints ids, Array<float, 2> out) {
     require(has_shape(out, {size(ids, 0), table.view.inputs}), "embed: out is [ids, width]");
-    require(table.view.format != Format::bytes, "embed: a table cannot be in bytes");
     submit(MIRADA_ISA::embed, table.view, ids.data(), rows_of(out));
   }
 
@@ -225,7 +222,7 @@ class Kernels {
             "paged_attention: queries, cache and out must agree in size");
     require(size(starts, 0) == size(blocks, 0) + 1 && size(lengths, 0) == size(blocks, 0),
             "paged_attention: starts, lengths and blocks must describe the same sequences");
-    require(block_size > 0 && block_size <= INT32_MAX && block_size % kPanel == 0,
+    require(block_size > 0 && block_size <= INT32_MAX && block_size % kPage == 0,
             "paged_attention: block_size must be a multiple of 16 that fits 32 bits");
     require(window >= 0, "paged_attention: window must not be negative");
     submit(MIRADA_ISA::paged_attention, heads_of(queries), cache,
@@ -275,23 +272,6 @@ class Kernels {
   std::optional<Tape> tape_;
 };
 
-// Fastest first. Only the generic build may be imported before this is known.
-nb::list instruction_sets() {
-  nb::list names;
-#if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
-    names.append("avx512");
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) names.append("avx2");
-#elif defined(__aarch64__) && defined(__APPLE__)
-  names.append("neon");
-#elif defined(__aarch64__) && defined(__linux__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) names.append("neon");
-#endif
-  names.append("generic");
-  return names;
-}
-
 // No argument is converted: a kernel would write into the copy, and a tape would outlive it.
 template <class Result, class... Arguments, size_t... Index>
 void define(nb::class_<Kernels>& type, const char* name, Result (Kernels::*method)(Arguments...),
@@ -308,6 +288,9 @@ void define_module(nb::module_& module) {
   nb::set_leak_warnings(false);  // an engine that is alive at exit is no leak
   module.def("instruction_sets", instruction_sets);
   module.def("cache_lines", Cache::lines);
+  module.attr("page") = kPage;
+  module.attr("panel") = kPanel;
+  module.attr("has_byte_dot") = kHasByteDot;
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::none)
       .value("silu", Activation::silu)

@@ -21,14 +21,14 @@ struct Group {
 void multiply_groups(Pool& pool, const std::vector<Group>& groups, Rows<const float> x, const Matrix* matrices,
                      Activation activation, Rows<float> out) {
   const Operand operand = operand_of(pool, x, *matrices);
-  const int64_t panels = matrices->panels(), own = Product::spare_words(*matrices);
-  int32_t* spare = pool.spare.take<int32_t>(pool.threads() * own);
-  pool.run(groups.size() * panels, Product::panel_grain(*matrices), [&](int64_t begin, int64_t end, int thread) {
-    for (int64_t task = begin; task < end; ++task) {
-      const Group& group = groups[task / panels];
+  const int64_t panels = matrices->panels(), grain = Product::panel_grain(*matrices, x.count / groups.size());
+  Workspace* workspaces = pool.spare.take<Workspace>(pool.threads());
+  pool.run(groups.size() * panels, grain, [&](int64_t begin, int64_t end, int thread) {
+    for_each_block(begin, end, panels, [&](int64_t index, int64_t from, int64_t to) {
+      const Group& group = groups[index];
       const Product product{operand, matrices[group.expert], activation, false, out};
-      product.run(group.first, group.count, task % panels, spare + thread * own);
-    }
+      product.run(group.first, group.count, from, to, workspaces[thread]);
+    });
   });
 }
 

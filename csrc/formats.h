@@ -1,4 +1,4 @@
-// The layouts of a panel of weights. A line is one word for each of the panel's 16 outputs.
+// The layouts of a panel of weights. A line is one word for each of the panel's outputs.
 //
 //   float32  a line for each input.
 //   int16    a line for two inputs.
@@ -7,7 +7,7 @@
 //   int8     a line for four inputs, in the order 0, 2, 1, 3, so that two shifts give two int16 lines.
 //   int4     for each group, a line of 16-bit steps and floors, then a line for eight inputs: nibble j of each
 //            half is an input of the pair j. A code times the step, plus the floor, is an int16 weight.
-//   bytes    for each 32 inputs, a line that cancels the activations' offset, then a line for four inputs.
+//   bytes    for each kByteGroup inputs, a line of float scales, then a line for four inputs, each plus kByteOffset.
 //
 // All integer formats but the last read as int16 lines, so they share a tile and give the same sums in any tile.
 #pragma once
@@ -17,56 +17,85 @@
 
 namespace MIRADA_ISA {
 
+// The largest int16 weight that a format reads as, where it is known without looking; otherwise 0.
+constexpr int largest_weight(Format format) {
+  return format == Format::int12 ? 2047 : format == Format::int8 ? 127 : 0;
+}
+
 // The words' other bits stay mixed in, which saves masking them; the packer chooses the low bits to allow for that.
 template <class Halves>
 MIRADA_INLINE Halves fourth(Halves a, Halves b, Halves c) {
   return a << 12 ^ b << 8 ^ c << 4;
 }
 
-// Reads a panel, or several that are `gap` words apart as if they were one wide one. Calls use(depth, column) for each
-// int16 or float line, where column(v) gives the line's vector v, and fetch() for each stored line.
+// Some steps of a panel, or of several panels that are `gap` words apart and read as one wide one.
+struct Piece {
+  const int32_t *begin, *end;
+  int64_t first, depth;  // in steps, and both in whole octets
+  int64_t group;         // the steps of an int4 group
+  int64_t gap;
+
+  // The same steps as int16 lines.
+  Piece widened(const int32_t* lines) const { return {lines, lines + depth * kPanel, first, depth, 0, 0}; }
+
+  // Vector v of a line.
+  MIRADA_INLINE const int32_t* at(const int32_t* line, int v) const {
+    return line + v / kPanelVecs * gap + v % kPanelVecs * kLanes;
+  }
+};
+
+// At most `most` steps of the panel with this index, counted through the parts.
+inline Piece piece_of(const Matrix& matrix, int64_t index, int64_t first, int64_t most, int64_t gap = 0) {
+  const int64_t depth = std::min(most, matrix.depth - first);
+  auto line = [&](int64_t step) { return matrix.panel(index) + matrix.lines_before(step) * kPanel; };
+  return {line(first), line(first + depth), first, depth, matrix.group / 2, gap};
+}
+
+// Calls use(step, column) for each int16 or float line of the piece, where column(v) gives the line's vector v, and
+// fetch() before each octet. Steps count from the piece's first.
 template <Format F, int Vecs, class Use, class Fetch>
-MIRADA_INLINE void read_panels(const Matrix& matrix, const int32_t* line, int64_t gap, int64_t depth, const Use& use,
-                               Fetch fetch) {
-  auto stored = [&](int v, int ahead = 0) MIRADA_INLINED {
-    return load(line + v / kPanelVecs * gap + v % kPanelVecs * kLanes + ahead * kPanel);
-  };
+MIRADA_INLINE void read_piece(const Piece piece, const Use& use, Fetch&& fetch) {
+  const int32_t* line = piece.begin;
+  auto stored = [&](int v, int ahead = 0) MIRADA_INLINED { return load(piece.at(line + ahead * kPanel, v)); };
   if constexpr (F == Format::float32 || F == Format::int16) {
     using Column = std::conditional_t<F == Format::float32, Vec, IntVec>;
-#pragma GCC unroll 2
-    for (int64_t k = 0; k < depth; ++k, line += kPanel) {
+    for (int64_t k = 0; k < piece.depth;) {
       fetch();
-      use(k, [&](int v) MIRADA_INLINED { return Column(stored(v)); });
+#pragma GCC unroll 8
+      for (int j = 0; j < kOctet; ++j, ++k, line += kPanel)
+        use(k, [&](int v) MIRADA_INLINED { return Column(stored(v)); });
     }
   } else if constexpr (F == Format::int12) {
     auto halves = [&](int j, int v) MIRADA_INLINED { return PairBitsVec(stored(v, j)); };
-    for (int64_t k = 0; k < depth; k += 4, line += 3 * kPanel) {
+    for (int64_t k = 0; k < piece.depth; k += 4, line += 3 * kPanel) {
+      if (k % kOctet == 0) fetch();
 #pragma GCC unroll 3
-      for (int j = 0; j < 3; ++j) {
-        fetch();
-        use(k + j, [&](int v) MIRADA_INLINED { return IntVec(PairVec(halves(j, v)) >> 4); });
-      }
+      for (int j = 0; j < 3; ++j) use(k + j, [&](int v) MIRADA_INLINED { return IntVec(PairVec(halves(j, v)) >> 4); });
       asm("" : "+r"(line));  // reading the lines again is cheaper than keeping them in registers
       use(k + 3,
           [&](int v) MIRADA_INLINED { return IntVec(PairVec(fourth(halves(0, v), halves(1, v), halves(2, v))) >> 4); });
     }
   } else if constexpr (F == Format::int8) {
-    for (int64_t k = 0; k < depth; k += 2, line += kPanel) {
-      fetch();
+    for (int64_t k = 0; k < piece.depth; k += 2, line += kPanel) {
+      if (k % kOctet == 0) fetch();
       use(k, [&](int v) MIRADA_INLINED { return low_bytes(stored(v)); });
       use(k + 1, [&](int v) MIRADA_INLINED { return high_bytes(stored(v)); });
     }
   } else {
-    for (int64_t k = 0, group = matrix.group / 2; k < depth;) {
+    static_assert(F == Format::int4);
+    const int64_t group = piece.group;
+    int64_t passed = piece.first % group;  // a piece may begin inside a group
+    if (passed) line -= (1 + passed / 4) * kPanel;
+    for (int64_t k = 0; k < piece.depth; passed = 0) {
       PairBitsVec steps[Vecs], floors[Vecs];
-      fetch();
       for (int v = 0; v < Vecs; ++v) {
         const BitsVec both = BitsVec(stored(v));
-        steps[v] = PairBitsVec((both & 0xffff) | both << 16), floors[v] = PairBitsVec(both >> 16 | (both >> 16) << 16);
+        steps[v] = PairBitsVec((both & 0xffff) | both << 16);
+        floors[v] = PairBitsVec(both >> 16 | (both >> 16) << 16);
       }
-      line += kPanel;
-      for (const int64_t end = k + group; k < end; k += 4, line += kPanel) {
-        fetch();
+      line += (1 + passed / 4) * kPanel;
+      for (const int64_t end = std::min(piece.depth, k + group - passed); k < end; k += 4, line += kPanel) {
+        if (k % kOctet == 0) fetch();
 #pragma GCC unroll 4
         for (int j = 0; j < 4; ++j)
           use(k + j, [&](int v) MIRADA_INLINED {

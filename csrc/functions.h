@@ -9,24 +9,23 @@ constexpr float kLog2E = 1.44269504f;
 
 // 2^x for x <= 127, within 2e-7. At -127 and below it is exactly 0, which is how masked scores drop out.
 MIRADA_INLINE Vec exp2(Vec x) {
-  x = max(x, splat(-127.f));
-  const IntVec whole = round_to_int(x);
-  const Vec part = x - to_float(whole);
-  Vec sum = splat(1.32647e-3f);
-  for (float term : {9.671513e-3f, 5.5507336e-2f, 0.24022242f, 0.69314698f, 1.f})
-    sum = multiply_add(sum, part, splat(term));
-  return sum * Vec((whole + 127) << 23);
+  return power_of_two(x, [](Vec part) MIRADA_INLINED {
+    Vec sum = splat(1.32647e-3f);
+    for (float term : {9.671513e-3f, 5.5507336e-2f, 0.24022242f, 0.69314698f, 1.f})
+      sum = multiply_add(sum, part, splat(term));
+    return sum;
+  });
 }
 
 // 2^(x + Bits) for x <= 0, within 1e-4 and never above 2^Bits + 1: enough for what is then rounded to so many bits.
 template <int Bits>
 MIRADA_INLINE Vec rough_exp2(Vec x) {
-  x = max(x, splat(-127.f - Bits));
-  const IntVec whole = round_to_int(x);
-  const Vec part = x - to_float(whole);
-  Vec sum = splat(5.500893e-2f);
-  for (float term : {0.24221096f, 0.69328293f, 1.f}) sum = multiply_add(sum, part, splat(term));
-  return sum * Vec((whole + (127 + Bits)) << 23);
+  return power_of_two(x, [](Vec part) MIRADA_INLINED {
+    constexpr float kTop = 1 << Bits;
+    Vec sum = splat(5.500893e-2f * kTop);
+    for (float term : {0.24221096f, 0.69328293f, 1.f}) sum = multiply_add(sum, part, splat(term * kTop));
+    return sum;
+  });
 }
 
 MIRADA_INLINE Vec times_sigmoid(Vec x, Vec argument) { return x / (1.f + exp2(min(argument * -kLog2E, splat(126.f)))); }

@@ -47,8 +47,11 @@ enum class Format {
 
 constexpr bool is_widened(Format format) { return format > Format::int16 && format < Format::bytes; }
 
-constexpr int64_t kRotated = 64;    // inputs that a rotation mixes
-constexpr int64_t kByteGroup = 32;  // inputs whose products, as bytes, are summed before they are widened
+constexpr int64_t kRotated = 64;  // inputs that a rotation mixes
+
+// The inputs that share a scale as bytes, and those whose products are summed before the sum is widened.
+constexpr int64_t kByteGroup = kByteSumsAreHalves ? 768 : 128;
+constexpr int64_t kByteRun = kByteSumsAreHalves ? 32 : kByteGroup;
 
 // How one output's weights are stored.
 struct Packing {
@@ -56,18 +59,35 @@ struct Packing {
   bool rotated;   // whether the weights, and so the activations, go through `rotate_blocks` first
   int64_t group;  // for int4, the inputs that share a step and a floor
   int64_t inputs;
-  int64_t padded;  // the inputs, with zeros up to what the format stores together
+  int64_t padded;  // the inputs, with zeros up to what a product takes together
+  int64_t depth;   // the steps of a product: each takes one word of a row of activations
   int64_t lines;
 
   Packing(Format format, bool rotated, int64_t group, int64_t inputs);
+
+  // The lines of a panel that come before this step, which is a multiple of 8.
+  int64_t lines_before(int64_t step) const {
+    switch (format) {
+      case Format::int12:
+        return step / 4 * 3;
+      case Format::int8:
+        return step / 2;
+      case Format::int4:
+        return step / 4 + ceil_div(2 * step, group);
+      case Format::bytes:
+        return step + ceil_div(4 * step, kByteGroup);
+      default:
+        return step;
+    }
+  }
 };
 
-// A weight matrix in panels of 16 outputs: [panels, parts, lines, 16] words of 32 bits. Two parts are a gate and the
+// A weight matrix in panels of outputs: [panels, parts, lines, kPanel] words of 32 bits. Two parts are a gate and the
 // matrix that it gates; their panels take turns, so that memory is read in order.
 struct Matrix : Packing {
   int32_t* words;
-  float* scales;      // [panels, parts, 16]
-  const float* bias;  // [panels, parts, 16]
+  float* scales;      // [panels, parts, kPanel]
+  const float* bias;  // [panels, parts, kPanel]
   int64_t parts, outputs;
 
   int64_t panels() const { return ceil_div(outputs, kPanel); }
@@ -132,7 +152,7 @@ struct Cache {
   void* data;
   int64_t pages, heads, dim;
   bool integer;
-  static int64_t lines(int64_t dim, bool integer) { return round_up(dim, kPanel) * (integer ? 1 : 2) + 3; }
+  static int64_t lines(int64_t dim, bool integer) { return round_up(dim, kPage) * (integer ? 1 : 2) + 3; }
 };
 
 // Sequence s has the rows starts[s] to starts[s + 1], which are the last of its lengths[s] tokens.

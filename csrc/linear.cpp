@@ -4,28 +4,40 @@
 #include "product.h"
 
 namespace MIRADA_ISA {
+namespace {
+
+constexpr int64_t kLeastBlockRows = 96;  // fewer would not pay for another pass over the weights
+
+// Where there are rows enough, each thread gets blocks of its own, so that its rows stay in its cache from kernel to
+// kernel.
+int64_t block_rows(const Matrix& matrix, int64_t rows, int threads) {
+  const int64_t fewest = ceil_div(rows, kBlockRows);
+  const int64_t blocks = std::max(fewest, std::min(round_up(fewest, threads), rows / kLeastBlockRows));
+  return round_up(ceil_div(rows, blocks), Product::tile_rows(matrix, rows));
+}
+
+}  // namespace
 
 void linear(Pool& pool, Rows<const float> x, const Matrix& matrix, Activation activation, bool accumulate,
             Rows<float> out) {
   if (x.count == 0) return;
   const Product product{operand_of(pool, x, matrix), matrix, activation, accumulate, out};
-  const int64_t rows = x.count, panels = matrix.panels(), own = Product::spare_words(matrix);
-  const int64_t block = round_up(ceil_div(rows, ceil_div(rows, kBlockRows)), kTileRows);
-  int32_t* spare = pool.spare.take<int32_t>(pool.threads() * own);
-  if (const int streams = product.streams(); streams > 1) {
+  const int64_t rows = x.count, panels = matrix.panels(), block = block_rows(matrix, rows, pool.threads());
+  const int64_t grain = Product::panel_grain(matrix, std::min(block, rows));
+  Workspace* workspaces = pool.spare.take<Workspace>(pool.threads());
+  if (const int streams = product.streams(rows); streams > 1) {
     const int64_t gap = panels / streams;
-    return pool.run(gap + panels % streams, ceil_div(Product::panel_grain(matrix), streams),
-                    [&](int64_t begin, int64_t end, int thread) {
-                      for (int64_t task = begin; task < end; ++task)
-                        task < gap ? product.run_streams(task, gap)
-                                   : product.run(0, rows, task + (streams - 1) * gap, spare + thread * own);
-                    });
+    return pool.run(gap + panels % streams, ceil_div(grain, streams), [&](int64_t begin, int64_t end, int thread) {
+      for (int64_t task = begin; task < std::min(end, gap); ++task) product.run_streams(0, rows, task, gap);
+      const int64_t others = (streams - 1) * gap;
+      product.run(0, rows, others + std::max(begin, gap), others + end, workspaces[thread]);
+    });
   }
-  pool.run(ceil_div(rows, block) * panels, Product::panel_grain(matrix), [&](int64_t begin, int64_t end, int thread) {
-    for (int64_t task = begin; task < end && !pool.skipping; ++task) {
-      const int64_t first = task / panels * block;
-      product.run(first, std::min(block, rows - first), task % panels, spare + thread * own);
-    }
+  pool.run(ceil_div(rows, block) * panels, grain, [&](int64_t begin, int64_t end, int thread) {
+    for_each_block(begin, end, panels, [&](int64_t index, int64_t from, int64_t to) {
+      if (!pool.skipping)
+        product.run(index * block, std::min(block, rows - index * block), from, to, workspaces[thread]);
+    });
   });
 }
 

@@ -13,7 +13,7 @@ constexpr int64_t kMostInputs = 1 << 17;  // bytes and rounding errors stay with
 template <class T>
 float pack_int12(const T* row, int64_t count, int64_t padded, int16_t* spare, uint32_t* out) {
   using Pair = uint16_t __attribute__((vector_size(4)));
-  const float scale = quantise(row, count, padded, spare, 2047);
+  const float scale = quantise(row, count, padded, spare, largest_weight(Format::int12));
   for (int64_t i = 0; i < padded; i += 8, out += 3) {
     auto shifted = [&](int j) { return read<Pair>(spare + i + 2 * j) << 4; };
     Pair a = shifted(0), b = shifted(1), c = shifted(2) | (shifted(3) >> 4 & 15);
@@ -25,21 +25,16 @@ float pack_int12(const T* row, int64_t count, int64_t padded, int16_t* spare, ui
 }
 
 float pack_int8(const float* row, int64_t count, int16_t* spare, int8_t* out) {
-  const float scale = quantise(row, count, count, spare, 127);
+  const float scale = quantise(row, count, count, spare, largest_weight(Format::int8));
   for (int64_t i = 0; i < count; i += 4)
     out[i] = spare[i], out[i + 1] = spare[i + 2], out[i + 2] = spare[i + 1], out[i + 3] = spare[i + 3];
   return scale;
 }
 
-float pack_bytes(const float* row, int64_t count, int8_t* spare, int32_t* out) {
-  const float scale = quantise(row, count, 0, reinterpret_cast<uint8_t*>(spare));
-  for (int64_t i = 0; i < count; i += kByteGroup, out += 1 + kByteGroup / 4) {
-    int32_t sums[2] = {};
-    for (int j = 0; j < kByteGroup; ++j) sums[kByteSumsAreHalves ? j >> 1 & 1 : 0] -= kByteOffset * spare[i + j];
-    out[0] = kByteSumsAreHalves ? uint16_t(sums[0]) | uint32_t(sums[1]) << 16 : sums[0];
-    std::memcpy(out + 1, spare + i, kByteGroup);
-  }
-  return scale;
+float pack_bytes(const float* row, int64_t count, float* out) {
+  for (int64_t i = 0; i < count; i += kByteGroup, out += 1 + kByteGroup / 4)
+    out[0] = quantise(row + i, std::min(kByteGroup, count - i), kByteOffset, reinterpret_cast<uint8_t*>(out + 1));
+  return 1;
 }
 
 struct Levels {
@@ -95,6 +90,32 @@ float pack_int4(float* row, int64_t count, int64_t group, const float* steps, co
 
 int64_t index_of(const Matrix& matrix, int64_t part, int64_t output) { return output / kPanel * matrix.parts + part; }
 
+// One output's weights, still rotated.
+template <Format F>
+void read_output(const Matrix& matrix, int64_t output, float* values) {
+  const int64_t index = index_of(matrix, 0, output), column = output % kPanel;
+  if constexpr (F == Format::bytes) {
+    for (int64_t first = 0; first < matrix.padded; first += kByteGroup) {
+      const int32_t* word = matrix.panel(index) + matrix.lines_before(first / 4) * kPanel + column;
+      const float scale = read<float>(word);
+      for (int64_t i = 0; i < std::min(kByteGroup, matrix.padded - first); ++i)
+        values[first + i] = int8_t((word[(1 + i / 4) * kPanel] >> i % 4 * 8 & 255) - kByteOffset) * scale;
+    }
+  } else {
+    const float scale = matrix.scales[index * kPanel + column];
+    auto take = [&](int64_t k, const auto& vector) {
+      const auto word = vector(column / kLanes)[column % kLanes];
+      if constexpr (F == Format::float32) {
+        values[k] = word;
+      } else {
+        values[2 * k] = int16_t(word) * scale;
+        values[2 * k + 1] = (word >> 16) * scale;
+      }
+    };
+    read_piece<F, kPanelVecs>(piece_of(matrix, index, 0, matrix.depth), take, [] {});
+  }
+}
+
 }  // namespace
 
 Packing::Packing(Format format, bool rotated, int64_t group, int64_t inputs)
@@ -104,11 +125,10 @@ Packing::Packing(Format format, bool rotated, int64_t group, int64_t inputs)
           "Packing: int4, and no other format, has groups of a multiple of 32 inputs");
   require(format == Format::int4 ? !rotated || kRotated % group == 0 : rotated == (format >= Format::int8),
           "Packing: int8 and bytes are rotated, and int4 may be if its groups divide 64");
-  // The inputs that are stored together, and the lines that they take.
-  const int64_t sizes[][2] = {{1, 1}, {2, 1}, {8, 3}, {4, 1}, {group, 1 + group / 8}, {kByteGroup, 1 + kByteGroup / 4}};
-  const auto [together, taken] = sizes[int(format)];
-  padded = round_up(inputs, rotated ? kRotated : together);
-  lines = padded / together * taken;
+  const int64_t per_step = format == Format::float32 ? 1 : format == Format::bytes ? 4 : 2;
+  padded = round_up(inputs, rotated ? kRotated : format == Format::int4 ? group : kOctet * per_step);
+  depth = padded / per_step;
+  lines = lines_before(depth);
 }
 
 template <class T>
@@ -130,7 +150,7 @@ void pack(Pool& pool, Rows<const T> source, const Grid* grid, const Matrix& matr
       case Format::int8:
         return pack_int8(floats, padded, reinterpret_cast<int16_t*>(spare), reinterpret_cast<int8_t*>(words));
       case Format::bytes:
-        return pack_bytes(floats, padded, reinterpret_cast<int8_t*>(spare), reinterpret_cast<int32_t*>(words));
+        return pack_bytes(floats, padded, words);
       case Format::int4:
         return pack_int4(floats, padded, matrix.group, grid ? grid->steps[row] : nullptr,
                          grid ? grid->floors[row] : nullptr, grid ? grid->steps.width : 0,
@@ -167,20 +187,7 @@ void embed(Pool& pool, const Matrix& table, const int32_t* ids, Rows<float> out)
   pool.run(out.count, row_grain(out.width), [&](int64_t begin, int64_t end, int thread) {
     float* values = buffers + thread * padded;
     for (int64_t row = begin; row < end; ++row) {
-      const int64_t index = index_of(table, 0, ids[row]), column = ids[row] % kPanel;
-      const float scale = table.scales[index * kPanel + column];
-      auto take = [&](int64_t k, const auto& vector) {
-        const auto word = vector(column / kLanes)[column % kLanes];
-        if constexpr (std::is_integral_v<decltype(word)>)
-          values[2 * k] = int16_t(word) * scale, values[2 * k + 1] = (word >> 16) * scale;
-        else
-          values[k] = word;
-      };
-      with_format(table.format, [&](auto format) {
-        const int64_t depth = format() == Format::float32 ? padded : padded / 2;
-        if constexpr (format() != Format::bytes)
-          read_panels<format(), kPanelVecs>(table, table.panel(index), 0, depth, take, [] {});
-      });
+      with_format(table.format, [&](auto format) { read_output<format()>(table, ids[row], values); });
       if (table.rotated) rotate_blocks(values, padded, padded, values);
       std::copy_n(values, out.width, out[row]);
     }

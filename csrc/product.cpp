@@ -1,188 +1,186 @@
 #include "product.h"
 
-#include "formats.h"
+#include <optional>
+
 #include "functions.h"
-#include "quantise.h"
+#include "multiply.h"
+#ifdef MIRADA_HAS_AMX
+#include "multiply_amx.h"
+#endif
 
 namespace MIRADA_ISA {
 namespace {
 
-constexpr int64_t kLineBytes = 4 * kPanel;
-constexpr int64_t kLead = 8;  // lines that a lone tile fetches ahead of itself
+constexpr int64_t kLead = 2048;            // words that a lone tile fetches ahead of itself
+constexpr int64_t kNearBytes = 320 << 10;  // of rows that stay in the core's own cache while a whole panel goes by
 
-template <Format F>
-using SumOf = std::conditional_t<F == Format::float32, Vec, IntVec>;
-
-// Asks for memory at a steady pace while a tile computes.
-struct Lookahead {
-  const char* next;
-  int64_t step;
-  MIRADA_INLINE void operator()() { __builtin_prefetch(std::exchange(next, next + step)); }
-};
-
-// Narrower weights are also written to `widened` as an int16 panel, which the tiles that follow read instead.
-template <Format F, int Height>
-__attribute__((noinline)) void multiply(const int32_t* x, int64_t stride, const Matrix& matrix, const int32_t* panel,
-                                        int64_t depth, Lookahead ahead, int32_t* widened, float* out) {
-  Tile<Height, SumOf<F>> tile;
-  auto add = [&](int64_t k, const auto& column) MIRADA_INLINED {
-    tile.add_columns(x + k, stride, [&](int v) MIRADA_INLINED {
-      const SumOf<F> weights = column(v);
-      if constexpr (is_widened(F)) write(widened + k * kPanel + v * kLanes, weights);
-      return weights;
-    });
-  };
-  read_panels<F, kPanelVecs>(matrix, panel, 0, depth, add, ahead);
-  tile.save(out, kPanel);
+// Rows that are too large for that take several panels at a time, chunk by chunk.
+bool shares_chunks(const Matrix& matrix, int64_t rows) {
+  return matrix.depth > kChunk && rows * matrix.depth * 4 > kNearBytes;
 }
 
-template <Format F, int Height, int Streams>
-__attribute__((noinline)) void multiply_streams(const int32_t* x, int64_t stride, const Matrix& matrix,
-                                                const int32_t* panel, int64_t gap, int64_t depth, float* out) {
-  Tile<Height, SumOf<F>, Streams * kPanelVecs> tile;
-  auto add = [&](int64_t k, const auto& column) MIRADA_INLINED { tile.add_columns(x + k, stride, column); };
-  read_panels<F, Streams * kPanelVecs>(matrix, panel, gap, depth, add, [] {});
-  tile.save(out, Streams * kPanel);
+// Fetches as much as `sized` holds, from `from` on, in so many octets.
+Lookahead paced(const void* from, const Piece& sized, int64_t octets) {
+  const int64_t step = ceil_div(4 * (sized.end - sized.begin), octets);
+  return {static_cast<const char*>(from), ceil_div(step, 64), step};
 }
 
-// Where bytes are summed in 16 bits, twice as many are multiplied at once, and the sums are widened once a group.
-template <int Height>
-__attribute__((noinline)) void multiply_bytes(const int32_t* x, int64_t stride, const int32_t* line, int64_t depth,
-                                              Lookahead ahead, float* out) {
-  constexpr int kSteps = kByteGroup / 4;
-  IntVec totals[Height][kPanelVecs] = {};
-  for (int64_t k = 0; k < depth; k += kSteps, line += (kSteps + 1) * kPanel) {
-    IntVec sums[Height][kPanelVecs];
-    ahead();
-#pragma GCC unroll 16
-    for (int r = 0; r < Height; ++r)
-      for (int v = 0; v < kPanelVecs; ++v) sums[r][v] = load(line + v * kLanes);
-#pragma GCC unroll 8
-    for (int j = 0; j < kSteps; ++j) {
-      ahead();
-      IntVec columns[kPanelVecs];
-      for (int v = 0; v < kPanelVecs; ++v) columns[v] = load(line + (1 + j) * kPanel + v * kLanes);
-#pragma GCC unroll 16
-      for (int r = 0; r < Height; ++r) {
-        const IntVec value = IntVec(splat(read<float>(x + r * stride + k + j)));
-        for (int v = 0; v < kPanelVecs; ++v) sums[r][v] = add_byte_products(value, columns[v], sums[r][v]);
-      }
-    }
-    const IntVec ones = IntVec{} + 0x10001;
-#pragma GCC unroll 16
-    for (int r = 0; r < Height; ++r)
-      for (int v = 0; v < kPanelVecs; ++v)
-        totals[r][v] = kByteSumsAreHalves ? multiply_add(sums[r][v], ones, totals[r][v]) : totals[r][v] + sums[r][v];
-  }
-  for (int r = 0; r < Height; ++r)
-    for (int v = 0; v < kPanelVecs; ++v) store(out + r * kPanel + v * kLanes, to_float(totals[r][v]));
-}
-
-template <class Body>
+// Calls body with the activation as a compile-time constant.
+template <Activation Kind = Activation::quick_gelu, class Body>
 MIRADA_INLINE void with_activation(Activation kind, const Body& body) {
-  if (kind == Activation::none) return body([](Vec v) MIRADA_INLINED { return v; });
-  body([kind](Vec v) MIRADA_INLINED { return activate(kind, v); });
+  if constexpr (Kind != Activation::none)
+    if (kind != Kind) return with_activation<static_cast<Activation>(static_cast<int>(Kind) - 1)>(kind, body);
+  body(std::integral_constant<Activation, Kind>{});
 }
 
 }  // namespace
 
-Operand operand_of(Pool& pool, Rows<const float> x, const Matrix& matrix) {
-  if (matrix.format == Format::float32)
-    return {{reinterpret_cast<const int32_t*>(x.data), x.count, x.width, x.stride}, nullptr};
-  const bool bytes = matrix.format == Format::bytes;
-  const int64_t padded = matrix.padded, depth = padded / (bytes ? 4 : 2), room = round_up(padded, kRotated);
-  const int64_t stride =
-      (ceil_div(depth, kPanel) | 1) * kPanel;  // an odd number of cache lines, to spread over the sets
-  int32_t* words = pool.operands.take<int32_t>(x.count * (stride + 1) + pool.threads() * room);
-  float *buffers = reinterpret_cast<float*>(words + x.count * stride), *scales = buffers + pool.threads() * room;
-  pool.run(x.count, row_grain(x.width), [&](int64_t begin, int64_t end, int thread) {
-    float* turned = buffers + thread * room;
-    for (int64_t row = begin; row < end; ++row) {
-      int32_t* to = words + row * stride;
-      if (matrix.rotated) rotate_blocks(x[row], x.width, padded, turned);
-      scales[row] = bytes            ? quantise(turned, padded, kByteOffset, reinterpret_cast<uint8_t*>(to))
-                    : matrix.rotated ? quantise(turned, padded, padded, reinterpret_cast<int16_t*>(to))
-                                     : quantise(x[row], x.width, padded, reinterpret_cast<int16_t*>(to));
-    }
-  });
-  return {{words, x.count, depth, stride}, scales};
+int64_t Product::tile_rows(const Matrix& matrix, int64_t rows) {
+  if (uses_amx(matrix.format, rows)) return matrix.format == Format::bytes ? 2 * kAmxRows : kAmxRows;
+  return matrix.format == Format::bytes && rows > kTileRows ? kByteTileRows : kTileRows;
 }
 
-// The unscaled sums of panel `index`, counted through the parts, into sums[count][16].
-void Product::project(int64_t first, int64_t count, int64_t index, int32_t* spare, float* sums) const {
-  const int64_t lines = matrix.lines, depth = x.rows.width, tiles = ceil_div(count, kTileRows);
-  const int32_t* panel = matrix.panel(index);
-  // The tiles share the job of fetching the next panel, so memory is busy for as long as they compute.
-  const bool widens = is_widened(matrix.format);
-  const int64_t later = widens ? depth : lines, step = ceil_div(lines * kLineBytes, lines + (tiles - 1) * later);
-  Lookahead ahead{reinterpret_cast<const char*>(panel + (tiles == 1 ? kLead : lines) * kPanel), step};
-  for (int64_t tile = 0, row = 0; tile < tiles; ++tile) {
-    const int64_t height = (count - row) / (tiles - tile);
-    const int32_t* left = x.rows[first + row];
-    const bool widened = widens && tile > 0;
-    with_format(widened ? Format::int16 : matrix.format, [&](auto format) {
-      with_height(height, [&](auto rows) {
-        if constexpr (format() == Format::bytes)
-          multiply_bytes<rows()>(left, x.rows.stride, panel, depth, ahead, sums + row * kPanel);
-        else
-          multiply<format(), rows()>(left, x.rows.stride, matrix, widened ? spare : panel, depth, ahead, spare,
-                                     sums + row * kPanel);
-      });
+int64_t Product::panel_grain(const Matrix& matrix, int64_t rows) {
+  return shares_chunks(matrix, rows) ? kMostPanels / matrix.parts / 2 : 1 + 16384 / (matrix.lines * kPanel * rows);
+}
+
+// Multiplies the rows by one piece. each_tile(from, to, run) calls run(first row, rows) for each tile of those rows.
+template <class Tiles>
+MIRADA_INLINE void Product::multiply_piece(int64_t first, int64_t count, const Piece& piece, Lookahead ahead,
+                                           int32_t* sums, int32_t* widened, const Tiles& each_tile) const {
+  const int64_t index = x.index_of(first, piece.first);
+  auto each_vector_tile = [&](int64_t from, int64_t to, const auto& run) MIRADA_INLINED {
+    each_tile(from, to, [&](int64_t row, int64_t rows) {
+      with_height(rows, [&](auto height) { run(height, x.chunks + index + row, sums + row * kPanel); });
     });
-    ahead.next += (tile ? later : lines) * step;
-    row += height;
-  }
+  };
+  with_format(matrix.format, [&](auto format) {
+    constexpr Format F = format();
+#ifdef MIRADA_HAS_AMX
+    if constexpr (F == Format::bytes) {
+      if (uses_amx(F, count))
+        return each_tile(0, count, [&](int64_t row, int64_t rows) {
+          multiply_bytes_on_amx(x.chunks + index + row, rows, piece, ahead, sums + row * kPanel);
+        });
+    } else if (uses_amx(F, count)) {
+      split_piece<F>(piece, widened);
+      return each_tile(0, count, [&](int64_t row, int64_t rows) {
+        multiply_split_on_amx(x.split + index + row, rows, piece, widened, ahead, sums + row * kPanel);
+      });
+    }
+#endif
+    if constexpr (F == Format::bytes) {
+      each_vector_tile(0, count,
+                       [&](auto height, auto* x, auto* to) { multiply_bytes<height()>(x, piece, ahead, to); });
+    } else if (F == Format::float32 || count <= kTileRows) {
+      each_vector_tile(0, count, [&](auto height, auto* x, auto* to) { multiply<F, height()>(x, piece, ahead, to); });
+    } else {
+      // The first tile widens narrow weights for the others.
+      each_tile(0, kTileRows, [&](int64_t, int64_t) {
+        multiply<F, kTileRows, kPanelVecs, is_widened(F)>(x.chunks + index, piece, ahead, sums, widened);
+      });
+      const Piece wide = is_widened(F) ? piece.widened(widened) : piece;
+      const ColumnTerms columns(wide, largest_weight(F));
+      each_vector_tile(kTileRows, count, [&](auto height, auto* x, auto* to) {
+        if constexpr (kWinograd)
+          if (largest_weight(F) || columns.fit(x, height()))
+            return multiply_winograd<height()>(x, wide, columns, ahead, to);
+        multiply<Format::int16, height()>(x, wide, ahead, to);
+      });
+    }
+  });
 }
 
 // Fetches what `finish` will need. GCC would drop a call that does nothing else, so it is inlined.
-MIRADA_INLINE void Product::expect(int64_t first, int64_t count, int64_t panel) const {
-  for (int64_t row = 0; row < count; ++row) __builtin_prefetch(out[first + row] + panel * kPanel, 1);
-  for (int64_t at = panel * matrix.parts * kPanel; at < (panel + 1) * matrix.parts * kPanel; at += kPanel)
-    __builtin_prefetch(matrix.scales + at), __builtin_prefetch(matrix.bias + at);
+MIRADA_INLINE void Product::expect(int64_t panel) const {
+  const int64_t words = matrix.parts * kPanel;
+  prefetch(matrix.scales + panel * words, words);
+  prefetch(matrix.bias + panel * words, words);
 }
 
-void Product::run(int64_t first, int64_t count, int64_t panel, int32_t* spare) const {
-  alignas(64) float sums[2][kBlockRows * kPanel];
-  expect(first, count, panel);
-  for (int64_t part = 0; part < matrix.parts; ++part)
-    project(first, count, panel * matrix.parts + part, spare, sums[part]);
-  finish(first, count, panel, sums[0], sums[1]);
+void Product::run(int64_t first, int64_t count, int64_t begin, int64_t end, Workspace& workspace) const {
+#ifdef MIRADA_HAS_AMX
+  std::optional<TileUnit> unit;
+  if (uses_amx(matrix.format, count)) unit.emplace();
+#endif
+  const int64_t parts = matrix.parts, height = tile_rows(matrix, count), tiles = ceil_div(count, height);
+  const bool shared = shares_chunks(matrix, count);
+  const int64_t together = shared ? kMostPanels : 1;
+  const int64_t lead = count <= kTileRows ? kLead : matrix.lines_before(std::min(kChunk, matrix.depth)) * kPanel;
+  for (int64_t from = begin * parts; from < end * parts; from += together) {
+    const int64_t to = std::min(from + together, end * parts);
+    for (int64_t step = 0; step < matrix.depth; step += kChunk)
+      for (int64_t index = from; index < to; ++index) {
+        const Piece piece = piece_of(matrix, index, step, kChunk);
+        const bool last = step + kChunk >= matrix.depth;
+        // The tiles share the job of fetching the next piece, so memory is busy for as long as they compute.
+        const Piece next = !shared          ? piece
+                           : index + 1 < to ? piece_of(matrix, index + 1, step, kChunk)
+                           : last           ? piece_of(matrix, to, 0, kChunk)
+                                            : piece_of(matrix, from, step + kChunk, kChunk);
+        const Lookahead ahead = paced(next.begin + (shared ? 0 : lead), next, tiles * piece.depth / kOctet);
+        const int64_t slot = shared ? index - from : index % parts, panel = index / parts;
+        const bool finishes = last && index % parts == parts - 1;
+        auto each_tile = [&](int64_t from_row, int64_t to_row, const auto& run_tile) MIRADA_INLINED {
+          for (int64_t row = from_row; row < to_row; row += height) {
+            const int64_t rows = std::min(height, to_row - row);
+            if (finishes)
+              for (int64_t r = 0; r < rows; ++r) prefetch(out[first + row + r] + panel * kPanel, kPanel);
+            run_tile(row, rows);
+            if (finishes)
+              finish(first + row, rows, panel, workspace.sums[slot + 1 - parts] + row * kPanel, kBlockRows * kPanel);
+          }
+        };
+        if (finishes) expect(panel);
+        multiply_piece(first, count, piece, ahead, workspace.sums[slot], workspace.widened, each_tile);
+      }
+  }
 }
 
-void Product::run_streams(int64_t panel, int64_t gap) const {
-  with_height<kMostStreamedRows>(x.rows.count, [&](auto rows) {
-    constexpr int kRows = rows(), kStreams = streams_for(kRows);
-    alignas(64) float sums[2][kRows][kStreams][kPanel];
-    for (int stream = 0; stream < kStreams; ++stream) expect(0, kRows, panel + stream * gap);
+void Product::run_streams(int64_t first, int64_t count, int64_t panel, int64_t gap) const {
+  with_height<kMostStreamedRows>(count, [&](auto height) {
+    constexpr int kRows = height(), kStreams = streams_for(kRows), kVecs = kStreams * kPanelVecs;
+    alignas(64) int32_t sums[2][kRows][kStreams][kPanel];
+    const int64_t parts = matrix.parts;
+    for (int stream = 0; stream < kStreams; ++stream) expect(panel + stream * gap);
     with_format(matrix.format, [&](auto format) {
-      if constexpr (format() <= Format::int8)
-        for (int64_t part = 0; part < matrix.parts; ++part)
-          multiply_streams<format(), kRows, kStreams>(
-              x.rows[0], x.rows.stride, matrix, matrix.panel(panel * matrix.parts + part),
-              gap * matrix.parts * matrix.lines * kPanel, x.rows.width, reinterpret_cast<float*>(sums[part]));
+      for (int64_t part = 0; part < parts; ++part)
+        for (int64_t step = 0; step < matrix.depth; step += kChunk) {
+          const Piece piece = piece_of(matrix, panel * parts + part, step, kChunk, gap * parts * matrix.lines * kPanel);
+          Lookahead none{};
+          if constexpr (format() == Format::bytes)
+            multiply_bytes<kRows, kVecs>(x.chunks + x.index_of(first, step), piece, none, sums[part][0][0]);
+          else if constexpr (format() != Format::int4)
+            multiply<format(), kRows, kVecs>(x.chunks + x.index_of(first, step), piece, none, sums[part][0][0]);
+        }
     });
     for (int row = 0; row < kRows; ++row)
       for (int stream = 0; stream < kStreams; ++stream)
-        finish(row, 1, panel + stream * gap, sums[0][row][stream], sums[1][row][stream]);
+        finish(first + row, 1, panel + stream * gap, sums[0][row][stream], kRows * kStreams * kPanel);
   });
 }
 
-void Product::finish(int64_t first, int64_t count, int64_t panel, const float* sums, const float* gated) const {
-  const int64_t columns = matrix.outputs - panel * kPanel, parts = matrix.parts;
-  const float *scales = matrix.scales + panel * parts * kPanel, *bias = matrix.bias + panel * parts * kPanel;
-  with_activation(activation, [&](const auto& activated) MIRADA_INLINED {
-    for (int64_t row = 0; row < count; ++row) {
-      const Vec own = splat(x.scales ? x.scales[first + row] : 1.f);
-      float* to = out[first + row] + panel * kPanel;
-#pragma GCC unroll 4
-      for (int column = 0; column < kPanel; column += kLanes) {
-        auto value = [&](const float* from, int at) MIRADA_INLINED {
-          return multiply_add(load(from + row * kPanel + column) * load(scales + at), own, load(bias + at));
+// `sums` are [count, kPanel] for the first part, and those of the second are `part_gap` words further on.
+void Product::finish(int64_t first, int64_t count, int64_t panel, const int32_t* sums, int64_t part_gap) const {
+  const bool floats = matrix.format == Format::float32 || matrix.format == Format::bytes;
+  const bool gated = matrix.parts == 2, adding = accumulate;
+  const float* row_scales = x.scales + first;
+  const int64_t stride = out.stride;
+  with_activation(activation, [&](auto kind) MIRADA_INLINED {
+    for (int64_t column = 0; column < kPanel; column += kLanes) {
+      const int64_t at = panel * matrix.parts * kPanel + column, left = matrix.outputs - panel * kPanel - column;
+      const Vec scales[] = {load(matrix.scales + at), load(matrix.scales + at + gated * kPanel)};
+      const Vec bias[] = {load(matrix.bias + at), load(matrix.bias + at + gated * kPanel)};
+      float* to = out[first] + panel * kPanel + column;
+      for (int64_t row = 0; row < count; ++row, to += stride) {
+        auto value = [&](int part) MIRADA_INLINED {
+          const IntVec sum = load(sums + part * part_gap + row * kPanel + column);
+          return multiply_add((floats ? Vec(sum) : to_float(sum)) * scales[part], splat(row_scales[row]), bias[part]);
         };
-        Vec y = activated(value(sums, column));
-        if (parts == 2) y *= value(gated, kPanel + column);
-        if (accumulate) y += load(to + column, columns - column);
-        store(to + column, y, columns - column);
+        Vec y = activate(kind(), value(0));
+        if (gated) y *= value(1);
+        if (adding) y += load(to, left);
+        store(to, y, left);
       }
     }
   });

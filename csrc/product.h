@@ -1,25 +1,27 @@
-// Matrix products: a block of rows times a panel of weights, with bias, activation, gate and residual.
+// Matrix products: a block of rows times some panels of weights, with bias, activation, gate and residual.
 #pragma once
 
 #include <algorithm>
 
-#include "kernels.h"
+#include "operand.h"
 
 namespace MIRADA_ISA {
 
-constexpr int64_t kBlockRows = 96;  // rows that share one pass over a panel of weights
+constexpr int64_t kBlockRows = 192;  // rows that share one pass over a panel of weights: a multiple of any tile's
+constexpr int64_t kMostPanels = 8;   // panels that share one pass over a chunk of those rows
 constexpr int kMostStreamedRows = 3;
 
 // How many panels a tile of so few rows reads side by side.
-constexpr int streams_for(int rows) { return std::min(kPanelVecs > 2 ? 2 : 4, std::max(1, kTileRows / rows)); }
+constexpr int streams_for(int rows) { return std::clamp(kTileRows / rows, 1, kMostStreams); }
 
-// The left side of a product, in words. Integers live in the pool's `operands` until the next one is made.
-struct Operand {
-  Rows<const int32_t> rows;
-  const float* scales;  // null for floats
+// One thread's memory for a product.
+struct alignas(64) Workspace {
+  int32_t widened[kChunk * kPanel];
+  int32_t sums[kMostPanels][kBlockRows * kPanel];
 };
 
-Operand operand_of(Pool& pool, Rows<const float> x, const Matrix& matrix);
+struct Piece;
+struct Lookahead;
 
 struct Product {
   Operand x;
@@ -28,25 +30,33 @@ struct Product {
   bool accumulate;
   Rows<float> out;
 
-  // At most kBlockRows rows times one panel. `spare` has `spare_words` for this thread.
-  void run(int64_t first, int64_t count, int64_t panel, int32_t* spare) const;
+  // At most kBlockRows rows from `first` on, times the panels from `begin` to `end`.
+  void run(int64_t first, int64_t count, int64_t begin, int64_t end, Workspace& workspace) const;
 
-  // For a few rows: `streams` panels that are `gap` apart. The chip fetches ahead in each stream by itself, so
+  // For a few rows: `streams_for` them panels, `gap` apart. The chip fetches ahead in each stream by itself, so
   // several reach a speed that one cannot.
-  void run_streams(int64_t panel, int64_t gap) const;
-  int streams() const {
-    return x.rows.count <= kMostStreamedRows && matrix.format <= Format::int8 ? streams_for(x.rows.count) : 1;
+  void run_streams(int64_t first, int64_t count, int64_t panel, int64_t gap) const;
+  int streams(int64_t rows) const {
+    return rows <= kMostStreamedRows && matrix.format != Format::int4 ? streams_for(rows) : 1;
   }
 
-  static int64_t spare_words(const Matrix& matrix) {
-    return is_widened(matrix.format) ? matrix.padded / 2 * kPanel : 0;
-  }
-  static int64_t panel_grain(const Matrix& matrix) { return 1 + 1024 / matrix.lines; }
+  // For so many rows: the rows of a tile, and the panels that make a task.
+  static int64_t tile_rows(const Matrix& matrix, int64_t rows);
+  static int64_t panel_grain(const Matrix& matrix, int64_t rows);
 
  private:
-  void project(int64_t first, int64_t count, int64_t index, int32_t* spare, float* sums) const;
-  void expect(int64_t first, int64_t count, int64_t panel) const;
-  void finish(int64_t first, int64_t count, int64_t panel, const float* sums, const float* gated) const;
+  template <class Tiles>
+  void multiply_piece(int64_t first, int64_t count, const Piece& piece, Lookahead ahead, int32_t* sums,
+                      int32_t* widened, const Tiles& each_tile) const;
+  void expect(int64_t panel) const;
+  void finish(int64_t first, int64_t count, int64_t panel, const int32_t* sums, int64_t part_gap) const;
 };
+
+// Tasks count through the panels of each block of rows. Calls task(block, first panel, end) for those in a range.
+template <class Task>
+void for_each_block(int64_t begin, int64_t end, int64_t panels, const Task& task) {
+  for (int64_t block = begin / panels; block * panels < end; ++block)
+    task(block, std::max<int64_t>(begin - block * panels, 0), std::min(end - block * panels, panels));
+}
 
 }  // namespace MIRADA_ISA

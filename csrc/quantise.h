@@ -14,65 +14,101 @@
 namespace MIRADA_ISA {
 
 constexpr float kLongestRow = 46200;  // the gap to 2^15.5 covers float error
-constexpr float kLargestByte = 90;    // with its offset, and times another, two of them sum to under 2^15
-constexpr float kLongestBytes = 178;  // for the 16 that meet in a 16-bit sum: 2^7.5, less what rounding may add
+constexpr float kLargestInt16 = 32760;
+
+// Where bytes are summed in halves.
+constexpr float kLargestHalfByte = 90;  // with its offset, and times another, two of them sum to under 2^15
+constexpr float kLongestBytes = 178;    // for the 16 that meet in a 16-bit sum: 2^7.5, less what rounding may add
 
 struct Extent {
   float peak, length;  // the length is in peaks, so that squaring cannot overflow; NaN if any value is not finite
   float scale_for(float top) const { return std::isnan(length) ? length : peak / top; }
 };
 
+// The largest magnitude, which is not finite if any value is not.
+MIRADA_INLINE float peak_of(const float* x, int64_t count) {
+  BitsVec sizes{};  // as integers, NaN is the largest of all
+  for (int64_t i = 0; i < count; i += kLanes) sizes = larger(sizes, BitsVec(abs(load(x + i, count - i))));
+  const uint32_t bits = largest_of(sizes);
+  return read<float>(&bits);
+}
+
 template <class T>
 MIRADA_INLINE Extent extent_of(const T* x, int64_t count) {
-  Vec peaks[2] = {}, squares[2] = {};
-  for (int64_t i = 0; i < count; i += 2 * kLanes)
-    for (int v = 0; v < 2; ++v) peaks[v] = max(peaks[v], abs(load(x + i + v * kLanes, count - i - v * kLanes)));
-  const float peak = std::max(max_of(max(peaks[0], peaks[1])), 1e-30f), shrink = 1.f / peak;
-  for (int64_t i = 0; i < count; i += 2 * kLanes)
-    for (int v = 0; v < 2; ++v) {
-      const Vec value = load(x + i + v * kLanes, count - i - v * kLanes) * shrink;
-      squares[v] = multiply_add(value, value, squares[v]);
-    }
-  return {peak, std::sqrt(sum_of(squares[0] + squares[1]))};
+  Vec peaks{}, even{}, odd{};
+  for (int64_t i = 0; i < count; i += 2 * kLanes) {
+    const Vec a = load(x + i, count - i), b = load(x + i + kLanes, count - i - kLanes);
+    peaks = max(peaks, max(abs(a), abs(b)));
+    even = multiply_add(a, a, even);
+    odd = multiply_add(b, b, odd);
+  }
+  const float peak = std::max(max_of(peaks), 1e-30f);
+  if (__builtin_expect(peak > 1e-15f && peak < 1e15f, 1)) return {peak, std::sqrt(sum_of(even + odd)) / peak};
+  Vec squares{};  // the plain ones may have left the range of floats
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Vec value = load(x + i, count - i) * (1.f / peak);
+    squares = multiply_add(value, value, squares);
+  }
+  return {peak, std::sqrt(sum_of(squares))};
 }
+
+// How a row becomes 16-bit integers: each value is multiplied by `factor`, and `scale` undoes that.
+struct Rounding {
+  float factor, scale;
+
+  template <class T>
+  MIRADA_INLINE Rounding(const T* x, int64_t count, float largest) {
+    const Extent extent = extent_of(x, count);
+    const float longest = kLongestRow - 0.5f * std::sqrt(float(count));  // rounding lengthens a row
+    const float top = std::min(largest, longest / extent.length);
+    factor = top / extent.peak;
+    scale = extent.scale_for(top);
+  }
+
+  // The next 2 * kLanes values, of which those past `count` are zeros.
+  template <class T>
+  MIRADA_INLINE IntVec words(const T* x, int64_t count) const {
+    return IntVec(
+        narrow(round_to_int(load(x, count) * factor), round_to_int(load(x + kLanes, count - kLanes) * factor)));
+  }
+};
 
 // Writes zeros from `count` up to `padded`, and may write them up to the next multiple of 32.
 template <class T>
-MIRADA_INLINE float quantise(const T* x, int64_t count, int64_t padded, int16_t* out, float largest = 32760) {
-  const Extent extent = extent_of(x, count);
-  const float longest = kLongestRow - 0.5f * std::sqrt(float(count));  // rounding lengthens a row
-  const float top = std::min(largest, longest / extent.length), factor = top / extent.peak;
-  for (int64_t i = 0; i < padded; i += 2 * kLanes)
-    store(out + i, load(x + i, count - i) * factor, load(x + i + kLanes, count - i - kLanes) * factor);
-  return extent.scale_for(top);
+MIRADA_INLINE float quantise(const T* x, int64_t count, int64_t padded, int16_t* out, float largest = kLargestInt16) {
+  const Rounding rounding(x, count, largest);
+  for (int64_t i = 0; i < padded; i += 2 * kLanes) write(out + i, rounding.words(x + i, count - i));
+  return rounding.scale;
 }
 
-// `count` is a multiple of kByteGroup. In each group, the first two of every four bytes meet in one 16-bit sum, and
-// the last two in another.
-inline float quantise(const float* x, int64_t count, int offset, uint8_t* out) {
-  Vec peaks{}, longest{}, not_finite{};
-  for (int64_t i = 0; i < count; i += kLanes) peaks = max(peaks, abs(load(x + i)));
-  const float peak = std::max(max_of(peaks), 1e-30f), shrink = 1.f / peak;
-  for (int64_t i = 0; i < count; i += kByteGroup) {
+// Where bytes are summed in halves: the greatest length, in peaks, of the bytes that meet in one 16-bit sum. In each
+// run, those are the first two of every four bytes, or the last two.
+inline float longest_half(const float* x, int64_t count, float peak) {
+  const float shrink = 1.f / peak;
+  Vec longest{};
+  for (int64_t i = 0; i < count; i += kByteRun) {
     Vec squares{};
-    for (int j = 0; j < kByteGroup; j += kLanes) {
+    for (int j = 0; j < kByteRun; j += kLanes) {
       const Vec value = load(x + i + j) * shrink;
       squares = multiply_add(value, value, squares);
     }
     squares += swapped<1>(squares);
-    if constexpr (kLanes > 4) squares += swapped<4 % kLanes>(squares);
-    if constexpr (kLanes > 8) squares += swapped<8 % kLanes>(squares);
-    longest = max(longest, squares);
-    not_finite += squares * 0.f;
+    longest = max(longest, squares + swapped<4 % kLanes>(squares));
   }
-  const Extent extent{peak, std::sqrt(max_of(longest) + sum_of(not_finite))};
-  const float top = std::min(kLargestByte, kLongestBytes / extent.length), factor = top * shrink;
-  using ByteVec = uint8_t __attribute__((vector_size(2 * kLanes)));
+  return std::sqrt(max_of(longest));
+}
+
+// A group of rotated values, as bytes plus `offset`.
+MIRADA_INLINE float quantise(const float* x, int64_t count, int offset, uint8_t* out) {
+  const float largest = peak_of(x, count), peak = std::max(largest, 1e-30f);
+  const float top =
+      kByteSumsAreHalves ? std::min(kLargestHalfByte, kLongestBytes / longest_half(x, count, peak)) : 127.f;
+  const float factor = top / peak;
   for (int64_t i = 0; i < count; i += 2 * kLanes) {
     const PairVec values = narrow(round_to_int(load(x + i) * factor), round_to_int(load(x + i + kLanes) * factor));
     write(out + i, __builtin_convertvector(values + int16_t(offset), ByteVec));
   }
-  return extent.scale_for(top);
+  return peak / top + 0.f * largest;  // infinity becomes NaN too
 }
 
 // Spreads each value over its block of 64, so that 8 bits lose less to an outlier. It is a Hadamard matrix between two

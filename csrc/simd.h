@@ -7,9 +7,9 @@
 
 namespace MIRADA_ISA {
 
-// Packed weights and stored keys are laid out 16 columns wide on every instruction set.
-constexpr int kPanel = 16;
 constexpr int kPanelVecs = kPanel / kLanes;
+constexpr int kPage = 16;  // tokens whose keys and values are stored together, on every instruction set
+constexpr int kPageVecs = kPage / kLanes;
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
@@ -37,47 +37,72 @@ MIRADA_INLINE Vec load(const Half* from) {
 }
 
 MIRADA_INLINE void store(float* to, Vec v) { write(to, v); }
-MIRADA_INLINE void store(int16_t* to, Vec v) { write(to, __builtin_convertvector(round_to_int(v), ShortVec)); }
 
-// sums[v] += value * columns[v], across a panel. An instruction set may have a better order for it.
-template <class Sum>
-MIRADA_INLINE void multiply_add_line(Sum value, const Sum* columns, Sum* sums) {
-#pragma GCC unroll 16
-  for (int v = 0; v < kPanelVecs; ++v) sums[v] = multiply_add(value, columns[v], sums[v]);
+// A word in every lane. It is read as a float, since that broadcast needs no vector unit.
+template <class Lanes>
+MIRADA_INLINE Lanes broadcast(const void* word) {
+  return Lanes(splat(read<float>(word)));
 }
 
-// The first `count` lanes, or all of them if there are fewer; the other lanes read as zero.
+// sums[v] += value * columns[v], across a line of a tile. An instruction set may have a better order for it.
+template <class Sum, int Vecs>
+MIRADA_INLINE void multiply_add_line(Sum value, const Sum (&columns)[Vecs], Sum* sums) {
+#pragma GCC unroll 16
+  for (int v = 0; v < Vecs; ++v) sums[v] = multiply_add(value, columns[v], sums[v]);
+}
+
 template <class T>
-MIRADA_INLINE Vec load(const T* from, int64_t count) {
-  if (__builtin_expect(count >= kLanes, 1)) return load(from);
+MIRADA_INLINE Vec load_fewer(const T* from, int64_t count) {
   T lanes[kLanes] = {};
   for (int i = 0; i < count; ++i) lanes[i] = from[i];
   return load(lanes);
 }
 
-MIRADA_INLINE void store(float* to, Vec v, int64_t count) {
-  if (__builtin_expect(count >= kLanes, 1)) return store(to, v);
+#ifndef MIRADA_HAS_MASKS
+MIRADA_INLINE void store_fewer(float* to, Vec v, int64_t count) {
   float lanes[kLanes];
   store(lanes, v);
   for (int i = 0; i < count; ++i) to[i] = lanes[i];
 }
 
-// Two vectors as 16-bit integers.
-MIRADA_INLINE void store(int16_t* to, Vec a, Vec b) { write(to, narrow(round_to_int(a), round_to_int(b))); }
+// 2^x for x <= 127, given near_zero(part), which is 2^part from -1/2 to 1/2. At -127 and below it is exactly 0.
+template <class Near>
+MIRADA_INLINE Vec power_of_two(Vec x, const Near& near_zero) {
+  x = max(x, splat(-127.f));
+  const IntVec whole = round_to_int(x);
+  return near_zero(x - to_float(whole)) * Vec((whole + 127) << 23);
+}
+#endif
 
-template <int Distance, size_t... Lane>
-MIRADA_INLINE Vec swapped(Vec v, std::index_sequence<Lane...>) {
-  return Vec{v[Lane ^ Distance]...};
+// The first `count` lanes, or all of them if there are fewer; the other lanes read as zero.
+template <class T>
+MIRADA_INLINE Vec load(const T* from, int64_t count) {
+  return __builtin_expect(count >= kLanes, 1) ? load(from) : load_fewer(from, count);
+}
+
+MIRADA_INLINE void store(float* to, Vec v, int64_t count) {
+  __builtin_expect(count >= kLanes, 1) ? store(to, v) : store_fewer(to, v, count);
+}
+
+// So many 32-bit words, which need not exist.
+MIRADA_INLINE void prefetch(const void* from, int64_t words) {
+  for (int64_t i = 0; i < words; i += 16) __builtin_prefetch(static_cast<const int32_t*>(from) + i);
+}
+
+template <int Distance, class Lanes, size_t... Lane>
+MIRADA_INLINE Lanes swapped(Lanes v, std::index_sequence<Lane...>) {
+  return Lanes{v[Lane ^ Distance]...};
 }
 
 // Lane i takes the value of lane i ^ Distance.
-template <int Distance>
-MIRADA_INLINE Vec swapped(Vec v) {
+template <int Distance, class Lanes>
+MIRADA_INLINE Lanes swapped(Lanes v) {
   return swapped<Distance>(v, std::make_index_sequence<kLanes>{});
 }
 
-template <int Distance = kLanes / 2>
-MIRADA_INLINE float sum_of(Vec v) {
+// Of a Vec, or of a BitsVec, whose sum may wrap around.
+template <int Distance = kLanes / 2, class Lanes>
+MIRADA_INLINE auto sum_of(Lanes v) {
   if constexpr (Distance) return sum_of<Distance / 2>(v + swapped<Distance>(v));
   return v[0];
 }
@@ -85,6 +110,14 @@ MIRADA_INLINE float sum_of(Vec v) {
 template <int Distance = kLanes / 2>
 MIRADA_INLINE float max_of(Vec v) {
   if constexpr (Distance) return max_of<Distance / 2>(max(v, swapped<Distance>(v)));
+  return v[0];
+}
+
+MIRADA_INLINE BitsVec larger(BitsVec a, BitsVec b) { return a > b ? a : b; }
+
+template <int Distance = kLanes / 2>
+MIRADA_INLINE uint32_t largest_of(BitsVec v) {
+  if constexpr (Distance) return largest_of<Distance / 2>(larger(v, swapped<Distance>(v)));
   return v[0];
 }
 

@@ -1,48 +1,50 @@
 // The register tile behind every product: weights, scores and attended values.
 #pragma once
 
+#include <algorithm>
 #include <type_traits>
 
 #include "simd.h"
 
 namespace MIRADA_ISA {
 
-// Sums for Rows x 16 outputs, or for several such panels side by side. Each is one chain of multiply-adds in order of
-// depth, whatever the tile's shape, so a row's result does not depend on the rows beside it.
+constexpr int kOctet = 8;  // steps of depth that the loops take together
+
+// Sums for Rows x Vecs vectors of outputs. Each is one chain of multiply-adds in order of depth, whatever the tile's
+// shape, so a row's result does not depend on the rows beside it.
 template <int Rows, class Sum, int Vecs = kPanelVecs>
 struct Tile {
   Sum sums[Rows][Vecs] = {};
 
-  // One step of depth: `left` has a value for each row, `stride` apart; `right` has the columns.
-  template <class Left, class Right>
-  MIRADA_INLINE void add(const Left* left, int64_t stride, const Right* right) {
-    add_columns(left, stride, [&](int v) MIRADA_INLINED { return load(right + v * kLanes); });
-  }
-
+  // One step of depth: `left` has a word for each row, `stride` apart, and column(v) gives vector v of the columns.
   template <class Left, class Column>
-  MIRADA_INLINE void add_columns(const Left* left, int64_t stride, const Column& column) {
+  MIRADA_INLINE void add(const Left* left, int64_t stride, const Column& column) {
+    constexpr int kTogether = std::min(Vecs, kPanelVecs);
 #pragma GCC unroll 16
-    for (int first = 0; first < Vecs; first += kPanelVecs) {
-      Sum columns[kPanelVecs];
+    for (int first = 0; first < Vecs; first += kTogether) {
+      Sum columns[kTogether];
 #pragma GCC unroll 16
-      for (int v = 0; v < kPanelVecs; ++v) columns[v] = column(first + v);
+      for (int v = 0; v < kTogether; ++v) columns[v] = column(first + v);
 #pragma GCC unroll 16
-      for (int r = 0; r < Rows; ++r)  // a float broadcast needs no vector unit
-        multiply_add_line(Sum(splat(read<float>(left + r * stride))), columns, sums[r] + first);
+      for (int r = 0; r < Rows; ++r) multiply_add_line(broadcast<Sum>(left + r * stride), columns, sums[r] + first);
     }
   }
 
   // Calls use(row, first column, sums) for each vector.
   template <class Use>
-  MIRADA_INLINE void each(const Use& use) const {
+  MIRADA_INLINE void each(const Use& use) {
 #pragma GCC unroll 16
     for (int r = 0; r < Rows; ++r)
 #pragma GCC unroll 16
       for (int v = 0; v < Vecs; ++v) use(r, v * kLanes, sums[r][v]);
   }
 
-  MIRADA_INLINE void save(float* to, int64_t stride) const {
-    each([&](int row, int column, Sum sum) MIRADA_INLINED { store(to + row * stride + column, to_float(sum)); });
+  // From and to [Rows, Vecs * kLanes] words.
+  MIRADA_INLINE void load(const int32_t* from) {
+    each([&](int row, int column, Sum& sum) MIRADA_INLINED { sum = read<Sum>(from + row * Vecs * kLanes + column); });
+  }
+  MIRADA_INLINE void save(int32_t* to) {
+    each([&](int row, int column, Sum sum) MIRADA_INLINED { write(to + row * Vecs * kLanes + column, sum); });
   }
 };
 

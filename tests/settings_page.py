@@ -43,7 +43,7 @@ _TAIL = """\
 |---|---|
 | `MIRADA_API_KEY` | The key that `mirada serve` asks for, and that `mirada batch --base-url` sends |
 | `VLLM_API_KEY` | The server's key, if that is not set |
-| `MIRADA_KERNELS` | Forces a back end: `reference`, `triton`, or one of `generic`, `avx2`, `avx512` and `neon` that the processor has |
+| `MIRADA_KERNELS` | Forces a back end: `reference`, `triton`, or one of `generic`, `avx2`, `avx_vnni`, `avx512`, `avx512_zen`, `amx` and `neon` that the processor has |
 | `HF_HOME`, `HF_TOKEN`, `HF_HUB_OFFLINE` | Read by `huggingface_hub`: where models are kept, the token for gated ones, and never asking the hub |
 """  # noqa: E501
 

@@ -1,6 +1,6 @@
 """The kernels in builds that this machine would not otherwise run: with sanitizers, and for other chips.
 
-SIMDe 0.8 or newer restates a chip's intrinsics in portable code; SIMDE_INCLUDE names its folder if that is not
+SIMDe restates Arm's intrinsics in portable code; SIMDE_INCLUDE names its folder if that is not
 /usr/include. The run on emulated Arm needs Debian's qemu-user and g++-aarch64-linux-gnu.
 """
 
@@ -18,7 +18,7 @@ import pytest
 
 from mirada.ops.cpu import instruction_sets
 from tests.test_kernels import STEP
-from tests.test_small_weights import FORMATS
+from tests.test_small_weights import FORMATS, WHOLE_BYTES_ERROR
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(1800)]
 
@@ -26,10 +26,13 @@ ROOT = Path(__file__).parent.parent
 SOURCES = sorted((ROOT / "csrc").glob("*.cpp"))
 SIMDE = Path(os.environ.get("SIMDE_INCLUDE", "/usr/include"))
 KERNEL_TESTS = ["tests/test_kernels.py", "tests/test_small_weights.py", "tests/test_experts.py"]
+AVX512 = ["-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni", "-mfma"]
+FLAGS = {"avx512_zen": AVX512, "avx512": AVX512, "avx2": ["-mavx2", "-mfma"], "generic": []}
 
 
-def build(output, isa, sources, *flags, compiler="g++"):
-    names = [f"-DMIRADA_ISA={isa}", f'-DMIRADA_ISA_HEADER="isa/{isa}.h"', f"-DMIRADA_MODULE_NAME=_kernels_{isa}"]
+def build(output, isa, sources, *flags, compiler="g++", header=None):
+    header = header or f"isa/{isa}.h"
+    names = [f"-DMIRADA_ISA={isa}", f'-DMIRADA_ISA_HEADER="{header}"', f"-DMIRADA_MODULE_NAME=_kernels_{isa}"]
     command = [compiler, "-std=c++17", "-ffp-contract=off", "-pthread", "-w", f"-I{ROOT / 'csrc'}", *names, *flags]
     objects = [output.with_name(f"{source.stem}.o") for source in sources]
     with ThreadPoolExecutor(2) as pool:
@@ -42,38 +45,36 @@ def build(output, isa, sources, *flags, compiler="g++"):
     return output
 
 
-def run_kernel_tests(folder, isa, *flags, **environment):
+def run_kernel_tests(folder, isa, *flags, header=None, **environment):
     bindings = Path(nanobind.source_dir())
     folders = nanobind.include_dir(), bindings.parent / "ext/robin_map/include", sysconfig.get_path("include")
     flags = (
-        *flags,
         "-O1",
+        *flags,
         "-fPIC",
         "-shared",
         "-fvisibility=hidden",
         "-fno-strict-aliasing",
         *(f"-I{f}" for f in folders),
     )
-    module = build(folder / f"_kernels_{isa}.so", isa, [*SOURCES, bindings / "nb_combined.cpp"], *flags)
+    module = build(folder / f"_kernels_{isa}.so", isa, [*SOURCES, bindings / "nb_combined.cpp"], *flags, header=header)
     command = [sys.executable, "-m", "pytest", "-qx", "-p", "tests.builds", *KERNEL_TESTS]
     command += ["-k", "not engine and not back_end and not unknown_kernels"]  # those choose the installed module
     subprocess.run(command, cwd=ROOT, env=os.environ | environment | {"KERNELS_UNDER_TEST": str(module)}, check=True)
 
 
 def test_under_the_sanitizers(tmp_path):
-    isa, flags = ("avx2", ["-mavx2", "-mfma"]) if "avx2" in instruction_sets() else ("generic", [])
+    isa = next(name for name in instruction_sets() if name in FLAGS)
     # Python is not C++, so the library that throws has to be loaded before the sanitizer looks for it.
     libraries = (["g++", f"-print-file-name={name}"] for name in ("libasan.so", "libstdc++.so"))
     preload = " ".join(subprocess.check_output(command, text=True).strip() for command in libraries)
-    flags += ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    flags = [*FLAGS[isa], "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     run_kernel_tests(tmp_path, isa, *flags, LD_PRELOAD=preload, ASAN_OPTIONS="detect_leaks=0")
 
 
-@pytest.mark.skipif(not (SIMDE / "simde/x86/avx512/dpwssd.h").exists(), reason="needs SIMDe 0.8")
-def test_avx512_on_simde(tmp_path):
-    (tmp_path / "immintrin.h").write_text("#include <simde/x86/avx512.h>\n")
-    flags = ["-DSIMDE_ENABLE_NATIVE_ALIASES", "-DSIMDE_NO_NATIVE", f"-I{tmp_path}", f"-I{SIMDE}"]
-    run_kernel_tests(tmp_path, "avx512", *flags)
+@pytest.mark.skipif("avx512" not in instruction_sets(), reason="the model of AMX runs beside AVX-512")
+def test_amx_on_a_model_of_its_instructions(tmp_path):
+    run_kernel_tests(tmp_path, "amx", *AVX512, "-O2", header=ROOT / "tests/builds/amx_model.h")
 
 
 @pytest.mark.skipif(not (SIMDE / "simde/arm/neon.h").exists(), reason="needs SIMDe")
@@ -91,6 +92,7 @@ def test_neon_on_an_emulated_chip(tmp_path):
     found = {name: (float(error), same) for name, error, same in lines}
     bounds = {name: 1.1 * math.hypot(error, STEP * (203 / 12) ** 0.5) for name, (_, _, error) in FORMATS.items()}
     bounds |= {
+        "bytes": 1.1 * WHOLE_BYTES_ERROR,
         "float32": 1e-6,
         "int16": STEP * (203 / 6) ** 0.5,
         "float32-attention": 1e-6,

@@ -354,6 +354,29 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(native, threads):
         assert run(x[-rows:]).equal(whole[-rows:]), rows
 
 
+@pytest.mark.parametrize("precision", ["int16", "int12"])
+@pytest.mark.parametrize("instruction_set", instruction_sets())
+def test_rows_and_weights_with_spikes_have_the_same_bits_in_any_batch(instruction_set, precision):
+    """A tall product may add a row to a weight before it multiplies, and with two spikes that passes 16 bits."""
+    x, weight = torch.randn(200, 2100), torch.randn(140, 2100)
+    x[10:40, 400:402], x[100:120, 400:402] = 1e3, -1e3
+    x[50:90, 401], weight[20:70, 400:404], weight[100, 403] = 1e3, 1e3, 1e4
+    ops = CpuOps(instruction_set, 2, precision)
+    matrix = ops.pack([Projection(weight, role="decoder")])
+    assert ops.linear(x, matrix).equal(torch.cat([ops.linear(row, matrix) for row in x.split(1)]))
+
+
+@pytest.mark.parametrize("precision", ["int16", "int12", "int8", "int4"])
+@pytest.mark.parametrize("instruction_set", [name for name in instruction_sets() if name in ("avx512_zen", "amx")])
+def test_builds_that_share_an_arithmetic_give_the_same_bits(instruction_set, precision):
+    x, part = torch.randn(70, 900), dataclasses.replace(projection(90, 900), role="decoder")
+    heads, starts = torch.randn(3, 300, 2, 72), ints(0, 40, 300)
+    own, plain = (CpuOps(name, 2, precision) for name in (instruction_set, "avx512"))
+    assert own.arithmetic == plain.arithmetic
+    assert own.linear(x, own.pack([part])).equal(plain.linear(x, plain.pack([part])))
+    assert own.attention(*heads, starts, 0.2).equal(plain.attention(*heads, starts, 0.2))
+
+
 @pytest.mark.parametrize("threads", [1, 2, 3])
 @pytest.mark.parametrize(("block_size", "window"), [(16, 0), (48, 0), (16, 5), (16, 270)])
 def test_paged_attention_has_the_same_bits_chunked_and_whole(native, threads, block_size, window):

@@ -23,6 +23,9 @@ FORMATS = {
     "int4": ("int4", "decoder", 4.1 / 15 / math.sqrt(12)),
     "bytes": ("int8", "tower", 3.5 / 90 * math.sqrt(2 / 12)),
 }
+# Only AVX2 stops bytes at 90. Elsewhere both sides use all 8 bits, under the largest of 128 values: 2.8 deviations.
+WHOLE_BYTES_ERROR = 2.8 / 127 * math.sqrt(2 / 12)
+WITHOUT_BYTE_DOT = ("avx2", "generic")  # the others multiply an 8-bit decoder as bytes too
 
 
 @functools.cache
@@ -44,7 +47,10 @@ class Format:
 
 @pytest.fixture(params=itertools.product(instruction_sets(), FORMATS), ids="-".join)
 def small(request):
-    return Format(request.param[0], *FORMATS[request.param[1]])
+    instruction_set, name = request.param
+    precision, role, error = FORMATS[name]
+    whole = {"bytes": instruction_set != "avx2", "int8": instruction_set not in WITHOUT_BYTE_DOT}.get(name)
+    return Format(instruction_set, precision, role, WHOLE_BYTES_ERROR if whole else error)
 
 
 @pytest.fixture(autouse=True)
@@ -98,6 +104,15 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(small, threads):
         assert layer(x[-rows:], activation="silu").equal(whole[-rows:]), rows
 
 
+def test_a_deep_product_has_the_same_bits_in_any_batch(small):
+    """Many rows take the depth in chunks and several panels at a time, and few rows take neither."""
+    x, part, gate = torch.randn(210, 3000), projection(150, 3000), projection(150, 3000)
+    layer = small.layer(part, gate)
+    alone = torch.cat([layer(rows, activation="silu") for rows in x.split(3)])
+    for rows in (9, 33, 190, 210):
+        assert layer(x[:rows], activation="silu").equal(alone[:rows]), rows
+
+
 @pytest.mark.parametrize("instruction_set", instruction_sets())
 def test_an_8_bit_table_gives_back_its_rows(instruction_set):
     ops, weight, ids = ops_for(instruction_set, "int8", 2), torch.randn(37, 150).bfloat16(), ints(36, 0, 16, 15)
@@ -113,7 +128,7 @@ def on_a_grid(outputs, inputs, group):
 
 
 @pytest.mark.parametrize("instruction_set", instruction_sets())
-@pytest.mark.parametrize(("inputs", "group"), [(32, 32), (192, 96), (1024, 128)])
+@pytest.mark.parametrize(("inputs", "group"), [(32, 32), (192, 96), (1024, 128), (960, 160), (2048, 1024)])
 def test_weights_that_come_on_a_grid_stay_on_it(instruction_set, inputs, group):
     ops, parts = ops_for(instruction_set, "int16", 2), [on_a_grid(outputs, inputs, group) for outputs in (21, 30)]
     matrix, weight = ops.pack(parts), torch.cat([part.weight for part in parts])

@@ -10,6 +10,7 @@ import pytest
 
 import mirada
 from mirada.core.settings import Settings
+from mirada.ops.cpu import CpuOps, instruction_sets
 from mirada.prompt.disk import DiskCache
 from tests import settings_page
 from tests.surface import PIN, beyond, pinned, surface
@@ -51,6 +52,19 @@ def test_an_entry_of_the_disk_cache_in_version_1_opens(tmp_path):
     cache.identity = b"encoder"
     parts = cache.get(b"unit")["parts"]
     assert (parts.dtype, parts.tolist()) == ("float32", [[[0, 1, 2], [3, 4, 5]]])
+
+
+@pytest.mark.parametrize("instruction_set", instruction_sets())
+def test_a_disk_cache_of_version_1_knows_the_arithmetic_by_the_same_name(instruction_set):
+    first = {"avx512_zen": "avx512", "amx": "avx512", "avx_vnni": "avx2"}.get(instruction_set, instruction_set)
+    for precision, name in [
+        ("float32", "float32"),
+        ("int16", "16-bit integers"),
+        ("int12", "16-bit integers with 12-bit decoder weights"),
+        ("int8", "integers with 8-bit weights"),
+        ("int4", "integers with 4-bit weights"),
+    ]:
+        assert CpuOps(instruction_set, 1, precision).cached_arithmetic == f"native {first} kernels, {name}"
 
 
 def test_the_settings_reference_is_up_to_date():

@@ -3,7 +3,10 @@
 
 namespace MIRADA_ISA {
 constexpr int kLanes = 4;
-constexpr int kTileRows = 3;  // of 16 sums each, which stay in registers
+constexpr int kPanel = 16;         // outputs whose weights are stored together
+constexpr int kTileRows = 3;       // rows whose sums with a panel stay in registers
+constexpr int kMostStreams = 2;    // panels that a tile of few rows reads side by side
+constexpr bool kWinograd = false;  // whether the chip has pipes that add, beside those that multiply
 }  // namespace MIRADA_ISA
 
 #include "../vectors.h"
@@ -25,6 +28,7 @@ MIRADA_INLINE IntVec multiply_add(IntVec a, IntVec b, IntVec sum) {
 // Each lane holds four bytes, and their products are added to the lane's sum. Those of `a` carry kByteOffset.
 constexpr int kByteOffset = 0;
 constexpr bool kByteSumsAreHalves = false;
+constexpr bool kHasByteDot = false;  // whether one instruction does this
 MIRADA_INLINE IntVec add_byte_products(IntVec a, IntVec b, IntVec sum) {
   return multiply_add(high_bytes(a), high_bytes(b), multiply_add(low_bytes(a), low_bytes(b), sum));
 }

@@ -5,7 +5,10 @@
 
 namespace MIRADA_ISA {
 constexpr int kLanes = 4;
+constexpr int kPanel = 16;
 constexpr int kTileRows = 4;  // 16 accumulators, beside the 8 halves of a line of weights
+constexpr int kMostStreams = 2;
+constexpr bool kWinograd = false;
 }  // namespace MIRADA_ISA
 
 #include "../vectors.h"
@@ -27,6 +30,7 @@ MIRADA_INLINE IntVec multiply_add(IntVec a, IntVec b, IntVec sum) {
 
 constexpr int kByteOffset = 0;
 constexpr bool kByteSumsAreHalves = false;
+constexpr bool kHasByteDot = true;
 MIRADA_INLINE IntVec add_byte_products(IntVec a, IntVec b, IntVec sum) {
   return IntVec(vdotq_s32(int32x4_t(sum), int8x16_t(a), int8x16_t(b)));
 }

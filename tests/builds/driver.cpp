@@ -26,9 +26,9 @@ void report(const char* name, const Floats& got, const std::vector<double>& exac
 void try_product(Pool& pool, const char* name, Format format) {
   const int64_t rows = 29, outputs = 45, inputs = 203;
   const Packing packing(format, format >= Format::int8, format == Format::int4 ? 32 : 0, inputs);
-  const Floats x = noise(rows * inputs), weights = noise(outputs * inputs), bias = noise(48);
-  Floats scales(48), got(rows * outputs), alone(outputs);
-  std::vector<int32_t> words(48 * packing.lines);
+  const Floats x = noise(rows * inputs), weights = noise(outputs * inputs), bias = noise(64);
+  Floats scales(64), got(rows * outputs), alone(outputs);
+  std::vector<int32_t> words(64 * packing.lines);
   const Matrix matrix{packing, words.data(), scales.data(), bias.data(), 1, outputs};
   pack<float>(pool, {weights.data(), outputs, inputs, inputs}, nullptr, matrix, 0, 0);
   auto multiply = [&](int64_t first, Floats& out) {
@@ -48,14 +48,14 @@ void try_product(Pool& pool, const char* name, Format format) {
 void try_attention(Pool& pool, const char* name, bool integer) {
   const int32_t rows = 300, dim = 22, pages = 19;
   Floats queries = noise(rows * dim), keys = noise(rows * dim), values = noise(rows * dim), got(rows * dim), alone(dim);
-  std::vector<int32_t> memory(pages * Cache::lines(dim, integer) * kPanel), counting(rows);
+  std::vector<int32_t> memory(pages * Cache::lines(dim, integer) * kPage), counting(rows);
   for (int i = 0; i < rows; ++i) counting[i] = i;
   const Cache cache{memory.data(), pages, 1, dim, integer};
   store_kv(pool, {keys.data(), rows, 1, dim, dim}, {values.data(), rows, 1, dim, dim}, counting.data(), cache);
   auto attend = [&](int32_t first, Floats& out) {
     const int32_t starts[] = {0, rows - first};
     paged_attention(pool, {&queries[first * dim], rows - first, 1, dim, dim}, cache,
-                    {starts, &rows, {counting.data(), 1, pages, pages}, kPanel}, 0.25f, 0,
+                    {starts, &rows, {counting.data(), 1, pages, pages}, kPage}, 0.25f, 0,
                     {out.data(), rows - first, 1, dim, dim});
   };
   attend(0, got), attend(rows - 1, alone);

@@ -141,6 +141,11 @@ class Ops(ABC):
     """Back ends that agree in this give the same results."""
     description: str
 
+    @property
+    def cached_arithmetic(self) -> str:
+        """How a disk cache's entries name it. This is part of their format: another name would lose them."""
+        return self.arithmetic
+
     # ---- Loading
 
     @abstractmethod
@@ -279,6 +284,8 @@ class Ops(ABC):
 
     most_captured_rows = 0
     """Steps of up to this many rows are worth capturing."""
+    most_captured_full_rows = 0
+    """So is the largest step that the budgets allow, if it has no more rows than this."""
     captures_any_work = False
     """Whether a captured step may also hold torch calls, and rows of padding: those past the last of `Batch.starts`,
     with slot -1. Such a step is run once while it is captured, so inputs that it changes must be filled after that."""

@@ -37,5 +37,5 @@ def load_model(front: Frontend, settings: Settings, ops: Ops, place: Place = WHO
     processors = [
         checkpoint.json(path.name).values for path in sorted(checkpoint.folder.glob("*processor_config.json"))
     ]
-    facts = [ops.arithmetic, checkpoint.config.values, processors, fingerprinted.digest.hexdigest()]
+    facts = [ops.cached_arithmetic, checkpoint.config.values, processors, fingerprinted.digest.hexdigest()]
     return model, hashlib.sha256(json.dumps(facts, sort_keys=True, default=repr).encode()).digest()

@@ -1,4 +1,5 @@
 import importlib
+import importlib.util
 import math
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -14,7 +15,7 @@ from mirada.core.cache import CacheKind
 from mirada.core.errors import SettingError
 from mirada.ops.activation import Activation
 from mirada.ops.cpu.memory import aligned, untouched
-from mirada.ops.cpu.packing import PANEL, Packer, Precision
+from mirada.ops.cpu.packing import Packer, Precision
 from mirada.ops.cpu.recording import Buffers, OnlyViews
 from mirada.ops.interface import Batch, Cache, Expert, Experts, Matrix, Ops, Projection, Router, Routing
 
@@ -27,16 +28,21 @@ _DESCRIPTIONS: dict[Precision, str] = {
 }
 
 
+_SAME_BITS_AS = {"avx512_zen": "avx512", "amx": "avx512"}
+_MODULE = "mirada.ops.cpu._kernels_{}"
+
+
 def _module(instruction_set: str) -> ModuleType:
-    return importlib.import_module(f"mirada.ops.cpu._kernels_{instruction_set}")
+    return importlib.import_module(_MODULE.format(instruction_set))
 
 
 def instruction_sets() -> list[str]:
     """The builds that this CPU can run, fastest first; none if Mirada was installed without a compiler."""
     try:
-        return list(_module("generic").instruction_sets())
+        names = _module("generic").instruction_sets()
     except ModuleNotFoundError:
         return []
+    return [name for name in names if importlib.util.find_spec(_MODULE.format(name))]
 
 
 @dataclass(frozen=True)
@@ -65,6 +71,7 @@ class CpuOps(Ops):
     device = torch.device("cpu")
     dtype = torch.float32
     most_captured_rows = 64
+    most_captured_full_rows = 512
 
     def __init__(self, instruction_set: str, threads: int, precision: Precision) -> None:
         self._module = _module(instruction_set)
@@ -78,8 +85,13 @@ class CpuOps(Ops):
         self._packer = Packer(self._module, self._kernels, precision)
         self._buffers = Buffers()
         self._recorded: list[object] | None = None
-        self.arithmetic = f"native {instruction_set} kernels, {_DESCRIPTIONS[precision]}"
-        self.description = f"{self.arithmetic}, {threads} thread{'s' * (threads > 1)}"
+        numbers = _DESCRIPTIONS[precision]
+        self.arithmetic = f"native {_SAME_BITS_AS.get(instruction_set, instruction_set)} kernels, {numbers}"
+        self.description = f"native {instruction_set} kernels, {numbers}, {threads} thread{'s' * (threads > 1)}"
+
+    @property
+    def cached_arithmetic(self) -> str:
+        return self.arithmetic.replace("avx_vnni", "avx2")
 
     def pack(self, projections: Sequence[Projection], gate: Projection | None = None) -> Matrix:
         return self._packer.pack(projections, gate, projections[0].role).matrix
@@ -94,7 +106,8 @@ class CpuOps(Ops):
         return [torch.from_numpy(array) for array in cast(_Experts, experts).arrays[index]]
 
     def new_cache(self, kind: CacheKind, slots: int) -> Cache:
-        shape = (kind.heads, slots // PANEL, self._module.cache_lines(kind.head_dim, self._integer), PANEL)
+        page = self._module.page
+        shape = (kind.heads, slots // page, self._module.cache_lines(kind.head_dim, self._integer), page)
         return Cache(untouched(shape, np.int32 if self._integer else np.float32))
 
     def cache_bytes_per_token(self, kind: CacheKind) -> int:

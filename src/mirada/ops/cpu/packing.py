@@ -13,19 +13,23 @@ from torch import Tensor
 from mirada.ops.cpu.memory import Arena
 from mirada.ops.interface import Matrix, Projection, Role
 
-PANEL = 16
 INT4_GROUP = 32
 _ROTATED = ("int8", "int4", "bytes")
 
 Precision = Literal["float32", "int16", "int12", "int8", "int4"]
 
-# A tower is bound by arithmetic, so its activations become bytes too. A decoder is bound by memory, and loses far more
-# to 8-bit activations; in 8 bits, its MLPs' down projections alone would add a third to the KL. All other matrices are
-# small or sensitive, and keep 16 bits.
+# A tower is bound by arithmetic, so its activations become bytes too. A decoder loses far more to AVX2's short bytes,
+# and in 8 bits under one scale a row, its MLPs' down projections alone would add a third to the KL. All other matrices
+# are small or sensitive, and keep 16 bits. So does a tower by default: in bytes it misreads small print.
 _FORMATS: dict[Precision, dict[Role | None, str]] = {
     "int12": {"decoder": "int12", "decoder_down": "int12", "vocabulary": "int12"},
     "int8": {"tower": "bytes", "decoder": "int8", "decoder_down": "int12", "vocabulary": "int8"},
     "int4": {"tower": "bytes", "decoder": "int4", "decoder_down": "int4", "vocabulary": "int8"},
+}
+# Where one instruction multiplies whole bytes, they have a scale for each small group, and serve a decoder too.
+_WITH_BYTE_DOT: dict[Precision, dict[Role | None, str]] = {
+    "int8": {"decoder": "bytes", "decoder_down": "bytes", "vocabulary": "bytes"},
+    "int4": {"vocabulary": "bytes"},
 }
 
 
@@ -38,15 +42,18 @@ class Packed(NamedTuple):
 class Packer:
     def __init__(self, module: ModuleType, kernels: Any, precision: Precision) -> None:
         self._module, self._kernels, self._precision, self._arena = module, kernels, precision, Arena()
+        self._formats = _FORMATS.get(precision, {})
+        if module.has_byte_dot:
+            self._formats = self._formats | _WITH_BYTE_DOT.get(precision, {})
 
     def pack(self, projections: Sequence[Projection], gate: Projection | None, role: Role | None) -> Packed:
         parts = [[gate], projections] if gate else [projections]
         groups = {projection.grid and projection.grid.group for part in parts for projection in part}
         kept = groups.pop() if len(groups) == 1 and self._precision != "float32" else None
         outputs, inputs = sum(len(p.weight) for p in projections), projections[0].weight.shape[1]
-        packing, panels = self._packing(role, kept, inputs), math.ceil(outputs / PANEL)
-        scales, bias = self._arena.zeros((2, panels, len(parts), PANEL), np.float32)
-        words = self._arena.zeros((panels, len(parts), packing.lines, PANEL), np.int32)
+        packing, panels = self._packing(role, kept, inputs), math.ceil(outputs / self._module.panel)
+        scales, bias = self._arena.zeros((2, panels, len(parts), self._module.panel), np.float32)
+        words = self._arena.zeros((panels, len(parts), packing.lines, self._module.panel), np.int32)
         matrix = self._module.Matrix(words, scales, bias, packing, outputs)
         for index, part in enumerate(parts):
             first = 0
@@ -63,7 +70,7 @@ class Packer:
         """Weights that come in 4 bits keep their groups, and cannot be rotated."""
         if kept_group:
             return self._module.Packing(self._module.Format.int4, False, kept_group, inputs)
-        name = _FORMATS.get(self._precision, {}).get(role, "float32" if self._precision == "float32" else "int16")
+        name = self._formats.get(role, "float32" if self._precision == "float32" else "int16")
         return self._module.Packing(self._module.Format[name], name in _ROTATED, INT4_GROUP * (name == "int4"), inputs)
 
 

@@ -1,0 +1,97 @@
+#include "operand.h"
+
+#include "formats.h"
+#include "quantise.h"
+#include "winograd.h"
+
+namespace MIRADA_ISA {
+namespace {
+
+// Each of these fills one row's chunks, which are `stride` apart, and returns the row's scale.
+
+float as_floats(const float* x, int64_t count, int64_t depth, Chunk* chunk, int64_t stride) {
+  for (int64_t first = 0; first < depth; first += kChunk, chunk += stride)
+    for (int64_t k = first; k < std::min(depth, first + kChunk); k += kLanes)
+      write(chunk->words + k - first, load(x + k, count - k));
+  return 1;
+}
+
+float as_int16(const float* x, int64_t count, const Packing& packing, Chunk* chunk, int64_t stride) {
+  // Where the weights are small, a little room is left for them, so that Winograd's sums always fit.
+  const Rounding rounding(x, count, kLargestInt16 - largest_weight(packing.format));
+  for (int64_t first = 0; first < packing.depth; first += kChunk, chunk += stride) {
+    IntVec terms{};
+    Peak peak;
+    for (int64_t k = first; k < std::min(packing.depth, first + kChunk); k += kLanes) {
+      const IntVec words = rounding.words(x + 2 * k, count - 2 * k);
+      write(chunk->words + k - first, words);
+      if constexpr (kWinograd) {
+        terms = add_row_terms(words, terms);
+        peak.add(words);
+      }
+    }
+    if constexpr (kWinograd) {
+      chunk->term = sum_of(BitsVec(terms));
+      chunk->peak = peak.get();
+    }
+  }
+  return rounding.scale;
+}
+
+// Minus the products of a run of bytes with the weights' offset, in the form that the sums have.
+MIRADA_INLINE int32_t start_of(const int32_t* words, int64_t steps) {
+  if constexpr (kByteOffset == 0) return 0;
+  IntVec sums{};
+  for (int64_t k = 0; k < steps; k += kLanes)
+    sums = add_byte_products(IntVec(BitsVec{} + 0x01010101u * kByteOffset), load(words + k), sums);
+  if constexpr (!kByteSumsAreHalves) return -sum_of(BitsVec(sums));
+  return uint16_t(-sum_of(BitsVec(sums))) | -sum_of(BitsVec(sums) >> 16) << 16;
+}
+
+float as_bytes(const float* x, int64_t depth, Chunk* chunk, int64_t stride) {
+  constexpr int64_t kGroup = kByteGroup / 4, kRun = kByteRun / 4;
+  for (int64_t first = 0; first < depth; first += kChunk, chunk += stride) {
+    const int64_t steps = std::min(kChunk, depth - first);
+    for (int64_t k = 0; k < steps; k += kGroup)
+      chunk->scales[k / kGroup] = quantise(x + 4 * (first + k), 4 * std::min(kGroup, steps - k), 0,
+                                           reinterpret_cast<uint8_t*>(chunk->words + k));
+    for (int64_t k = 0; k < steps; k += kRun)
+      chunk->starts[k / kRun] = start_of(chunk->words + k, std::min(kRun, steps - k));
+  }
+  return 1;
+}
+
+void split_row(const Chunk* chunk, int64_t depth, Chunk* to, int64_t stride) {
+  for (int64_t first = 0; first < depth; first += kChunk, chunk += stride, to += stride)
+    for (int64_t k = 0; k < std::min(kChunk, depth - first); k += 2 * kAmxRows)
+      split_bytes(chunk->words + k, to->words + k, kAmxRows);
+}
+
+}  // namespace
+
+Operand operand_of(Pool& pool, Rows<const float> x, const Packing& packing) {
+  const int64_t count = ceil_div(packing.depth, kChunk) * x.count, room = round_up(packing.padded, kRotated);
+  const bool splits = uses_amx(packing.format, x.count) && packing.format != Format::bytes;
+  const int64_t all = (splits ? 2 : 1) * count + (kHasAmx ? kAmxRows : 0);  // the unit reads past the last row
+  float* buffers = pool.operands.take<float>(pool.threads() * room + all * kChunkStride + x.count);
+  Chunk* chunks = reinterpret_cast<Chunk*>(buffers + pool.threads() * room);
+  float* scales = reinterpret_cast<float*>(chunks + all);
+  pool.run(x.count, row_grain(x.width), [&](int64_t begin, int64_t end, int thread) {
+    float* rotated = buffers + thread * room;
+    for (int64_t row = begin; row < end; ++row) {
+      if (packing.rotated) rotate_blocks(x[row], x.width, packing.padded, rotated);
+      const float* values = packing.rotated ? rotated : x[row];
+      const int64_t width = packing.rotated ? packing.padded : x.width;
+      if (packing.format == Format::float32)
+        scales[row] = as_floats(values, width, packing.depth, chunks + row, x.count);
+      else if (packing.format == Format::bytes)
+        scales[row] = as_bytes(values, packing.depth, chunks + row, x.count);
+      else
+        scales[row] = as_int16(values, width, packing, chunks + row, x.count);
+      if (splits) split_row(chunks + row, packing.depth, chunks + count + row, x.count);
+    }
+  });
+  return {chunks, splits ? chunks + count : nullptr, x.count, scales};
+}
+
+}  // namespace MIRADA_ISA
