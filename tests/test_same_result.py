@@ -98,6 +98,13 @@ def test_batched(same, changes):
         same.check(llm.generate(PROMPTS, PARAMS))
 
 
+def test_full_steps_replayed(same):
+    """They have more rows than any other step that is recorded, and each differs from the one before."""
+    with same.engine(max_num_batched_tokens=70, enforce_eager=False) as llm:
+        same.check(llm.generate(PROMPTS, PARAMS))
+        assert ((70, 1) in llm._loop._runner._forward._layers) == (same.tolerance == 0)
+
+
 def test_prefix_cached(same):
     with same.engine(enable_prefix_caching=True, enforce_eager=False) as llm:
         together = llm.generate(PROMPTS, PARAMS)

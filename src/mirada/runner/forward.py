@@ -12,6 +12,8 @@ from mirada.core.step import Chunk, Context
 from mirada.layers.model import AnyDecoder
 from mirada.ops.interface import Batch, Cache, Ops
 from mirada.runner.buffers import Inputs, slots_of
+from mirada.scheduler.budgets import Budgets
+from mirada.scheduler.drafting import most_draws
 
 
 def bucket(rows: int) -> int:
@@ -23,14 +25,13 @@ def bucket(rows: int) -> int:
 class Forward:
     """Its results are valid until its next pass."""
 
-    def __init__(self, ops: Ops, decoder: AnyDecoder, caches: Sequence[Cache], draws: int, eager: bool) -> None:
+    def __init__(self, ops: Ops, decoder: AnyDecoder, caches: Sequence[Cache], budgets: Budgets, eager: bool) -> None:
         self._ops, self._decoder, self._caches = ops, decoder, caches
-        self._replayed_rows = (
-            ops.most_captured_rows if (decoder.recordable or ops.captures_any_work) and not eager else 0
-        )
+        self._can_replay = (decoder.recordable or ops.captures_any_work) and not eager
+        self._full_rows = budgets.step_tokens
         self.paused = False
         """While it is, nothing is replayed."""
-        self._last_tokens = torch.zeros(draws, dtype=torch.int32, device=ops.device)
+        self._last_tokens = torch.zeros(most_draws(budgets), dtype=torch.int32, device=ops.device)
         self._whole: dict[int, Callable[[], Tensor]] = {}  # by rows
         self._layers: dict[tuple[int, int], tuple[list[Tensor], Callable[[], Tensor]]] = {}  # by rows and parts
 
@@ -38,7 +39,9 @@ class Forward:
         return bucket(rows) if self._is_graph(rows) else rows
 
     def replays(self, rows: int) -> bool:
-        return rows <= self._replayed_rows and not self.paused
+        # A long prompt is a run of full steps, so that one size is worth capturing too.
+        most = self._ops.most_captured_full_rows if rows == self._full_rows else 0
+        return self._can_replay and not self.paused and rows <= max(most, self._ops.most_captured_rows)
 
     def keep(self, tokens: Tensor) -> None:
         """The tokens just drawn, for a pass that is launched before the host has them."""

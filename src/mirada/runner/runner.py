@@ -23,7 +23,6 @@ from mirada.runner.drafter import Drafter
 from mirada.runner.executor import Launch, LocalExecutor
 from mirada.runner.forward import Forward
 from mirada.scheduler.budgets import Budgets
-from mirada.scheduler.drafting import most_draws
 
 SCORED_ROWS = 32  # prompt tokens scored at once; each takes a row of logits
 
@@ -38,7 +37,7 @@ class Runner(LocalExecutor):
         counts = [(budgets.window_blocks if isinstance(kind, SlidingCache) else 0) or budgets.blocks for kind in kinds]
         self._caches = [ops.new_cache(kind, count * size) for kind, count in zip(kinds, counts, strict=True)]
         blocks = max(budgets.context_blocks, min(budgets.blocks, math.ceil(context / size)))
-        self._forward = self._new_forward(most_draws(budgets), eager)
+        self._forward = self._new_forward(budgets, eager)
         rows, sequences = map(self._forward.padded, (budgets.step_tokens, budgets.sequences))
         axes = self._decoder.config.position_axes
         buffers = functools.partial(StepBuffers, ops, sequences=sequences, blocks=blocks, block_size=size, axes=axes)
@@ -106,8 +105,8 @@ class Runner(LocalExecutor):
             pool.load.zero_()
         return loads
 
-    def _new_forward(self, draws: int, eager: bool) -> Forward:
-        return Forward(self.ops, self._decoder, self._caches, draws, eager)
+    def _new_forward(self, budgets: Budgets, eager: bool) -> Forward:
+        return Forward(self.ops, self._decoder, self._caches, budgets, eager)
 
     def _decoder_clock(self) -> float:
         return time.perf_counter() - self._encoder_seconds

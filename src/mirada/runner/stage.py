@@ -22,9 +22,9 @@ from mirada.scheduler.budgets import Budgets
 
 class StageForward(Forward):
     def __init__(
-        self, ops: Ops, decoder: Decoder, caches: Sequence[Cache], draws: int, eager: bool, stages: Group
+        self, ops: Ops, decoder: Decoder, caches: Sequence[Cache], budgets: Budgets, eager: bool, stages: Group
     ) -> None:
-        super().__init__(ops, decoder, caches, draws, eager)
+        super().__init__(ops, decoder, caches, budgets, eager)
         self._own, self._stages = decoder, stages
         self.halved = False
         """All devices that share experts agree on it, for each step."""
@@ -76,8 +76,8 @@ class StageRunner(Runner):
         if not launch.step.chunks:
             self._forward.serve_others()
 
-    def _new_forward(self, draws: int, eager: bool) -> Forward:
-        return StageForward(self.ops, self._own, self._caches, draws, eager, self._stages)
+    def _new_forward(self, budgets: Budgets, eager: bool) -> Forward:
+        return StageForward(self.ops, self._own, self._caches, budgets, eager, self._stages)
 
 
 def take_turns(passes: list[Travel]) -> None:
