@@ -4,6 +4,7 @@ import argparse
 import html
 import json
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from mirada.cli.benchmark.workloads import RATES, unit_of
@@ -15,22 +16,22 @@ LEFT, UNIT, BAR, TOP = 70, 130, 15, 15
 Row = dict[str, Any]
 
 
-def compare(rows: list[Row]) -> list[float]:
-    """Adds each row's ratio and share. A limit is the best reading in all of them, since noise only lowers it."""
-    limits = [max(readings) for readings in zip(*(row["limits"] for row in rows), strict=True)]
-    for row in rows:
-        ours, theirs = (1 / row[name] if row["workload"] in RATES else row[name] for name in ("mirada", "peer"))
-        wide, narrow, reading = (amount / limit for amount, limit in zip(row["work"], limits, strict=True))
-        row |= {"ratio": theirs / ours, "share": max(wide + narrow, reading) / ours}
-    return limits
+def compare(row: Row) -> Row:
+    """Adds the medians of Mirada and of the fastest peer, and their ratio."""
+    medians = {name: median(samples) for name, samples in row["samples"].items()}
+    ours, is_rate = medians.pop("Mirada"), row["workload"] in RATES
+    peer = (max if is_rate else min)(medians, key=medians.__getitem__)
+    theirs = medians[peer]
+    return row | {"ours": ours, "peer": peer, "theirs": theirs, "ratio": ours / theirs if is_rate else theirs / ours}
 
 
 def table(rows: list[Row]) -> str:
-    lines = ["| Model and precision | Workload | Mirada | Peer | Ratio | Share of the limit |", "|---" * 6 + "|"]
+    lines = ["| Model and precision | Workload | Mirada | Fastest peer | Its figure | Ratio |", "|---" * 6 + "|"]
     for row, before in zip(rows, [{}, *rows], strict=False):
         label = row["label"] * (row["label"] != before.get("label"))
-        cells = [label, f"{row['workload']}, {unit_of(row['workload'])}", f"{row['mirada']:.3g}", f"{row['peer']:.3g}"]
-        cells += [f"**{row['ratio']:.2f}\N{MULTIPLICATION SIGN}**", f"{row['share']:.0%}" if row["share"] else ""]
+        ours, theirs = (f"{float(f'{row[side]:.3g}'):,g}" for side in ("ours", "theirs"))
+        ratio = f"**{row['ratio']:.2f}\N{MULTIPLICATION SIGN}**"
+        cells = [label, f"{row['workload']}, {unit_of(row['workload'])}", ours, row["peer"], theirs, ratio]
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
 
@@ -49,7 +50,7 @@ def chart(rows: list[Row]) -> str:
             y += BAR
         y += BAR
     parts.append(f'<path d="M{LEFT + UNIT} {TOP - 6}V{y - 8}" stroke="#222" stroke-dasharray="4 3"/>')
-    parts.append(f'<text x="{LEFT + UNIT}" y="{y + 4}" text-anchor="middle">the peer\'s speed</text>')
+    parts.append(f'<text x="{LEFT + UNIT}" y="{y + 4}" text-anchor="middle">the fastest peer</text>')
     for label, colour in colours.items():
         y += BAR + 3
         parts.append(f'<rect x="{LEFT}" y="{y}" width="12" height="12" fill="{colour}"/>')
@@ -63,13 +64,12 @@ def chart(rows: list[Row]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", nargs="+", type=Path)
-    parser.add_argument("--svg", type=Path, required=True)
+    parser.add_argument("--svg", type=Path)
     arguments = parser.parse_args()
-    rows = [json.loads(line) for path in arguments.results for line in path.read_text().splitlines()]
-    limits = compare(rows)
-    arguments.svg.write_text(chart(rows))
+    rows = [compare(json.loads(line)) for path in arguments.results for line in path.read_text().splitlines()]
+    if arguments.svg:
+        arguments.svg.write_text(chart(rows))
     print(table(rows))
-    print("\nLimits: {:.0f} GOP/s in 16 bits, {:.0f} in 8, and {:.0f} GB/s.".format(*(x / 1e9 for x in limits)))
 
 
 if __name__ == "__main__":

@@ -1,100 +1,82 @@
-"""Times Mirada beside a running peer, as `mirada bench` does, and measures the chip's limits between the workloads.
+"""Times Mirada beside its peers on the workloads of `mirada bench`. Run it on a quiet machine.
 
-Prints a JSON line for each workload, for chart.py. It needs a C++ compiler and AVX2. Run it on a quiet machine.
+Mirada and other servers are timed through HTTP. OpenVINO is timed as a library, which favours it. Prints a JSON line for
+each workload, for chart.py.
 """
 
 import argparse
+import contextlib
 import json
 import subprocess
-import tempfile
+import sys
+import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from statistics import median
-from typing import Any, NamedTuple
+from typing import Any
 
 from mirada.cli.benchmark.child import Child
-from mirada.cli.benchmark.client import Client
-from mirada.cli.benchmark.workloads import BATCH_STREAMS, Round
-from mirada.cli.picture import draw_picture
-from mirada.core.machine import usable_cores
-from mirada.core.settings import Settings
-from mirada.prompt.frontend import Frontend
-from mirada.prompt.inputs import Chat
+from mirada.cli.benchmark.client import Client, Reply
+from mirada.cli.benchmark.workloads import RATES, measure
 
-HERE = Path(__file__).parent
-# The flags for each, and the bytes of a decoder's weight.
-PRECISIONS = {"default": ([], 1.5), "float16": (["--dtype=float16"], 2), "int8": (["--quantization=int8"], 1)}
+PRECISIONS = {"default": [], "float16": ["--dtype=float16"], "int8": ["--quantization=int8"]}
 WORKLOADS = ["photo", "again", "moved", "prefill", "decode", "batch"]
 
 
-class Work(NamedTuple):
-    """The least that a workload needs for its products and attention: in all, or for each token of a rate."""
+class OpenVino(Client):
+    """Asks openvino_worker.py, which has a Python of its own."""
 
-    operations: float = 0
-    byte_operations: float = 0
-    memory_bytes: float = 0
+    def __init__(self, name: str, worker: subprocess.Popen[str]) -> None:
+        self.name, self._worker = name, worker
+        self.sees = self._receive()["sees"]
 
+    def chat(self, content: Any, tokens: int) -> Reply:
+        return self.chat_together([content], tokens)[0]
 
-class Model:
-    def __init__(self, name: str, weight_bytes: float) -> None:
-        front = Frontend(name, Settings())
-        self._layout: Any = front.layout
-        self._weight_bytes = weight_bytes
-        question = [{"role": "user", "content": [{"type": "image_pil", "image_pil": draw_picture(0)}]}]
-        [self._photo] = front.prompts.plan(Chat(messages=question))["media"]
+    def chat_together(self, contents: Sequence[Any], tokens: int) -> list[Reply]:
+        started = time.perf_counter()
+        print(json.dumps([contents, tokens]), file=self._worker.stdin, flush=True)
+        lengths = self._receive()
+        return [Reply(time.perf_counter() - started, length, 0, tokens) for length in lengths]
 
-    def work(self, workload: str, tokens: int) -> Work:
-        text = self._layout.decoder
-        layers = text.layers * text.width * (2 * (text.heads + text.kv_heads) * text.head_dim + 3 * text.mlp.hidden)
-        weights = layers + text.vocabulary * text.width
-        per_token = 2 * layers + 2 * text.layers * text.heads * text.head_dim * tokens
-        return {
-            "photo": self._with_tower(tokens * per_token),
-            "moved": Work(tokens * per_token),
-            "prefill": Work(per_token),
-            "decode": Work(2 * weights, 0, weights * self._weight_bytes),
-            "batch": Work(2 * weights, 0, weights * self._weight_bytes / BATCH_STREAMS),
-        }.get(workload, Work())
-
-    def _with_tower(self, prefill: float) -> Work:
-        tower = self._layout.vision
-        patches = self._photo["tokens"] * tower.patch.merge**2
-        products = 2 * patches * tower.layers * tower.width * (4 * tower.width + 2 * tower.mlp.hidden)
-        rest = prefill + 4 * patches**2 / self._photo["units"] * tower.layers * tower.width
-        return Work(rest, products) if self._weight_bytes == 1 else Work(rest + products)
+    def _receive(self) -> Any:
+        return json.loads(self._worker.stdout.readline() or sys.exit(f"{self.name} has stopped"))
 
 
-def build_limits(folder: str) -> list[str]:
-    flags = ["-O2", "-mavx2", "-mfma", "-pthread", "-DMIRADA_ISA=avx2", '-DMIRADA_ISA_HEADER="isa/avx2.h"']
-    subprocess.run(["c++", *flags, f"-I{HERE.parent}/csrc", HERE / "limits.cpp", "-o", f"{folder}/limits"], check=True)
-    return [f"{folder}/limits", str(usable_cores())]
+@contextlib.contextmanager
+def openvino(python: str, library: str, folder: str) -> Iterator[OpenVino]:
+    command = [python, Path(__file__).with_name("openvino_worker.py"), library, folder]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as worker:
+        yield OpenVino({"genai": "OpenVINO GenAI", "optimum": "OpenVINO, optimum-intel"}[library], worker)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("base_url", help="the peer, running the same model")
+    parser.add_argument(
+        "--server", nargs=2, action="append", default=[], metavar=("NAME", "URL"), help="a running peer"
+    )
+    parser.add_argument("--genai", metavar="FOLDER", help="an export for OpenVINO GenAI; a text model skips the photo")
+    parser.add_argument("--optimum", metavar="FOLDER", help="an export for OpenVINO through optimum-intel")
+    parser.add_argument("--openvino-python", default=sys.executable, help="the Python that has those packages")
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--precision", choices=PRECISIONS, default="default")
-    parser.add_argument("--label", required=True, help="names the model, the precision and the peer in the table")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--label", required=True, help="names the model and the precision in the table")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["photo", *RATES])
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
-    flags, weight_bytes = PRECISIONS[arguments.precision]
-    model, rows = Model(arguments.model, weight_bytes), {name: [] for name in arguments.workloads}
-    with tempfile.TemporaryDirectory() as folder, Child([arguments.model, *flags]) as child:
-        probe, clients = build_limits(folder), [Client(child.url), Client(arguments.base_url)]
-        for client in clients:
-            client.chat("Hello", 8)
-        for number in range(arguments.repeats):
-            inputs = Round()
-            for name, samples in rows.items():
-                limits = map(float, subprocess.check_output(probe).split())
-                taken = {client: getattr(inputs, name)(client) for client in clients[:: (-1) ** number]}
-                ours, theirs = map(taken.get, clients)
-                samples.append((ours.value, theirs.value, ours.prompt_tokens, *limits))
-    for name, samples in rows.items():
-        ours, theirs, tokens, *limits = map(median, zip(*samples, strict=True))
-        figures = {"mirada": ours, "peer": theirs, "work": model.work(name, tokens), "limits": limits}
-        print(json.dumps({"label": arguments.label, "workload": name, **figures, "samples": [s[:2] for s in samples]}))
+    exports = {library: folder for library in ("genai", "optimum") if (folder := getattr(arguments, library))}
+    if not exports and not arguments.server:
+        parser.error("name a peer, with --server, --genai or --optimum")
+    with contextlib.ExitStack() as stack:
+        child = stack.enter_context(Child([arguments.model, *PRECISIONS[arguments.precision]]))
+        servers = [Client(url, name=name) for name, url in [("Mirada", child.url), *arguments.server]]
+        libraries = [stack.enter_context(openvino(arguments.openvino_python, *export)) for export in exports.items()]
+        with_photo = [workload for workload in arguments.workloads if workload not in RATES]
+        with_text = [workload for workload in arguments.workloads if workload in RATES]
+        samples = measure([*servers, *(one for one in libraries if one.sees)], with_photo, arguments.repeats)
+        samples |= measure([*servers, *libraries], with_text, arguments.repeats)
+    for workload, by_engine in samples.items():
+        values = {name: [sample.value for sample in own] for name, own in by_engine.items()}
+        print(json.dumps({"label": arguments.label, "workload": workload, "samples": values}))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,8 @@ It may share its cores with that server, so it uses the lightest HTTP client and
 import http.client
 import json
 import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
@@ -60,6 +62,10 @@ class Client:
             made = f"{self.name} produced {reply.completion_tokens} tokens, not the {tokens} asked for"
             raise BenchError(f"{made}; it must honour ignore_eos and have the room")
         return reply
+
+    def chat_together(self, contents: Sequence[Any], tokens: int) -> list[Reply]:
+        with ThreadPoolExecutor(len(contents)) as pool:
+            return list(pool.map(lambda content: self.chat(content, tokens), contents))
 
     def _read_usage(self, stream: str, seconds: float) -> Reply:
         lines = [line[5:].strip() for line in stream.split("\n") if line.startswith("data:")]

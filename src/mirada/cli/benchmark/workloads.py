@@ -6,7 +6,6 @@ import io
 import random
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,8 +72,7 @@ class Round:
 
     def batch(self, client: Client) -> Sample:
         started = time.perf_counter()
-        with ThreadPoolExecutor(BATCH_STREAMS) as pool:
-            replies = list(pool.map(lambda topic: client.chat(_STORY.format(topic), BATCH_TOKENS), self._topics))
+        replies = client.chat_together([_STORY.format(topic) for topic in self._topics], BATCH_TOKENS)
         rate = sum(reply.completion_tokens for reply in replies) / (time.perf_counter() - started)
         return Sample(rate, sum(r.prompt_tokens for r in replies), sum(r.cached_tokens for r in replies))
 
