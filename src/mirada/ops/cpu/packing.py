@@ -22,7 +22,7 @@ Precision = Literal["float32", "int16", "int12", "int8", "int4"]
 # and in 8 bits under one scale a row, its MLPs' down projections alone would add a third to the KL. All other matrices
 # are small or sensitive, and keep 16 bits. So does a tower by default: in bytes it misreads small print.
 _FORMATS: dict[Precision, dict[Role | None, str]] = {
-    "int12": {"decoder": "int12", "decoder_down": "int12", "vocabulary": "int12"},
+    "int12": {"tower": "int12", "decoder": "int12", "decoder_down": "int12", "vocabulary": "int12"},
     "int8": {"tower": "bytes", "decoder": "int8", "decoder_down": "int12", "vocabulary": "int8"},
     "int4": {"tower": "bytes", "decoder": "int4", "decoder_down": "int4", "vocabulary": "int8"},
 }
