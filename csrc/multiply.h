@@ -17,7 +17,7 @@ struct Lookahead {
   int64_t lines, step;
 
   MIRADA_INLINE void operator()() {
-    for (int64_t i = 0; i < lines; ++i) __builtin_prefetch(next + 64 * i);
+    for (int64_t i = 0; i < lines; ++i) __builtin_prefetch(next + 64 * i, 0, kWeightLocality);
     next += step;
   }
 };

@@ -6,8 +6,9 @@
 namespace MIRADA_ISA {
 namespace {
 
-// Longer than the gap between two kernels of a step, shorter than anything a person would call idle.
-constexpr std::chrono::microseconds kSpin{200};
+constexpr std::chrono::microseconds kSpin{200};  // longer than the gap between two kernels of a step
+// Longer than the gap between two steps, and shorter than anything a person would call idle.
+constexpr std::chrono::microseconds kLinger{2000};
 constexpr int kNeighbours = 4;  // the shares that a worker looks at, its own included; the caller looks at all
 
 void relax() {
@@ -29,6 +30,17 @@ bool spin_until(const Ready& ready) {
     }
   } while (std::chrono::steady_clock::now() < deadline);
   return false;
+}
+
+// Waking from sleep would cost every step. Yielding leaves the core to the server's thread, if that wants it.
+template <class Ready>
+bool linger_until(const Ready& ready) {
+  const auto deadline = std::chrono::steady_clock::now() + kLinger;
+  while (!ready()) {
+    if (std::chrono::steady_clock::now() > deadline) return false;
+    std::this_thread::yield();
+  }
+  return true;
 }
 
 }  // namespace
@@ -96,8 +108,9 @@ void Pool::work_on(int thread, int shares) {
 
 void Pool::serve(int thread) {
   const Share& own = shares_[thread];
+  auto has_tasks = [&] { return own.has_tasks(); };
   for (;;) {
-    if (spin_until([&] { return own.has_tasks(); })) {
+    if (spin_until(has_tasks) || linger_until(has_tasks)) {
       work_on(thread, std::min(kNeighbours, threads()));
       continue;
     }

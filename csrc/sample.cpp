@@ -7,13 +7,25 @@
 namespace MIRADA_ISA {
 namespace {
 
-float largest(const float* x, int64_t count) {
-  Vec tops = splat(-std::numeric_limits<float>::infinity());
-  int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) tops = max(load(x + i), tops);
-  float top = max_of(tops);
-  for (; i < count; ++i) top = std::max(top, x[i]);
-  return top;
+// The first of the largest values, which NaN is not. Only the block that holds it is searched twice.
+int64_t place_of_largest(const float* x, int64_t count) {
+  constexpr int64_t kBlock = 256;
+  float top = -std::numeric_limits<float>::infinity();
+  int64_t from = 0, whole = 0;
+  for (; whole + kBlock <= count; whole += kBlock) {
+    Vec tops = splat(top);
+    for (int64_t i = 0; i < kBlock; i += kLanes) tops = max(load(x + whole + i), tops);
+    if (const float own = max_of(tops); own > top) {
+      top = own;
+      from = whole;
+    }
+  }
+  for (int64_t i = whole; i < count; ++i)
+    if (x[i] > top) {
+      top = x[i];
+      from = i;
+    }
+  return (std::find(x + from, x + count, top) - x) % count;
 }
 
 double mass_from(const float* weights, int64_t count, float least) {
@@ -43,9 +55,9 @@ float cutoff(const float* weights, int64_t count, int64_t top_k, double top_p, f
 int64_t draw(const float* logits, int64_t count, const double* settings, float* buffer) {
   const double temperature = settings[0], top_k = settings[1], top_p = settings[2], min_p = settings[3],
                uniform = settings[4];
-  const float top = largest(logits, count);
-  const int64_t best = (std::find(logits, logits + count, top) - logits) % count;
+  const int64_t best = place_of_largest(logits, count);
   if (temperature <= 0) return best;
+  const float top = logits[best];
   float* weights = buffer;
   for (int64_t i = 0; i < count; i += kLanes)
     store(weights + i, exp2((load(logits + i, count - i) - top) * float(kLog2E / temperature)), count - i);

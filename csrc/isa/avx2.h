@@ -7,6 +7,7 @@ constexpr int kLanes = 8;
 constexpr int kPanel = 16;
 constexpr int kTileRows = 6;  // 12 accumulators, which leaves 4 of the 16 registers for operands
 constexpr int kMostStreams = 4;
+constexpr int kWeightLocality = 3;
 constexpr bool kWinograd = false;
 }  // namespace MIRADA_ISA
 

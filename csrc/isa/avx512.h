@@ -10,16 +10,15 @@
 #include <immintrin.h>
 #pragma GCC diagnostic pop
 
-#ifndef MIRADA_WINOGRAD
-#define MIRADA_WINOGRAD false  // on Intel's chips, adding and multiplying share two ports
-#endif
-
 namespace MIRADA_ISA {
 constexpr int kLanes = 16;
 constexpr int kPanel = 32;
 constexpr int kTileRows = 8;     // 16 accumulators, which leaves room for the operands of Winograd's inner product
 constexpr int kMostStreams = 1;  // on Zen 5, one stream with prefetching is a seventh faster than four without
-constexpr bool kWinograd = MIRADA_WINOGRAD;
+#ifndef MIRADA_ZEN
+constexpr int kWeightLocality = 3;
+constexpr bool kWinograd = false;  // on Intel's chips, adding and multiplying share two ports
+#endif
 }  // namespace MIRADA_ISA
 
 #include "../vectors.h"

@@ -8,6 +8,7 @@ constexpr int kLanes = 4;
 constexpr int kPanel = 16;
 constexpr int kTileRows = 4;  // 16 accumulators, beside the 8 halves of a line of weights
 constexpr int kMostStreams = 2;
+constexpr int kWeightLocality = 3;
 constexpr bool kWinograd = false;
 }  // namespace MIRADA_ISA
 
