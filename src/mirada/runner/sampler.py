@@ -52,7 +52,8 @@ def score(ops: Ops, logits: Tensor, tokens: Tensor, count: int) -> Scores:
     logprobs = logits.log_softmax(dim=1)
     own = logprobs.gather(1, tokens[:, None])
     likeliest = logprobs.topk(min(count, logits.shape[1]))
-    wait = ops.download([tokens, own[:, 0], (logprobs > own).sum(dim=1), *likeliest])
+    better = logprobs.gt_(own).sum(dim=1).long()  # a CPU counts floats three times as fast as flags
+    wait = ops.download([tokens, own[:, 0], better, *likeliest])
 
     def entries() -> list[Logprobs]:
         return [
@@ -112,7 +113,7 @@ def _adjust(ops: Ops, logits: Tensor, draws: Sequence[Draw]) -> None:
         logits[row].masked_fill_(ops.upload(torch.from_numpy(hidden)), -torch.inf)
         if first := draws[row].pooled_from:
             others = logits[row, :first]
-            others.masked_fill_(logits[row, first:].logsumexp(dim=0) > others.amax(), -torch.inf)
+            others += torch.where(logits[row, first:].logsumexp(dim=0) > others.amax(), -torch.inf, 0)
 
 
 def _narrowed(mask: Mask, allowed: list[int] | None, banned: list[int], size: int) -> Mask:
