@@ -73,7 +73,7 @@ def main() -> None:
     for outputs, inputs in [(576, 576), (576, 1536), (2048, 6144)]:
         time_linear(ops, outputs, inputs, BITS[precision], "decoder")
     for outputs, inputs in [(3072, 768), (768, 3072)]:
-        time_linear(ops, outputs, inputs, {"int12": 16, "int4": 8}.get(precision, BITS[precision]), "tower")
+        time_linear(ops, outputs, inputs, {"int4": 8}.get(precision, BITS[precision]), "tower")
     time_attention(ops, 1024, 12, 64)
     time_attention(ops, 3520, 16, 64)
     for rows, length in [(1, 256), (1, 8000), (256, 1024)]:

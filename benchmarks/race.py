@@ -6,6 +6,7 @@ each workload, for chart.py.
 
 import argparse
 import contextlib
+import functools
 import json
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from typing import Any
 
 from mirada.cli.benchmark.child import Child
 from mirada.cli.benchmark.client import Client, Reply
-from mirada.cli.benchmark.workloads import RATES, measure
+from mirada.cli.benchmark.workloads import BATCH_STREAMS, PREFILL_WORDS, RATES, Round, measure
 
 PRECISIONS = {"default": [], "float16": ["--dtype=float16"], "int8": ["--quantization=int8"]}
 WORKLOADS = ["photo", "again", "moved", "prefill", "decode", "batch"]
@@ -62,7 +63,10 @@ def main() -> None:
     parser.add_argument("--label", required=True, help="names the model and the precision in the table")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["photo", *RATES])
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--words", type=int, default=PREFILL_WORDS, help="of prefill's prompt")
+    parser.add_argument("--streams", type=int, default=BATCH_STREAMS, help="of a batch")
     arguments = parser.parse_args()
+    new_round = functools.partial(Round, arguments.words, arguments.streams)
     exports = {library: folder for library in ("genai", "optimum") if (folder := getattr(arguments, library))}
     if not exports and not arguments.server:
         parser.error("name a peer, with --server, --genai or --optimum")
@@ -73,7 +77,7 @@ def main() -> None:
         with_photo = [workload for workload in arguments.workloads if workload not in RATES]
         with_text = [workload for workload in arguments.workloads if workload in RATES]
         samples = measure([*servers, *(one for one in libraries if one.sees)], with_photo, arguments.repeats)
-        samples |= measure([*servers, *libraries], with_text, arguments.repeats)
+        samples |= measure([*servers, *libraries], with_text, arguments.repeats, new_round)
     for workload, by_engine in samples.items():
         values = {name: [sample.value for sample in own] for name, own in by_engine.items()}
         print(json.dumps({"label": arguments.label, "workload": workload, "samples": values}))

@@ -5,7 +5,7 @@ import functools
 import io
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,10 +44,10 @@ def unit_of(workload: str) -> str:
 class Round:
     """Inputs that every server gets alike, and that none has seen before, not even in an earlier run."""
 
-    def __init__(self) -> None:
+    def __init__(self, words: int = PREFILL_WORDS, streams: int = BATCH_STREAMS) -> None:
         self._random = random.Random()
-        self._text = " ".join(self._random.choices(_WORDS, k=PREFILL_WORDS))
-        self._topics = self._random.sample(_WORDS, BATCH_STREAMS)
+        self._text = " ".join(self._random.choices(_WORDS, k=words))
+        self._topics = self._random.sample(_WORDS, streams)
         self._has_photo: set[Client] = set()
 
     def photo(self, client: Client) -> Sample:
@@ -88,13 +88,15 @@ class Round:
             self.photo(client)
 
 
-def measure(clients: Sequence[Client], workloads: Sequence[str], repeats: int) -> Samples:
+def measure(
+    clients: Sequence[Client], workloads: Sequence[str], repeats: int, new_round: Callable[[], Round] = Round
+) -> Samples:
     """The servers take turns at each workload, so that a slow spell of the machine falls on all of them."""
     samples: Samples = {workload: {client.name: [] for client in clients} for workload in workloads}
     for client in clients:
         client.chat(_STORY.format("sea"), 8)  # not timed: a first request pays for what is set up lazily
     for number in range(repeats):
-        inputs, first = Round(), number % len(clients)
+        inputs, first = new_round(), number % len(clients)
         for workload in workloads:
             for client in (*clients[first:], *clients[:first]):
                 sample: Sample = getattr(inputs, workload)(client)
