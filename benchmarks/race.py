@@ -1,7 +1,7 @@
 """Times Mirada beside its peers on the workloads of `mirada bench`. Run it on a quiet machine.
 
-Mirada and other servers are timed through HTTP. OpenVINO is timed as a library, which favours it. Prints a JSON line for
-each workload, for chart.py.
+Mirada and other servers are timed through HTTP. OpenVINO is timed as a library, which favours it. Prints a JSON line
+for each workload, for chart.py.
 """
 
 import argparse

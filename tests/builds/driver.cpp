@@ -55,7 +55,7 @@ void try_attention(Pool& pool, const char* name, bool integer) {
   auto attend = [&](int32_t first, Floats& out) {
     const int32_t starts[] = {0, rows - first};
     paged_attention(pool, {&queries[first * dim], rows - first, 1, dim, dim}, cache,
-                    {starts, &rows, {counting.data(), 1, pages, pages}, kPage}, 0.25f, 0,
+                    {starts, &rows, {counting.data(), 1, pages, pages}, kPage, true}, 0.25f, 0,
                     {out.data(), rows - first, 1, dim, dim});
   };
   attend(0, got), attend(rows - 1, alone);
