@@ -1,4 +1,4 @@
-"""Answers race.py's requests with OpenVINO at its default settings. It runs in OpenVINO's own environment.
+"""Answers race.py's requests with OpenVINO at its default precision. It runs in OpenVINO's own environment.
 
 Each line of stdin is a list of messages' contents and a number of tokens. The reply is a line of the prompts' lengths.
 """

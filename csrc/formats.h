@@ -35,6 +35,9 @@ struct Piece {
   int64_t group;         // the steps of an int4 group
   int64_t gap;
 
+  // Whether earlier pieces of the panel have left sums to add to.
+  bool continues() const { return first > 0; }
+
   // The same steps as int16 lines.
   Piece widened(const int32_t* lines) const { return {lines, lines + depth * kPanel, first, depth, 0, 0}; }
 

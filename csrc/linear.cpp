@@ -30,7 +30,7 @@ void linear(Pool& pool, Rows<const float> x, const Matrix& matrix, Activation ac
     return pool.run(gap + panels % streams, ceil_div(grain, streams), [&](int64_t begin, int64_t end, int thread) {
       for (int64_t task = begin; task < std::min(end, gap); ++task) product.run_streams(0, rows, task, gap);
       const int64_t others = (streams - 1) * gap;
-      product.run(0, rows, others + std::max(begin, gap), others + end, workspaces[thread]);
+      if (end > gap) product.run(0, rows, others + std::max(begin, gap), others + end, workspaces[thread]);
     });
   }
   pool.run(ceil_div(rows, block) * panels, grain, [&](int64_t begin, int64_t end, int thread) {

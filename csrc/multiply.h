@@ -29,7 +29,7 @@ __attribute__((noinline)) void multiply(const Chunk* x, const Piece& piece, Look
   using Sum = SumOf<F>;
   Tile<Height, Sum, Vecs> tile;
   Lookahead ahead = lookahead;
-  if (piece.first) tile.load(sums);
+  if (piece.continues()) tile.load(sums);
   auto add = [&](int64_t k, const auto& column) MIRADA_INLINED {
     tile.add(x->words + k, kChunkStride, [&](int v) MIRADA_INLINED {
       const Sum weights = column(v);
@@ -52,7 +52,7 @@ __attribute__((noinline)) void multiply_bytes(const Chunk* x, const Piece& given
   Lookahead ahead = lookahead;
   const int32_t* line = piece.begin;
   Tile<Height, Vec, Vecs> totals;
-  if (piece.first) totals.load(sums);
+  if (piece.continues()) totals.load(sums);
   for (int64_t k = 0, group = 0; k < piece.depth; ++group) {
     const int32_t* scales = std::exchange(line, line + kPanel);
     Tile<Height, IntVec, Vecs> whole;
@@ -123,7 +123,7 @@ __attribute__((noinline)) void multiply_winograd(const Chunk* x, const Piece& pi
                                                  Lookahead& lookahead, int32_t* sums) {
   Tile<Height, IntVec> tile;
   Lookahead ahead = lookahead;
-  const bool continues = piece.first;
+  const bool continues = piece.continues();
   tile.each([&](int row, int column, IntVec& sum) MIRADA_INLINED {
     const BitsVec before = continues ? read<BitsVec>(sums + row * kPanel + column) : BitsVec{};
     sum = IntVec(before - columns.terms[column / kLanes] - broadcast<BitsVec>(&x[row].term));

@@ -53,7 +53,7 @@ inline void multiply_bytes_on_amx(const Chunk* x, int64_t rows, const Piece& pie
       for (int64_t row = 0; row < rows; ++row) {
         int32_t* to = sums + row * kPanel + column;
         const Vec sum = to_float(load(exact[row] + column) + x[row].starts[group]);
-        const Vec before = piece.first || group ? read<Vec>(to) : Vec{};
+        const Vec before = piece.continues() || group ? read<Vec>(to) : Vec{};
         write(to, multiply_add(sum * own, splat(x[row].scales[group]), before));
       }
     }
@@ -118,7 +118,7 @@ inline void multiply_split_on_amx(const Chunk* x, int64_t rows, const Piece& pie
     for (int64_t row = 0; row < rows; ++row) {
       auto part = [&](int left, int right) { return read<BitsVec>(parts[left * kAmxRows + row] + right * kAmxRows); };
       int32_t* to = sums + row * kPanel + column;
-      const BitsVec before = piece.first ? read<BitsVec>(to) : BitsVec{};
+      const BitsVec before = piece.continues() ? read<BitsVec>(to) : BitsVec{};
       write(to, before + part(0, 0) + ((part(0, 1) + part(1, 0)) << 8) + (part(1, 1) << 16));
     }
   }

@@ -5,7 +5,7 @@
 namespace MIRADA_ISA {
 namespace {
 
-constexpr int64_t kMostInputs = 1 << 17;  // bytes and rounding errors stay within a row's length up to here
+constexpr int64_t kMostInputs = 1 << 17;  // rounding errors stay within a row's length up to here
 
 // Each of these writes one output's words side by side, and returns its scale.
 

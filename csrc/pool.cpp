@@ -110,9 +110,9 @@ void Pool::serve(int thread) {
   const Share& own = shares_[thread];
   auto has_tasks = [&] { return own.has_tasks(); };
   for (;;) {
-    if (spin_until(has_tasks) || linger_until(has_tasks)) {
-      work_on(thread, std::min(kNeighbours, threads()));
-      continue;
+    if (spin_until(has_tasks)) {
+      do work_on(thread, std::min(kNeighbours, threads()));
+      while (spin_until(has_tasks) || linger_until(has_tasks));
     }
     std::unique_lock lock(mutex_);
     ++sleepers_;

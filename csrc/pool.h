@@ -58,7 +58,7 @@ class Pool {
   std::atomic<bool> skipping{false};
 
   Scratch operands;  // inputs rearranged for one kernel call
-  Scratch spare;     // panels of weights, widened
+  Scratch spare;     // each thread's sums and widened weights, in a product
   Scratch work;      // intermediate results of one kernel call
 
  private:

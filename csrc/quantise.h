@@ -1,9 +1,9 @@
 // Rows of floats as integers. Each function returns the scale that gives the row back.
 //
-// No sum of products can overflow, whatever the values. Both sides of a product are scaled to a Euclidean length
-// under the square root of the largest sum, and the Cauchy-Schwarz inequality does the rest. Sums are then exact, so
-// their order does not matter. For 16 bits the rounding error follows a row's length, not its largest value, and an
-// outlier costs no more than it would after a rotation.
+// No sum of products can overflow, whatever the values. A group of whole bytes is too short to, and otherwise both
+// sides of a product are scaled to a Euclidean length under the square root of the largest sum, and the Cauchy-Schwarz
+// inequality does the rest. Sums are then exact, so their order does not matter. For 16 bits the rounding error follows
+// a row's length, not its largest value, and an outlier costs no more than it would after a rotation.
 #pragma once
 
 #include <algorithm>

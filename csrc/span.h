@@ -87,7 +87,7 @@ class Span {
       weigh<Height, kPageVecs, P == Pass::paired>(any, column, partial, stride);
   }
 
-  // Slots outside `all_` may hold anything, and even times zero that could be NaN.
+  // Slots past the end of `all_` may hold anything, and even times zero that could be NaN.
   void gather_inverses() {
     const int64_t first = all_.first / kPage * kPage;
     for (int64_t key = first; key < all_.end; key += kPage)

@@ -64,19 +64,19 @@ MIRADA_INLINE IntVec add_row_terms(IntVec words, IntVec terms) {
   return multiply_add(words, partners(words, std::make_index_sequence<kLanes>{}), terms);
 }
 
-// The largest magnitude among 16-bit integers, none of which is -32768.
+// The largest magnitude among 16-bit integers.
 class Peak {
  public:
   MIRADA_INLINE void add(IntVec words) {
-    const PairVec values = PairVec(words), sizes = values < 0 ? -values : values;
+    const PairBitsVec values = PairBitsVec(words), sizes = PairVec(words) < 0 ? -values : values;
     lanes_ = lanes_ > sizes ? lanes_ : sizes;
   }
   MIRADA_INLINE int32_t get() const {
-    return max_of(max(to_float(IntVec(lanes_) & 0xffff), to_float(IntVec(lanes_) >> 16)));
+    return max_of(max(to_float(IntVec(lanes_) & 0xffff), to_float(IntVec(BitsVec(lanes_) >> 16))));
   }
 
  private:
-  PairVec lanes_{};
+  PairBitsVec lanes_{};
 };
 
 }  // namespace MIRADA_ISA

@@ -1,6 +1,6 @@
 """The kernels in builds that this machine would not otherwise run: with sanitizers, and for other chips.
 
-SIMDe restates Arm's intrinsics in portable code; SIMDE_INCLUDE names its folder if that is not
+SIMDe 0.8 or newer restates Arm's intrinsics in portable code; SIMDE_INCLUDE names its folder if that is not
 /usr/include. The run on emulated Arm needs Debian's qemu-user and g++-aarch64-linux-gnu.
 """
 
@@ -63,21 +63,25 @@ def run_kernel_tests(folder, isa, *flags, header=None, **environment):
     subprocess.run(command, cwd=ROOT, env=os.environ | environment | {"KERNELS_UNDER_TEST": str(module)}, check=True)
 
 
-def test_under_the_sanitizers(tmp_path):
-    isa = next(name for name in instruction_sets() if name in FLAGS)
+def run_under_the_sanitizers(folder, isa, *flags, header=None):
     # Python is not C++, so the library that throws has to be loaded before the sanitizer looks for it.
     libraries = (["g++", f"-print-file-name={name}"] for name in ("libasan.so", "libstdc++.so"))
     preload = " ".join(subprocess.check_output(command, text=True).strip() for command in libraries)
-    flags = [*FLAGS[isa], "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    run_kernel_tests(tmp_path, isa, *flags, LD_PRELOAD=preload, ASAN_OPTIONS="detect_leaks=0")
+    flags = (*flags, "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+    run_kernel_tests(folder, isa, *flags, header=header, LD_PRELOAD=preload, ASAN_OPTIONS="detect_leaks=0")
+
+
+def test_under_the_sanitizers(tmp_path):
+    isa = next(name for name in instruction_sets() if name in FLAGS)
+    run_under_the_sanitizers(tmp_path, isa, *FLAGS[isa])
 
 
 @pytest.mark.skipif("avx512" not in instruction_sets(), reason="the model of AMX runs beside AVX-512")
 def test_amx_on_a_model_of_its_instructions(tmp_path):
-    run_kernel_tests(tmp_path, "amx", *AVX512, "-O2", header=ROOT / "tests/builds/amx_model.h")
+    run_under_the_sanitizers(tmp_path, "amx", *AVX512, header=ROOT / "tests/builds/amx_model.h")
 
 
-@pytest.mark.skipif(not (SIMDE / "simde/arm/neon.h").exists(), reason="needs SIMDe")
+@pytest.mark.skipif(not (SIMDE / "simde/arm/neon/cvtn.h").exists(), reason="needs SIMDe 0.8")
 def test_neon_on_simde(tmp_path):
     (tmp_path / "arm_neon.h").write_text("#include <simde/arm/neon.h>\n")
     run_kernel_tests(tmp_path, "neon", "-DSIMDE_ENABLE_NATIVE_ALIASES", f"-I{tmp_path}", f"-I{SIMDE}")

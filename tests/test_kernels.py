@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
+import importlib.util
 import itertools
 import math
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -671,6 +673,26 @@ def test_without_a_native_build_the_reference_runs_and_says_so(monkeypatch, capl
     monkeypatch.setattr("mirada.ops.select.instruction_sets", list)
     assert isinstance(select_ops(Settings(device="cpu")), ReferenceOps)
     assert "C++ compiler" in caplog.text
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc/cpuinfo")
+def test_the_back_end_has_a_build_for_each_feature_of_the_processor():
+    """A build that the compiler was wrongly thought to lack would otherwise go unused, and untested."""
+    words = set(Path("/proc/cpuinfo").read_text().split())
+    needs = {
+        "avx512_zen": {"avx512_vnni", "AuthenticAMD"},
+        "avx512": {"avx512_vnni"},
+        "avx_vnni": {"avx_vnni"},
+        "avx2": {"avx2", "fma"},
+        "neon": {"asimddp"},
+        "generic": set(),
+    }
+    expected = [name for name, features in needs.items() if features <= words]
+    assert [name for name in instruction_sets() if name != "amx"] == expected
+    assert "avx2" not in expected or importlib.util.find_spec("mirada.ops.cpu._kernels_amx")
+    if "amx" not in instruction_sets():
+        with pytest.raises(SettingError, match="cannot run the amx kernels"):
+            CpuOps("amx", 1, "int16")
 
 
 def test_unknown_kernels_and_devices_are_refused(monkeypatch):

@@ -3,11 +3,11 @@
 
 namespace MIRADA_ISA {
 constexpr int kLanes = 4;
-constexpr int kPanel = 16;         // outputs whose weights are stored together
-constexpr int kTileRows = 3;       // rows whose sums with a panel stay in registers
-constexpr int kMostStreams = 2;    // panels that a tile of few rows reads side by side
+constexpr int kPanel = 16;          // outputs whose weights are stored together
+constexpr int kTileRows = 3;        // rows whose sums with a panel stay in registers
+constexpr int kMostStreams = 2;     // panels that a tile of few rows reads side by side
 constexpr int kWeightLocality = 3;  // of prefetched weights, as __builtin_prefetch takes it
-constexpr bool kWinograd = false;  // whether the chip has pipes that add, beside those that multiply
+constexpr bool kWinograd = false;   // whether the chip has pipes that add, beside those that multiply
 }  // namespace MIRADA_ISA
 
 #include "../vectors.h"

@@ -13,4 +13,6 @@ def pytest_configure():
     spec = importlib.util.spec_from_file_location(f"mirada.ops.cpu.{path.stem}", path)
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[spec.name])
-    cpu.instruction_sets = lambda: [path.stem.removeprefix("_kernels_")]
+    tested, installed = [path.stem.removeprefix("_kernels_")], cpu.instruction_sets()
+    cpu.instruction_sets = lambda: tested
+    cpu.backend.instruction_sets = lambda: tested + installed

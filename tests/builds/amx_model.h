@@ -51,7 +51,7 @@ void store_tile(int32_t* to, int64_t stride) {
 }
 
 template <int Sums, int Left, bool LeftSigned, int Right, bool RightSigned>
-void multiply_tiles() {
+__attribute__((no_sanitize("address", "undefined"), optimize("O3"))) void multiply_tiles() {
   static_assert(Sums != Left && Sums != Right && Left != Right);
   auto &sums = tile_bytes(Sums), &left = tile_bytes(Left), &right = tile_bytes(Right);
   for (int row = 0; row < 16; ++row)

@@ -74,6 +74,8 @@ class CpuOps(Ops):
     most_captured_full_rows = 512
 
     def __init__(self, instruction_set: str, threads: int, precision: Precision) -> None:
+        if instruction_set not in instruction_sets():  # which also asks the system for AMX, in this process
+            raise SettingError(f"this machine cannot run the {instruction_set} kernels")
         self._module = _module(instruction_set)
         try:
             self._kernels = self._module.Kernels(threads)

@@ -18,9 +18,9 @@ _ROTATED = ("int8", "int4", "bytes")
 
 Precision = Literal["float32", "int16", "int12", "int8", "int4"]
 
-# A tower is bound by arithmetic, so its activations become bytes too. A decoder loses far more to AVX2's short bytes,
-# and in 8 bits under one scale a row, its MLPs' down projections alone would add a third to the KL. All other matrices
-# are small or sensitive, and keep 16 bits. So does a tower by default: in bytes it misreads small print.
+# Only "bytes" has 8-bit activations. By default a tower does not get them, since it would then misread small print.
+# AVX2's bytes stop at 90, which costs a decoder too much, and there its MLPs' down projections alone would add a third
+# to the KL in 8 bits. Matrices without a role are small or sensitive, and keep 16 bits.
 _FORMATS: dict[Precision, dict[Role | None, str]] = {
     "int12": {"tower": "int12", "decoder": "int12", "decoder_down": "int12", "vocabulary": "int12"},
     "int8": {"tower": "bytes", "decoder": "int8", "decoder_down": "int12", "vocabulary": "int8"},
