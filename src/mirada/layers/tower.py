@@ -28,7 +28,8 @@ class Block:
         rows = 3 * width // len(config.qkv)
         qkv = [loader.projection(name, rows, width, bias=name not in config.unbiased) for name in config.qkv]
         self._qkv = Linear(loader.ops, qkv)
-        self._out = Linear.load(loader, config.output, width, width, bias=config.output not in config.unbiased)
+        biased = config.output not in config.unbiased
+        self._out = Linear.load(loader.with_role("tower_out"), config.output, width, width, bias=biased)
         self._mlp = Mlp(loader.at(config.mlp_prefix) if config.mlp_prefix else loader, config.mlp, width)
 
     def __call__(self, ops: Ops, x: Tensor, starts: Tensor, rotary: Tensor | None) -> Tensor:

@@ -14,7 +14,7 @@ from mirada.core.cache import CacheKind, SlidingCache
 from mirada.ops.activation import Activation
 from mirada.ops.memory import CardMemory
 
-Role = Literal["tower", "decoder", "decoder_down", "vocabulary"]
+Role = Literal["tower", "tower_out", "decoder", "decoder_down", "vocabulary"]
 """Where a matrix stands, which says how much precision it can spare. One without a role spares none."""
 Matrix = NewType("Matrix", object)
 """A packed weight. Only the back end that made it can read it."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 import numpy.typing as npt
@@ -21,14 +21,16 @@ Precision = Literal["float32", "int16", "int12", "int8", "int4"]
 # Only "bytes" has 8-bit activations. By default a tower does not get them, since it would then misread small print.
 # AVX2's bytes stop at 90, which costs a decoder too much, and there its MLPs' down projections alone would add a third
 # to the KL in 8 bits. Matrices without a role are small or sensitive, and keep 16 bits.
+_BYTE_TOWER: dict[Role | None, str] = {"tower": "bytes", "tower_out": "bytes"}
 _FORMATS: dict[Precision, dict[Role | None, str]] = {
-    "int12": {"tower": "int12", "decoder": "int12", "decoder_down": "int12", "vocabulary": "int12"},
-    "int8": {"tower": "bytes", "decoder": "int8", "decoder_down": "int12", "vocabulary": "int8"},
-    "int4": {"tower": "bytes", "decoder": "int4", "decoder_down": "int4", "vocabulary": "int8"},
+    "int12": dict.fromkeys(get_args(Role), "int12"),
+    "int8": _BYTE_TOWER | {"decoder": "int8", "decoder_down": "int12", "vocabulary": "int8"},
+    "int4": _BYTE_TOWER | {"decoder": "int4", "decoder_down": "int4", "vocabulary": "int8"},
 }
-# Where one instruction multiplies whole bytes, they have a scale for each small group, and serve a decoder too.
+# Where one instruction multiplies whole bytes, they have a scale for each small group, and serve a decoder too. To pay
+# for that, a tower's attention projects its output in 12 bits: that is a twelfth of its work, and a quarter of its KL.
 _WITH_BYTE_DOT: dict[Precision, dict[Role | None, str]] = {
-    "int8": {"decoder": "bytes", "decoder_down": "bytes", "vocabulary": "bytes"},
+    "int8": {"tower_out": "int12", "decoder": "bytes", "decoder_down": "bytes", "vocabulary": "bytes"},
     "int4": {"vocabulary": "bytes"},
 }
 
