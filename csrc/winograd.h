@@ -18,6 +18,8 @@ constexpr int kLargestPairSum = 32767;
 template <int Rows, int Vecs, class Left, class Column>
 MIRADA_INLINE void add_octet(Tile<Rows, IntVec, Vecs>& tile, const Left* left, int64_t stride, const Column& column) {
   auto plus = [](IntVec a, IntVec b) MIRADA_INLINED { return IntVec(PairBitsVec(a) + PairBitsVec(b)); };
+  // Zen 4 adds at half the rate if one side was broadcast as a float, so these are read as integers.
+  auto word = [&](int row, int step) MIRADA_INLINED { return IntVec{} + read<int32_t>(left + row * stride + step); };
 #pragma GCC unroll 3
   for (int step = 0; step < kOctet; step += 3) {
     const bool has_plain = step + 2 < kOctet;
@@ -31,9 +33,9 @@ MIRADA_INLINE void add_octet(Tile<Rows, IntVec, Vecs>& tile, const Left* left, i
 #pragma GCC unroll 16
     for (int r = 0; r < Rows; ++r) {
       const int other = (r + Rows / 2) % Rows;  // its plain step does not wait for this row's pair
-      const IntVec a0 = broadcast<IntVec>(left + r * stride + step);
-      const IntVec a1 = broadcast<IntVec>(left + r * stride + step + 1);
-      const IntVec a2 = has_plain ? broadcast<IntVec>(left + other * stride + step + 2) : IntVec{};
+      const IntVec a0 = word(r, step);
+      const IntVec a1 = word(r, step + 1);
+      const IntVec a2 = has_plain ? word(other, step + 2) : IntVec{};
 #pragma GCC unroll 16
       for (int v = 0; v < Vecs; ++v) {
         if (has_plain) tile.sums[other][v] = multiply_add(a2, b2[v], tile.sums[other][v]);
