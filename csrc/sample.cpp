@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <functional>
 #include <limits>
+#include <numeric>
 
 #include "functions.h"
 
@@ -34,20 +35,53 @@ double mass_from(const float* weights, int64_t count, float least) {
   return mass;
 }
 
+// The sum of the weights from `least` on, or their number. The order of the sums is the same with any vectors.
+template <bool kCounts>
+double amount_from(const float* weights, int64_t count, float least) {
+  constexpr int kSums = 32;
+  const auto amount = [least](float weight) { return weight >= least ? (kCounts ? 1.f : weight) : 0.f; };
+  double sums[kSums] = {};
+  int64_t i = 0;
+  for (; i + kSums <= count; i += kSums) {
+    float amounts[kSums];
+    for (int j = 0; j < kSums; ++j) amounts[j] = amount(weights[i + j]);
+    for (int j = 0; j < kSums; ++j) sums[j] += amounts[j];
+  }
+  for (; i < count; ++i) sums[i % kSums] += amount(weights[i]);
+  return std::accumulate(sums, sums + kSums, 0.0);
+}
+
+// The largest weight from which on there is the amount that is `wanted`, or else `least`. Weights are not negative, so
+// their bits are in the same order as they are, and bisection takes at most 30 passes. A sort takes far longer.
+template <bool kCounts>
+float weight_reaching(const float* weights, int64_t count, float least, double wanted) {
+  const float one = 1;
+  uint32_t low = read<uint32_t>(&least) & 0x7fffffff, high = read<uint32_t>(&one);  // min_p may be -0
+  while (low < high) {
+    const uint32_t middle = high - (high - low) / 2;
+    if (amount_from<kCounts>(weights, count, read<float>(&middle)) >= wanted)
+      low = middle;
+    else
+      high = middle - 1;
+  }
+  return read<float>(&low);
+}
+
 // The smallest weight that the filters keep. The largest weight is 1.
 float cutoff(const float* weights, int64_t count, int64_t top_k, double top_p, float min_p, float* candidates) {
+  constexpr int64_t kFew = 256;  // So few are found faster with a heap.
   float least = min_p;
-  if (top_k > 0 && top_k < count)
+  if (top_k > kFew)
+    least = weight_reaching<true>(weights, count, least, double(top_k));
+  else if (top_k > 0)
     least = std::max(
         least, std::partial_sort_copy(weights, weights + count, candidates, candidates + top_k, std::greater<>())[-1]);
   if (top_p < 1) {
-    const double mass = mass_from(weights, count, least);
-    // All weights under this one together weigh less than what top_p leaves out, so they need no sorting.
+    const double mass = amount_from<false>(weights, count, least);
+    // All weights under this one together weigh less than what top_p leaves out, so they need no search.
     const float negligible = std::max(least, float((1 - top_p) * mass / count));
     float* end = std::copy_if(weights, weights + count, candidates, [&](float w) { return w >= negligible; });
-    std::sort(candidates, end, std::greater<>());
-    double sum = 0;
-    for (const float* at = candidates; at < end && sum < top_p * mass; ++at) sum += least = *at;
+    least = weight_reaching<false>(candidates, end - candidates, least, top_p * mass);
   }
   return least;
 }
