@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -47,7 +48,8 @@ class ImageItem:
         size = Size(height, width) if self._turn in _SIDEWAYS else Size(width, height)
         self.probe = ImageProbe(size, ("the file has several frames or pages, and only one is used",) * several)
 
-    def decode(self) -> Picture:
+    def decode(self, warn: Callable[[str], None] = lambda warning: None) -> Picture:
+        """`warn` is told what only the pixels show."""
         picture = self._open()
         with reading(self._limits, picture.width * picture.height):
             picture.load()
