@@ -161,9 +161,7 @@ def test_a_config_that_would_be_run_wrongly_is_refused(name, overrides, key, bui
 
 
 @pytest.mark.parametrize("name", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"])
-@pytest.mark.parametrize(
-    "setting", [{"image_mean": [0.1] * 3}, {"image_std": [0.1] * 3}, {"resample": 2}, {"cap_pixels_per_frame": True}]
-)
+@pytest.mark.parametrize("setting", [{"image_mean": [0.1] * 3}, {"image_std": [0.1] * 3}, {"resample": 2}])
 def test_a_video_processor_that_would_be_ignored_is_refused(name, setting, tmp_path):
     with pytest.raises(CheckpointError, match=f"video_processor.{min(setting)} must be"):
         LLM(tiny.build(name, tmp_path, video_processor=setting))

@@ -118,6 +118,65 @@ def test_long_clips_are_sampled_as_by_the_reference(qwen):
         assert plan.units == (len(expected) + 1) // 2
 
 
+def planned(folder, size, seconds, **options):
+    """For a clip at 30 frames a second."""
+    layout = builder(folder)._layout
+    probe = VideoProbe(Size(*size), np.arange(round(30 * seconds)) / 30, seconds)
+    return layout.plan_video(probe, layout.override(layout.default_options, options))
+
+
+@pytest.mark.parametrize(
+    ("name", "most"), [("smolvlm", 64), ("qwen2_vl", 768), ("qwen3_vl", 768), ("glm4v", 1200), ("qwen2_5_omni", 768)]
+)
+def test_a_cap_that_overrides_fps_gives_a_warning(name, most, tmp_path_factory):
+    folder = tiny_folder(name, tmp_path_factory)
+    capped = planned(folder, (64, 48), most / 2, fps=4)
+    assert len(capped.timestamps) == most
+    assert [f"fps is 4, but a cap on frames leaves {most}, or 2 a second" in text for text in capped.warnings] == [True]
+    for seconds, options, count in [
+        (most / 2, {"fps": 4, "max_frames": 2 * most}, 2 * most),
+        (most / 4, {"fps": 4}, most),
+        (1, {"fps": 100}, 30),
+        (most, {"max_frames": 8}, 8),
+    ]:
+        plan = planned(folder, (64, 48), seconds, **options)
+        assert (len(plan.timestamps), plan.warnings) == (count, ())
+
+
+@pytest.mark.parametrize("name", ["qwen2_vl", "qwen2_5_vl"])
+def test_frames_are_capped_as_by_the_makers_library(name, tmp_path):
+    """The sizes are those that `fetch_video` of qwen-vl-utils 0.0.14 gives, with MODEL_SEQ_LEN set to the context."""
+
+    def with_context(context):
+        size = {"shortest_edge": 3136, "longest_edge": 12845056}
+        folder = tiny.build(name, tmp_path / str(context), video_processor={"size": size})
+        tiny.edit_json(folder / "config.json", lambda c: c["text_config"].update(max_position_embeddings=context))
+        return folder
+
+    long, short, full_hd = with_context(128_000), with_context(32_768), (1920, 1080)
+    assert planned(long, full_hd, 60).size == planned(short, full_hd, 10).size == (1008, 560)
+    assert planned(long, full_hd, 600).size == (644, 336)
+    assert planned(short, full_hd, 60).size == (812, 448)
+    assert all(planned(short, full_hd, seconds).tokens < 32_768 for seconds in (60, 600, 6000))
+    assert planned(long, full_hd, 60, max_pixels=1280 * 720).size == (1260, 700)
+    assert planned(long, full_hd, 60, cap_pixels_per_frame=False).size == (1932, 1092)
+
+
+def test_cap_pixels_per_frame_equals_the_references(qwen, tmp_path):
+    draw, reference = random.Random(0), processor(qwen).video_processor
+    changed = 0
+    for _ in range(20):
+        count, size = draw.randint(2, 20), (draw.randint(60, 300), draw.randint(60, 300))
+        options = {"cap_pixels_per_frame": True, "max_video_tokens": round(2 ** draw.uniform(2, 8))}
+        expected = reference([frames(count, size)], do_sample_frames=False, **options)["video_grid_thw"][0].tolist()
+        plan = planned(qwen, size, count / 30, do_sample_frames=False, **options)
+        assert grid(plan, reference.patch_size) == expected, (count, size, options)
+        changed += plan != planned(qwen, size, count / 30, do_sample_frames=False, cap_pixels_per_frame=False)
+    assert changed >= 3
+    saved = tiny.build(qwen.name.removeprefix("shared_"), tmp_path, video_processor=options)
+    assert planned(saved, size, count / 30, do_sample_frames=False) == plan
+
+
 def test_image_sizes_and_ids_equal_the_references(qwen):
     draw, patch = random.Random(1), processor(qwen).image_processor.patch_size
     for size in [
@@ -254,27 +313,27 @@ def test_the_nearest_option_wins(qwen3, tmp_path):
     folder, video = shutil.copytree(qwen3, tmp_path / "model"), clip(100, 10)
     tiny.edit_json(folder / "processor_config.json", lambda values: values["video_processor"].update(fps=0.6))
 
-    def count(llm, part=None, **request):
+    def count(llm, part=None, capped=False, **request):
         messages = [{"role": "user", "content": [{"type": "video", "video": video, **(part or {})}]}]
         [item] = llm.chat(messages, ONE, **request)[0].media
-        assert not item["warnings"]
+        assert ["a cap on frames" in warning for warning in item["warnings"]] == [True] * capped
         return len(item["timestamps"])
 
     with LLM(folder, media_io_kwargs={"video": {"num_frames": -1}}) as llm:
         assert count(llm) == 6
         assert count(llm, mm_processor_kwargs={"fps": 1}) == 10
-        assert count(llm, media_io_kwargs={"video": {"fps": 2, "num_frames": 12}}) == 12
+        assert count(llm, capped=True, media_io_kwargs={"video": {"fps": 2, "num_frames": 12}}) == 12
     with LLM(folder, media_io_kwargs={"video": {"num_frames": 4}}, mm_processor_kwargs={"fps": 0.8}) as llm:
-        assert count(llm) == 4
+        assert count(llm, capped=True) == 4
         assert count(llm, mm_processor_kwargs={"max_frames": 20}) == 8
         request = {"media_io_kwargs": {"video": {"num_frames": 12}}}
         assert count(llm, **request) == 12
         request["mm_processor_kwargs"] = {"fps": 1}
         assert count(llm, **request) == 10
         request["mm_processor_kwargs"] = {"fps": 1.4}
-        assert count(llm, **request) == 12
+        assert count(llm, capped=True, **request) == 12
         assert count(llm, {"num_frames": 16}, **request) == 16
-        assert count(llm, {"max_frames": 10}, **request) == 10
+        assert count(llm, {"max_frames": 10}, capped=True, **request) == 10
         assert count(llm, {"fps": 2, "max_frames": 30}, mm_processor_kwargs={"do_sample_frames": False}) == 20
 
 

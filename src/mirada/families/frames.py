@@ -17,6 +17,7 @@ from mirada.core.media import VideoProbe
 
 MOST_FRAMES = 100_000
 MOST_FPS = 1000
+_MORE_THAN_A_GROUP = 128  # frames; a family may pick them in whole groups
 _SHORTEST = 1e-9  # seconds; metadata may end a clip at its first frame
 _JITTER = 0.0011  # seconds; some containers round times to milliseconds
 
@@ -34,6 +35,8 @@ class FrameOptions:
     """In seconds: the part of the clip that is looked at."""
     asked: bool = False
     """Whether the user, not the checkpoint, chose a rate or a number."""
+    fps_asked: bool = False
+    """Whether the user chose `fps`, and has given no number of frames since."""
 
     NAMES = ("fps", "num_frames", "min_frames", "max_frames", "do_sample_frames", "start", "end")
 
@@ -61,7 +64,7 @@ class FrameOptions:
             else:
                 check.integer(name, value, 1, MOST_FRAMES)
         if changes.keys() & {"fps", "num_frames"}:
-            changes = {"num_frames": None, **changes}
+            changes = {"num_frames": None, "fps_asked": "fps" in changes, **changes}
         if "num_frames" in given and "max_frames" not in given:
             changes["max_frames"] = max(self.max_frames, given["num_frames"])
         asks = bool(given.keys() & {"fps", "num_frames", "max_frames"})
@@ -115,16 +118,26 @@ def _sample(probe: VideoProbe, options: FrameOptions, picker: Picker) -> npt.NDA
     return indices
 
 
+def _is_capped(probe: VideoProbe, options: FrameOptions, picker: Picker, count: int) -> bool:
+    """Whether a higher cap would give more than `count` frames. Families round differently, so the picker is asked."""
+    higher = dataclasses.replace(options, max_frames=count + _MORE_THAN_A_GROUP)
+    return count < len(probe.times) and count < len(_sample(probe, higher, picker))
+
+
 def choose_frames(probe: VideoProbe, options: FrameOptions, picker: Picker) -> Frames:
     """A file is sampled. Frames that are given one by one are all kept, unless the metadata or the user says so."""
     probe, sample = _part_of(probe, options.start, options.end), options.do_sample_frames
     if sample is None:
         sample = options.asked if probe.sampled is None else not probe.sampled
     times, warnings = probe.times, probe.warnings
+    seconds = max(probe.duration - probe.start, _SHORTEST)
     if sample:
         times = times[_sample(probe, options, picker)]
         if options.num_frames and options.num_frames != len(times):
             warnings += (f"num_frames is {options.num_frames}, but {len(times)} frames are used",)
+        if options.fps_asked and _is_capped(probe, options, picker, len(times)):
+            used = f"a cap on frames leaves {len(times)}, or {len(times) / seconds:.3g} a second"
+            warnings += (f"fps is {options.fps:g}, but {used}; raise max_frames, or give start and end",)
         if options.do_sample_frames is None and probe.sampled is None and len(times) < len(probe.times):
             used = f"{len(times)} of the {len(probe.times)} frames given are used"
             warnings += (f"{used}, as fps or a frame count says; do_sample_frames=False keeps all",)
@@ -132,4 +145,4 @@ def choose_frames(probe: VideoProbe, options: FrameOptions, picker: Picker) -> F
         warnings += ("do_sample_frames is false, so all frames are used, whatever fps and the frame counts say",)
     if len(times) > MOST_FRAMES:
         raise RequestError(f"{len(times)} frames are more than the limit of {MOST_FRAMES}; give fps or num_frames")
-    return Frames(tuple(times.tolist()), len(times) / max(probe.duration - probe.start, _SHORTEST), warnings)
+    return Frames(tuple(times.tolist()), len(times) / seconds, warnings)

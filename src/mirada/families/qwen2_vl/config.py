@@ -84,7 +84,6 @@ def check_video_processor(image: Config, video: Config, mean: list[float], std: 
         video.require(np.allclose(one, other, rtol=1e-6), key, f"{alike} (nor its own rescale_factor or do_normalize)")
     filters = {read_resampling(processor, Resampling.BICUBIC) for processor in (image, video)}
     video.require(len(filters) == 1, "resample", alike)
-    video.require(not video.flag("cap_pixels_per_frame", False), "cap_pixels_per_frame", "false; lower size instead")
 
 
 def read_axial_rotary(vision: Config, width: int, heads: int, key: str) -> RotaryConfig:

@@ -15,6 +15,12 @@ from mirada.families.frames import FrameOptions
 
 _SIZE_KEYS = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}  # areas, whatever their names say
 
+# These are the constants of qwen-vl-utils, the library of the models' makers.
+FRAME_TOKENS = 768
+CONTEXT_TOKENS = 128_000
+VIDEO_SHARE = 0.9
+ABOVE_MIN_PIXELS = 1.05
+
 
 @dataclass(frozen=True)
 class PixelBudget:
@@ -63,6 +69,33 @@ class PixelBudget:
             grow = math.sqrt(self.min_pixels / area)
             return Size(*(math.ceil(side * grow / step) * step for side in size))
         return Size(*nearest)
+
+
+@dataclass(frozen=True)
+class FrameCap:
+    """The makers' bound on the area of a video's frames, which holds beside the checkpoint's."""
+
+    cap_pixels_per_frame: bool
+    max_video_tokens: int
+    """As in transformers: the context that a clip must fit, but in Qwen3-VL the tokens of one pair of frames."""
+    area_asked: bool = False
+    """Whether the user chose the largest area."""
+
+    NAMES = ("cap_pixels_per_frame", "max_video_tokens")
+
+    @classmethod
+    def read(cls, processor: Config, capped: bool, tokens: int, context: int) -> Self:
+        tokens = min(processor.count("max_video_tokens", tokens), context)
+        return cls(processor.flag("cap_pixels_per_frame", capped), tokens)
+
+    def override(self, given: Mapping[str, Any]) -> Self:
+        """Takes its own names from `given`, whose `size` is known to be valid."""
+        changes = {name: given[name] for name in self.NAMES if name in given}
+        asks = "max_pixels" in given or given.get("size", {}).get("longest_edge") is not None
+        cap = dataclasses.replace(self, area_asked=self.area_asked or asks, **changes)
+        check.flag("cap_pixels_per_frame", cap.cap_pixels_per_frame)
+        check.integer("max_video_tokens", cap.max_video_tokens, 1, 2**40)
+        return cap
 
 
 def frames_wanted(total: int, rate: float, options: FrameOptions) -> int:

@@ -20,7 +20,15 @@ from mirada.families.frames import FrameOptions, Frames, choose_frames
 from mirada.families.grid import Grid, grid_positions
 from mirada.families.pixels import CLIP_MEAN, CLIP_STD, read_resampling
 from mirada.families.qwen2_vl import config as qwen2_vl
-from mirada.families.qwen2_vl.inputs import PixelBudget, pick_in_groups
+from mirada.families.qwen2_vl.inputs import (
+    ABOVE_MIN_PIXELS,
+    CONTEXT_TOKENS,
+    FRAME_TOKENS,
+    VIDEO_SHARE,
+    FrameCap,
+    PixelBudget,
+    pick_in_groups,
+)
 from mirada.media.image import Picture
 from mirada.media.resizing import resized
 
@@ -33,6 +41,8 @@ class Options:
     image: PixelBudget
     video: PixelBudget
     frames: FrameOptions
+    cap: FrameCap | None = dataclasses.field(default=None, kw_only=True)
+    """None in the families of other makers."""
 
 
 class Qwen2VlLayout(Layout):
@@ -59,6 +69,7 @@ class Qwen2VlLayout(Layout):
             PixelBudget.read(image, 56 * 56, 1280 * 28 * 28),
             self.read_video_budget(video),
             FrameOptions.read(video, fps=2, min_frames=4, max_frames=768),
+            cap=self.read_frame_cap(video),
         )
 
     def read_config(self, config: Config, processor: Config) -> None:
@@ -68,10 +79,15 @@ class Qwen2VlLayout(Layout):
     def read_video_budget(self, processor: Config) -> PixelBudget:
         return PixelBudget.read(processor, *self.video_pixels)
 
+    def read_frame_cap(self, processor: Config) -> FrameCap:
+        """It is on, since the published checkpoints give each frame the budget of an image."""
+        return FrameCap.read(processor, True, CONTEXT_TOKENS, self.context_length)
+
     def override(self, options: Options, given: Mapping[str, Any]) -> Options:
-        check.names("processor option", given, self.option_names)
+        check.names("processor option", given, self.option_names + (FrameCap.NAMES if options.cap else ()))
         image, video = options.image.override(given), options.video.override(given)
-        return dataclasses.replace(options, image=image, video=video, frames=options.frames.override(given))
+        cap = options.cap and options.cap.override(given)
+        return dataclasses.replace(options, image=image, video=video, frames=options.frames.override(given), cap=cap)
 
     def low_detail(self, options: Options) -> Options:
         most = min(options.image.max_pixels, LOW_DETAIL_PIXELS)
@@ -107,7 +123,11 @@ class Qwen2VlLayout(Layout):
     def plan_frames(self, frames: Frames, probe: VideoProbe, options: Options) -> MediaPlan:
         group = self.vision.patch.frames
         times = frames.times + frames.times[-1:] * (-len(frames.times) % group)
-        size, units = self.frame_size(probe.size, len(times), options.video), len(times) // group
+        budget = options.video
+        if options.cap and options.cap.cap_pixels_per_frame:
+            budget = self.capped(budget, options.cap, len(frames.times))
+        size = self.frame_size(probe.size, len(times), budget)
+        units = len(times) // group
         return MediaPlan(
             type="video",
             tokens=units * self._tokens(size),
@@ -122,6 +142,14 @@ class Qwen2VlLayout(Layout):
 
     def pick_frames(self, total: int, rate: float, options: FrameOptions) -> Sequence[int]:
         return pick_in_groups(total, rate, options, self.vision.patch.frames)
+
+    def capped(self, budget: PixelBudget, cap: FrameCap, frames: int) -> PixelBudget:
+        """The frames share most of the context. Each also has a ceiling, unless the user has chosen one."""
+        most = int(cap.max_video_tokens * self.step**2 * VIDEO_SHARE) * self.vision.patch.frames // frames
+        if not cap.area_asked:
+            most = min(most, FRAME_TOKENS * self.step**2)
+        most = max(most, int(budget.min_pixels * ABOVE_MIN_PIXELS))
+        return dataclasses.replace(budget, max_pixels=min(most, budget.max_pixels))
 
     def frame_size(self, size: Size, frames: int, budget: PixelBudget) -> Size:
         return budget.fit(size, self.step)

@@ -11,7 +11,7 @@ from mirada.families.base import PlacedItem
 from mirada.families.frames import FrameOptions
 from mirada.families.grid import Grid, interleaved
 from mirada.families.qwen2_vl.config import on_three_axes, read_patches, read_tower, text_section
-from mirada.families.qwen2_vl.inputs import PixelBudget, pick_evenly
+from mirada.families.qwen2_vl.inputs import ABOVE_MIN_PIXELS, FRAME_TOKENS, FrameCap, PixelBudget, pick_evenly
 from mirada.families.qwen2_vl.layout import END, START, VIDEO, Qwen2VlLayout
 from mirada.families.qwen3 import config as qwen3
 from mirada.layers.config import ACTIVATIONS, DecoderConfig, MlpConfig
@@ -88,6 +88,14 @@ class Qwen3VlLayout(DeepStackLayout):
         # The reference ignores min_pixels and max_pixels in this file.
         read = Config({key: processor.get(key) for key in ("size", "do_resize")}, processor.path)
         return ClipBudget.read(read, *self.video_pixels)
+
+    def read_frame_cap(self, processor: Config) -> FrameCap:
+        """It is off as in the reference, since the checkpoint's own bound is for the whole clip."""
+        return FrameCap.read(processor, False, FRAME_TOKENS, self.context_length)
+
+    def capped(self, budget: PixelBudget, cap: FrameCap, frames: int) -> PixelBudget:
+        each = min(cap.max_video_tokens * self.step**2, budget.max_pixels // frames)
+        return dataclasses.replace(budget, max_pixels=frames * max(each, int(budget.min_pixels * ABOVE_MIN_PIXELS)))
 
     def pick_frames(self, total: int, rate: float, options: FrameOptions) -> Sequence[int]:
         return pick_evenly(total, rate, options)
