@@ -8,6 +8,7 @@ import itertools
 import struct
 import sys
 import threading
+import tracemalloc
 import zlib
 from urllib.parse import quote_from_bytes
 
@@ -262,13 +263,22 @@ def png_with_text(megabytes):
         (icon_holding(png_claiming(40_000, 40_000)), "40000x40000, more than the limit"),
         (gif_with_a_frame_of(60_000), "60000x60000, more than the limit"),
         (tiff_with_tiles_of(40_000), "tiles of 40000x40000, more than the limit"),
-        (png_with_text(2000), "text chunks"),
     ],
-    ids=["ICO", "GIF", "TIFF", "PNG"],
+    ids=["ICO", "GIF", "TIFF"],
 )
 def test_a_small_picture_that_would_decode_to_gigabytes(data, message):
     with pytest.raises(RequestError, match=message):
         pixels(data)
+
+
+def test_gigabytes_of_compressed_text_in_a_png_are_left_compressed():
+    data = png_with_text(2000)
+    tracemalloc.start()
+    try:
+        np.testing.assert_array_equal(pixels(data), PIXELS)
+        assert tracemalloc.get_traced_memory()[1] < 100 << 20
+    finally:
+        tracemalloc.stop()
 
 
 def test_the_limit_on_bytes_holds_for_every_source(tmp_path, site):

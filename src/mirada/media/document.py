@@ -6,19 +6,23 @@ import io
 import itertools
 import os
 import re
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from PIL import ExifTags, Image
+from PIL import Image
 
 from mirada.core.checks import check_request as check
-from mirada.core.checks import is_int
+from mirada.core.checks import is_int, show
 from mirada.core.errors import RequestError
 from mirada.core.limits import DEFAULT_LIMITS, Limits
 from mirada.core.media import Size
-from mirada.media.image import ImageItem, Picture
+from mirada.media import tiff
+from mirada.media.image import ImageItem, Picture, unheard
 from mirada.media.image_file import is_image, open_image, reading
+from mirada.media.image_levels import Warn
+from mirada.media.image_shape import shape_of
 from mirada.media.pdf import ask_about
 from mirada.media.sources import Content, Source, open_file, read_source
 
@@ -28,12 +32,11 @@ MAX_RANGES_LENGTH = 4096
 
 _POINTS_PER_INCH = 72
 _HEAD_BYTES = 1024  # viewers find a PDF's mark anywhere in these
-_TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_THUMBNAIL_OR_MASK = 0b101
 _RANGE = re.compile(r"\s*([0-9]{1,9})\s*(-\s*([0-9]{1,9})?\s*)?")
 _PDF_WARNINGS = {
     "repaired": "the PDF is damaged and was repaired, so parts of it may be missing",
     "xfa": "the PDF is an XFA form, of which only the stand-in pages can be drawn",
+    "attachments": "the PDF has files attached to it, which are not read",
 }
 
 
@@ -42,6 +45,7 @@ class Sheet(NamedTuple):
     """A PDF page's index, or the offset of a TIFF page's directory. 0 for any other image."""
     size: tuple[float, float] | None
     """In points for a PDF, else in pixels. None if the page is damaged."""
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -58,11 +62,13 @@ class DocumentProbe:
 
 
 class Document:
-    """Any other image passes for a document of one page."""
+    """Any other image passes for a document of one page. Several threads may share one."""
 
     def __init__(self, data: bytes, limits: Limits = DEFAULT_LIMITS, go_on: Callable[[], None] = lambda: None) -> None:
         self.data, self._limits, self._go_on = data, limits, go_on
         self._copy = io.BytesIO(data)  # shares the bytes until it is written to
+        self._copy_in_use = threading.Lock()
+        self._probe: DocumentProbe | None = None
 
     @functools.cached_property
     def digest(self) -> bytes:
@@ -70,6 +76,26 @@ class Document:
 
     def probe(self) -> DocumentProbe:
         """Draws nothing."""
+        if self._probe is None:
+            self._probe = self._measure()
+        return self._probe
+
+    def draw(self, probe: DocumentProbe, page: int, dpi: float, warn: Warn = unheard) -> Picture:
+        """`warn` is told what only drawing shows."""
+        place, size = probe.sheets[page - 1].place, probe.size(page, dpi)
+        if not probe.is_pdf:
+            with self._copy_in_use:
+                # Seeking to the page would read all those before it. This way the file is copied once.
+                return ImageItem(tiff.starting_at(self._copy, place) if place else self.data, self._limits).decode(warn)
+        found, pixels = ask_about(self.data, self.digest, {"page": place, "size": size}, self._limits, self._go_on)
+        if fonts := found["missing_fonts"]:
+            warn(
+                f"some text is missing or garbled: the PDF does not embed the font {show(', '.join(fonts))}, "
+                "and no installed font can stand in for it"
+            )
+        return Image.frombytes("RGB", size, pixels, "raw", "BGRX")
+
+    def _measure(self) -> DocumentProbe:
         limits = self._limits
         if _is_pdf(self.data, limits):
             found, _ = ask_about(self.data, self.digest, {"most": limits.pages}, limits, self._go_on)
@@ -82,20 +108,6 @@ class Document:
         image = ImageItem(self.data, limits).probe
         return DocumentProbe((Sheet(0, image.size),), False, image.warnings)
 
-    def draw(self, probe: DocumentProbe, page: int, dpi: float) -> Picture:
-        place, size = probe.sheets[page - 1].place, probe.size(page, dpi)
-        if not probe.is_pdf:
-            return ImageItem(self._tiff_from(place) if place else self.data, self._limits).decode()
-        _, pixels = ask_about(self.data, self.digest, {"page": place, "size": size}, self._limits, self._go_on)
-        return Image.frombytes("RGB", size, pixels, "raw", "BGRX")
-
-    def _tiff_from(self, directory: int) -> bytes:
-        """With that page as its first, since seeking would read all the pages before it. The file is copied once."""
-        width = 8 if b"+" in self.data[:4] else 4  # of an offset, and also where the first one stands
-        self._copy.seek(width)
-        self._copy.write(directory.to_bytes(width, "little" if self.data.startswith(b"II") else "big"))
-        return self._copy.getvalue()
-
 
 def page_count(data: Source, limits: Limits = DEFAULT_LIMITS) -> int:
     """Refuses a document that does not open, or has too many pages."""
@@ -103,7 +115,11 @@ def page_count(data: Source, limits: Limits = DEFAULT_LIMITS) -> int:
 
 
 def is_document(content: Content, limits: Limits) -> bool:
-    return _is_pdf(content, limits) or len(list(itertools.islice(_tiff_sheets(content, limits), 2))) > 1
+    """A TIFF is one if it has a page besides its first picture, which may be a thumbnail."""
+    if _is_pdf(content, limits):
+        return True
+    head = _head(content, limits)
+    return any(tiff.starting_at(io.BytesIO(head), sheet.place) != head for sheet in _tiff_sheets(content, limits))
 
 
 def looks_like_pdf(source: object) -> bool:
@@ -147,7 +163,7 @@ def _is_pdf(content: Content, limits: Limits) -> bool:
 
 def _tiff_sheets(content: Content, limits: Limits) -> Iterator[Sheet]:
     """None for another format. A page that cannot be read is the last."""
-    if not _head(content, limits).startswith(_TIFF_MARKS):
+    if not _head(content, limits).startswith(tiff.MARKS):
         return
     with open_file(content, limits) as file:
         image: Any = open_image(file, limits)
@@ -158,13 +174,11 @@ def _tiff_sheets(content: Content, limits: Limits) -> Iterator[Sheet]:
                         image.seek(place)
                     except EOFError:
                         return
-                size = image.size
             except RequestError:
-                size = None
-            reached = image.tell() == place
-            kind = image.tag_v2.get(ExifTags.Base.NewSubfileType) if reached else 0
-            if not (isinstance(kind, int) and kind & _THUMBNAIL_OR_MASK):
-                yield Sheet(image.tag_v2.offset if size else 0, size)
-                if size is None:
+                if image.tell() != place or image.is_page:
+                    yield Sheet(0, None)
                     return
+            if image.is_page:
+                shape = shape_of(image)
+                yield Sheet(image.tag_v2.offset, shape.size, shape.warnings)
     raise RequestError(f"the TIFF has more than {4 * limits.pages} pictures (the setting media_limits.pages)")

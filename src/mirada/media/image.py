@@ -1,60 +1,63 @@
-"""Opens an image from its header, and decodes it to upright RGB."""
+"""Opens an image from its header, and decodes it to the RGB picture that a viewer shows."""
 
 import contextlib
 import io
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import Image
 
 from mirada.core.errors import RequestError
 from mirada.core.limits import DEFAULT_LIMITS, Limits
-from mirada.core.media import WHITE, Colour, ImageProbe, Size
-from mirada.media.image_file import check_pixels, open_image, reading
+from mirada.core.media import WHITE, Colour, ImageProbe
+from mirada.media.image_file import check_pixels, load_image, open_image, reading
+from mirada.media.image_levels import Warn, array_levels, in_eight_bits
+from mirada.media.image_profile import in_srgb
+from mirada.media.image_shape import shape_of
 from mirada.media.sources import is_source, read_source
+from mirada.media.tiff import TiffFile
 
 Picture = Image.Image
 
-_T = Image.Transpose
-_UPRIGHT = {
-    2: _T.FLIP_LEFT_RIGHT,
-    3: _T.ROTATE_180,
-    4: _T.FLIP_TOP_BOTTOM,
-    5: _T.TRANSPOSE,
-    6: _T.ROTATE_270,
-    7: _T.TRANSVERSE,
-    8: _T.ROTATE_90,
-}
-_SIDEWAYS = (_T.TRANSPOSE, _T.ROTATE_270, _T.TRANSVERSE, _T.ROTATE_90)
+_PREMULTIPLIED = {"La": "LA", "RGBa": "RGBA"}
+
+
+def unheard(warning: str) -> None:
+    """For a caller that has no place for warnings."""
 
 
 class ImageItem:
     def __init__(self, item: Any, limits: Limits = DEFAULT_LIMITS, background: Colour = WHITE) -> None:
         """From a path, URL, bytes, PIL image or array."""
-        self._limits, self._background = limits, background
-        self._held = (
-            item if isinstance(item, Picture) else read_source(item, limits) if is_source(item) else picture_of(item)
-        )
+        self._limits = limits
+        self._background = background
+        warnings: list[str] = []
+        if is_source(item):
+            item = read_source(item, limits)
+        elif not isinstance(item, Picture):
+            item = picture_of(item, warnings.append)
+        self._held: Picture | bytes = item
         image = self._open()
-        width, height = image.size
-        if not width * height:
-            raise RequestError(f"the image is {width}x{height}, and has no pixels")
-        check_pixels(image.size, limits)
-        several = False
+        if not image.width * image.height:
+            raise RequestError(f"the image is {image.width}x{image.height}, and has no pixels")
+        self._shape = shape_of(image)
+        check_pixels(self._shape.stretched, limits)
+        if isinstance(image, TiffFile) and not image.is_page:
+            warnings.append("only the file's thumbnail can be read")
         with contextlib.suppress(RequestError), reading(limits):  # damage shows when the image is decoded
-            self._turn = _turn_of(image)
-            several = image.format != "MPO" and getattr(image, "is_animated", False)
-        size = Size(height, width) if self._turn in _SIDEWAYS else Size(width, height)
-        self.probe = ImageProbe(size, ("the file has several frames or pages, and only one is used",) * several)
+            if image.format != "MPO" and getattr(image, "is_animated", False):
+                warnings.append("the file has several frames or pages, and only one is used")
+        self.probe = ImageProbe(self._shape.size, (*warnings, *self._shape.warnings))
 
-    def decode(self, warn: Callable[[str], None] = lambda warning: None) -> Picture:
+    def decode(self, warn: Warn = unheard) -> Picture:
         """`warn` is told what only the pixels show."""
         picture = self._open()
         with reading(self._limits, picture.width * picture.height):
-            picture.load()
-            picture = to_rgb(picture, self._background)
-        return picture if self._turn is None else picture.transpose(self._turn)
+            picture = to_rgb(load_image(picture, self._limits, warn), self._background, warn)
+        picture = self._shape.given_to(picture)
+        if picture is not self._held:
+            picture.info = {}  # the metadata has been applied, and must not be applied again if this is read once more
+        return picture
 
     def _open(self) -> Picture:
         """Anew each time, so that the item keeps no decoded pixels alive."""
@@ -63,15 +66,7 @@ class ImageItem:
         return self._held
 
 
-def _turn_of(image: Picture) -> Image.Transpose | None:
-    if image.format == "TIFF":  # Pillow turns these itself
-        return None
-    with contextlib.suppress(Exception):  # damaged metadata is ignored
-        return _UPRIGHT.get(Picture.getexif(image).get(ExifTags.Base.Orientation, 1))  # PNG's own would decode it all
-    return None
-
-
-def picture_of(item: Any) -> Picture:
+def picture_of(item: Any, warn: Warn) -> Picture:
     """From [height, width], [height, width, channels] or [channels, height, width]: 0 to 255, or floats to 1."""
     if not hasattr(item, "__array__"):
         raise RequestError(f"an image is a path, URL, bytes, PIL image or array, not {type(item).__name__}")
@@ -87,41 +82,22 @@ def picture_of(item: Any) -> Picture:
         raise RequestError(
             f"an image array is [height, width, channels] numbers, not {array.dtype} {list(array.shape)}"
         )
-    return Image.fromarray(_to_bytes(array))
+    return Image.fromarray(array_levels(array, warn))
 
 
-def _to_bytes(array: np.ndarray) -> np.ndarray:
-    if array.dtype == np.uint8:
-        return array
-    low, high = array.min(), array.max()
-    white = 65535 if array.dtype.name == "uint16" else 1 if array.dtype.kind in "bf" and high <= 1 else 255
-    if not 0 <= low <= high <= white:
-        raise RequestError(f"pixel values must be from 0 to 255, or from 0 to 1, not from {low} to {high}")
-    scaled: np.ndarray = np.rint(array.astype(np.float32) * (255 / white))
-    return scaled.astype(np.uint8)
-
-
-def to_rgb(image: Picture, background: Colour = WHITE) -> Picture:
-    """Transparency is laid over `background`, and deep greys are scaled, not clipped."""
-    if image.mode.startswith("I") or image.mode == "F":
-        values = np.asarray(image)
-        # Mode I has 32 bits and no stated range, except from a PPM file, where it is always 16 bits.
-        deep = image.mode == "I" and (image.format == "PPM" or (values.min() >= 0 and 255 < values.max() <= 65535))
-        image = Image.fromarray(_to_bytes(values.astype(np.uint16) if deep else values))
-    if image.has_transparency_data:
-        layer = image if image.mode == "RGBA" else image.convert("RGBA")
-        image = Image.new("RGB", image.size, background)
-        image.paste(layer, mask=layer)
-    if image.mode == "CMYK" and image.info.get("icc_profile"):
-        image = _as_printed(image)
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _as_printed(image: Picture) -> Picture:
-    """What colours the inks give is known only from the profile."""
-    from PIL import ImageCms
-
-    with contextlib.suppress(ImageCms.PyCMSError):  # damaged metadata is ignored
-        inks, screen = io.BytesIO(image.info["icc_profile"]), ImageCms.createProfile("sRGB")
-        return ImageCms.profileToProfile(image, inks, screen, outputMode="RGB") or image
-    return image
+def to_rgb(image: Picture, background: Colour = WHITE, warn: Warn = unheard) -> Picture:
+    """In 8 bits and in sRGB, with any transparency laid over `background`."""
+    image = in_eight_bits(image, warn)
+    if image.mode in _PREMULTIPLIED:
+        image = image.convert(_PREMULTIPLIED[image.mode])
+    if not image.has_transparency_data:
+        image = in_srgb(image)
+        return image if image.mode == "RGB" else image.convert("RGB")
+    layer = image if image.mode in ("LA", "RGBA") else image.convert("RGBA")
+    picture = Image.new("RGB", image.size, background)
+    picture.paste(in_srgb(layer), mask=layer)
+    if picture.getcolors(1) == [(image.width * image.height, background)]:
+        clearest, densest = layer.getchannel("A").getextrema()
+        if clearest != densest:
+            warn("all that the image shows has the colour of the background; set another rgba_background_color")
+    return picture

@@ -1,15 +1,20 @@
-"""Opens an image file by its content, under our limit on pixels in place of Pillow's."""
+"""Opens and loads an image file by its content, under our limit on pixels in place of Pillow's."""
 
 import contextlib
+import struct
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO
 
 from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.PngImagePlugin import PngImageFile
 
 from mirada.core.errors import RequestError
 from mirada.core.extras import missing_extra
 from mirada.core.limits import Limits
+from mirada.media import jpeg, jpeg2000, png, tiff
+from mirada.media.image_levels import Warn
 from mirada.media.memory import rule_out_memory
 from mirada.media.sources import Content, open_file
 
@@ -19,6 +24,7 @@ FORMATS = (*_PILLOW_FORMATS, "HEIC", "PDF")
 HEIF_BRANDS = ("heic", "heix", "heim", "heis", "hevc", "hevx", "hevm", "hevs", "mif1", "msf1")
 
 _PIXEL_BYTES = 16  # at most, in a decoder that holds the picture beside Pillow's copy
+_PILLOW_FAULTS = (OSError, ValueError, SyntaxError, IndexError, struct.error)
 
 _limits: ContextVar[Limits | None] = ContextVar("limits", default=None)
 _pillows_check = Image._decompression_bomb_check
@@ -68,12 +74,74 @@ def open_image(file: BinaryIO, limits: Limits) -> Image.Image:
     canvas = _webp_canvas(file)
     check_pixels(canvas, limits)
     with reading(limits, canvas[0] * canvas[1]):
-        image = _open_heif(file) if _is_heif(file) else Image.open(file, formats=_PILLOW_FORMATS)
+        image = _open(file)
         check_pixels(image.size, limits)
         if tags := getattr(image, "tag_v2", None):  # a TIFF's tiles are decoded whole, however small the image is
             width, height = tags.get(ExifTags.Base.TileWidth, 0), tags.get(ExifTags.Base.TileLength, 0)
             limits.check("pixels", width * height, f"the image has tiles of {width}x{height}")
         return image
+
+
+def _open(file: BinaryIO) -> Image.Image:
+    head = file.read(8)
+    file.seek(0)
+    if _is_heif(file):
+        return _open_heif(file)
+    if head.startswith(tiff.MARKS):
+        return tiff.TiffFile(file)
+    try:
+        return Image.open(file, formats=_PILLOW_FORMATS)
+    except RequestError:
+        raise
+    except _PILLOW_FAULTS:  # the fault may lie in the metadata alone
+        if head.startswith(png.MARK):
+            return png.open_plainly(_whole(file))
+        if head.startswith(jpeg.MARK):
+            return jpeg.open_plainly(_whole(file))
+        raise
+
+
+def load_image(image: Image.Image, limits: Limits, warn: Warn) -> Image.Image:
+    """Gives the image itself, or another with its pixels. For use within `reading`."""
+    file = getattr(image, "fp", None)  # None once it is loaded
+    if isinstance(image, jpeg.DeepJpeg):
+        return image.decoded()
+    if file and isinstance(image, tiff.TiffFile) and not image.by_pillow:
+        return image.decoded(_whole(file), limits, warn)
+    if file and isinstance(image, PngImageFile) and not image.tell():
+        return _load_png(image, file)
+    if file and isinstance(image, JpegImageFile) and not image.tell():
+        return _load_jpeg(image, file, warn)
+    if file and image.format == "JPEG2000":
+        return jpeg2000.load(image, _whole(file))
+    image.load()
+    return image
+
+
+def _load_png(image: PngImageFile, file: IO[bytes]) -> Image.Image:
+    try:
+        png.load(image)
+    except _PILLOW_FAULTS:  # metadata may follow the pixels too
+        image = png.open_plainly(_whole(file))
+        png.load(image)
+    return image
+
+
+def _load_jpeg(image: JpegImageFile, file: IO[bytes], warn: Warn) -> Image.Image:
+    try:
+        image.load()
+    except OSError:
+        if whole := jpeg.load_if_whole(_whole(file)):
+            return whole
+        raise
+    if not file.closed and jpeg.ends_in_filler(image) and not jpeg.load_if_whole(_whole(file)):
+        warn("the image's data ends early, and the rest of it is grey")
+    return image
+
+
+def _whole(file: IO[bytes]) -> bytes:
+    file.seek(0)
+    return file.read()
 
 
 def is_image(content: Content, limits: Limits) -> bool:

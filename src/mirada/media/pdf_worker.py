@@ -4,6 +4,9 @@ A question is a line of JSON, followed by the file if it is a new one. An answer
 """
 
 import contextlib
+import ctypes
+import importlib.util
+import io
 import json
 import math
 import os
@@ -11,18 +14,66 @@ import resource
 import select
 import sys
 import time
+import unicodedata
+from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
-IDLE_SECONDS = 30
+import pypdfium2 as pdfium  # type: ignore[import-untyped]
+from pypdfium2 import raw
+
+_FONT_FOLDERS = (
+    *("/usr/share/fonts", "/usr/share/X11/fonts", "/usr/local/share/fonts", "~/.fonts", "~/.local/share/fonts"),
+    *("/System/Library/Fonts", "/Library/Fonts", "~/Library/Fonts"),
+)
+_CJK_PACKAGE = "noto_cjk_sans_jp_regular"
+_CJK_FONT = b"Noto Sans CJK JP"  # it has Chinese, Korean, Greek and Cyrillic too
+_CJK_CHARSETS = (
+    raw.FXFONT_SHIFTJIS_CHARSET,
+    raw.FXFONT_HANGEUL_CHARSET,
+    raw.FXFONT_GB2312_CHARSET,
+    raw.FXFONT_CHINESEBIG5_CHARSET,
+)
+_STAND_INS = (_CJK_FONT, b"DejaVu Sans", b"Arial Unicode MS", b"FreeSerif")
+_NO_CHARACTER = "\uffff"
 
 
-def _serve() -> None:
-    import pypdfium2 as pdfium  # type: ignore[import-untyped]
+class _Fonts(pdfium.PdfSysfontBase):  # type: ignore[misc]
+    """Chooses a font for each that a file does not embed. The methods in capitals are PDFium's."""
 
+    asked = False
+    """Whether the open file has needed any."""
+    stand_in: int | None = None
+    """If set, it is the choice for all."""
+
+    def __init__(self) -> None:
+        # The package is only a font file, so it is found and not imported.
+        package = importlib.util.find_spec(_CJK_PACKAGE)
+        folders = [*_FONT_FOLDERS, *((package and package.submodule_search_locations) or ())]
+        names = [os.fsencode(os.path.expanduser(folder)) for folder in folders]  # noqa: PTH111
+        self._folders = (ctypes.c_char_p * (len(names) + 1))(*names)  # PDFium keeps the pointer
+        pointer = ctypes.cast(self._folders, ctypes.POINTER(ctypes.POINTER(ctypes.c_char)))
+        raw.FPDF_DestroyLibrary()
+        raw.FPDF_InitLibraryWithConfig(raw.FPDF_LIBRARY_CONFIG(version=2, m_pUserFontPaths=pointer))
+        super().__init__()
+        self.setup()
+
+    def named(self, name: bytes) -> int | None:
+        handle: int | None = self.default.GetFont(self.default, name)
+        return handle
+
+    def MapFont(self, info: Any, weight: int, italic: int, charset: int, *more: Any) -> int | None:
+        self.asked = True
+        handle = self.stand_in or super().MapFont(info, weight, italic, charset, *more)
+        return handle or (self.named(_CJK_FONT) if charset in _CJK_CHARSETS else None)
+
+
+def _serve(idle_seconds: float) -> None:
+    fonts = _Fonts()
     questions, answers, document = sys.stdin.buffer, os.fdopen(os.dup(1), "wb"), None
     os.dup2(2, 1)  # nothing that a library prints may pass for an answer
     _set_limit(resource.RLIMIT_CORE, 0)
-    while select.select([questions], [], [], IDLE_SECONDS)[0] and (line := questions.readline()):
+    while select.select([questions], [], [], idle_seconds)[0] and (line := questions.readline()):
         asked, pixels = json.loads(line), b""
         _set_limit(resource.RLIMIT_CPU, math.ceil(time.process_time() + asked["seconds"]))
         _set_limit(resource.RLIMIT_AS, asked["memory"])
@@ -30,10 +81,11 @@ def _serve() -> None:
             if asked["length"]:
                 if document is not None:
                     document.close()
+                fonts.asked = False
                 document = pdfium.PdfDocument(questions.read(asked["length"]))
                 document.init_forms()
             if "page" in asked:
-                answer, pixels = {}, _draw(document, asked["page"], *asked["size"])
+                answer, pixels = _draw(document, fonts, asked["page"], *asked["size"])
             else:
                 answer = _measure(document, asked["most"])
         except pdfium.PdfiumError as error:
@@ -52,8 +104,6 @@ def _set_limit(kind: int, amount: int) -> None:
 
 
 def _measure(document: Any, most: int) -> dict[str, Any]:
-    from pypdfium2 import raw
-
     size, count = raw.FS_SIZEF(), len(document)
     return {
         "count": count,
@@ -63,22 +113,88 @@ def _measure(document: Any, most: int) -> dict[str, Any]:
         ],
         "repaired": not raw.FPDF_DocumentHasValidCrossReferenceTable(document),
         "xfa": document.get_formtype() == raw.FORMTYPE_XFA_FULL,
+        "attachments": document.count_attachments(),
     }
 
 
-def _draw(document: Any, index: int, width: int, height: int) -> Any:
+def _draw(document: Any, fonts: _Fonts, index: int, width: int, height: int) -> tuple[dict[str, Any], Any]:
     """`PdfPage.render` takes a scale, and its rounding could differ from the plan's size."""
-    from pypdfium2 import PdfBitmap, raw
+    bitmap = pdfium.PdfBitmap.new_native(width, height, raw.FPDFBitmap_BGRx)
+    fewest: dict[str, int] | None = None
+    for name in (None, *_STAND_INS):
+        fonts.stand_in = fonts.named(name) if name else None
+        if name and not fonts.stand_in:
+            continue
+        with contextlib.closing(document[index]) as page:
+            lost = _lost_characters(page) if fonts.asked else {}
+            if fewest is None or sum(lost.values()) < sum(fewest.values()):
+                fewest = lost
+                bitmap.fill_rect((255, 255, 255, 255), 0, 0, width, height)
+                drawing = bitmap, page, 0, 0, width, height, 0, raw.FPDF_ANNOT
+                raw.FPDF_RenderPageBitmap(*drawing)
+                if document.formenv:
+                    raw.FPDF_FFLDraw(document.formenv, *drawing)
+        if not fewest:
+            break
+    fonts.stand_in = None
+    return {"missing_fonts": list(fewest or ())}, bitmap.buffer
 
-    bitmap = PdfBitmap.new_native(width, height, raw.FPDFBitmap_BGRx)
-    bitmap.fill_rect((255, 255, 255, 255), 0, 0, width, height)
-    with contextlib.closing(document[index]) as page:
-        drawing = bitmap, page, 0, 0, width, height, 0, raw.FPDF_ANNOT
-        raw.FPDF_RenderPageBitmap(*drawing)
-        if document.formenv:
-            raw.FPDF_FFLDraw(document.formenv, *drawing)
-    return bitmap.buffer
+
+def _lost_characters(page: Any) -> dict[str, int]:
+    """By the name of each font that is not embedded, how many different characters of the page it cannot draw."""
+    used: dict[int | None, tuple[Any, set[int | None]]] = {}
+    with contextlib.closing(page.get_textpage()) as text:
+        for index in range(text.count_chars()):
+            # Where the file does not say which character a glyph is, only its own font would draw the right one.
+            code = None if raw.FPDFText_HasUnicodeMapError(text, index) else raw.FPDFText_GetUnicode(text, index)
+            if code is not None and not _may_be_missing(code):
+                continue
+            run = raw.FPDFText_GetTextObject(text, index)
+            if run and raw.FPDFTextObj_GetTextRenderMode(run) != raw.FPDF_TEXTRENDERMODE_INVISIBLE:
+                font = raw.FPDFTextObj_GetFont(run)
+                used.setdefault(ctypes.cast(font, ctypes.c_void_p).value, (font, set()))[1].add(code)
+    lost: Counter[str] = Counter()
+    for font, codes in used.values():
+        if not raw.FPDFFont_GetIsEmbedded(font) and (
+            data := _font_file(font)
+        ):  # a Type 3 font has none, and needs none
+            draws = _glyph_test(font, data)
+            lost[_font_name(font)] += sum(code is None or not draws(code) for code in codes)
+    return +lost
+
+
+def _may_be_missing(code: int) -> bool:
+    """Every font has ASCII, and blanks need no glyph."""
+    return 128 <= code <= sys.maxunicode and unicodedata.category(chr(code)) not in ("Zs", "Zl", "Zp", "Cc", "Cf", "Cs")
+
+
+def _glyph_test(font: Any, data: bytes) -> Callable[[int], bool]:
+    """For a character that it lacks, one of PDFium's own fonts draws nothing, and an installed one draws a box."""
+    from PIL import ImageFont
+
+    face = ImageFont.truetype(io.BytesIO(data), 24, layout_engine=ImageFont.Layout.BASIC)
+    box = bytes(face.getmask(_NO_CHARACTER))
+
+    def draws(code: int) -> bool:
+        has_outline = raw.FPDFGlyphPath_CountGlyphSegments(raw.FPDFFont_GetGlyphPath(font, code, 1)) > 0
+        return has_outline and not (any(box) and bytes(face.getmask(chr(code))) == box)
+
+    return draws
+
+
+def _font_file(font: Any) -> bytes:
+    size = ctypes.c_size_t()
+    raw.FPDFFont_GetFontData(font, None, 0, size)
+    data = (ctypes.c_uint8 * size.value)()
+    raw.FPDFFont_GetFontData(font, data, len(data), size)
+    return bytes(data)
+
+
+def _font_name(font: Any) -> str:
+    name = ctypes.create_string_buffer(128)
+    raw.FPDFFont_GetBaseFontName(font, name, len(name))
+    return name.value.decode(errors="replace")
 
 
 if __name__ == "__main__":
-    _serve()
+    _serve(float(sys.argv[1]))

@@ -17,17 +17,20 @@ class _File:
 
     def __init__(self, origin: Any, data: bytes, reading: Reading) -> None:
         self._origin, self._reading = origin, reading
-        document = Document(data, reading.limits, reading.go_on)
+        self._shared = isinstance(origin, Document)
+        document = origin if self._shared else Document(data, reading.limits, reading.go_on)
         self._document: Document | None = document
         with reading.timings.stage("hashing_time"):
-            self.digest, self.nbytes = document.digest, len(data)
+            self.digest = document.digest
+        self.nbytes = 0 if self._shared else len(data)  # whoever shares a document accounts for its memory
         key = self.digest, reading.salt
         with reading.timings.stage("media_decode_time"):
             self.probe = reading.cache.documents.get(key) or document.probe()
         reading.cache.documents.put(key, self.probe, 200 * len(self.probe.sheets))
 
     def shed(self) -> None:
-        self._document = None
+        if not self._shared:
+            self._document = None
         self._reading.downloads.nbytes = self._reading.downloads.seconds = 0
 
     def document(self) -> Document:
@@ -75,6 +78,8 @@ class Page(Source):
 
 
 def fetch(origin: Any, reading: Reading) -> bytes:
+    if isinstance(origin, Document):
+        return origin.data
     with reading.timings.stage("fetch_time"):
         return read_source(origin, reading.limits, reading.downloads)
 
@@ -97,5 +102,6 @@ def pages_of(origin: Any, data: bytes, own: dict[str, Any], options: Options, re
         limits.check("pixels", width * height, f"page {page} is {width}x{height}{at}")
     pixels = sum(width * height for width, height in sizes.values())
     limits.check("document_pixels", pixels, f"the {len(sizes)} pages have {pixels} pixels{at}")
-    probes = {page: ImageProbe(size, warnings, page) for page, size in sizes.items()}
+    sheets = file.probe.sheets
+    probes = {page: ImageProbe(size, warnings + sheets[page - 1].warnings, page) for page, size in sizes.items()}
     return [Page(file, probe, page, dpi, len(probes), reading) for page, probe in probes.items()]

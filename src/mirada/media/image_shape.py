@@ -1,0 +1,92 @@
+"""What makes a picture upright and its pixels square, from its header alone."""
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any
+
+from PIL import ExifTags, Image
+
+from mirada.core.media import Size
+from mirada.media.tiff import TiffFile
+
+_T = Image.Transpose
+_UPRIGHT = {
+    2: _T.FLIP_LEFT_RIGHT,
+    3: _T.ROTATE_180,
+    4: _T.FLIP_TOP_BOTTOM,
+    5: _T.TRANSPOSE,
+    6: _T.ROTATE_270,
+    7: _T.TRANSVERSE,
+    8: _T.ROTATE_90,
+}
+_SIDEWAYS = (_T.TRANSPOSE, _T.ROTATE_270, _T.TRANSVERSE, _T.ROTATE_90)
+# Less than the first is rounding. No scanner or fax goes past the second, but a field that was left at 1 does.
+_LEAST_STRETCH = 1.02
+_MOST_STRETCH = 8
+
+
+@dataclass(frozen=True)
+class Shape:
+    stretched: Size
+    """With square pixels, but not yet turned."""
+    turn: Image.Transpose | None
+    warnings: tuple[str, ...]
+
+    @property
+    def size(self) -> Size:
+        return Size(*self.stretched[::-1]) if self.turn in _SIDEWAYS else self.stretched
+
+    def given_to(self, picture: Image.Image) -> Image.Image:
+        if picture.size != self.stretched:
+            picture = picture.resize(self.stretched, Image.Resampling.BICUBIC)
+        return picture if self.turn is None else picture.transpose(self.turn)
+
+
+def shape_of(image: Image.Image) -> Shape:
+    """Damaged metadata is ignored."""
+    turn = None
+    with contextlib.suppress(Exception):
+        turn = _UPRIGHT.get(_orientation(image))
+    # A picture that was derived from a file keeps its metadata, although it may have been resized since.
+    if image.format:
+        with contextlib.suppress(Exception):
+            return _with_square_pixels(image, turn)
+    return Shape(Size(*image.size), turn, ())
+
+
+def _orientation(image: Image.Image) -> Any:
+    if isinstance(image, TiffFile):
+        return image.tag_v2.get(ExifTags.Base.Orientation)
+    if image.format == "TIFF":  # the user opened it, and Pillow turns it
+        return None
+    return Image.Image.getexif(image).get(ExifTags.Base.Orientation)  # PNG's own would decode it all
+
+
+def _with_square_pixels(image: Image.Image, turn: Image.Transpose | None) -> Shape:
+    """The coarser axis is enlarged, so that no detail is lost."""
+    width, height = image.size
+    aspect = _pixel_aspect(image)
+    if _is_oblong(aspect):
+        stretched = Size(round(width * max(1, aspect)), round(height * max(1, 1 / aspect)))
+        warning = f"the image's pixels are not square, so its {width}x{height} were stretched to the true shape"
+        return Shape(stretched, turn, (warning,))
+    across, down = image.info.get("aspect") or image.info.get("jfif_density") or (1, 1)
+    # Without a unit, FFmpeg writes the ratio one way round and PNG's specification reads it the other.
+    warning = f"the image states a pixel shape of {across}:{down} without a unit, which is ignored, as in browsers"
+    return Shape(Size(width, height), turn, (warning,) if _is_oblong(across / down) else ())
+
+
+def _pixel_aspect(image: Image.Image) -> float:
+    """A pixel's width over its height."""
+    if tags := getattr(image, "tag_v2", None):
+        aspect = float(tags[ExifTags.Base.YResolution]) / float(tags[ExifTags.Base.XResolution])
+        turned = image.width != tags[ExifTags.Base.ImageWidth]
+        return 1 / aspect if turned else aspect
+    if sides := image.info.get("pixel_aspect_ratio"):  # of a HEIC
+        return float(sides[0] / sides[1])
+    across, down = image.info.get("dpi", (1, 1))
+    return float(down / across)
+
+
+def _is_oblong(aspect: float) -> bool:
+    return _LEAST_STRETCH <= max(aspect, 1 / aspect) <= _MOST_STRETCH
