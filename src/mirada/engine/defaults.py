@@ -6,6 +6,7 @@ from typing import Any
 from mirada.checkpoint.files import Checkpoint
 from mirada.core.errors import CheckpointError, RequestError
 from mirada.core.sampling import SamplingParams
+from mirada.prompt.token_kinds import end_ids
 
 _SAMPLING_NAMES = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")}
 _SAMPLING_NAMES["max_new_tokens"] = "max_tokens"
@@ -21,9 +22,8 @@ class GenerationDefaults:
 
 
 def read_defaults(checkpoint: Checkpoint, tokenizer_end: int | None, vocabulary: int) -> GenerationDefaults:
-    generation, config = checkpoint.json("generation_config.json"), checkpoint.config
-    sources = (generation, config, config.section("text_config"))
-    ends = next((source.integers("eos_token_id") for source in sources if "eos_token_id" in source), ())
+    generation = checkpoint.json("generation_config.json")
+    ends = end_ids(checkpoint)
     sampling = {ours: generation.get(theirs) for theirs, ours in _SAMPLING_NAMES.items() if theirs in generation}
     try:
         SamplingParams(**sampling)

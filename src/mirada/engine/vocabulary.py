@@ -23,7 +23,7 @@ class Vocabulary:
         self.spellings = [tokenizer.token_bytes(token) for token in range(size)]
         # No UTF-8 has the byte FF, with which llguidance marks special tokens.
         texts = [b"" if b"\xff" in spelling else spelling for spelling in self.spellings]
-        for token in (*tokenizer.all_special_ids, *end_tokens):
+        for token in (*tokenizer.skipped_ids, *end_tokens):
             if token < size:
                 texts[token] = b""
         self.text = self.mask(token for token, text in enumerate(texts) if text)

@@ -19,17 +19,19 @@ from mirada.prompt.cache import MediaCache
 from mirada.prompt.draft import Draft, Expanded, Room
 from mirada.prompt.inputs import Chat, Parsed, listed_media, prompt_fields
 from mirada.prompt.items import Item, MediaInput
-from mirada.prompt.messages import MessageReader
 from mirada.prompt.opening import open_entry, with_earlier_data, with_pages
-from mirada.prompt.options import BUDGET, Options, present
+from mirada.prompt.options import BUDGET, Options
 from mirada.prompt.placement import Expansion, Placeholder, Slot, expand_ids, expand_text, repeat_placeholders
+from mirada.prompt.rendering import ChatRenderer
+from mirada.prompt.reply_format import reply_format
 from mirada.prompt.source import Reading
 from mirada.prompt.tokenizer import JOINER, Tokenizer
-from mirada.prompt.tools import checked_tools
 from mirada.prompt.tracks import with_tracks
 
 MAX_CHARACTERS_PER_TOKEN = 128  # text longer than this many times the context is refused without tokenising it
-MAX_PLANNED_TOKENS = 2_000_000  # media beyond this, and beyond the context, is refused without counting it exactly
+MAX_PLANNED_TOKENS = (
+    2_000_000  # a prompt beyond this, and far beyond the context, is refused without counting it exactly
+)
 
 
 class PromptBuilder:
@@ -44,7 +46,7 @@ class PromptBuilder:
         )
         self._limits, self._pruning = settings.limits, settings.video_pruning_rate or 0.0
         self._most_items = {"limit_mm_per_prompt": settings.limit_mm_per_prompt or {}, "the model": layout.most_items}
-        self._reader = MessageReader(layout, layout.replies.override(settings.tool_call_parser, None).tools)
+        self._chats = ChatRenderer(layout, tokenizer, reply_format(layout, tokenizer, settings))
         self._media_runs = re.compile("|".join(f"(?:{re.escape(token)})++" for token in layout.media_tokens))
         self.media_ids = tokenizer.convert_tokens_to_ids(layout.media_tokens)
         if None in self.media_ids:
@@ -54,7 +56,7 @@ class PromptBuilder:
         return self.draft(self.parse(request)).finish()
 
     def plan(self, request: Any) -> dict[str, Any]:
-        return self.draft(self.parse(request)).report()
+        return self.draft(self.parse(request), planning=True).report()
 
     def parse(self, request: Any, sent: dict[Any, Any] | None = None) -> Parsed:
         """From a `Chat`, a string, or a dict. The prompts of one call share `sent`, and are parsed in order."""
@@ -73,26 +75,22 @@ class PromptBuilder:
             return Parsed(fields, media, False, timings, lambda copies: self._render(request, copies)[0])
         return Parsed(fields, media, True, timings)
 
-    def draft(self, parsed: Parsed, go_on: Callable[[], None] = lambda: None) -> Draft:
-        """`go_on` is called between pieces of work on media, here and in the draft, and may raise to end it."""
+    def draft(self, parsed: Parsed, go_on: Callable[[], None] = lambda: None, planning: bool = False) -> Draft:
+        """`go_on` is called between pieces of work on media, here and in the draft, and may raise to end it.
+
+        With `planning`, a text that is too long is still counted to its end.
+        """
         with parsed.timings.stage("prompt_update_time"):
-            return self._draft(parsed, go_on)
+            return self._draft(parsed, go_on, self._most_planned if planning else self.room.context)
+
+    @property
+    def _most_planned(self) -> int:
+        return max(MAX_PLANNED_TOKENS, 4 * self.room.context)
 
     def _render(self, chat: Chat, copies: Mapping[str, int] | None = None) -> tuple[str, list[MediaInput]]:
-        template = self._tokenizer.template(chat.chat_template)
-        plain = self._reader.as_plain_text
-        tools = [plain(tool, f"tools[{index}]") for index, tool in enumerate(checked_tools(chat.tools))]
-        messages, media = self._reader.read(chat.messages, tools, template, copies or {})
-        variables = plain(present("chat_template_kwargs", chat.chat_template_kwargs), "chat_template_kwargs")
-        if tools and template.takes_tools:
-            variables["tools"] = tools
-        text = template.render(messages, chat.add_generation_prompt, chat.continue_final_message, variables)
-        for modality, placeholder in self._layout.placeholders.items():
-            if text.count(placeholder) < sum(item.modality == modality for item in media):
-                raise RequestError(f"the chat template has no place for the {modality} in such a message", "messages")
-        return text, media
+        return self._chats.render(chat, copies or {})
 
-    def _draft(self, parsed: Parsed, go_on: Callable[[], None]) -> Draft:
+    def _draft(self, parsed: Parsed, go_on: Callable[[], None], most_text: int) -> Draft:
         fields, media, timings = parsed.fields, parsed.media, parsed.timings
         text, given, salt = fields.get("prompt"), fields.get("prompt_token_ids"), fields.get("cache_salt")
         check.that(isinstance(text, str) or (text is None and given is not None), "prompt", "a string", text)
@@ -100,28 +98,29 @@ class PromptBuilder:
         if ids is None and (least := len(text or "") // MAX_CHARACTERS_PER_TOKEN) > max(self.room.context, 4096):
             self.room.check(least, exact=False)
         options = self.options.over(fields.get("mm_processor_kwargs"), fields.get("media_io_kwargs"))
-        self._check_counts([item.modality for item in media])
+        self._check_counts(media)
         reading = Reading(self._limits, self._cache, timings, salt, go_on, options.background)
         media = with_pages(media, options, reading)
-        self._check_counts(modalities := [item.modality for item in media])
+        self._check_counts(media)
+        modalities = [item.modality for item in media]
         if len(media) > len(parsed.media):
             text, ids = self._with_page_places(parsed, Counter(i.name for i in media if i.modality == "image"), ids)
         options = dataclasses.replace(options, processor=self._layout.among(options.processor, modalities))
         media = with_tracks(media, options, lambda: str(text) if ids is None else self._tokenizer.decode(ids))
         opened = [open_entry(entry, options, reading, self._pruning) for entry in media]
         items = [item for entry in opened for item in entry.items]
-        self._check_counts([item.plan.type for item in items])
+        self._check_counts([given for given, entry in zip(media, opened, strict=True) for _ in entry.items])
 
         def text_tokens() -> int:
-            return len(self._tokenizer.encode(str(text), parsed.add_special_tokens) if ids is None else ids)
+            return len(self._encode(str(text), parsed.add_special_tokens, most_text) if ids is None else ids)
 
         def expand() -> Expanded:
             self._fit(items, options, text_tokens)
             if self._layout.cross_attends:
-                return self._beside(self._tokenizer.encode(str(text), False) if ids is None else ids, items)
+                return self._beside(self._encode(str(text), False, most_text) if ids is None else ids, items)
             if ids is not None:
                 return self._checked(*self._expand_ids(ids, items))
-            return self._checked(*self._expand_text(str(text), items, parsed.add_special_tokens))
+            return self._checked(*self._expand_text(str(text), items, parsed.add_special_tokens, most_text))
 
         shown, bindings = text and text.replace(JOINER, ""), [entry.bind for entry in opened]
         return Draft(self._layout, self.room, self.media_ids, expand, bindings, shown, salt, timings)
@@ -139,12 +138,14 @@ class PromptBuilder:
         prompt, placeholder, *markers = ("".join(map(chr, run)) for run in (ids, *marks))  # a character a token
         return text, list(map(ord, repeat_placeholders(prompt, placeholder, markers, counts)))
 
-    def _check_counts(self, modalities: Sequence[str]) -> None:
-        self._limits.check("items", len(modalities), f"the prompt has {len(modalities)} media items")
-        for modality, count in Counter(modalities).items():
+    def _check_counts(self, media: Sequence[MediaInput]) -> None:
+        self._limits.check("items", len(media), f"the prompt has {len(media)} media items")
+        for modality, count in Counter(item.modality for item in media).items():
             for who, most in self._most_items.items():
                 if count > most.get(modality, count):
-                    raise RequestError(f"the prompt has {count} {modality}(s), but {who} allows {most[modality]}")
+                    name = [item.name for item in media if item.modality == modality][most[modality]]
+                    problem = f"the prompt has {count} {modality}(s), but {who} allows {most[modality]}"
+                    raise RequestError(f"{name}: {problem}", name)
 
     def _fit(self, items: Sequence[Item], options: Options, text_tokens: Callable[[], int]) -> None:
         for item in items:
@@ -156,7 +157,7 @@ class PromptBuilder:
         elif isinstance(options.budget, int):
             used = share_out(items, options.budget, lambda plan: 0)
             check.that(used <= options.budget, BUDGET, f"at least {used} for this prompt's media", options.budget)
-        if (tokens := sum(item.plan.tokens for item in items)) > max(MAX_PLANNED_TOKENS, 4 * self.room.context):
+        if (tokens := sum(item.plan.tokens for item in items)) > self._most_planned:
             self.room.check(tokens, exact=False)
 
     def _label_tokens(self, plan: MediaPlan) -> int:
@@ -192,11 +193,19 @@ class PromptBuilder:
     def _slots(self, items: Sequence[Item]) -> list[Slot]:
         return [Slot(item.plan.type, self._layout.expand(item.plan)) for item in items]
 
-    def _expand_text(self, text: str, items: list[Item], add_special_tokens: bool) -> Expanded:
+    def _expand_text(self, text: str, items: list[Item], add_special_tokens: bool, most_text: int) -> Expanded:
         for modality, wrapped in self._layout.wrapped_placeholders.items():
             text = text.replace(wrapped, self._layout.placeholders[modality])
         text, order = expand_text(text, self._layout.placeholders, self._slots(items))
-        return self._tokenizer.encode(text, add_special_tokens), [items[index] for index in order]
+        ids = self._encode(text, add_special_tokens, most_text + sum(item.plan.tokens for item in items))
+        return ids, [items[index] for index in order]
+
+    def _encode(self, text: str, add_special_tokens: bool, most: int) -> list[int]:
+        """Refuses a long text as soon as it has more than `most` tokens, which must be no less than the context."""
+        ids, whole = self._tokenizer.encode_up_to(most, text, add_special_tokens)
+        if not whole:
+            self.room.check(len(ids), exact=False)
+        return ids
 
     def _expand_ids(self, ids: list[int], items: list[Item]) -> Expanded:
         slots, encode = self._slots(items), self._tokenizer.encode

@@ -28,6 +28,11 @@ def for_captions(checkpoint: Checkpoint, config: Config, kind: str) -> tokenizer
     return None
 
 
+def lower_cased(then: normalizers.Normalizer | None) -> normalizers.Normalizer:
+    steps = [normalizers.Replace(_FINAL_SIGMA, "ς"), normalizers.Lowercase()]
+    return normalizers.Sequence(steps if then is None else [*steps, then])
+
+
 def _lower_case_words(checkpoint: Checkpoint) -> tokenizers.Tokenizer:
     if (text := checkpoint.text("tokenizer.json")) is not None:
         backend = tokenizers.Tokenizer.from_str(text)
@@ -47,7 +52,7 @@ def _lower_case_words(checkpoint: Checkpoint) -> tokenizers.Tokenizer:
 
 def _canonical_pieces(file: bytes, lower: bool) -> tokenizers.Tokenizer:
     backend = unigram_from_sentencepiece(file)
-    steps = [normalizers.Replace(_FINAL_SIGMA, "ς"), normalizers.Lowercase()] if lower else []
+    steps = [lower_cased(None)] if lower else []
     steps += [normalizers.Replace(Regex(_PUNCTUATION), ""), normalizers.Replace(Regex(rf"[\s\x1c-\x1f{SPACE}]+"), " ")]
     steps += [backend.normalizer] if backend.normalizer is not None else []
     backend.normalizer = normalizers.Sequence([*steps, normalizers.Replace(Regex(" +"), " "), normalizers.Strip()])

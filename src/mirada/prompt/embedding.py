@@ -1,7 +1,7 @@
 """Prompts for an embedding model: one text or one media item, which becomes one unit."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,10 @@ from mirada.prompt.tokenizer import JOINER
 
 TRUNCATE = "truncate_prompt_tokens"
 MAX_CHARACTERS = 4096 * MAX_CHARACTERS_PER_TOKEN  # no more of a text is tokenised
+_FOREIGN_IDS = (
+    "these look like another tokenizer's ids: send text instead "
+    "(in LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False)"
+)
 MEDIA_ID = 0  # stands for each of an item's tokens, as in vLLM
 
 
@@ -85,14 +89,14 @@ class EmbeddingBuilder(PromptBuilder):
 
     def _render(self, chat: Chat, copies: Mapping[str, int] | None = None) -> tuple[str, list[MediaInput]]:
         """There is no template: the messages' texts are joined."""
-        messages, media = self._reader.take_apart(chat.messages, {})
+        messages, media = self._chats.reader(None).take_apart(chat.messages, {})
         contents = [message["content"] for message in messages]
         parts = [
             part for content in contents for part in ([{"text": content}] if isinstance(content, str) else content)
         ]
         return "\n".join(part["text"] for part in parts if part.get("text")), media
 
-    def _draft(self, parsed: Parsed, go_on: Callable[[], None]) -> Draft:
+    def _draft(self, parsed: Parsed, go_on: Callable[[], None], most_text: int) -> Draft:
         fields, media, timings = parsed.fields, parsed.media, parsed.timings
         text, given, salt = fields.get("prompt", ""), fields.get("prompt_token_ids"), fields.get("cache_salt")
         check.that(isinstance(text, str), "prompt", "a string", text)
@@ -102,7 +106,7 @@ class EmbeddingBuilder(PromptBuilder):
         if len(media) > 1:
             raise RequestError(f"the prompt has {len(media)} media items; give each a prompt of its own", "prompt")
         options = self.options.over(fields.get("mm_processor_kwargs"), fields.get("media_io_kwargs"))
-        self._check_counts([item.modality for item in media])
+        self._check_counts(media)
         reading = Reading(self._limits, self._cache, timings, salt, go_on, options.background)
         if len(media := with_pages(media, options, reading)) > 1:
             problem = f"the document has {len(media)} pages, and a prompt embeds one; choose it with pages"
@@ -116,12 +120,31 @@ class EmbeddingBuilder(PromptBuilder):
             return [MEDIA_ID] * items[0].plan.tokens, items
 
         def text_unit(ids: list[int]) -> Unit:
-            padding = self._tokenizer.convert_tokens_to_ids(self._tokenizer.special_tokens.get("pad_token", ""))
-            read = self._layout.text_ids(ids, TextMarks(self._tokenizer.eos_token_id, padding))
+            read = self._layout.text_ids(ids, TextMarks(self._tokenizer.eos_token_id, self._padding))
             return with_output(keyed(Unit(np.array(read), len(read)), reading), reading)
 
         shown, bindings = text.replace(JOINER, "") if ids is None else None, [entry.bind for entry in opened]
         return EmbeddingDraft(self._layout, self.room, (), expand, bindings, shown, salt, timings, text_unit)
+
+    @property
+    def _padding(self) -> Any:
+        return self._tokenizer.convert_tokens_to_ids(self._tokenizer.special_tokens.get("pad_token", ""))
+
+    def _check_vocabulary(self, ids: Sequence[int]) -> None:
+        try:
+            super()._check_vocabulary(ids)
+        except RequestError as error:
+            raise RequestError(f"{error}; {_FOREIGN_IDS}", "prompt") from None
+
+    def _check_framing(self, ids: list[int]) -> None:
+        """Any ids make a vector, so only the tokens around a text can show that they are not this model's."""
+        start, end = self._tokenizer.framing
+        for token in end[-1:]:
+            # A model that pads reads all that follows the end token. One that does not ignores it.
+            if token not in ids or (self._layout.pads and {*ids[ids.index(token) + 1 :]} - {self._padding}):
+                raise RequestError(f"the prompt lacks the end token, {token}, at its end; {_FOREIGN_IDS}", "prompt")
+        if ids[: len(start)] != start:
+            raise RequestError(f"the prompt lacks the start token, {start[0]}; {_FOREIGN_IDS}", "prompt")
 
     def _text_ids(self, text: str, ids: list[int] | None, fields: Mapping[str, Any]) -> list[int]:
         most = fields.get(TRUNCATE)
@@ -129,6 +152,8 @@ class EmbeddingBuilder(PromptBuilder):
             raise _too_long(f"at least {len(text) // MAX_CHARACTERS_PER_TOKEN}", self.room.context)
         if ids is None:
             ids = self._tokenizer.encode(text[:MAX_CHARACTERS]) if text else []
+        elif ids:
+            self._check_framing(ids)
         if most and len(ids) > most:
             end = ids[-1:] * (ids[-1] == self._tokenizer.eos_token_id)
             ids = ids[: most - len(end)] + end

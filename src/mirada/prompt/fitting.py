@@ -1,8 +1,9 @@
 """Rewrites what a chat template has no place for, and would drop or refuse, as turns that it does show."""
 
+import enum
+import itertools
 import json
 from collections.abc import Sequence
-from typing import Any
 
 from mirada.families.replies.calls import Tool, ToolFormat
 from mirada.prompt.template import ChatTemplate, Message
@@ -10,14 +11,40 @@ from mirada.prompt.template import ChatTemplate, Message
 Content = str | list[dict[str, str]]
 
 
+class Rewrite(enum.Enum):
+    """One that a template needs for a certain conversation, beyond those that it always needs."""
+
+    JOIN_SYSTEM_TEXTS = enum.auto()
+    JOIN_USER_TEXTS = enum.auto()
+    JOIN_ASSISTANT_TEXTS = enum.auto()
+    JOIN_RESULT_TEXTS = enum.auto()
+    PARTS_AS_TEXT = enum.auto()
+    TOOLS_AS_TEXT = enum.auto()
+    CALLS_AS_TEXT = enum.auto()
+    SYSTEM_AS_USER = enum.auto()
+    RESULTS_AS_USER = enum.auto()
+
+
+_JOINS = {
+    "system": Rewrite.JOIN_SYSTEM_TEXTS,
+    "user": Rewrite.JOIN_USER_TEXTS,
+    "assistant": Rewrite.JOIN_ASSISTANT_TEXTS,
+    "tool": Rewrite.JOIN_RESULT_TEXTS,
+}
+
+
 def fit_to_template(
-    messages: Sequence[Message], tools: Sequence[Tool], template: ChatTemplate, calls: ToolFormat
+    messages: Sequence[Message],
+    tools: Sequence[Tool],
+    template: ChatTemplate,
+    calls: ToolFormat,
+    rewrites: frozenset[Rewrite],
 ) -> list[Message]:
-    """Media keeps its order."""
+    """`tools` are described in the system message. Media keeps its order."""
     leading = next((index for index, m in enumerate(messages) if m["role"] != "system"), len(messages))
     if leading > 1 and not template.takes_later_system:
         messages = [_merged(messages[:leading]), *messages[leading:]]
-    if tools and not template.takes_tools:
+    if tools:
         first = 1 if leading else 0
         described = {"role": "system", "content": _describe(tools, calls)}
         messages = [_merged([*messages[:first], described]), *messages[first:]]
@@ -27,7 +54,12 @@ def fit_to_template(
     follows_moved = False
     for index, given in enumerate(messages):
         names |= {str(call.get("id")): call["function"]["name"] for call in given.get("tool_calls", ())}
-        message = _fitted(given, index == 0, names, template, calls)
+        if given["role"] == "system":
+            message = _system(given, index == 0, template, rewrites)
+        elif given["role"] == "tool":
+            message = _result(given, names.get(str(given.get("tool_call_id"))), template, rewrites)
+        else:
+            message = _with_calls(given, template, calls, rewrites)
         moved = message["role"] != given["role"]
         # Some templates insist that the user and the assistant take turns.
         if turns and (moved or follows_moved) and message["role"] == turns[-1][0]["role"] == "user":
@@ -35,35 +67,52 @@ def fit_to_template(
         else:
             turns.append([message])
         follows_moved = moved
-    return list(map(_merged, turns))
+    return [_with_texts_joined(_merged(turn), template, rewrites) for turn in turns]
 
 
-def _fitted(message: Message, first: bool, names: dict[str, str], template: ChatTemplate, calls: ToolFormat) -> Message:
-    role, content = message["role"], message["content"]
-    if not isinstance(content, str) and role in template.roles_without_parts and all("text" in p for p in content):
-        content = "\n".join(part["text"] for part in content)
-        message = {**message, "content": content}
-    if role == "system" and not (template.takes_system if first else template.takes_later_system):
-        return {**message, "role": "user"}
-    if role == "tool":
-        return _result(message, names.get(str(message.get("tool_call_id"))) or message.get("name"), template)
+def _system(message: Message, first: bool, template: ChatTemplate, rewrites: frozenset[Rewrite]) -> Message:
+    has_place = template.takes_system if first else template.takes_later_system
+    return message if has_place and Rewrite.SYSTEM_AS_USER not in rewrites else {**message, "role": "user"}
+
+
+def _with_calls(message: Message, template: ChatTemplate, calls: ToolFormat, rewrites: frozenset[Rewrite]) -> Message:
     functions = [call["function"] for call in message.get("tool_calls", ())]
+    if not functions:
+        return message
     unparsed = any(isinstance(function["arguments"], str) for function in functions)
-    if not functions or (template.takes_unparsed_calls if unparsed else template.takes_calls):
+    has_place = template.takes_unparsed_calls if unparsed else template.takes_calls
+    if has_place and (len(functions) == 1 or template.takes_several_calls) and Rewrite.CALLS_AS_TEXT not in rewrites:
         return message
     written = [calls.write(function["name"], function["arguments"]) for function in functions]
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
-    return {**rest, "content": _joined([content, *written], "\n")}
+    return {**rest, "content": _joined([message["content"], *written], "\n")}
 
 
-def _result(message: Message, function: Any, template: ChatTemplate) -> Message:
+def _result(message: Message, function: str | None, template: ChatTemplate, rewrites: frozenset[Rewrite]) -> Message:
     content = message["content"]
-    if template.takes_results:
+    if template.takes_results and Rewrite.RESULTS_AS_USER not in rewrites:
         if isinstance(content, str) or not template.takes_parts or template.takes_result_parts:
             return message
         if all("text" in part for part in content):
-            return {**message, "content": "\n".join(part["text"] for part in content)}
-    return {"role": "user", "content": _joined([f"Result of {function or 'the call'}:", content], "\n")}
+            return {**message, "content": _texts_joined(content)}
+    heading = f"Result of {function or message.get('name') or 'the call'}:"
+    return {"role": "user", "content": _joined([heading, content], "\n")}
+
+
+def _with_texts_joined(message: Message, template: ChatTemplate, rewrites: frozenset[Rewrite]) -> Message:
+    role = message["role"]
+    if isinstance(message["content"], str) or not (role in template.roles_without_parts or _JOINS[role] in rewrites):
+        return message
+    return {**message, "content": _texts_joined(message["content"])}
+
+
+def _texts_joined(parts: list[dict[str, str]]) -> Content:
+    """Each run of texts becomes one, and a string if there is nothing else."""
+    joined: list[dict[str, str]] = []
+    for is_text, group in itertools.groupby(parts, lambda part: "text" in part):
+        run = list(group)
+        joined += [{"type": "text", "text": "\n".join(part["text"] for part in run)}] if is_text else run
+    return joined[0]["text"] if len(joined) == 1 and "text" in joined[0] else joined
 
 
 def _describe(tools: Sequence[Tool], calls: ToolFormat) -> str:
@@ -92,5 +141,9 @@ def _joined(contents: Sequence[Content], gap: str) -> Content:
     parts: list[dict[str, str]] = []
     for content in contents:
         first, *others = [{"type": "text", "text": content}] if isinstance(content, str) else content
-        parts += [{**first, "text": gap + first["text"]} if parts and "text" in first else first, *others]
+        if parts and "text" in first:
+            # The gap goes inside a part, since a template may trim each.
+            before = parts.pop()["text"] if "text" in parts[-1] else ""
+            first = {**first, "text": before + gap + first["text"]}
+        parts += [first, *others]
     return parts

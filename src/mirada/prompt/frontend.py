@@ -1,7 +1,6 @@
 """All of a model that planning needs: no weights, and no torch."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,12 +8,13 @@ from mirada.checkpoint.files import Checkpoint
 from mirada.core.errors import RequestError, SettingError
 from mirada.core.settings import Settings
 from mirada.families.registry import family_of
-from mirada.families.replies import ReplyFormat
 from mirada.prompt.builder import PromptBuilder
 from mirada.prompt.cache import MediaCache
 from mirada.prompt.draft import Room
 from mirada.prompt.embedding import EmbeddingBuilder
+from mirada.prompt.reply_format import reply_format
 from mirada.prompt.template import template_source
+from mirada.prompt.token_kinds import TokenKinds, end_ids
 from mirada.prompt.tokenizer import Tokenizer
 
 
@@ -32,23 +32,17 @@ class Frontend:
         source = Checkpoint(settings.tokenizer, offline=offline) if settings.tokenizer else self.checkpoint
         template = _given_template(settings) or template_source(source) or template_source(self.checkpoint)
         replies = self.layout.replies.override(settings.tool_call_parser, settings.reasoning_parser)
+        kinds = TokenKinds(
+            content={*self.layout.shown_tokens, *self.layout.replies.markers, *replies.markers},
+            control={*self.layout.media_tokens, *self.layout.markers},
+            end_ids=end_ids(self.checkpoint),
+            others_are_content=not (self.layout.embeds or self.layout.speech),
+        )
         with _as_setting_error():
-            self.tokenizer = Tokenizer(source, template, (*self.layout.shown_tokens, *replies.markers))
-            self.replies = _for_template(replies, self.tokenizer, asked=settings.reasoning_parser is not None)
+            self.tokenizer = Tokenizer(source, template, kinds)
+            self.replies = reply_format(self.layout, self.tokenizer, settings)
             builder = EmbeddingBuilder if self.layout.embeds else PromptBuilder
             self.prompts = builder(self.layout, self.tokenizer, Room(self.context, self.context), settings, cache)
-
-
-def _for_template(replies: ReplyFormat, tokenizer: Tokenizer, asked: bool) -> ReplyFormat:
-    """A checkpoint thinks if its template can start an answer with a thought, even the empty one that turns thinking
-    off. The vocabulary says nothing: checkpoints that never think have the markers too."""
-    thinking, asked = replies.thinking, asked or replies.thinks_unasked
-    answer = () if None in tokenizer.convert_tokens_to_ids(replies.answer) else replies.answer
-    if thinking is not None and tokenizer.chat_template is not None:
-        openings = [tokenizer.template().reply_opening(enable_thinking=wish) for wish in (False, True)]
-        asked = asked or any(thinking.opening in opening for opening in openings)
-        thinking = dataclasses.replace(thinking, turn=openings[1].partition(thinking.opening)[0].strip())
-    return dataclasses.replace(replies, thinking=thinking if asked else None, answer=answer)
 
 
 def _given_template(settings: Settings) -> str | None:

@@ -1,21 +1,19 @@
 """Takes media out of chat messages, and leaves what the chat template should see."""
 
-import re
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 from mirada.core.checks import check_request as check
 from mirada.core.checks import show
 from mirada.core.errors import RequestError
 from mirada.families.base import Layout
-from mirada.families.replies.calls import Tool, ToolFormat
 from mirada.media.urls import is_web_url
-from mirada.prompt.fitting import Content, fit_to_template
+from mirada.prompt.escaping import Escaper
 from mirada.prompt.items import MediaInput
 from mirada.prompt.plain import as_mapping, plain_data
-from mirada.prompt.template import ChatTemplate, Message
-from mirada.prompt.tokenizer import JOINER
-from mirada.prompt.tools import past_calls
+from mirada.prompt.template import Message
+from mirada.prompt.tools import CACHE_HINTS, past_calls
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 _USUAL_ROLE = {"developer": "system", "function": "tool"}  # OpenAI's other names, which templates would drop or print
@@ -40,23 +38,13 @@ PART_TYPES = ("text", "refusal", *_MODALITY_OF_PART)
 
 
 class MessageReader:
-    def __init__(self, layout: Layout, calls: ToolFormat) -> None:
-        self._layout, self._calls = layout, calls
-        reserved = {*layout.placeholders.values(), *layout.media_tokens, *layout.markers} - {""}
-        self._reserved = re.compile("|".join(map(re.escape, sorted(reserved))) or "(?!)")
-        self._openings = tuple({token[:length] for token in reserved for length in range(1, len(token))})
-
-    def read(
-        self, messages: Any, tools: Sequence[Tool], template: ChatTemplate, copies: Mapping[str, int]
-    ) -> tuple[list[Message], list[MediaInput]]:
-        """`tools` are plain text already. A part that is named in `copies` has so many places."""
-        read, media = self.take_apart(messages, copies)
-        fitted = fit_to_template(read, tools, template, self._calls)
-        return [{**message, "content": self._content(message["content"], template)} for message in fitted], media
+    def __init__(self, layout: Layout, escaper: Escaper) -> None:
+        self._layout = layout
+        self._escaper = escaper
 
     def take_apart(self, messages: Any, copies: Mapping[str, int]) -> tuple[list[Message], list[MediaInput]]:
-        messages = list(map(as_mapping, messages)) if isinstance(messages, list | tuple) else messages
-        valid = isinstance(messages, list) and messages and all(isinstance(m, Mapping) for m in messages)
+        """A part that is named in `copies` has so many places."""
+        valid = isinstance(messages, list | tuple) and messages
         check.that(valid, "messages", "a list of at least one dict with a role and content", messages)
         check.that(len(messages) <= MAX_MESSAGES, "messages", f"at most {MAX_MESSAGES} in number", len(messages))
         media: list[MediaInput] = []
@@ -64,15 +52,12 @@ class MessageReader:
         return read, media
 
     def as_plain_text(self, value: Any, name: str) -> Any:
-        """A copy in which no string can spell one of the model's media tokens, even joined to the next string."""
-        return plain_data(value, name, self._escaped)
+        """A copy in which no string can spell one of the tokens that frame turns and media."""
+        return plain_data(value, name, self._escaper.escape)
 
-    def _escaped(self, text: str) -> str:
-        text = self._reserved.sub(lambda match: match[0][0] + JOINER + match[0][1:], text)
-        bare = text.rstrip()  # a template may trim what follows
-        return bare + JOINER * bare.endswith(self._openings) + text[len(bare) :]
-
-    def _message(self, message: Message, name: str, media: list[MediaInput], copies: Mapping[str, int]) -> Message:
+    def _message(self, message: Any, name: str, media: list[MediaInput], copies: Mapping[str, int]) -> Message:
+        message = as_mapping(message)
+        check.that(isinstance(message, Mapping), name, "a dict with a role and content", message)
         check.choice(f"{name}.role", message.get("role"), ROLES)
         check.that(message.get("audio") is None, f"{name}.audio", "null", message.get("audio"))
         rest = {key: value for key, value in message.items() if key not in _READ_APART and value is not None}
@@ -87,37 +72,29 @@ class MessageReader:
         check.that(isinstance(content, str | list | tuple), f"{name}.content", "a string or a list of parts", content)
         if refusal := message.get("refusal"):
             content = [*([content] if isinstance(content, str) else content), refusal] if content else refusal
-        if content and not isinstance(content, str):
-            parts: list[dict[str, str]] = []
-            for index, part in enumerate(content):
-                parts += [self._part(part, place := f"{name}.content[{index}]", media)] * copies.get(place, 1)
-            return {**self.as_plain_text(rest, name), "content": parts}
-        return {**self.as_plain_text({**rest, "content": content or ""}, name)}
+        read = self.as_plain_text(rest, name)
+        if not content or isinstance(content, str):
+            return {**read, "content": self._text(content or "", read["role"], f"{name}.content")}
+        parts: list[dict[str, str]] = []
+        for index, part in enumerate(content):
+            place = f"{name}.content[{index}]"
+            parts += [self._part(part, read["role"], place, media)] * copies.get(place, 1)
+        return {**read, "content": parts}
 
-    def _content(self, content: Content, template: ChatTemplate) -> Content:
-        """In the form that the template takes."""
-        if isinstance(content, str):
-            as_part = template.takes_parts and not template.takes_strings
-            return [{"type": "text", "text": content}] if as_part else content
-        if template.takes_parts:
-            return content
-        placeholders = {
-            self._layout.template_part(kind)["type"]: text for kind, text in self._layout.placeholders.items()
-        }
-        return "\n".join(part["text"] if "text" in part else placeholders[part["type"]] for part in content)
+    def _text(self, text: str, role: str, name: str) -> str:
+        return str(plain_data(text, name, functools.partial(self._escaper.escape_content, role)))
 
-    def _part(self, part: Any, name: str, media: list[MediaInput]) -> dict[str, str]:
+    def _part(self, part: Any, role: str, name: str, media: list[MediaInput]) -> dict[str, str]:
         if isinstance(part, str):
-            return {"type": "text", "text": self.as_plain_text(part, name)}
+            return {"type": "text", "text": self._text(part, role, name)}
         part = as_mapping(part)
         check.that(isinstance(part, Mapping), name, "a dict with a type", part)
         fields = {key: value for key, value in part.items() if value is not None}
         kind = fields.pop("type", None)
-        fields.pop("prompt_cache_breakpoint", None)  # every prefix is cached
         check.choice(f"{name}.type", kind, PART_TYPES)
         if kind in ("text", "refusal"):
             check.that(isinstance(fields.get(kind), str), f"{name}.{kind}", "a string", fields.get(kind))
-            return self._part(fields[kind], name, media)
+            return self._part(fields[kind], role, name, media)
         modality = _MODALITY_OF_PART[kind]
         require_modality(self._layout, modality, name)
         data = fields.pop(kind, None)
@@ -126,6 +103,7 @@ class MessageReader:
         elif isinstance(data, Mapping):
             fields |= {key: value for key, value in data.items() if value is not None}
             data = None
+        fields = {key: value for key, value in fields.items() if key not in CACHE_HINTS}
         if kind == "file":
             data = _file_of(fields, data, name)
         if kind == "input_audio":

@@ -2,6 +2,7 @@
 it would let a template call the `save` of a picture."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from mirada.core.checks import show
 from mirada.core.errors import RequestError
 
 MAX_DEPTH = 64
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _MOST_BITS = 8192  # Python will not spell one that is much longer
 
 
@@ -19,6 +21,8 @@ def plain_data(value: Any, name: str, escape: Callable[[str], str] = str, depth:
     if depth > MAX_DEPTH:
         raise RequestError(f"{name} is nested more than {MAX_DEPTH} deep", name)
     if isinstance(value, str):
+        if not value.isascii() and _SURROGATE.search(value):
+            raise RequestError(f"{name} is not valid Unicode: it has a lone surrogate", name)
         return escape(str.__str__(value))
     if isinstance(value, int) and value.bit_length() > _MOST_BITS:
         raise RequestError(f"{name} holds an integer of more than {_MOST_BITS} bits", name)

@@ -16,6 +16,7 @@ import jinja2.utils
 
 from mirada.checkpoint.files import Checkpoint
 from mirada.core.errors import RequestError
+from mirada.families.replies.calls import ToolFormat
 
 Message = Mapping[str, Any]
 
@@ -36,6 +37,9 @@ def template_source(checkpoint: Checkpoint) -> str | None:
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        self._source = source
+        self.reads_messages = "messages" in source or "{" not in source
+        """False for one that makes its prompt from other variables alone."""
         try:
             self._template = _environment().from_string(source, globals=dict(special_tokens))
         except (jinja2.TemplateError, SyntaxError, RecursionError, ValueError) as error:  # Python compiles it too
@@ -91,6 +95,10 @@ class ChatTemplate:
         return _MARK in self._exchange(_MARK, self._text("a"))
 
     @functools.cached_property
+    def takes_several_calls(self) -> bool:
+        return _MARK in self._exchange({"a": _MARK}, self._text("a"), calls=2)
+
+    @functools.cached_property
     def takes_results(self) -> bool:
         """A template that knows no calls may print any role, but its model has never seen this one."""
         return self.takes_calls and _MARK in self._exchange({}, self._text(_MARK))
@@ -101,11 +109,18 @@ class ChatTemplate:
 
     @functools.cached_property
     def roles_without_parts(self) -> frozenset[str]:
-        """Those whose list of parts would be printed as a list."""
+        """Those whose list of parts would be printed as a list, dropped or refused."""
         parts, asked = [{"type": "text", "text": _MARK}], self._turn("user")
         system, assistant = ({"role": role, "content": parts} for role in ("system", "assistant"))
         texts = {"system": self._try([system, asked]), "assistant": self._try([asked, assistant, asked])}
-        return frozenset(role for role, text in texts.items() if _MARK in text and not _is_bare(text))
+        return frozenset(role for role, text in texts.items() if not _is_bare(text))
+
+    def writes(self, markup: str) -> bool:
+        return markup in self._source or markup in self._sample
+
+    def writes_calls_as(self, form: ToolFormat) -> bool:
+        call = form.write("f", {"a": _MARK})
+        return "".join(call.split()) in "".join(self._exchange({"a": _MARK}, self._text("a")).split())
 
     def reply_opening(self, **variables: Any) -> str:
         """What the template writes to start an answer."""
@@ -113,17 +128,23 @@ class ChatTemplate:
         without, whole = self._try(question, False, variables), self._try(question, True, variables)
         return whole.removeprefix(without) if whole.startswith(without) else whole.rpartition(_MARK)[2]
 
+    @functools.cached_property
+    def _sample(self) -> str:
+        """A turn of each role, since a template may put a token together from the role's name."""
+        turns = [self._turn(role) for role in ("system", "user", "assistant", "user")]
+        return self._try(turns) + self._try(turns[1:]) + self._exchange({}, self._text("a"))
+
     def _text(self, text: str) -> object:
         return text if self.takes_strings else [{"type": "text", "text": text}]
 
     def _turn(self, role: str, text: str = "a") -> Message:
         return {"role": role, "content": self._text(text)}
 
-    def _exchange(self, arguments: object, result: object) -> str:
+    def _exchange(self, arguments: object, result: object, calls: int = 1) -> str:
         call_id = "a" * 9  # some templates insist on this length
         call = {"id": call_id, "type": "function", "function": {"name": "f", "arguments": arguments}}
         answer = {"role": "tool", "tool_call_id": call_id, "name": "f", "content": result}
-        return self._try([self._turn("user"), {**self._turn("assistant", ""), "tool_calls": [call]}, answer])
+        return self._try([self._turn("user"), {**self._turn("assistant", ""), "tool_calls": [call] * calls}, answer])
 
     def _try(self, messages: Sequence[Message], answer: bool = True, variables: Mapping[str, Any] | None = None) -> str:
         try:

@@ -1,11 +1,10 @@
 """A checkpoint's tokenizer, with the few methods that users of the reference's reach for."""
 
-import contextlib
 import functools
+import math
 import re
 import secrets
-import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from tokenizers import normalizers
@@ -14,8 +13,10 @@ from mirada.checkpoint.files import Checkpoint
 from mirada.core.checks import check_request
 from mirada.core.errors import RequestError
 from mirada.families.base import BREAK
+from mirada.prompt.long_text import PIECE, encode_in_pieces
 from mirada.prompt.plain import plain_data
 from mirada.prompt.template import ChatTemplate, Message
+from mirada.prompt.token_kinds import TokenKinds, is_markup
 from mirada.prompt.vocabulary import load_backend
 
 JOINER = str(secrets.randbelow(9 * 10**29) + 10**29)
@@ -24,9 +25,6 @@ JOINER = str(secrets.randbelow(9 * 10**29) + 10**29)
 The tokenizer looks for special tokens first and deletes the joiner after. It is made of digits so that no
 template filter can change it, and is random so that no user can type it.
 """
-
-LONG_TEXT = 250_000  # characters
-_ONE_LONG_TEXT = threading.Lock()  # tokenising peaks at about 200 bytes a token
 
 # A byte-level vocabulary spells a printable byte as itself, and the others with the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -38,8 +36,8 @@ _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 class Tokenizer:
     """Safe to use from many threads: nothing changes after it is made."""
 
-    def __init__(self, checkpoint: Checkpoint, chat_template: str | None, shown: Collection[str] = ()) -> None:
-        """`shown` are the special tokens that stay in an answer's text."""
+    def __init__(self, checkpoint: Checkpoint, chat_template: str | None, kinds: TokenKinds | None = None) -> None:
+        kinds = kinds or TokenKinds()
         config = checkpoint.json("tokenizer_config.json")
         self._backend = load_backend(checkpoint, config)
         own = [] if self._backend.normalizer is None else [self._backend.normalizer]
@@ -53,23 +51,57 @@ class Tokenizer:
         self.eos_token_id = self._backend.token_to_id(self.eos_token) if self.eos_token else None
         added = self._backend.get_added_tokens_decoder()
         self.all_special_ids = sorted(token_id for token_id, token in added.items() if token.special)
-        self.skipped_ids = frozenset(token for token in self.all_special_ids if added[token].content not in shown)
         self.chat_template = chat_template
         self._template = None if chat_template is None else ChatTemplate(chat_template, self.special_tokens)
         self._compiled = functools.lru_cache(8)(functools.partial(ChatTemplate, special_tokens=self.special_tokens))
+        self._markup = [token.content for token in added.values() if is_markup(token.content)]
+        self._control = {added[number].content for number in kinds.end_ids if number in added}
+        self._control |= {
+            token.content for token in added.values() if token.special and kinds.is_control(token.content)
+        }
+        self._control |= {token.content for token in added.values() if token.content in self.special_tokens.values()}
+        skipped = self.control_tokens(self._template) - {*kinds.content}
+        self.skipped_ids = frozenset(number for number in self.all_special_ids if added[number].content in skipped)
+        """The special tokens that an answer's text leaves out."""
 
     def __len__(self) -> int:
         return int(self._backend.get_vocab_size())
 
+    def control_tokens(self, template: ChatTemplate | None) -> set[str]:
+        """Those that frame turns and media under this template, special or not, and those that mean nothing."""
+        return self._control | {token for token in self._markup if template and template.writes(token)}
+
+    @functools.cached_property
+    def framing(self) -> tuple[list[int], list[int]]:
+        """The ids that `add_special_tokens` puts before a text, and those after it."""
+        encoding = self._backend.encode("a")
+        places = [index for index, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+        return (encoding.ids[: places[0]], encoding.ids[places[-1] + 1 :]) if places else ([], [])
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self.encode_up_to(math.inf, text, add_special_tokens)[0]
+
+    def encode_up_to(self, most: float, text: str, add_special_tokens: bool) -> tuple[list[int], bool]:
+        """The ids, and whether they are all. Of a long text, little is read beyond the first `most`."""
+        if len(text) <= PIECE:
+            return self._encode(text, add_special_tokens), True
+        start, end = self.framing if add_special_tokens else ([], [])
+        ids = list(start)
+        for piece in encode_in_pieces(self._encode, text):
+            if len(ids) > most:
+                return ids, False
+            ids += piece
+        ids += end
+        return ids, True
+
+    def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         broken = BREAK in text
         batch: list[Any] = [text.split(BREAK) if broken else text]
         try:
-            with _ONE_LONG_TEXT if len(text) > LONG_TEXT else contextlib.nullcontext():
-                # The batch call releases the GIL.
-                return list(self._backend.encode_batch_fast(batch, broken, add_special_tokens)[0].ids)
+            # The batch call releases the GIL.
+            return list(self._backend.encode_batch_fast(batch, broken, add_special_tokens)[0].ids)
         except (TypeError, UnicodeError):
-            raise RequestError("the text is not valid Unicode: it has a lone surrogate") from None
+            raise RequestError("the text is not valid Unicode: it has a lone surrogate", "prompt") from None
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         return str(self._backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens))

@@ -10,6 +10,7 @@ from mirada.core.errors import RequestError
 from mirada.families.replies.calls import Tool
 from mirada.prompt.plain import as_mapping
 
+CACHE_HINTS = ("cache_control", "prompt_cache_breakpoint")  # ignored, since every prefix is cached
 MAX_TOOLS = 512
 MAX_NAME_LENGTH = 128
 _NAME = re.compile(rf"[\w.:/-]{{1,{MAX_NAME_LENGTH}}}")
@@ -38,7 +39,7 @@ def checked_tools(tools: Any) -> list[Tool]:
             "object" in (given if isinstance(given, list) else [given]), f"{field}.parameters.type", "object", given
         )
         _require_json(tool, f"tools[{index}]")
-    return list(tools)
+    return [{key: value for key, value in tool.items() if key not in CACHE_HINTS} for tool in tools]
 
 
 def past_calls(message: Mapping[str, Any], name: str) -> list[dict[str, Any]]:

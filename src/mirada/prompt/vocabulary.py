@@ -6,8 +6,9 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 from mirada.checkpoint.config import Config
 from mirada.checkpoint.files import Checkpoint
 from mirada.core.errors import CheckpointError
-from mirada.prompt.captions import for_captions
+from mirada.prompt.captions import for_captions, lower_cased
 from mirada.prompt.sentencepiece import SPACE, from_sentencepiece
+from mirada.prompt.token_kinds import is_markup
 
 # For these tokenizer classes the reference takes only the vocabulary from the files, and splits text in the
 # class's own way. None is the byte-level splitter's built-in pattern; the others also compose accents first.
@@ -19,6 +20,8 @@ _WORD_PATTERNS = {
         r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     ),
 }
+# SigLIP 2 was trained on lower case. Its published files say so, but name a class that pays no heed in the reference.
+_LOWER_CASE = {"GemmaTokenizer": False, "Siglip2Tokenizer": True}  # where the config does not say
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -31,10 +34,16 @@ def load_backend(checkpoint: Checkpoint, config: Config) -> tokenizers.Tokenizer
         backend = _from_pieces(checkpoint, config)
     else:
         backend = _from_json(checkpoint, config, kind, text)
+    if kind in _LOWER_CASE and config.flag("do_lower_case", _LOWER_CASE[kind]):
+        backend.normalizer = lower_cased(backend.normalizer)
     _add_listed_tokens(backend, config.section("added_tokens_decoder"))
     # The joiner is made of digits, and only the normaliser deletes it: no token may cut it up before that.
     digits = [token for token in backend.get_added_tokens_decoder().values() if token.content.isdigit()]
     backend.add_tokens([tokenizers.AddedToken(t.content, normalized=True, special=t.special) for t in digits])
+    # Markup, on the other hand, must be looked for while the joiner is still there to hide it.
+    markup = [one for one in backend.get_added_tokens_decoder().values() if one.normalized and is_markup(one.content)]
+    flags = ({flag: getattr(token, flag) for flag in _TOKEN_FLAGS} | {"normalized": False} for token in markup)
+    backend.add_tokens([tokenizers.AddedToken(token.content, **own) for token, own in zip(markup, flags, strict=True)])
     return backend
 
 
@@ -53,7 +62,8 @@ def _from_pieces(checkpoint: Checkpoint, config: Config) -> tokenizers.Tokenizer
     tokens = [token for value in named for token in (value if isinstance(value, list) else [value])]
     listed = config.section("added_tokens_decoder")
     tokens += [listed.get(number) for number in listed.values if listed.section(number).flag("special", False)]
-    special = [str(token.get("content") if isinstance(token, dict) else token) for token in tokens]
+    spellings = (token.get("content") if isinstance(token, dict) else token for token in tokens)
+    special = [spelling for spelling in spellings if isinstance(spelling, str)]  # a role may be null, or a flag
     try:
         return from_sentencepiece(file.read_bytes(), added.values, special)
     except Exception as error:  # the library raises plain Exception

@@ -64,16 +64,21 @@ class EmbeddingReference:
             output = self._model.get_image_features(**self._processor.image_processor(subject, return_tensors="pt"))
         else:
             tokenizer = self._processor.tokenizer
-            ids = tokenizer(subject)["input_ids"] if isinstance(subject, str) else subject
+            ids = self._ids(subject) if isinstance(subject, str) else subject
             padding = [tokenizer.pad_token_id] * ((self._length or 0) - len(ids))  # unmasked, as in training
             output = self._model.get_text_features(input_ids=torch.tensor([ids + padding]))
         return torch.nn.functional.normalize(output.pooler_output)[0]
 
     def compare(self, subject: Subject, output: EmbeddingRequestOutput) -> Likeness:
         ids = output.prompt_token_ids
-        same = self._processor.tokenizer(subject)["input_ids"] == ids if isinstance(subject, str) else None
+        same = self._ids(subject) == ids if isinstance(subject, str) else None
         cosine = self.vector(subject).double() @ torch.tensor(output.outputs.embedding, dtype=torch.float64)
         return Likeness(len(ids), same, float(cosine))
+
+    def _ids(self, text: str) -> Any:
+        """SigLIP 2's tokenizer class leaves it to the caller to do as its config says."""
+        tokenizer = self._processor.tokenizer
+        return tokenizer(text.lower() if tokenizer.init_kwargs.get("do_lower_case") else text)["input_ids"]
 
 
 @dataclass(frozen=True)

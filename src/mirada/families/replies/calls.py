@@ -18,8 +18,12 @@ ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator
 
 class ToolFormat(Protocol):
     @property
-    def opening(self) -> str:
-        """The text that starts a call."""
+    def openings(self) -> tuple[str, ...]:
+        """The texts that may start a call."""
+
+    @property
+    def tagged(self) -> bool:
+        """Whether a call has markup of its own. If not, an answer that is one piece of other JSON holds no calls."""
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -35,10 +39,33 @@ class ToolFormat(Protocol):
     def grammar(self, tools: Sequence[Tool], parallel: bool) -> str:
         """In llguidance's Lark: one call, or if `parallel`, at least one."""
 
+    def grammar_among_text(self, tools: Sequence[Tool], parallel: bool) -> str:
+        """Likewise: any text, in which whatever `read` would take for a call is a valid one."""
+
 
 def literal(text: str) -> str:
     """In Lark."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def text_without(lexeme: str) -> str:
+    """In Lark: one or more characters, among which the lexeme does not occur."""
+    return f"/(?s:.+)/ & ~(/(?s:.*)/ {lexeme} /(?s:.*)/)"
+
+
+def only_calls(opening: str, parallel: bool) -> list[str]:
+    """The first rules of a grammar of tagged calls. The rule `opened` is what follows a call's opening."""
+    return [r'start: call ("\n" call)*' if parallel else "start: call", f"call: {literal(opening)} opened"]
+
+
+def calls_among_text(opening: str, parallel: bool) -> list[str]:
+    """Likewise. The text before a call and its opening are one lexeme, since the lexer never steps back."""
+    return [
+        "start: call* TEXT?" if parallel else "start: call | TEXT?",
+        "call: BEFORE opened",
+        f"BEFORE: TEXT? {literal(opening)}",
+        f"TEXT: {text_without(literal(opening))}",
+    ]
 
 
 def arguments_schema(function: Mapping[str, Any]) -> dict[str, Any]:

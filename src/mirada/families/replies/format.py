@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from mirada.core.checks import check_setting
+from mirada.families.replies.bare_calls import BareCalls
 from mirada.families.replies.calls import Tool, ToolFormat
 from mirada.families.replies.json_calls import JsonCalls
 from mirada.families.replies.stream import Content, Parser, Piece, Stream
@@ -15,6 +16,7 @@ from mirada.families.replies.thinking import Thinking
 TOOL_FORMATS: Mapping[str, ToolFormat] = {
     **dict.fromkeys(("hermes", "qwen", "qwen25", "qwen3_json", "ernie45"), JsonCalls()),
     **dict.fromkeys(("glm45", "glm47", "glm"), TaggedCalls()),
+    **dict.fromkeys(("llama3_json", "llama3"), BareCalls()),
 }
 THINKING_FORMATS: Mapping[str, Thinking | None] = {
     **dict.fromkeys(("qwen3", "qwen3-thinking", "deepseek_r1", "deepseek-r1", "glm45", "glm47"), Thinking()),
@@ -53,8 +55,10 @@ class ReplyFormat:
 
     @property
     def markers(self) -> tuple[str, ...]:
+        """With those of every form of call, since a checkpoint's template may choose another than its family's."""
         thought = (self.thinking.opening, self.thinking.closing) if self.thinking else ()
-        return (*self.tools.markers, *thought, *self.answer)
+        calls = (marker for form in (self.tools, *TOOL_FORMATS.values()) for marker in form.markers)
+        return (*calls, *thought, *self.answer)
 
     def override(self, tool_call_parser: str | None, reasoning_parser: str | None) -> Self:
         tools, thinking = self.tools, self.thinking
@@ -74,13 +78,23 @@ class ReplyFormat:
         """Whether the answer may open a thought: the prompt has neither opened nor closed one."""
         return self.thinking is not None and self.thinking.may_open(prompt_tail)
 
+    def strict_grammar(self, tools: Sequence[Tool], parallel: bool) -> str | None:
+        """For an answer that is free to call a tool or not. None unless a tool is `strict`."""
+        if not any(tool["function"].get("strict") for tool in tools):
+            return None
+        held = [tool if tool["function"].get("strict") else _with_any_arguments(tool) for tool in tools]
+        return self.tools.grammar_among_text(held, parallel)
+
     def reader(self, prompt: str, tools: Sequence[Tool]) -> ReplyReader:
         """With no tools, their markup is ordinary content."""
         stream, functions = Stream(), {tool["function"]["name"]: tool["function"] for tool in tools}
         return ReplyReader(stream, self._read(stream, prompt, functions))
 
     def _read(self, stream: Stream, prompt: str, functions: Mapping[str, Any]) -> Parser[None]:
-        space, calls, markers = "", 0, [self.tools.opening] if functions else []
+        openings = self.tools.openings if functions else ()
+        markers = list(openings)
+        space = ""
+        calls = 0
         if self.thinking:
             space = yield from self.thinking.read(stream, prompt)
         if self.thinking and self.answer and (yield from stream.skip(self.answer[0])):
@@ -89,9 +103,11 @@ class ReplyFormat:
         if not markers:
             yield from stream.rest(space)
             return
+        space += yield from stream.space()
+        may_be_json = not self.tools.tagged and (yield from stream.peek()) == "{"
         while (before := (yield from stream.text_before(markers, Content, space))) is not None:
             space = ""
-            if not (yield from stream.skip(self.tools.opening)):
+            if (opening := (yield from stream.skip_any(openings))) is None:
                 stream.take(len(self.answer[1]))
                 space = yield from stream.space()
                 if not (yield from stream.peek()):
@@ -100,7 +116,14 @@ class ReplyFormat:
                 calls += 1
                 yield from stream.space()
             else:
-                stream.pieces.append(Content(before + self.tools.opening + taken))
+                stream.pieces.append(Content(before + opening + taken))
+                if may_be_json and not calls:
+                    yield from stream.rest()
+                    return
+
+
+def _with_any_arguments(tool: Tool) -> Tool:
+    return {"function": {"name": tool["function"]["name"], "parameters": {"type": "object"}}}
 
 
 def _joined(pieces: Sequence[Piece]) -> list[Piece]:

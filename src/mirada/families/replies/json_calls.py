@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mirada.families.replies.calls import ONE_LINE, Tool, arguments_schema, literal
+from mirada.families.replies.calls import ONE_LINE, Tool, arguments_schema, calls_among_text, literal, only_calls
 from mirada.families.replies.stream import Arguments, Call, Content, Parser, Stream
 
 _IN_STRING = re.compile(r'[^"\\]+')
@@ -19,32 +19,41 @@ _LONGEST_ESCAPE = len(r"\u0000")
 class JsonCalls:
     opening: str = "<tool_call>"
     closing: str = "</tool_call>"
+    tagged = True
+
+    @property
+    def openings(self) -> tuple[str, ...]:
+        return (self.opening,)
 
     @property
     def markers(self) -> tuple[str, ...]:
         return self.opening, self.closing
 
     def read(self, stream: Stream, functions: Mapping[str, Any], index: int) -> Parser[str | None]:
-        return _CallReader(stream, functions, index).read(self.closing)
+        return CallReader(stream, functions, index).read(self.closing)
 
     def write(self, name: str, arguments: Any) -> str:
         call = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
         return f"{self.opening}\n{call}\n{self.closing}"
 
     def grammar(self, tools: Sequence[Tool], parallel: bool) -> str:
-        before, after = literal(f'{self.opening}\n{{"name": '), literal(f"}}\n{self.closing}")
-        rules = [
-            r'start: call ("\n" call)*' if parallel else "start: call",
-            f"call: {before} ({' | '.join(f'function_{index}' for index in range(len(tools)))}) {after}",
-        ]
+        return "\n".join([*only_calls(self.opening, parallel), *self._rules(tools)])
+
+    def grammar_among_text(self, tools: Sequence[Tool], parallel: bool) -> str:
+        return "\n".join([*calls_among_text(self.opening, parallel), *self._rules(tools)])
+
+    def _rules(self, tools: Sequence[Tool]) -> list[str]:
+        before = literal('\n{"name": ')
+        after = literal(f"}}\n{self.closing}")
+        rules = [f"opened: {before} ({' | '.join(f'function_{index}' for index in range(len(tools)))}) {after}"]
         for index, tool in enumerate(tools):
             head = literal(literal(tool["function"]["name"]) + ', "arguments": ')
             schema = arguments_schema(tool["function"]) | {"x-guidance": ONE_LINE}
             rules += [f"function_{index}: {head} arguments_{index}", f"arguments_{index}: %json {json.dumps(schema)}"]
-        return "\n".join(rules)
+        return rules
 
 
-class _CallReader:
+class CallReader:
     """It is a call from the moment that a known name has been read. Until then, all is kept back."""
 
     def __init__(self, stream: Stream, functions: Mapping[str, Any], index: int) -> None:
@@ -63,14 +72,24 @@ class _CallReader:
             more = (yield from self._member()) and (yield from self._sign(","))
         if not self._named:
             return "".join(self._taken)
-        whole = yield from self._sign("}")
-        if self._arguments is None and (whole or (yield from stream.peek())):
-            self._add_arguments("{}")
-        stream.pieces += map(Content, self._strays)
+        yield from self._close()
         yield from stream.space()
         if closing.startswith((yield from stream.peek(len(closing)))):  # the answer may end inside it
             stream.take(len(closing))
         return None
+
+    def read_after(self, name: str) -> Parser[None]:
+        """The rest of an object whose first member, the name, has been taken."""
+        self._name(json.dumps(name))
+        while (yield from self._sign(",")) and (yield from self._member()):
+            pass
+        yield from self._close()
+
+    def _close(self) -> Parser[None]:
+        whole = yield from self._sign("}")
+        if self._arguments is None and (whole or (yield from self._stream.peek())):
+            self._add_arguments("{}")
+        self._stream.pieces += map(Content, self._strays)
 
     def _sign(self, sign: str) -> Parser[bool]:
         self._taken.append((yield from self._stream.space()))

@@ -76,6 +76,13 @@ class Stream:
         self.take(len(marker) * found)
         return found
 
+    def skip_any(self, markers: Sequence[str]) -> Parser[str | None]:
+        """Takes the first of the markers that comes next, and returns it."""
+        for marker in markers:
+            if (yield from self.skip(marker)):
+                return marker
+        return None
+
     def some(self, run: re.Pattern[str]) -> str:
         """Takes as much of a run of characters as has come."""
         match = run.match(self._text, self._at)

@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from mirada.core.schema import Schema
-from mirada.families.replies.calls import Tool
+from mirada.families.replies.calls import Tool, calls_among_text, only_calls
 from mirada.families.replies.shapes import TYPES, Budget, TooInvolved, is_quoted, property_of, shapes, type_of
 from mirada.families.replies.stream import Arguments, Call, Content, Parser, Stream
-from mirada.families.replies.tagged_grammar import tagged_grammar
+from mirada.families.replies.tagged_grammar import tagged_rules
 from mirada.families.replies.tags import CALL, CALL_END, KEY, KEY_END, VALUE, VALUE_END
 
 WORK_PER_CALL = 1 << 20
@@ -21,7 +21,8 @@ _FROM_PYTHON = {"True": "true", "False": "false", "None": "null"}
 
 
 class TaggedCalls:
-    opening = CALL
+    openings = (CALL,)
+    tagged = True
     markers = (CALL, CALL_END, KEY, KEY_END, VALUE, VALUE_END)
 
     def read(self, stream: Stream, functions: Mapping[str, Any], index: int) -> Parser[str | None]:
@@ -41,7 +42,10 @@ class TaggedCalls:
         return f"{CALL}{name}\n{pairs}{CALL_END}"
 
     def grammar(self, tools: Sequence[Tool], parallel: bool) -> str:
-        return tagged_grammar(tools, parallel)
+        return "\n".join([*only_calls(CALL, parallel), *tagged_rules(tools)])
+
+    def grammar_among_text(self, tools: Sequence[Tool], parallel: bool) -> str:
+        return "\n".join([*calls_among_text(CALL, parallel), *tagged_rules(tools)])
 
 
 class _ArgumentsReader:

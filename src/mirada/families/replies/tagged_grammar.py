@@ -9,7 +9,7 @@ from mirada.core.errors import RequestError
 from mirada.core.schema import Schema
 from mirada.families.replies.calls import ONE_LINE, Tool, arguments_schema, literal
 from mirada.families.replies.shapes import Budget, TooInvolved, is_quoted, property_of, referred, shapes
-from mirada.families.replies.tags import CALL, CALL_END, KEY, KEY_END, VALUE, VALUE_END
+from mirada.families.replies.tags import CALL_END, KEY, KEY_END, VALUE, VALUE_END
 
 WORK = 16 << 20
 
@@ -21,7 +21,8 @@ _FIRST_CHARACTERS = {"integer": r"\-0-9", "number": r"\-0-9", "boolean": "tf", "
 _END = literal(VALUE_END + "\n")
 
 
-def tagged_grammar(tools: Sequence[Tool], parallel: bool) -> str:
+def tagged_rules(tools: Sequence[Tool]) -> list[str]:
+    """The rule `opened`, for what follows a call's opening, and those that it needs."""
     rules, functions = _Rules(), []
     for function in (tool["function"] for tool in tools):
         try:
@@ -29,8 +30,7 @@ def tagged_grammar(tools: Sequence[Tool], parallel: bool) -> str:
         except TooInvolved as error:
             cause = f"cannot be enforced in this model's calls, as they have {error}"
             raise RequestError(f"tools: the parameters of {show(function['name'])} {cause}", "tools") from None
-    start = r'start: call ("\n" call)*' if parallel else "start: call"
-    return "\n".join([start, f"call: {literal(CALL)} ({' | '.join(functions)}) {literal(CALL_END)}", *rules.lines()])
+    return [f"opened: ({' | '.join(functions)}) {literal(CALL_END)}", *rules.lines()]
 
 
 class _Rules:
