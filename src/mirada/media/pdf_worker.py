@@ -10,13 +10,14 @@ import io
 import json
 import math
 import os
+import re
 import resource
 import select
 import sys
 import time
 import unicodedata
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pypdfium2 as pdfium  # type: ignore[import-untyped]
@@ -35,6 +36,7 @@ _CJK_CHARSETS = (
     raw.FXFONT_CHINESEBIG5_CHARSET,
 )
 _STAND_INS = (_CJK_FONT, b"DejaVu Sans", b"Arial Unicode MS", b"FreeSerif")
+_STANDARD_FONT = re.compile(r"(Helvetica|Times|Courier)(-\w+)?|Symbol|ZapfDingbats")
 _NO_CHARACTER = "\uffff"
 
 
@@ -58,36 +60,63 @@ class _Fonts(pdfium.PdfSysfontBase):  # type: ignore[misc]
         super().__init__()
         self.setup()
 
-    def named(self, name: bytes) -> int | None:
+    def choices(self) -> Iterator[int | None]:
+        """No stand-in, and then each that is installed. PDFium knows them only once it has been asked for a font."""
+        yield None
+        yield from filter(None, map(self._named, _STAND_INS))
+
+    def _named(self, name: bytes) -> int | None:
         handle: int | None = self.default.GetFont(self.default, name)
         return handle
 
     def MapFont(self, info: Any, weight: int, italic: int, charset: int, *more: Any) -> int | None:
         self.asked = True
         handle = self.stand_in or super().MapFont(info, weight, italic, charset, *more)
-        return handle or (self.named(_CJK_FONT) if charset in _CJK_CHARSETS else None)
+        return handle or (self._named(_CJK_FONT) if charset in _CJK_CHARSETS else None)
+
+
+class _File:
+    """It is opened once for each stand-in that is tried, since PDFium keeps the fonts that it has chosen for it."""
+
+    def __init__(self, data: bytes, fonts: _Fonts) -> None:
+        self._data = data
+        self.fonts = fonts
+        self._documents: dict[int | None, Any] = {}
+        fonts.asked = False
+
+    def document(self, stand_in: int | None = None) -> Any:
+        self.fonts.stand_in = stand_in
+        if stand_in not in self._documents:
+            self._documents[stand_in] = pdfium.PdfDocument(self._data)
+            self._documents[stand_in].init_forms()
+        return self._documents[stand_in]
+
+    def close(self) -> None:
+        for document in self._documents.values():
+            document.close()
 
 
 def _serve(idle_seconds: float) -> None:
     fonts = _Fonts()
-    questions, answers, document = sys.stdin.buffer, os.fdopen(os.dup(1), "wb"), None
+    file = _File(b"", fonts)
+    questions = sys.stdin.buffer
+    answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # nothing that a library prints may pass for an answer
     _set_limit(resource.RLIMIT_CORE, 0)
     while select.select([questions], [], [], idle_seconds)[0] and (line := questions.readline()):
-        asked, pixels = json.loads(line), b""
+        asked = json.loads(line)
+        pixels = b""
         _set_limit(resource.RLIMIT_CPU, math.ceil(time.process_time() + asked["seconds"]))
         _set_limit(resource.RLIMIT_AS, asked["memory"])
         try:
             if asked["length"]:
-                if document is not None:
-                    document.close()
-                fonts.asked = False
-                document = pdfium.PdfDocument(questions.read(asked["length"]))
-                document.init_forms()
+                file.close()
+                del file  # so that the two are never in memory together
+                file = _File(questions.read(asked["length"]), fonts)
             if "page" in asked:
-                answer, pixels = _draw(document, fonts, asked["page"], *asked["size"])
+                answer, pixels = _draw(file, asked["page"], *asked["size"])
             else:
-                answer = _measure(document, asked["most"])
+                answer = _measure(file.document(), asked["most"])
         except pdfium.PdfiumError as error:
             known = {pdfium.raw.FPDF_ERR_PASSWORD: "password", pdfium.raw.FPDF_ERR_SECURITY: "security"}
             answer = {"fault": known.get(error.err_code, "damage")}
@@ -117,16 +146,14 @@ def _measure(document: Any, most: int) -> dict[str, Any]:
     }
 
 
-def _draw(document: Any, fonts: _Fonts, index: int, width: int, height: int) -> tuple[dict[str, Any], Any]:
+def _draw(file: _File, index: int, width: int, height: int) -> tuple[dict[str, Any], Any]:
     """`PdfPage.render` takes a scale, and its rounding could differ from the plan's size."""
     bitmap = pdfium.PdfBitmap.new_native(width, height, raw.FPDFBitmap_BGRx)
     fewest: dict[str, int] | None = None
-    for name in (None, *_STAND_INS):
-        fonts.stand_in = fonts.named(name) if name else None
-        if name and not fonts.stand_in:
-            continue
+    for stand_in in file.fonts.choices():
+        document = file.document(stand_in)
         with contextlib.closing(document[index]) as page:
-            lost = _lost_characters(page) if fonts.asked else {}
+            lost = _lost_characters(page) if file.fonts.asked else {}
             if fewest is None or sum(lost.values()) < sum(fewest.values()):
                 fewest = lost
                 bitmap.fill_rect((255, 255, 255, 255), 0, 0, width, height)
@@ -136,7 +163,6 @@ def _draw(document: Any, fonts: _Fonts, index: int, width: int, height: int) -> 
                     raw.FPDF_FFLDraw(document.formenv, *drawing)
         if not fewest:
             break
-    fonts.stand_in = None
     return {"missing_fonts": list(fewest or ())}, bitmap.buffer
 
 
@@ -159,7 +185,10 @@ def _lost_characters(page: Any) -> dict[str, int]:
             data := _font_file(font)
         ):  # a Type 3 font has none, and needs none
             draws = _glyph_test(font, data)
-            lost[_font_name(font)] += sum(code is None or not draws(code) for code in codes)
+            name = _font_name(font)
+            if _STANDARD_FONT.fullmatch(name):  # a code that it does not define is a blank in every viewer
+                codes.discard(None)
+            lost[name] += sum(code is None or not draws(code) for code in codes)
     return +lost
 
 
