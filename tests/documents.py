@@ -52,6 +52,29 @@ def nested(levels, leaf):
     return pdf([page("/F Do", (2000, 2000), "/Resources << /XObject << /F 3 0 R >> >>")], [*forms, (form, leaf)])
 
 
+def written(font, codes, extra=(), style=""):
+    """A page with one line in a font that is not embedded. `extra` are the objects from number 4."""
+    line = f"BT {style} /F 40 Tf 10 15 Td <{codes}> Tj ET"
+    return pdf([page(line, (240, 60), "/Resources << /Font << /F 3 0 R >> >>")], [font, *extra])
+
+
+def composite_font(name, encoding, ordering, more=""):
+    descriptor = f"/Type /FontDescriptor /FontName /{name} /Flags 6 /FontBBox [0 -200 1000 900] /StemV 80"
+    system = f"/Registry (Adobe) /Ordering ({ordering}) /Supplement 2"
+    inner = f"/Subtype /CIDFontType2 /BaseFont /{name} /FontDescriptor << {descriptor} >> /CIDSystemInfo << {system} >>"
+    return (
+        f"/Type /Font /Subtype /Type0 /BaseFont /{name} /Encoding /{encoding} {more} /DescendantFonts [<< {inner} >>]"
+    )
+
+
+def by_glyph_numbers(text, named=True, style=""):
+    """As word processors write text. If `named`, a table says which character each number is."""
+    pairs = " ".join(f"<{40 + place:04x}> <{ord(character):04x}>" for place, character in enumerate(text))
+    table = f"begincmap 1 begincodespacerange <0000> <ffff> endcodespacerange {len(text)} beginbfchar {pairs} endbfchar"
+    font = composite_font("Absent", "Identity-H", "Identity", "/ToUnicode 4 0 R" if named else "")
+    return written(font, "".join(f"{40 + place:04x}" for place in range(len(text))), [("", table)], style)
+
+
 def tiff(pictures, **options):
     file = io.BytesIO()
     pictures[0].save(file, "TIFF", save_all=True, append_images=pictures[1:], **options)

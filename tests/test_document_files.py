@@ -1,18 +1,37 @@
 """PDFs and TIFFs become the pictures that a viewer shows, or are refused by name."""
 
 import io
+import itertools
+import os
 import random
+import signal
+import time
+import types
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 
+import noto_cjk_sans_jp_regular
 import numpy as np
 import pytest
-from PIL import Image, TiffImagePlugin
+from PIL import Image, ImageDraw, ImageFont, TiffImagePlugin
 
 from mirada.core.errors import RequestError
 from mirada.core.limits import DEFAULT_LIMITS, Limits
+from mirada.media import pdf as workers
 from mirada.media.document import Document, chosen_pages, page_count
 from mirada.media.identify import identify
-from tests.documents import COLOURS, SLOW, coloured, filled, nested, page, pdf, tiff
+from tests.documents import (
+    COLOURS,
+    SLOW,
+    by_glyph_numbers,
+    coloured,
+    composite_font,
+    filled,
+    nested,
+    page,
+    pdf,
+    tiff,
+    written,
+)
 
 WHITE, (RED, GREEN, BLUE, BLACK) = (255, 255, 255), COLOURS
 
@@ -45,6 +64,75 @@ def test_annotations_and_filled_fields_are_drawn():
     assert empty.getpixel((10, 40)) == written.getpixel((10, 40)) == BLUE
     assert (np.asarray(empty)[:, 30:] == 255).all()
     assert (np.asarray(written)[:, 30:].max(2) < 100).sum() > 300
+
+
+def drawn_with_warnings(data):
+    document = Document(data)
+    warnings = []
+    return document.draw(document.probe(), 1, 72, warnings.append), warnings
+
+
+def in_unicode(text, name, encoding, ordering):
+    return written(composite_font(name, encoding, ordering), text.encode("utf-16-be").hex())
+
+
+def with_glyph_names(text):
+    names = " ".join(f"/uni{ord(character):04X}" for character in text)
+    font = f"/Type /Font /Subtype /Type1 /BaseFont /Helvetica /Encoding << /Differences [128 {names}] >>"
+    return written(font, bytes(range(128, 128 + len(text))).hex())
+
+
+def ink(picture):
+    """Coarsely, so that another font with the same characters gives much the same."""
+    grey = picture.convert("L").point(lambda level: 255 - level)
+    return np.asarray(grey.crop(grey.getbbox()).resize((40, 8), Image.Resampling.BOX)).ravel()
+
+
+@pytest.mark.parametrize(
+    ("text", "write"),
+    [
+        ("总额一百元", lambda text: in_unicode(text, "STSong-Light", "UniGB-UCS2-H", "GB1")),
+        ("總額一百元", lambda text: in_unicode(text, "MSung-Light", "UniCNS-UCS2-H", "CNS1")),
+        ("合計一ひく", lambda text: in_unicode(text, "HeiseiMin-W3", "UniJIS-UCS2-H", "Japan1")),
+        ("합계는오백", lambda text: in_unicode(text, "HYGoThic-Medium", "UniKS-UCS2-H", "Korea1")),
+        ("总额一百元", by_glyph_numbers),
+        ("Итого", with_glyph_names),
+    ],
+)
+def test_text_is_drawn_although_its_font_is_not_embedded(text, write):
+    def likeness(other):
+        expected = Image.new("RGB", picture.size, WHITE)
+        font = ImageFont.truetype(noto_cjk_sans_jp_regular.FONT_PATH, 40)
+        ImageDraw.Draw(expected).text((10, 0), other, BLACK, font)
+        return np.corrcoef(ink(picture), ink(expected))[0, 1]
+
+    picture, warnings = drawn_with_warnings(write(text))
+    assert not warnings
+    assert likeness(text) > likeness(text[::-1]) + 0.2
+
+
+@pytest.mark.parametrize(
+    "data", [by_glyph_numbers("总\u0378"), by_glyph_numbers("Total", named=False)], ids=["rare", "unnamed"]
+)
+def test_text_that_no_font_can_draw_gives_a_warning(data):
+    [warning] = drawn_with_warnings(data)[1]
+    assert "does not embed the font 'Absent'" in warning
+
+
+def test_text_that_needs_no_other_font_gives_no_warning():
+    glyph = "", "1000 0 0 0 750 750 d1 0 0 750 750 re f"
+    drawing = "/FontBBox [0 0 1000 1000] /FontMatrix [0.001 0 0 0.001 0 0] /CharProcs << /g 4 0 R >>"
+    type3 = f"/Type /Font /Subtype /Type3 {drawing} /Encoding << /Differences [200 /g] >> /FirstChar 200 /Widths [900]"
+    standard = "/Type /Font /Subtype /Type1 /BaseFont /Helvetica /Encoding /WinAnsiEncoding"
+    hidden = by_glyph_numbers("\u0378", style="3 Tr")  # as the recognised text behind a scan is
+    for data in (written(standard, bytes(range(256)).hex()), written(type3, "c8", [glyph]), hidden):
+        assert drawn_with_warnings(data)[1] == []
+
+
+def test_attached_files_give_a_warning():
+    attached = "/Names << /EmbeddedFiles << /Names [(a.txt) << /Type /Filespec /F (a.txt) /EF << /F 3 0 R >> >>] >> >>"
+    [warning] = Document(pdf([page()], [("", "the real content")], attached)).probe().warnings
+    assert "attached" in warning
 
 
 def test_only_a_users_password_stands_in_the_way():
@@ -106,6 +194,58 @@ def test_drawing_ends_when_nobody_wants_it():
     with pytest.raises(CancelledError):
         Document(SLOW, Limits(draw_seconds=3600), leave).draw(Document(SLOW).probe(), 1, 72)
     assert drawn(coloured()).getpixel((0, 0)) == RED
+
+
+def stopped_worker():
+    workers._workers.end_idle()
+    drawn(coloured())
+    [worker] = workers._workers._idle
+    os.kill(worker._process.pid, signal.SIGSTOP)
+    return worker._process
+
+
+LARGE = coloured() + b"%" + bytes(4 << 20)  # more than the line to a worker holds
+
+
+@pytest.mark.parametrize("data", [coloured(), LARGE], ids=["reading", "writing"])
+def test_a_stopped_worker_is_ended_at_its_deadline_and_another_answers(data, monkeypatch):
+    process = stopped_worker()
+    # Only the stopped worker's time passes quickly, so that a slow machine cannot fail the new one.
+    ticks = itertools.count(step=20)
+    clock = types.SimpleNamespace(monotonic=lambda: start + (next(ticks) if process.poll() is None else 0))
+    start = time.monotonic()
+    monkeypatch.setattr(workers, "time", clock)
+    assert drawn(data).getpixel((0, 0)) == RED
+    assert process.poll() == -signal.SIGKILL
+
+
+def test_a_stopped_worker_is_ended_when_nobody_wants_its_answer():
+    def leave():
+        raise CancelledError
+
+    process = stopped_worker()
+    with pytest.raises(CancelledError):
+        Document(LARGE, Limits(draw_seconds=3600), leave).probe()
+    assert process.poll() == -signal.SIGKILL
+
+
+def test_a_faxs_pages_have_their_true_shape():
+    sheet = Image.new("1", (204, 98), 1)
+    sheet.paste(0, (0, 0, 102, 49))
+    data = tiff([sheet, sheet], dpi=(204, 98), compression="group4")
+    black = drawn(data, 2).convert("L").point(lambda level: 255 * (level < 128))
+    assert (black.size, black.getbbox()) == ((204, 204), (0, 0, 102, 102))
+    assert "not square" in Document(data).probe().sheets[1].warnings[0]
+
+
+def test_a_tiffs_only_page_is_found_behind_its_thumbnail():
+    file = io.BytesIO()
+    with TiffImagePlugin.AppendingTiffWriter(file) as writer:
+        for side, tags in ((3, {254: 1}), (30, {})):
+            Image.new("L", (side, side)).save(writer, "TIFF", tiffinfo=tags)
+            writer.newFrame()
+    assert identify(file.getvalue())[0] == "file"
+    assert drawn(file.getvalue()).size == (30, 30)
 
 
 def test_a_tiffs_pages_keep_their_own_size_mode_and_turn():

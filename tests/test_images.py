@@ -25,15 +25,10 @@ from mirada.media.image import ImageItem
 from mirada.media.video import open_video
 from tests.clips import clip, number_of, numbered
 from tests.driving import noise
+from tests.pictures import saved
 
 PICTURE = noise(0, 16, 10)
 PIXELS = np.asarray(PICTURE)
-
-
-def saved(image, form="PNG", **options):
-    file = io.BytesIO()
-    image.save(file, form, **options)
-    return file.getvalue()
 
 
 PNG = saved(PICTURE)

@@ -1,5 +1,6 @@
 """Media that a user has already processed or encoded. A family's `Precomputed` knows its names and shapes."""
 
+import dataclasses
 import math
 import numbers
 import pkgutil
@@ -34,6 +35,7 @@ DATA_NAMES = frozenset((*(f"{kind}_embeds" for kind in _PIXELS), *_PIXELS["video
 
 MAX_SECONDS = 10**6
 LARGEST_VALUE = 65504  # float16's: what is larger could overflow inside the model
+_LARGEST_NORMALISED = 32  # the processors' pixels stay within ±3, and raw ones reach 255
 _MAX_CLIPS = 2**16
 _CHANNELS = (1, 2, 3, 4)
 
@@ -53,6 +55,9 @@ class Fields:
             wanted, has = " or ".join((*pixels[:1], embeddings)), " and ".join(found) or "neither"
             raise RequestError(f"a processed {modality} needs either {wanted}, but has {has}")
         self.data_name = found[0]
+        # A feature extractor alone gives the frames' mask this name. Beside token ids, it is their mask.
+        if modality == "audio" and "attention_mask" in self and "input_ids" not in self and not self.encoded:
+            self._given.setdefault(_MASKS[-1], self._given["attention_mask"])
 
     def __contains__(self, name: str) -> bool:
         return name in self._given
@@ -205,7 +210,15 @@ def read_precomputed(layout: Layout, modality: str, data: Any) -> list[ReadItem]
         raise RequestError("this model takes no processed pixels or embeddings")
     reader: Precomputed[Any] = pkgutil.resolve_name(layout.precomputed)(layout)
     dicts = [data] if isinstance(data, Mapping) else ({f"{modality}_embeds": rows} for rows in _bare_items(data))
-    return [item for given in dicts for item in reader.read(modality, Fields(given, modality, reader.names(modality)))]
+    items = [item for given in dicts for item in reader.read(modality, Fields(given, modality, reader.names(modality)))]
+    return [(_warned_if_raw(plan, units), units) for plan, units in items]
+
+
+def _warned_if_raw(plan: MediaPlan, units: Sequence[Unit]) -> MediaPlan:
+    if plan.type == "audio" or (largest := max(unit.data.max(initial=0) for unit in units)) <= _LARGEST_NORMALISED:
+        return plan
+    warning = f"the pixel values reach {largest:g}, so they seem not to be normalised as the model's processor does it"
+    return dataclasses.replace(plan, warnings=(*plan.warnings, warning))
 
 
 def runs(values: Any, lengths: Sequence[int]) -> Iterator[Any]:

@@ -35,7 +35,7 @@ _CJK_CHARSETS = (
     raw.FXFONT_GB2312_CHARSET,
     raw.FXFONT_CHINESEBIG5_CHARSET,
 )
-_STAND_INS = (_CJK_FONT, b"DejaVu Sans", b"Arial Unicode MS", b"FreeSerif")
+_STAND_INS = (_CJK_FONT, b"DejaVu Sans Book", b"Liberation Sans", b"Arial Unicode MS", b"FreeSerif")
 _STANDARD_FONT = re.compile(r"(Helvetica|Times|Courier)(-\w+)?|Symbol|ZapfDingbats")
 _NO_CHARACTER = "\uffff"
 
