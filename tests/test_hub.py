@@ -177,17 +177,22 @@ def test_a_hub_that_never_answers(hub, load):
     assert result.stdout == "7\n"  # the configs came from the cache
 
 
-def test_a_download_that_is_cut_or_killed_is_never_used_and_the_next_mends_it(hub, load):
+def test_a_download_that_is_cut_or_killed_is_never_used_and_the_next_mends_it(hub, load, tmp_path):
     hub.fault = "cut"
     assert_refused(load(), NAME, "the download failed")
     hub.fault = "stalled"
     with load(run=subprocess.Popen) as process:
-        assert hub.stalled.wait(120)
-        process.kill()
+        try:
+            assert hub.stalled.wait(120)
+            load(parts="configs")
+            assert len(list(tmp_path.rglob("*.incomplete"))) == 1  # it is still being written
+        finally:
+            process.kill()
     assert_refused(load(HF_HUB_OFFLINE="1"), NAME, "whole in the cache")
     hub.fault = None
     hub.fetched.clear()
     assert (load().stdout, hub.fetched) == (LOADED, {SHARDS["b"]})
+    assert not list(tmp_path.rglob("*.incomplete"))
 
 
 def test_a_full_disk_names_the_folder(load, tmp_path, monkeypatch):

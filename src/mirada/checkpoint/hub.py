@@ -6,6 +6,7 @@ import fnmatch
 import json
 import os
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from mirada.core.checks import show
 from mirada.core.errors import CheckpointError
 
 _NO_ROOM = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))  # the Xet client gives only these words
+_STARTED = time.time()
 
 
 def cached(name: str, revision: str | None, patterns: list[str]) -> Path | None:
@@ -21,7 +23,8 @@ def cached(name: str, revision: str | None, patterns: list[str]) -> Path | None:
     It reads the client's cache itself, since importing the client takes as long as the rest of a plan.
     """
     with contextlib.suppress(OSError, ValueError):
-        repository, revision = _cache_folder() / ("models--" + name.replace("/", "--")), revision or "main"
+        repository = _repository(name)
+        revision = revision or "main"
         reference = repository / "refs" / revision
         folder = repository / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision)
         wanted = _matches(folder, patterns)
@@ -31,6 +34,7 @@ def cached(name: str, revision: str | None, patterns: list[str]) -> Path | None:
 
 def newest(name: str, revision: str | None, patterns: list[str]) -> Path:
     """The snapshot folder, with the files at its top level that match `patterns`."""
+    _remove_partial_files(name)
     folder = cached(name, revision, patterns)
     if folder and folder.name == revision:
         return folder
@@ -54,6 +58,25 @@ def remedy(path: Path) -> str:
     """To follow a message about a damaged file. The client never looks again at one that is in its cache."""
     in_cache = path.parent.parent.name == "snapshots" and path.parents[2].name.startswith("models--")
     return f"; delete {path.resolve()}, and it is downloaded again" * in_cache
+
+
+def _remove_partial_files(name: str) -> None:
+    """The client gives each attempt a file of its own, which it never finds again if its process was ended.
+
+    A download that is under way holds a lock. On a shared disk whose locks do not work, it has written lately.
+    """
+    repository = _repository(name)
+    for partial in repository.glob("blobs/*.*.incomplete"):
+        from huggingface_hub.utils import WeakFileLock
+
+        lock = repository.parent / ".locks" / repository.name / f"{partial.name.partition('.')[0]}.lock"
+        with contextlib.suppress(OSError), WeakFileLock(lock, timeout=0.1):  # a timeout is an OSError too
+            if partial.stat().st_mtime < _STARTED:
+                partial.unlink()
+
+
+def _repository(name: str) -> Path:
+    return _cache_folder() / ("models--" + name.replace("/", "--"))
 
 
 def _cache_folder() -> Path:
