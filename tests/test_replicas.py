@@ -2,17 +2,18 @@
 
 import functools
 import gc
+import itertools
 import queue
 import random
 import threading
 import weakref
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 
 import pytest
 
 from mirada import LLM, SamplingParams
-from mirada.core.errors import EngineStoppedError
+from mirada.core.errors import EngineStoppedError, RequestError
 from mirada.core.prompt import Positions, Prompt
 from mirada.core.timings import Timings
 from mirada.engine import metrics, replicas, routing
@@ -20,6 +21,7 @@ from mirada.engine.replicas import Replicas
 from mirada.engine.routing import Needs, Offer, choose
 from mirada.scheduler.sequence import Sequence
 from mirada.server.exporter import Exporter
+from tests.dividing import BASE, PARAMS, assert_same, conversations
 from tests.driving import metric, noise, with_images
 
 pytestmark = pytest.mark.timeout(120)
@@ -27,13 +29,20 @@ pytestmark = pytest.mark.timeout(120)
 SHORT = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True)
 
 
-@pytest.fixture
-def llm(tiny_smolvlm):
-    """The front end of one engine, over its own loop and that of another."""
-    with LLM(tiny_smolvlm, threads=1) as first, LLM(tiny_smolvlm, threads=1) as second:
-        first.loops = first._loop, second._loop
+@contextmanager
+def replicated(folder, count, **settings):
+    """The front end of one engine, over its own loop and those of others."""
+    with ExitStack() as stack:
+        first, *others = (stack.enter_context(LLM(folder, **settings)) for _ in range(count))
+        first.loops = [engine._loop for engine in (first, *others)]
         first._loop = Replicas(first.loops)
         yield first
+
+
+@pytest.fixture
+def llm(tiny_smolvlm):
+    with replicated(tiny_smolvlm, 2, threads=1) as llm:
+        yield llm
 
 
 def routed(llm):
@@ -128,6 +137,51 @@ def test_a_request_that_races_with_a_death_goes_to_the_other(llm, monkeypatch):
     for call in (llm._loop.check_health, lambda: llm._loop.submit([request(llm, [50], print)])):
         with pytest.raises(EngineStoppedError):
             call()
+
+
+def die_at(loop, step):
+    """The step is lost when it has been scheduled and has drawn its random numbers."""
+    wait, steps = loop._runner.wait, itertools.count()
+
+    def wait_or_die(launch):
+        if next(steps) == step:
+            raise EngineStoppedError("its worker has gone")
+        return wait(launch)
+
+    loop._runner.wait = wait_or_die
+
+
+@pytest.mark.parametrize("step", [0, 1, 3, 9])
+@pytest.mark.parametrize("drafts", [None, {"method": "ngram", "prompt_lookup_min": 1}])
+def test_the_answers_of_a_dead_replica_go_on_in_another_unchanged(tiny_smolvlm, step, drafts):
+    chats = [chat for chat in conversations(sees=True) for _ in range(2)]  # so that each replica gets every kind
+    params = [own.clone(seed=5) for own in PARAMS for _ in range(2)]
+    with replicated(tiny_smolvlm, 2, **BASE, speculative_config=drafts) as llm:
+        expected = llm.chat(chats, params)
+        for loop in llm.loops:
+            loop.call(loop.scheduler.forget_prefixes)
+        die_at(llm.loops[0], step)
+        assert_same(llm.chat(chats, params), expected)
+        assert metric(llm, "num_replicas_alive") == 1
+
+
+def test_a_request_that_stops_replica_after_replica_is_refused(tiny_llama, monkeypatch):
+    monkeypatch.setattr(replicas, "MOST_REPLICAS_LOST", 2)
+    with replicated(tiny_llama, 3, **BASE) as llm:
+        for loop in llm.loops[:2]:
+            die_at(loop, 0)
+        with pytest.raises(RequestError, match="2 replicas stopped while computing this request: its worker has gone"):
+            llm.generate("a", SHORT)
+        assert llm.generate("b", SHORT)[0].finished
+
+
+def test_a_request_that_is_aborted_as_its_replica_dies_ends(llm):
+    heard = queue.SimpleQueue()
+    with paused(llm):
+        llm._loop.submit([one := request(llm, tokens(0, 40), heard.put, SHORT.clone(max_tokens=2000))])
+        llm.loops[0].fail("its worker has gone")
+        llm._loop.abort(one)
+    assert heard.get().outputs[0].finish_reason == "abort"
 
 
 def test_metrics_are_merged_and_exported(llm):

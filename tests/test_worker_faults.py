@@ -9,33 +9,36 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from mirada import LLM, AsyncLLM, SamplingParams
-from mirada.core.errors import CheckpointError, EngineStoppedError
-from mirada.engine.executors import processes
+from mirada.core.errors import CheckpointError, EngineStoppedError, RequestError
+from mirada.engine.executors import processes, watchdog
+from mirada.engine.executors.activity import Activity
 from mirada.engine.executors.crew import Crew
 from tests import tiny
 from tests.dividing import BASE, ENDLESS, EXPERTS, GREEDY, assert_same, is_running, until_gone, workers
-from tests.driving import collect
+from tests.driving import collect, metric
 
 
 async def begun(llm, text):
-    stream = llm.generate(text, ENDLESS)
+    stream = llm.generate(text, ENDLESS.clone(seed=1))
     await anext(stream)
     return stream
 
 
-def test_the_other_replica_goes_on(tiny_llama):
+def test_the_other_replica_goes_on(tiny_llama, caplog):
     async def main(llm):
         expected = (await collect(llm.generate("a", GREEDY)))[-1:]
         [doomed], [spared] = workers(llm, 0), workers(llm, 1)
+        whole = [(await collect(llm.generate(text, ENDLESS.clone(seed=1))))[-1] for text in ("one", "two")]
         streams = await asyncio.gather(begun(llm, "one"), begun(llm, "two"))
         os.kill(doomed, signal.SIGKILL)
-        ends = await asyncio.wait_for(asyncio.gather(*map(collect, streams), return_exceptions=True), 30)
-        [error] = [end for end in ends if isinstance(end, EngineStoppedError)]
-        assert "replica 0, stage 0, shard 0 has gone: it was killed" in str(error)
+        ends = await asyncio.wait_for(asyncio.gather(*map(collect, streams)), 30)
+        assert [end[-1].outputs[0].token_ids for end in ends] == [one.outputs[0].token_ids for one in whole]
+        assert "replica 0, stage 0, shard 0 has gone: it was killed" in caplog.text
         await llm.check_health()
         await llm.reset_prefix_cache()
         for answer in await asyncio.gather(*(collect(llm.generate("a", GREEDY)) for _ in range(3))):
@@ -65,6 +68,94 @@ def test_workers_that_need_each_other_end_together(sizes, victim, tmp_path):
 
     with AsyncLLM(tiny.build("qwen3_moe", tmp_path), **BASE | sizes) as llm:
         asyncio.run(main(llm))
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(watchdog, "LOOK_SECONDS", 0.1)
+    monkeypatch.setattr(watchdog, "STUCK_SECONDS", 1)
+
+
+@pytest.fixture
+def faulty_steps(tmp_path, monkeypatch):
+    """Gives a function that has the first worker to take a step run some Python first."""
+    (tmp_path / "sitecustomize.py").write_text(f"""
+import os, time
+from pathlib import Path
+from mirada.runner.runner import Runner
+from mirada.runner.stage import StageRunner
+
+def faulty(compute):
+    def first_the_fault(*arguments):
+        try:
+            own = Path({str(tmp_path / "fault")!r}).rename(f"{tmp_path}/{{os.getpid()}}")
+        except FileNotFoundError:
+            return compute(*arguments)
+        exec(own.read_text())
+        return compute(*arguments)
+    return first_the_fault
+
+for runner in (Runner, StageRunner):
+    runner.compute = faulty(runner.compute)
+""")
+    monkeypatch.syspath_prepend(tmp_path)
+    return (tmp_path / "fault").write_text
+
+
+def test_a_slow_worker_is_left_alone_and_a_suspended_one_is_noticed(tiny_llama, impatient, faulty_steps):
+    with LLM(tiny_llama, **BASE, tensor_parallel_size=2) as llm:
+        expected = llm.generate("a", GREEDY)
+        faulty_steps("end = time.monotonic() + 2\nwhile time.monotonic() < end: pass")
+        assert_same(llm.generate("a", GREEDY), expected)
+        os.kill(workers(llm)[1], signal.SIGSTOP)
+        with pytest.raises(EngineStoppedError, match="shard 1 is stuck"):
+            llm.generate("a", GREEDY)
+        with pytest.raises(EngineStoppedError, match="shard 1 is stuck"):
+            llm._loop.check_health()
+        until_gone(workers(llm))
+
+
+@pytest.mark.long
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the time of a worker's main thread is not known")
+@pytest.mark.parametrize("size", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_a_worker_that_hangs_in_a_step_is_noticed(tiny_llama, impatient, faulty_steps, size):
+    with LLM(tiny_llama, **BASE | {size: 2}) as llm:
+        faulty_steps("time.sleep(3600)")
+        with pytest.raises(EngineStoppedError, match="is stuck: it has made no progress"):
+            llm.generate("a", GREEDY)
+        until_gone(workers(llm))
+
+
+@pytest.mark.parametrize(
+    ("gpu", "open_calls", "activity", "noticed_after"),
+    [
+        (None, [], lambda look: Activity(1, False), None),
+        (None, [], lambda look: Activity(1, True), 60),
+        (None, ["step"], lambda look: Activity(1, False), 60),
+        (None, ["step"], lambda look: Activity(look // 20 / 100, True), None),
+        (None, ["step"], lambda look: None, None),
+        (0, ["step"], lambda look: Activity(look, False), 600),
+    ],
+    ids=["idle", "suspended while idle", "asleep in a call", "throttled", "unknown", "spinning on a GPU"],
+)
+def test_what_counts_as_stuck(gpu, open_calls, activity, noticed_after):
+    looks = iter(range(1000))
+    handle = SimpleNamespace(seat=SimpleNamespace(gpu=gpu), activity=lambda: activity(next(looks)))
+    dog = watchdog.Watchdog(SimpleNamespace(handles=[handle], open_calls=[open_calls], answered=0, name=str))
+    first = next((look * watchdog.LOOK_SECONDS for look in range(1000) if dog.look()), None)
+    assert first == (noticed_after and pytest.approx(noticed_after, abs=watchdog.LOOK_SECONDS))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("shards", "alive"), [(1, 2), (2, 1)])
+def test_a_step_that_runs_out_of_memory_fails_one_request(tiny_llama, faulty_steps, shards, alive):
+    with LLM(tiny_llama, **BASE, data_parallel_size=2, tensor_parallel_size=shards) as llm:
+        expected = llm.generate(["a", "b"], GREEDY)
+        faulty_steps("raise MemoryError")
+        with pytest.raises(RequestError, match="memory ran out"):
+            llm.generate("a", GREEDY)
+        assert_same(llm.generate(["a", "b"], GREEDY), expected)
+        assert metric(llm, "num_replicas_alive") == alive
 
 
 @pytest.mark.long

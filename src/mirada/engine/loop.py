@@ -196,7 +196,11 @@ class StepLoop(ABC, Generic[E]):
             self._survive(error, launch)
         if result:
             self._hand_out(launch.step, result)
-        elif sequence := self.scheduler.take_back(launch.step):
+        else:
+            self._take_back(launch.step)
+
+    def _take_back(self, step: Step) -> None:
+        if sequence := self.scheduler.take_back(step):
             logger.warning("A step ran out of memory, so its largest request fails.")
             self._end(self._scheduled[sequence.id][0], RequestError(OUT_OF_MEMORY))
 
@@ -244,7 +248,7 @@ class StepLoop(ABC, Generic[E]):
 
     def _add(self, requests: Sequence[Request]) -> None:
         for request in requests:
-            for completion in request.completions:
+            for completion in request.unfinished:
                 self._scheduled[completion.sequence.id] = request, completion
                 self.scheduler.add(completion.sequence)
 

@@ -1,16 +1,16 @@
-"""Several step loops behind the interface of one."""
+"""Several step loops behind the interface of one. The requests of one that stops go on in the others."""
 
 import math
 import threading
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mirada.core.errors import EngineStoppedError, MiradaError
+from mirada.core.errors import EngineStoppedError, MiradaError, RequestError
 from mirada.core.media import Encoded
 from mirada.core.outputs import RequestOutput
-from mirada.engine.loop import StepLoop
+from mirada.engine.loop import CLOSED, StepLoop
 from mirada.engine.metrics import Gauge, Metric, merged, routing_metrics
 from mirada.engine.request import Listener, Request
 from mirada.engine.routing import Needs, Offer, choose, weight
@@ -20,21 +20,32 @@ from mirada.scheduler.budgets import Budgets
 MOST_BLOCKS = 256
 MOST_UNITS = 16
 
+MOST_REPLICAS_LOST = 3  # under one request, which may be what stops them
+
+_Move = Callable[[Request, "_Replica", EngineStoppedError], None]
+
 
 @dataclass(eq=False)
 class _Stay:
     """A request's time on a replica. It stands in for the listener, to hear of the end."""
 
     replica: "_Replica"
+    request: Request | None
     listener: Listener
+    move: _Move
     sequences: int
     prompt_tokens: int
     keys: list[bytes]
 
     def __call__(self, outcome: RequestOutput | MiradaError) -> None:
+        request = self.request
         if isinstance(outcome, MiradaError) or outcome.finished:
             self.replica.ended.append((self.sequences, self.prompt_tokens, self.keys))
-        self.listener(outcome)
+            self.request = None  # the two refer to each other, and the request holds pixels
+        if request and isinstance(outcome, EngineStoppedError) and str(outcome) != CLOSED:
+            self.move(request, self.replica, outcome)
+        else:
+            self.listener(outcome)
 
 
 class _Replica:
@@ -54,9 +65,11 @@ class _Replica:
             return False
         return True
 
-    def take(self, request: Request, needs: Needs) -> None:
+    def take(self, request: Request, needs: Needs, move: _Move) -> None:
         keys = [*needs.blocks, *needs.units]
-        stay = _Stay(self, request.listener, len(request.completions), len(request.prompt.token_ids), keys)
+        stay = _Stay(
+            self, request, request.listener, move, len(request.unfinished), len(request.prompt.token_ids), keys
+        )
         request.listener = stay
         self.routed += 1
         self._sequences += stay.sequences
@@ -90,7 +103,7 @@ class Replicas:
 
     def __init__(self, loops: Sequence[StepLoop[Any]]) -> None:
         self._replicas = [_Replica(loop) for loop in loops]
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def check_health(self) -> None:
         if not any(replica.alive for replica in self._replicas):
@@ -125,13 +138,36 @@ class Replicas:
                         requests += share
 
     def abort(self, request: Request) -> None:
-        request.abandoned = True
-        if isinstance(stay := request.listener, _Stay):
-            stay.replica.loop.abort(request)
+        with self._lock:  # it may be on its way to another replica
+            request.abandoned = True
+            if isinstance(stay := request.listener, _Stay):
+                stay.replica.loop.abort(request)
 
     def stop(self) -> None:
         for replica in self._replicas:
             replica.loop.stop()
+
+    def _move(self, request: Request, stopped: _Replica, error: EngineStoppedError) -> None:
+        """Its answers go on from the tokens that they have, as after a pre-emption."""
+        with self._lock:
+            stopped.give_back(request)
+            running = stopped.loop.scheduler.running
+            request.replicas_lost += any(completion.sequence in running for completion in request.unfinished)
+            for completion in request.unfinished:
+                completion.sequence.start_over(scored=len(completion.prompt_logprobs))
+            try:
+                self.check_health()
+                if request.replicas_lost >= MOST_REPLICAS_LOST:
+                    raise RequestError(
+                        f"{request.replicas_lost} replicas stopped while computing this request: {error}"
+                    )
+                self.submit([request])
+            except EngineStoppedError:
+                request.listener(error)
+            except RequestError as refusal:
+                request.listener(refusal)
+            if request.abandoned:
+                self.abort(request)
 
     def _route(self, requests: Sequence[Request]) -> dict[_Replica, list[Request]]:
         if not (live := [replica for replica in self._replicas if replica.alive]):
@@ -141,14 +177,14 @@ class Replicas:
             live.sort(key=lambda replica: replica.routed)  # equals take turns
             needs = _needs(request, live[0].loop.scheduler.budgets)
             chosen = live[choose(needs, [replica.offer() for replica in live])]
-            chosen.take(request, needs)
+            chosen.take(request, needs, self._move)
             shares.setdefault(chosen, []).append(request)
         return shares
 
 
 def _needs(request: Request, budgets: Budgets) -> Needs:
     prompt, size = request.prompt, budgets.block_size
-    sequence = request.completions[0].sequence
+    sequence = request.unfinished[0].sequence
     count = sequence.skippable // size if budgets.prefix_caching and budgets.blocks else 0
     blocks = [sequence.block_key(index, size) for index in range(min(count, MOST_BLOCKS))]
     units = [prompt.context] if prompt.context else [placement.unit for placement in prompt.placements]

@@ -26,10 +26,16 @@ class Request:
     units_encoded: Counter[int] = field(default_factory=Counter)
     """By item."""
     abandoned: bool = False
+    replicas_lost: int = 0
+    """Those that stopped while they were computing it."""
 
     @property
     def finished(self) -> bool:
         return all(completion.finish_reason for completion in self.completions)
+
+    @property
+    def unfinished(self) -> list[Completion]:
+        return [completion for completion in self.completions if not completion.finish_reason]
 
     def output(self) -> RequestOutput:
         first = self.completions[0]

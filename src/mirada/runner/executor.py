@@ -56,7 +56,8 @@ class Executor(ABC):
         """Before the next `run`, and once the step's draws are complete."""
 
     @abstractmethod
-    def wait(self, launch: Launch) -> StepResult: ...
+    def wait(self, launch: Launch) -> StepResult | None:
+        """None if the step ran out of memory in a worker, and can be taken back."""
 
     @abstractmethod
     def export(self, key: bytes) -> npt.NDArray[np.float32]:

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import random
 import sys
-from collections import Counter, deque
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Protocol, Self
 
@@ -72,7 +72,7 @@ class Sequence:
         self._generated: Counter[int] = Counter()
         self._seen = set(self.tokens) if self.params.repetition_penalty != 1 else set()
         self._unscored = range(0) if self.params.prompt_logprobs is None else range(1, len(self.tokens))
-        self._uniforms: deque[float] = deque()  # drawn for drafts, and still to be used
+        self._uniforms: list[float] = []  # by place in the answer
         self._block_keys: list[bytes] = []
         self._positions = 0, self.prompt.positions.prompt  # from that token on
 
@@ -118,7 +118,7 @@ class Sequence:
             token_ids.append(AWAITED)
         draw = None
         if end == length:
-            draw = self._draw(self._uniforms.popleft() if self._uniforms else self.random.random())
+            draw = self._draw(length)
             self.length += 1
         scored, scored_ids = self._unscored, []
         if scored:
@@ -136,22 +136,34 @@ class Sequence:
         self.computed = chunk.start
         if chunk.draw:
             self.length -= 1
-            self._uniforms.appendleft(chunk.draw.uniform)
         if chunk.scored:
             self._unscored = range(chunk.scored.start, self._prompt_length)
 
+    def start_over(self, scored: int) -> None:
+        """For another scheduler. It keeps its tokens, and forgets its blocks and the steps in flight.
+
+        The logprobs of the first `scored` tokens of the prompt are known.
+        """
+        self.was_preempted = True
+        self.length = len(self.tokens)
+        self.computed = 0
+        self.blocks = []
+        self.window_blocks = []
+        self.window_start = 0
+        self.context_blocks = []
+        self.has_context = False
+        if self.params.prompt_logprobs is not None:
+            self._unscored = range(scored, self._prompt_length)
+
     def add_drafts(self, chunk: Chunk, drafts: list[int]) -> None:
-        """They count as computed only once they are accepted. The nth token gets the nth random number whether it was
-        drafted or not, so a seed gives the same answer either way."""
-        self._uniforms += [self.random.random() for _ in range(len(drafts) - len(self._uniforms))]
+        """They count as computed only once they are accepted."""
         chunk.token_ids += drafts
         chunk.positions = self._positions_between(chunk.start, chunk.end)
-        chunk.later = [self._draw(uniform) for uniform in itertools.islice(self._uniforms, len(drafts))]
+        chunk.later = [self._draw(self.length + index) for index in range(len(drafts))]
 
     def advance(self, result: ChunkResult) -> None:
         self.tokens += result.token_ids
         for _ in result.token_ids[1:]:
-            self._uniforms.popleft()
             self.computed += 1
             self.length += 1
         for token in result.token_ids:
@@ -191,8 +203,13 @@ class Sequence:
         if constraint:
             draw.mask, draw.pooled_from = constraint.mask(), constraint.pooled_from
 
-    def _draw(self, uniform: float) -> Draw:
-        return Draw(self.params, uniform, self._seen, self._generated, [])
+    def _draw(self, index: int) -> Draw:
+        """For the token at that index. The nth token of the answer gets the nth random number, so a seed gives the
+        same answer whether a token was drafted, or drawn again after a step was lost."""
+        place = index - self._prompt_length
+        while len(self._uniforms) <= place:
+            self._uniforms.append(self.random.random())
+        return Draw(self.params, self._uniforms[place], self._seen, self._generated, [])
 
     def _positions_between(self, start: int, end: int) -> Floats:
         first, known = self._positions

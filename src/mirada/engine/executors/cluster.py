@@ -3,7 +3,6 @@
 import atexit
 import collections
 import contextlib
-import itertools
 import pickle
 import queue
 import threading
@@ -15,6 +14,7 @@ from mirada.core.errors import EngineStoppedError, SettingError
 from mirada.core.scale import Sizes
 from mirada.core.settings import Settings
 from mirada.engine.executors import ray_session
+from mirada.engine.executors.activity import Activity
 from mirada.engine.executors.handle import Handle, Seat
 from mirada.engine.executors.ray_actors import Pulse, WorkerActor
 
@@ -24,8 +24,10 @@ _ALL_CARDS = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}  # NCCL goes c
 
 
 class _Actor(Handle):
-    def __init__(self, actor: Any, seat: Seat) -> None:
+    def __init__(self, actor: Any, seat: Seat, pid: int) -> None:
         self.seat, self.ended = seat, Future()
+        self.pid = pid
+        self.last_activity: Activity | None = None
         self._actor, self._lock, self._how = actor, threading.Lock(), ""
         self._calls = queue.SimpleQueue[tuple[Future[bytes], Future[Any]] | None]()
         threading.Thread(target=self._receive, name="mirada-actor", daemon=True).start()
@@ -39,6 +41,9 @@ class _Actor(Handle):
             else:
                 self._calls.put((_send(self._actor.run, call), result))
         return result
+
+    def activity(self) -> Activity | None:
+        return self.last_activity
 
     def kill(self) -> None:
         self.end("it was killed")
@@ -143,15 +148,17 @@ def _actors(count: int, settings: Settings, stack: contextlib.ExitStack) -> list
     pulses = [place(Pulse, share[0]) for share in shares]
     try:
         asked = [actor.whereabouts.remote() for own in actors for actor in own]
-        asked += [pulse.ping.remote() for pulse in pulses]
+        asked += [pulse.activities.remote([]) for pulse in pulses]
         found = iter(ray.get(asked, timeout=ray_session.STARTING_SECONDS))
     except ray.exceptions.RayError as error:
         cause = str(error).strip().splitlines()[-1]
         raise SettingError(f"a worker did not start on Ray (every node needs the same Mirada): {cause}") from error
     handles = []
     for node, (own, pulse) in enumerate(zip(actors, pulses, strict=True)):
-        seats = [Seat(node, address, name, gpu, len(own)) for address, name, gpu in itertools.islice(found, len(own))]
-        neighbours = list(map(_Actor, own, seats))
+        neighbours = []
+        for actor in own:
+            address, interface, gpu, pid = next(found)
+            neighbours.append(_Actor(actor, Seat(node, address, interface, gpu, len(own)), pid))
         threading.Thread(target=_watch, args=(pulse, neighbours), name="mirada-pulse", daemon=True).start()
         handles += neighbours
     return handles
@@ -159,11 +166,14 @@ def _actors(count: int, settings: Settings, stack: contextlib.ExitStack) -> list
 
 def _watch(pulse: Any, handles: Sequence[_Actor]) -> None:
     while wait([handle.ended for handle in handles], PING_SECONDS).not_done:
-        beat = _send(pulse.ping)
+        beat = _send(pulse.activities, [handle.pid for handle in handles])
         # Counted in short waits, so that a pause of this process is not taken for the node's.
         if not any(wait([beat], 1).done for _ in range(SILENT_SECONDS)) or beat.exception():
             for handle in handles:
                 handle.end(f"its node {handle.seat.address} does not answer")
+            return
+        for handle, activity in zip(handles, beat.result(), strict=True):
+            handle.last_activity = activity
 
 
 def _send(method: Any, *arguments: Any) -> Future[Any]:

@@ -17,6 +17,7 @@ from mirada.engine.executors.handle import Handle
 from mirada.engine.executors.lockstep import Lockstep
 from mirada.engine.executors.remote import RemoteExecutor, RemoteLoop
 from mirada.engine.executors.started import Started
+from mirada.engine.executors.watchdog import Watchdog
 from mirada.engine.executors.worker import Assignment
 from mirada.engine.loop import CLOSED, Keep
 from mirada.prompt.frontend import Frontend
@@ -58,6 +59,7 @@ def start(front: Frontend, settings: Settings, keep: Keep | None) -> Started:
         raise
     for crew in crews:
         crew.failure.add_done_callback(_report)
+        threading.Thread(target=Watchdog(crew).run, name="mirada-watchdog", daemon=True).start()
     return Started(loops, facts, stop)
 
 

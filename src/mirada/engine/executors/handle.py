@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
+from mirada.engine.executors.activity import Activity
+
 
 class Seat(NamedTuple):
     """Where a worker runs."""
@@ -31,6 +33,10 @@ class Handle(ABC):
 
         The future raises what the method did, or `EngineStoppedError` if the worker has gone.
         """
+
+    @abstractmethod
+    def activity(self) -> Activity | None:
+        """None if it cannot be read. It does not ask the worker, and does not wait."""
 
     @abstractmethod
     def kill(self) -> None:

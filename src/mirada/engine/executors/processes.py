@@ -17,6 +17,7 @@ import torch
 from mirada.core.errors import EngineStoppedError, SettingError
 from mirada.core.scale import Sizes
 from mirada.core.settings import Settings
+from mirada.engine.executors.activity import Activity, activity_of
 from mirada.engine.executors.handle import Handle, Seat
 
 LOOPBACK = "127.0.0.1", "lo0" if sys.platform == "darwin" else "lo"
@@ -76,6 +77,9 @@ class Process(Handle):
             with contextlib.suppress(OSError):  # it has died, which the listener is about to hear
                 self._connection.send_bytes(message)
         return future
+
+    def activity(self) -> Activity | None:
+        return activity_of(self._child.pid)
 
     def kill(self) -> None:
         if os.getpid() == self._owner:  # not at the exit of a fork

@@ -3,6 +3,9 @@
 import os
 import socket
 
+import psutil
+
+from mirada.engine.executors.activity import Activity, activity_of
 from mirada.engine.executors.callee import Callee
 from mirada.engine.executors.ray_session import Surroundings
 
@@ -13,14 +16,14 @@ class WorkerActor(Callee):
     def __init__(self, surroundings: Surroundings) -> None:
         surroundings.enter()
 
-    def whereabouts(self) -> tuple[str, str, int | None]:
-        """Its address, interface and card."""
+    def whereabouts(self) -> tuple[str, str, int | None, int]:
+        """Its address, interface, card and process id."""
         import ray
 
         address, cards = ray.util.get_node_ip_address(), ray.get_gpu_ids()
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         card = None if not cards else visible.split(",").index(str(cards[0])) if visible else int(cards[0])
-        return address, _interface(address), card
+        return address, _interface(address), card, os.getpid()
 
     def ping(self) -> None:
         pass
@@ -29,13 +32,11 @@ class WorkerActor(Callee):
 class Pulse:
     """Answers for its node, however busy the workers are."""
 
-    def ping(self) -> None:
-        pass
+    def activities(self, pids: list[int]) -> list[Activity | None]:
+        return list(map(activity_of, pids))
 
 
 def _interface(address: str) -> str:
-    import psutil
-
     own = socket.getaddrinfo(address, None)[0][4][0]
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address == own for entry in entries):

@@ -14,7 +14,7 @@ from mirada.core.media import Unit
 from mirada.core.prompt import Floats
 from mirada.core.settings import Settings
 from mirada.core.step import Step, StepResult
-from mirada.engine.executors.crew import Crew
+from mirada.engine.executors.crew import Crew, WorkerOutOfMemoryError
 from mirada.engine.executors.lockstep import Lockstep
 from mirada.engine.executors.travel import pack
 from mirada.engine.loop import Keep, StepLoop
@@ -57,8 +57,8 @@ class RemoteExecutor(Executor):
         if launch.step.chunks:
             self._sent.append(self._lockstep.step(self._member, launch.step))
 
-    def wait(self, launch: Launch) -> StepResult:
-        result: StepResult = self.crew.results([self._sent.popleft()])[0].result
+    def wait(self, launch: Launch) -> StepResult | None:
+        result: StepResult | None = self.crew.results([self._sent.popleft()])[0].result
         return result
 
     def export(self, key: bytes) -> Floats:
@@ -131,6 +131,12 @@ class RemoteLoop(StepLoop[RemoteExecutor]):
         super().__init__(scheduler, runner, keep)
         runner.crew.failure.add_done_callback(lambda failure: self.fail(str(failure.result())))
 
+    def check_health(self) -> None:
+        """The replicas of one crew stop at the same moment, so that none is given the requests of another."""
+        super().check_health()
+        if (failure := self._runner.crew.failure).done():
+            raise EngineStoppedError(str(failure.result()))
+
     def metrics(self) -> list[Metric]:
         if not (balance := list(self._runner.balance.values())):
             return super().metrics()
@@ -148,6 +154,13 @@ class RemoteLoop(StepLoop[RemoteExecutor]):
         if self._in_flight and (not step.chunks or len(self._in_flight) == self.scheduler.budgets.batches):
             self._take_in(self._in_flight.popleft())
         return busy
+
+    def _take_in(self, launch: Launch) -> None:
+        try:
+            super()._take_in(launch)
+        except WorkerOutOfMemoryError:
+            self._take_back(launch.step)  # or its largest request would go on to stop the next replica
+            raise
 
     def _release(self) -> None:
         self._in_flight.clear()

@@ -19,6 +19,7 @@ from mirada.core.step import Step, StepResult
 from mirada.engine.executors.division import check_backend
 from mirada.engine.executors.handle import Seat
 from mirada.engine.executors.travel import unpack
+from mirada.ops.memory import is_shortage
 from mirada.ops.place import Place
 from mirada.ops.select import select_ops
 from mirada.parallel import world
@@ -59,6 +60,7 @@ class Encoding(NamedTuple):
 
 class Report(NamedTuple):
     result: StepResult | None
+    """From the worker that reports, None means that the step ran out of memory."""
     experts_moved: int
     imbalance: float
 
@@ -139,9 +141,14 @@ class Worker:
         """Without chunks, it takes part in the other replicas' step."""
         launch = Launch.of(step := unpack(parcel))
         self._runner.encoder.between_steps(idle=False)
-        self._runner.compute(launch)
-        self._runner.sample(launch)
-        result = self._runner.wait(launch) if step.chunks else None
+        try:
+            self._runner.compute(launch)
+            self._runner.sample(launch)
+            result = self._runner.wait(launch) if step.chunks else None
+        except Exception as error:
+            if self._world or not is_shortage(error):  # peers would be left waiting in the middle of the step
+                raise
+            result = None
         if not (spread := self._spread):
             return Report(result if self._reports else None, 0, 0)
         spread.after_step()
