@@ -1,5 +1,6 @@
 """Nothing here can look up a name or reach any socket but the mock's, even if a guard is broken: see `network`."""
 
+import asyncio
 import base64
 import contextlib
 import gzip
@@ -14,6 +15,7 @@ import threading
 import time
 import tracemalloc
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import httpx
@@ -21,18 +23,21 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mirada import LLM
+from mirada import LLM, AsyncLLM
 from mirada.core.errors import RequestError
 from mirada.core.settings import Settings
+from mirada.engine.pools import Waits
 from mirada.media import addresses, download, waiting
 from mirada.media.addresses import CannotFetch, allowed_addresses, is_public
 from mirada.media.document import Document
 from mirada.media.sources import read_source
 from mirada.media.urls import Downloads, show_source
 from mirada.media.waiting import PLACES, WaitingPool
+from mirada.prompt.items import MediaInput
+from mirada.server import operation
 from tests import serving as api
 from tests.documents import SLOW
-from tests.driving import noise
+from tests.driving import noise, with_images
 
 pytestmark = pytest.mark.timeout(25)  # less than a download may take
 
@@ -45,6 +50,10 @@ def ok(body, encoding="identity"):
     return OK + f"content-encoding: {encoding}\r\n\r\n".encode() + body
 
 
+class Host(http.server.ThreadingHTTPServer):
+    request_queue_size = 128
+
+
 class Site(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.seen.append(self.headers)
@@ -55,6 +64,9 @@ class Site(http.server.BaseHTTPRequestHandler):
                 self.wfile.write(WAITS[self.path])
                 while self.wfile.write(b"x"):
                     time.sleep(0.01)
+            elif self.path == "/unfinished":
+                self.wfile.write(self.server.reply)
+                self.server.finish.wait()
             elif self.path.startswith("/to/"):  # with a body that never ends
                 self.wfile.write(f"HTTP/1.0 302 Found\r\nlocation: {self.path[4:]}\r\n\r\n".encode())
                 self.rfile.read()
@@ -96,16 +108,18 @@ def network(monkeypatch):
 
 @contextlib.contextmanager
 def serving(network, context=None):
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Site) as server:
+    with Host(("127.0.0.1", 0), Site) as server:
         if context:
             server.socket = context.wrap_socket(server.socket, server_side=True)
         server.seen, server.left, server.reply = [], threading.Event(), ok(BODY)
+        server.finish = threading.Event()
         server.url = lambda host, path="/": f"http{'s' * bool(context)}://{host}:{server.server_port}{path}"
         network.ports.add(server.server_port)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server
         finally:
+            server.finish.set()
             server.shutdown()
 
 
@@ -274,26 +288,55 @@ def test_slow_pdfs_leave_their_places_to_downloads(site):
     assert all(isinstance(job.exception(), TimeoutError) for job in slow)
 
 
-def test_the_places_bound_what_runs_at_once_and_what_waits_between_them(monkeypatch):
+@pytest.mark.parametrize(("bound", "most"), [("MOST_BYTES_ASIDE", 10), ("MOST_ASIDE", 1)])
+def test_the_places_bound_what_runs_at_once_and_what_waits_between_them(monkeypatch, bound, most):
     monkeypatch.setattr(waiting, "PLACES", 1)
+    monkeypatch.setattr(waiting, "STALL_SECONDS", 3600)
+    monkeypatch.setattr(waiting, bound, most)
     started, ended = threading.Semaphore(0), threading.Event()
 
     def job(downloaded):
-        waiting.count_download(downloaded)
-        started.release()
-        waiting.move_to_documents(lambda: None)
+        with waiting.downloading(lambda: None) as count:
+            count(downloaded)
+        waiting.move_to_documents(lambda: started.release() if downloaded == 10 else None)
+        if downloaded != 10:
+            started.release()
         ended.wait()
 
     with WaitingPool() as pool:
         try:
-            for downloaded in (0, waiting.QUEUED_BYTES, 1):  # one draws, one waits, and one keeps its first place
+            for downloaded in (0, 10, 1):  # one draws, one waits, and one keeps its first place
                 pool.submit(job, downloaded)
                 started.acquire()
-            pool.submit(job, 0)
-            assert not started.acquire(timeout=0.2)
+            last = pool.submit(int)
+            with pytest.raises(TimeoutError):
+                last.result(0.2)
         finally:
             ended.set()
-    assert started.acquire(blocking=False)
+    assert last.result() == 0
+
+
+def test_a_stalled_download_leaves_its_place_and_needs_one_to_go_on(monkeypatch):
+    monkeypatch.setattr(waiting, "PLACES", 1)
+    monkeypatch.setattr(waiting, "STALL_SECONDS", 0)
+    other_runs, other_may_end = threading.Event(), threading.Event()
+
+    def stalls():
+        with waiting.downloading(lambda: None) as count:
+            count(0)
+            other_runs.wait()
+            count(waiting.STALL_BYTES)
+            return other_may_end.is_set()
+
+    with WaitingPool() as pool:
+        stalled = pool.submit(stalls)
+        pool.submit(lambda: (other_runs.set(), other_may_end.wait()))
+        try:
+            with pytest.raises(TimeoutError):
+                stalled.result(0.2)
+        finally:
+            other_may_end.set()
+    assert stalled.result() is True
 
 
 def leaving(when):
@@ -351,10 +394,9 @@ def test_a_server_hangs_up_for_a_client_that_leaves_and_fetches_for_the_next(sit
     def asking(path):
         return api.about({"type": "image_url", "image_url": site.url("a.test", path)})
 
-    noise(1).save(file := io.BytesIO(), "png")
-    site.reply = ok(file.getvalue())
-    with api.serving(tiny_smolvlm, {"max_num_queued_reqs": 1}, allowed_media_domains=["a.test"]) as served:
-        network.ports.add(port := httpx.URL(served.url).port)
+    site.reply = ok(picture_file())
+    with fetching_server(network, tiny_smolvlm, {"max_num_queued_reqs": 1}) as served:
+        port = httpx.URL(served.url).port
         content = json.dumps({"messages": asking("/drip")})
         with socket.create_connection(("127.0.0.1", port)) as client:
             head = f"POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(content)}\r\n\r\n"
@@ -362,3 +404,103 @@ def test_a_server_hangs_up_for_a_client_that_leaves_and_fetches_for_the_next(sit
             api.wait_until(lambda: site.seen)
         assert site.left.wait(20)
         assert served.post(messages=asking("/")).json()["media"][0]["source_size"] == list(noise(1).size)
+
+
+def picture_file(padded_to=0):
+    noise(1).save(file := io.BytesIO(), "png")
+    return file.getvalue().ljust(padded_to, b"\0")
+
+
+def pdf_url():
+    noise(1).save(file := io.BytesIO(), "pdf", resolution=150)
+    return "data:application/pdf;base64," + base64.b64encode(file.getvalue()).decode()
+
+
+def asking_about(*urls):
+    return [{"role": "user", "content": [{"type": "image_url", "image_url": url} for url in urls]}]
+
+
+@contextlib.contextmanager
+def fetching_server(network, folder, server=None, **settings):
+    with api.serving(folder, server, allowed_media_domains=["a.test"], **settings) as served:
+        network.ports.add(httpx.URL(served.url).port)
+        yield served
+
+
+def queued_bytes(served):
+    lines = httpx.get(f"{served.url}/metrics").text.splitlines()
+    return next(float(line.split()[-1]) for line in lines if line.startswith("mirada:queued_bytes"))
+
+
+def test_stalled_downloads_hold_up_no_other_request_to_a_server(site, network, tiny_smolvlm, monkeypatch):
+    monkeypatch.setattr(waiting, "PLACES", 2)
+    monkeypatch.setattr(waiting, "MOST_ASIDE", 0)  # the server's own queue bounds them
+    site.reply = ok(picture_file())
+    urls = [site.url("a.test", path) for path in WAITS] + [site.url("a.test", "/unfinished")]
+    with ThreadPoolExecutor(len(urls)) as clients, fetching_server(network, tiny_smolvlm) as served:
+        stalled = [clients.submit(served.post, messages=asking_about(url)) for url in urls]
+        api.wait_until(lambda: len(site.seen) == len(urls))
+        for url in (pdf_url(), api.data_url(), site.url("a.test")):
+            assert served.post(messages=asking_about(url)).status_code == 200
+        assert not any(request.done() for request in stalled)
+        served.engine.close()
+
+
+def test_stalled_downloads_hold_up_no_other_request_in_python(site, tiny_smolvlm, monkeypatch):
+    monkeypatch.setattr(waiting, "PLACES", 2)
+    monkeypatch.setattr(waiting, "STALL_SECONDS", 0.05)
+    monkeypatch.setattr(waiting, "MOST_ASIDE", 3)
+    site.reply = ok(picture_file())
+
+    async def main(llm):
+        async def size_of(url):
+            return (await llm.plan(with_images("<image>", url)))["media"][0]["source_size"]
+
+        stalled = [asyncio.create_task(size_of(site.url("a.test", path))) for path in WAITS]
+        await asyncio.to_thread(api.wait_until, lambda: len(site.seen) == 3)
+        assert await size_of(site.url("a.test")) == list(noise(1).size)
+        # With these, no further download may start. What needs none still goes on.
+        stalled += [asyncio.create_task(size_of(site.url("a.test", "/silent"))) for _ in range(3)]
+        await asyncio.to_thread(api.wait_until, lambda: len(site.seen) == 6)
+        assert await size_of(pdf_url()) == await size_of(picture_file()) == list(noise(1).size)
+        assert len(site.seen) == 6 and not any(task.done() for task in stalled)
+
+    with AsyncLLM(tiny_smolvlm, threads=1) as llm:
+        asyncio.run(main(llm))
+
+
+def test_the_sound_of_a_video_may_be_what_is_downloaded():
+    video = MediaInput("video", b"inline", "video", sound=MediaInput("audio", "http://a.test/sound", "audio"))
+    assert Waits.of([video]).downloads
+
+
+def test_downloads_count_as_bodies_do(site, network, tiny_smolvlm, monkeypatch):
+    monkeypatch.setattr(operation, "MAX_BODY_BYTES", 250_000)
+    site.reply = ok(picture_file(padded_to=100_000))
+    url, unfinished = site.url("a.test"), site.url("a.test", "/unfinished")
+    with (
+        ThreadPoolExecutor() as clients,
+        fetching_server(network, tiny_smolvlm, {"max_queued_bytes": 280_000}) as served,
+    ):
+        assert served.post(messages=asking_about(url, url)).status_code == 200
+        error = api.refusal(served.post(messages=asking_about(url, url, url)))
+        assert "larger than the limit of 250000 bytes" in error["message"] and error["param"].endswith("content[2]")
+        assert queued_bytes(served) == 0
+
+        held = [clients.submit(served.post, messages=asking_about(unfinished)) for _ in range(2)]
+        api.wait_until(lambda: queued_bytes(served) > 200_000)
+        for stream in (False, True):
+            refused = served.post(messages=asking_about(url), stream=stream)
+            assert "max_queued_bytes" in api.refusal(refused, 429)["message"] and refused.headers["retry-after"] == "1"
+        site.finish.set()
+        assert [request.result().status_code for request in held] == [200, 200]
+        assert queued_bytes(served) == 0
+
+
+def test_fetch_bytes_lets_a_server_download_more_than_a_body_holds(site, network, tiny_smolvlm, monkeypatch):
+    monkeypatch.setattr(operation, "MAX_BODY_BYTES", 50_000)
+    site.reply, url = ok(picture_file(padded_to=100_000)), site.url("a.test")
+    queue, limit = {"max_queued_bytes": 150_000}, {"fetch_bytes": 250_000}
+    with fetching_server(network, tiny_smolvlm, queue, media_limits=limit) as served:
+        assert served.post(messages=asking_about(url)).status_code == 200
+        assert "whole queue" in api.refusal(served.post(messages=asking_about(url, url)), 413)["message"]

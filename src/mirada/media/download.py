@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import queue
 import socket
 import ssl
 import threading
@@ -18,10 +19,9 @@ from mirada.core.errors import RequestError
 from mirada.core.limits import Limits
 from mirada.media.addresses import CannotFetch, allowed_addresses
 from mirada.media.urls import Downloads, show_source
-from mirada.media.waiting import count_download
+from mirada.media.waiting import downloading, poll_seconds
 
 MAX_REDIRECTS = 10
-POLL_SECONDS = 0.1
 
 _GZIP_MARK = b"\x1f\x8b"
 _HEADERS = {"accept-encoding": "identity", "user-agent": "mirada"}
@@ -31,31 +31,34 @@ def download(url: str, limits: Limits, downloads: Downloads) -> bytes:
     if limits.hosts is None:  # with no guard, each download stands alone
         downloads = Downloads(downloads.go_on)
     downloads.go_on()
-    start, transfer = time.monotonic(), _Transfer(url, limits, downloads.nbytes)
-    transfer.start()
-    try:
-        while transfer.is_alive():
-            if downloads.seconds + time.monotonic() - start > limits.fetch_seconds:
+    data = io.BytesIO()
+    start = time.monotonic()
+    transfer = _Transfer(url, limits, downloads.nbytes)
+    with downloading(downloads.go_on) as count, contextlib.closing(transfer):
+        transfer.start()
+        while (piece := transfer.next_piece()) is not None:
+            downloads.go_on()
+            arrived = time.monotonic()
+            if downloads.seconds + arrived - start > limits.fetch_seconds:
                 what = "the request's downloads take" if downloads.seconds else "it takes"
                 limit = f"{limits.fetch_seconds} s (the setting media_limits.fetch_seconds)"
                 raise _failure(url, f"{what} longer than {limit}")
-            transfer.join(POLL_SECONDS)
-            downloads.go_on()
-        data = transfer.result()
-    finally:
-        transfer.end()
-    count_download(len(data))
-    downloads.nbytes += len(data)
-    downloads.seconds += time.monotonic() - start
-    return data
+            count(len(piece))
+            start += time.monotonic() - arrived  # a wait for a place is not the site's fault
+            data.write(piece)
+        downloads.nbytes += data.tell()
+        downloads.seconds += time.monotonic() - start
+    return data.getvalue()
 
 
 class _Transfer(threading.Thread):
+    """It reads no further ahead than one piece, so it takes no memory that its caller has not counted."""
+
     def __init__(self, url: str, limits: Limits, earlier_bytes: int) -> None:
         super().__init__(name="mirada-download", daemon=True)
         self._url, self._limits, self._earlier_bytes = url, limits, earlier_bytes
-        self._data = io.BytesIO()
-        self._error: Exception | None = None
+        self._pieces: queue.SimpleQueue[bytes | Exception | None] = queue.SimpleQueue()
+        self._wanted = threading.Semaphore()
         self._lock, self._ended = threading.Lock(), False
         self._socket: socket.socket | None = None
 
@@ -63,26 +66,34 @@ class _Transfer(threading.Thread):
         try:
             with self._client() as client, contextlib.closing(self._last_reply(client)) as reply:
                 self._read(reply)
-        except Exception as error:  # `result` raises it in the caller's thread
-            self._error = error
+        except Exception as error:  # `next_piece` raises it in the caller's thread
+            self._pieces.put(error)
+        else:
+            self._pieces.put(None)
 
-    def result(self) -> bytes:
-        if self._error is None:
-            return self._data.getvalue()
-        if isinstance(self._error, RequestError):
-            raise self._error
-        if isinstance(self._error, httpx.InvalidURL | ValueError | OverflowError):  # these may quote a password
+    def next_piece(self) -> bytes | None:
+        """Empty if none comes soon, and None at the end."""
+        try:
+            piece = self._pieces.get(timeout=poll_seconds())
+        except queue.Empty:
+            return b""
+        if not isinstance(piece, Exception):
+            self._wanted.release()
+            return piece
+        if isinstance(piece, RequestError):
+            raise piece
+        if isinstance(piece, httpx.InvalidURL | ValueError | OverflowError):  # these may quote a password
             raise _failure(self._url, "it is not a valid URL, or redirects to one that is not")
-        if isinstance(self._error, httpx.HTTPError | CannotFetch | OSError | zlib.error):
-            raise _failure(self._url, str(self._error)[:400] or type(self._error).__name__)
-        raise self._error
+        if isinstance(piece, httpx.HTTPError | CannotFetch | OSError | zlib.error):
+            raise _failure(self._url, str(piece)[:400] or type(piece).__name__)
+        raise piece
 
-    def end(self) -> None:
+    def close(self) -> None:
         """Wakes the thread if it waits for the other side. A name lookup or a connect runs out by itself."""
         with self._lock:
             self._ended = True
-            self._data.close()
             self._hang_up()
+        self._wanted.release()
 
     def _hang_up(self) -> None:
         if self._socket:
@@ -130,9 +141,14 @@ class _Transfer(threading.Thread):
             raise CannotFetch(f"HTTP {reply.status_code}")
         if (stated := reply.headers.get("content-length", "")).isdecimal():
             self._check_size(int(stated), "")
+        size = 0
         for piece in _expanded(reply):
-            self._check_size(self._data.tell() + len(piece), "at least ")
-            self._data.write(piece)
+            size += len(piece)
+            self._check_size(size, "at least ")
+            self._wanted.acquire()
+            if self._ended:
+                return
+            self._pieces.put(piece)
 
     def _check_size(self, size: int, qualifier: str) -> None:
         self._limits.check("bytes", size, f"{show_source(self._url)} has {qualifier}{size} bytes")

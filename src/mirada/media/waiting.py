@@ -1,79 +1,149 @@
-"""Threads for media that has to wait: for a download, or for a PDF worker. Neither kind takes the other's places."""
+"""Threads for media that is downloaded. A job that waits leaves its place to the next, so it holds up no other."""
 
+import contextlib
+import contextvars
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
-PLACES = 16  # for each kind. They bound the memory of what is fetched and decoded at once.
-THREADS = 256
-QUEUED_BYTES = 1 << 30  # downloaded by jobs that are between the two kinds of place
+PLACES = 16  # for fetching and decoding, and as many for drawing PDFs. They bound the memory that this takes.
+MOST_ASIDE = 256  # jobs that wait without a place. Each may hold two file descriptors.
+MOST_BYTES_ASIDE = 1 << 30
+STALL_SECONDS = 0.5
+STALL_BYTES = 4096  # a download that brings less in that time has stalled
 
 T = TypeVar("T")
+GoOn = Callable[[], None]
 
+ACCOUNT = contextvars.ContextVar[Callable[[int], None] | None]("account", default=None)
+"""Set by a caller that bounds its requests and their bytes itself, as the server does.
 
-@dataclass
-class _Job:
-    pool: "WaitingPool"
-    place: threading.Semaphore
-    downloaded: int = 0
+It is told the size of each piece that arrives, and may raise to end the download. Such a download needs no place.
+"""
 
-
-class _Current(threading.local):
-    job: _Job | None = None
-
-
-_current = _Current()
+_JOB = contextvars.ContextVar["_Job | None"]("job", default=None)
 
 
 class WaitingPool(ThreadPoolExecutor):
-    """A job starts in a place for downloads, since a URL shows only afterwards whether it is a PDF."""
+    """Its own thread only starts the jobs, in order. Each gets a new thread once there is a place for it."""
 
     def __init__(self) -> None:
-        super().__init__(THREADS, "mirada-waiting")
-        self._downloads, self._documents = threading.Semaphore(PLACES), threading.Semaphore(PLACES)
-        self._lock, self._queued = threading.Lock(), 0
+        super().__init__(1, "mirada-waiting")
+        self.fetching = threading.Semaphore(PLACES)
+        self.drawing = threading.Semaphore(PLACES)
+        self.lock = threading.Lock()
+        self.aside: set[_Job] = set()
 
     def submit(self, work: Callable[..., T], /, *arguments: Any, **options: Any) -> Future[T]:
-        def in_a_place() -> T:
-            self._downloads.acquire()
-            job = _current.job = _Job(self, self._downloads)
-            try:
-                return work(*arguments, **options)
-            finally:
-                _current.job = None
-                job.place.release()
+        future: Future[T] = Future()
+        job = _Job(self, ACCOUNT.get())
+        super().submit(job.start, lambda: work(*arguments, **options), future)
+        return future
 
-        return super().submit(in_a_place)
 
-    def move(self, job: _Job, go_on: Callable[[], None]) -> None:
-        with self._lock:
-            if job.place is self._documents or self._queued + job.downloaded > QUEUED_BYTES:
-                return
-            self._queued += job.downloaded
-        job.place.release()
-        job.place = threading.Semaphore(0)  # none, should it be aborted here
+class _Job:
+    def __init__(self, pool: WaitingPool, account: Callable[[int], None] | None) -> None:
+        self._pool = pool
+        self._account = account
+        self._place: threading.Semaphore | None = None
+        self._downloaded = 0
+        self._mark = time.monotonic(), 0  # when its download last made headway, and the bytes by then
+
+    def start(self, work: Callable[[], T], future: Future[T]) -> None:
+        self._pool.fetching.acquire()
+        self._place = self._pool.fetching
+        if not future.set_running_or_notify_cancel():
+            self._end()
+            return
         try:
-            take(self._documents, go_on)
-            job.place = self._documents
+            threading.Thread(target=self._run, args=(work, future), name="mirada-media-url", daemon=False).start()
+        except RuntimeError as error:
+            self._end()
+            future.set_exception(error)
+
+    def received(self, nbytes: int, go_on: GoOn) -> None:
+        self._downloaded += nbytes
+        since, bytes_then = self._mark
+        if self._account:
+            self._account(nbytes)
+            self._step_aside()
+        elif self._downloaded - bytes_then >= STALL_BYTES:
+            self.resume(go_on)
+        elif time.monotonic() - since >= STALL_SECONDS:
+            self._step_aside()
+
+    def resume(self, go_on: GoOn) -> None:
+        """Waits for a place, unless it has one."""
+        self._enter(self._pool.fetching, go_on)
+        self._mark = time.monotonic(), self._downloaded
+
+    def move_to_documents(self, go_on: GoOn) -> None:
+        if self._place is not self._pool.drawing:
+            self._step_aside()
+            self._enter(self._pool.drawing, go_on)
+
+    def _run(self, work: Callable[[], T], future: Future[T]) -> None:
+        _JOB.set(self)
+        try:
+            future.set_result(work())
+        except BaseException as error:  # the caller gets it
+            future.set_exception(error)
         finally:
-            with self._lock:
-                self._queued -= job.downloaded
+            self._end()
+
+    def _step_aside(self) -> None:
+        """It keeps its place if too many wait without one already."""
+        if self._place is None:
+            return
+        if not self._account:
+            with self._pool.lock:
+                held = self._downloaded + sum(job._downloaded for job in self._pool.aside)
+                if len(self._pool.aside) >= MOST_ASIDE or held > MOST_BYTES_ASIDE:
+                    return
+                self._pool.aside.add(self)
+        self._place.release()
+        self._place = None
+
+    def _enter(self, places: threading.Semaphore, go_on: GoOn) -> None:
+        if self._place is None:
+            take(places, go_on)
+            self._place = places
+            with self._pool.lock:
+                self._pool.aside.discard(self)
+
+    def _end(self) -> None:
+        with self._pool.lock:
+            self._pool.aside.discard(self)
+        if self._place:
+            self._place.release()
 
 
-def take(places: threading.Semaphore, go_on: Callable[[], None]) -> None:
+def poll_seconds() -> float:
+    """How long a thread waits before it looks whether it is still wanted. Each look takes the GIL from the steps."""
+    return max(0.1, threading.active_count() / 2000)
+
+
+def take(places: threading.Semaphore, go_on: GoOn) -> None:
     """Waits for one, unless `go_on` raises."""
-    while not places.acquire(timeout=0.1):
+    while not places.acquire(timeout=poll_seconds()):
         go_on()
 
 
-def count_download(nbytes: int) -> None:
-    if job := _current.job:
-        job.downloaded += nbytes
+@contextlib.contextmanager
+def downloading(go_on: GoOn) -> Iterator[Callable[[int], None]]:
+    """Gives what to call with the size of each piece, and with 0 while none comes. That may wait for a place."""
+    if not (job := _JOB.get()):
+        yield lambda nbytes: None
+        return
+    job.resume(go_on)
+    job.received(0, go_on)
+    yield lambda nbytes: job.received(nbytes, go_on)
+    job.resume(go_on)
 
 
-def move_to_documents(go_on: Callable[[], None]) -> None:
+def move_to_documents(go_on: GoOn) -> None:
     """If this thread is a pool's, its job leaves its place to the next download."""
-    if job := _current.job:
-        job.pool.move(job, go_on)
+    if job := _JOB.get():
+        job.move_to_documents(go_on)

@@ -4,10 +4,12 @@ import re
 import uuid
 from collections import Counter
 
+from mirada.core.errors import MiradaError, RequestError
 from mirada.core.outputs import EmbeddingRequestOutput, RequestOutput
 from mirada.engine.transcription.records import Transcription
+from mirada.server.errors import HttpError
 from mirada.server.exporter import Exporter
-from mirada.server.queue import Queue
+from mirada.server.queue import NoRoomForDownloadError, Queue
 
 _SAFE_ID = re.compile(r"[\w.:@=+/-]{1,128}", re.ASCII)
 
@@ -19,6 +21,8 @@ class Call:
         """Clients and proxies may give several requests one id, but the engine needs one for each."""
         self.exporter, self._queue = exporter, queue
         self._sequences = self.bytes = 0
+        self._downloaded = 0
+        self._refusal: MiradaError | None = None  # for any further download
         self._counts: Counter[str] = Counter()
         self._reasons: set[str] = set()
 
@@ -30,13 +34,37 @@ class Call:
     def hold(self, size: int) -> None:
         """Likewise for a body that is now known to have at least this many bytes."""
         if size > self.bytes:
-            self._queue.bytes.grow(self.bytes, size)
+            with self._queue.lock:
+                self._queue.bytes.grow(self.bytes, size)
             self.bytes = size
+
+    def hold_download(self, most: int, size: int) -> None:
+        """Likewise for a further piece of media by URL, from any thread. With the body, there may be `most` bytes."""
+        with self._queue.lock:
+            if self._refusal:
+                raise self._refusal
+            held = self.bytes + self._downloaded
+            if held + size > most:
+                limit = f"{most} bytes (the setting media_limits.fetch_bytes)"
+                raise RequestError(f"the request's body and downloads are larger than the limit of {limit}")
+            try:
+                self._queue.bytes.grow(held, held + size)
+            except HttpError as refusal:
+                self._drop_bytes()  # at once, or all the downloads that are under way would be refused together
+                self._refusal = NoRoomForDownloadError(refusal)
+                raise self._refusal from None
+            self._downloaded += size
 
     def release(self) -> None:
         self._queue.sequences.used -= self._sequences
-        self._queue.bytes.used -= self.bytes
-        self._sequences = self.bytes = 0
+        self._sequences = 0
+        with self._queue.lock:
+            self._drop_bytes()
+            self._refusal = RequestError("the request has ended")
+
+    def _drop_bytes(self) -> None:
+        self._queue.bytes.used -= self.bytes + self._downloaded
+        self.bytes = self._downloaded = 0
 
     def note(self, output: RequestOutput) -> None:
         """Counts a finished output toward the log line."""

@@ -1,6 +1,7 @@
 """What stands around the routes: access, the queue, the log, and shutting down."""
 
 import asyncio
+import functools
 import logging
 import time
 import traceback
@@ -11,16 +12,19 @@ from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
+from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mirada.core.errors import EngineStoppedError, MiradaError
+from mirada.media.waiting import ACCOUNT
 from mirada.server.access import check_key, check_origin
+from mirada.server.body import MAX_BODY_BYTES
 from mirada.server.call import Call
 from mirada.server.errors import error_response
 from mirada.server.exchange import Exchange
 from mirada.server.exporter import Exporter
-from mirada.server.queue import Queue
+from mirada.server.queue import NoRoomForDownloadError, Queue
 from mirada.server.service import Service
 
 logger = logging.getLogger("mirada.server")
@@ -39,6 +43,8 @@ class Operation:
         self._queue = Queue(self._settings.queue_places(service.settings), self._settings.max_queued_bytes)
         self._exporter = Exporter(service, self._queue)
         self._running, self._draining = 0, False
+        self._most_bytes = max(MAX_BODY_BYTES, (service.settings.media_limits or {}).get("fetch_bytes", 0))
+        app.add_exception_handler(NoRoomForDownloadError, _refuse_download)
         inner = _guarded(app, self._admit)
         if origins := self._settings.allowed_origins:  # outside the key's check: a preflight carries none
             shown = ["x-request-id", "retry-after", "x-warnings"]
@@ -54,6 +60,8 @@ class Operation:
         queue = Queue(0, ABORT_BYTES) if scope["path"] == _ABORT else self._queue
         call = Call(headers.get("x-request-id", ""), queue, self._exporter)
         exchange = Exchange(call, headers, receive, send)
+        if self._service.queues_downloads:
+            ACCOUNT.set(functools.partial(call.hold_download, self._most_bytes))
         self._running += 1
         try:
             await self._app({**scope, "call": call}, exchange.receive, exchange.send)
@@ -92,6 +100,11 @@ class Operation:
             await asyncio.sleep(0.02)
         await asyncio.to_thread(self._service.close)  # which fails the requests that are left
         await send({"type": "lifespan.shutdown.complete"})
+
+
+async def _refuse_download(request: Request, error: Exception) -> Response:
+    assert isinstance(error, NoRoomForDownloadError)
+    return await error_response(request, error.refusal)
 
 
 def _guarded(app: ASGIApp, check: Callable[[Request], None]) -> ASGIApp:

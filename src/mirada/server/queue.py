@@ -1,8 +1,19 @@
-"""Bounds on the work that the server has taken on. Used on the event loop only."""
+"""Bounds on the work that the server has taken on."""
 
+import threading
+
+from mirada.core.errors import MiradaError
 from mirada.server.errors import HttpError
 
 RETRY_SECONDS = 1
+
+
+class NoRoomForDownloadError(MiradaError):
+    """Carries the queue's refusal out of the engine, which would turn a `RequestError` into a 400 about the item."""
+
+    def __init__(self, refusal: HttpError) -> None:
+        super().__init__(str(refusal))
+        self.refusal = refusal
 
 
 class Bound:
@@ -27,3 +38,5 @@ class Queue:
     def __init__(self, sequences: int, size: int) -> None:
         self.sequences = Bound(sequences, "sequences", "max_num_queued_reqs", 400)
         self.bytes = Bound(size, "bytes", "max_queued_bytes", 413)
+        self.lock = threading.Lock()
+        """Held over changes to `bytes`, which downloads make from their own threads."""

@@ -33,6 +33,9 @@ class RawPrompt:
 
 
 class Service(AsyncLLM):
+    queues_downloads = True
+    """Whether downloads count against the queue as bodies do. If not, they take turns, as they do in Python."""
+
     def __init__(self, model: str | os.PathLike[str], server: ServerSettings, **settings: Any) -> None:
         super().__init__(model, **_GUARDS | {name: value for name, value in settings.items() if value is not None})
         self.server, self.started = server, int(time.time())

@@ -31,7 +31,7 @@ class ServerSettings:
     """Most sequences that run or wait. A request counts once for each of its answers. By default 1024 for each
     data-parallel replica, or twice max_num_seqs for each if that is more."""
     max_queued_bytes: int = 512 << 20
-    """Most bytes in the bodies of all unanswered requests."""
+    """Most bytes in the bodies and downloads of all unanswered requests."""
     shutdown_timeout: float = 25.0
     """Seconds that running requests get to finish after SIGTERM or Ctrl-C."""
     enable_auto_tool_choice: bool = True
