@@ -11,6 +11,7 @@ import pytest
 import mirada
 from mirada.core.settings import Settings
 from mirada.ops.cpu import CpuOps, instruction_sets
+from mirada.prompt.cache import MediaCache
 from mirada.prompt.disk import DiskCache
 from tests import settings_page
 from tests.surface import PIN, beyond, pinned, surface
@@ -45,13 +46,19 @@ def test_engine_args_has_every_setting():
     assert {field.name for field in dataclasses.fields(mirada.EngineArgs)} == {"model", *Settings.__annotations__}
 
 
-def test_an_entry_of_the_disk_cache_in_version_1_opens(tmp_path):
-    """Those of batch jobs and expert records are in test_batch_resume.py and test_expert_record.py."""
+def test_a_disk_cache_of_version_1_opens_whole(tmp_path):
+    """It has both kinds of entry. The other formats are in test_batch_resume.py and test_expert_record.py."""
     shutil.copytree(PIN.with_name("disk_cache"), tmp_path / "cache")
-    cache = DiskCache(str(tmp_path / "cache"), 1 << 20)
-    cache.identity = b"encoder"
-    parts = cache.get(b"unit")["parts"]
-    assert (parts.dtype, parts.tolist()) == ("float32", [[[0, 1, 2], [3, 4, 5]]])
+    disk = DiskCache(str(tmp_path / "cache"), 1 << 20)
+    disk.identity = b"encoder"
+    cache = MediaCache(disk=disk)
+    [embeddings] = cache.output(b"unit").parts
+    assert (embeddings.dtype, embeddings.tolist()) == ("float32", [[0, 1, 2], [3, 4, 5]])
+    assert [part.tolist() for part in cache.output(b"unit with additions").parts] == [[[0, 1]], [[2, 3]], [[4, 5]]]
+    record = cache.record(b"item")
+    assert list(map(bytes, record.keys)) == [b"a" * 32, b"b" * 32]
+    assert (record.tokens.tolist(), record.dropped.tolist()) == ([64, 16], [3, 70])
+    assert len(list((tmp_path / "cache/v1").iterdir())) == 3
 
 
 @pytest.mark.parametrize("instruction_set", instruction_sets())
