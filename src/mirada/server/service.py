@@ -79,4 +79,6 @@ class Service(AsyncLLM):
 
     async def chat_token_ids(self, chat: Chat) -> list[int]:
         """As they are billed, whether they fit the context or not."""
-        return await self._off_the_loop(chat, lambda parsed, go_on: self._prompts.draft(parsed, go_on).token_ids())
+        return await self._off_the_loop(
+            chat, lambda parsed, go_on: self._prompts.draft(parsed, go_on, planning=True).token_ids()
+        )
