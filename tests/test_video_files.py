@@ -142,12 +142,12 @@ def test_wide_pixels_are_stretched_before_turning():
     assert (picture.size, number_of(picture.rotate(-90, expand=True))) == ((48, 96), 7)
 
 
-def test_a_change_of_size_keeps_the_first_size_and_each_shape():
+def test_a_change_of_size_gives_the_largest_size_and_keeps_each_shape():
     sizes = [SIZE, (128, 96), (32, 48)]
     video = open_video(b"".join(clip([Image.new("RGB", size, "white")] * 5, format="h264") for size in sizes))
     pictures = list(video.frames(video.probe.times[::5]))
-    assert [picture.size for picture in pictures] == [SIZE] * 3
-    assert [picture.getbbox() for picture in pictures] == [(0, 0, 64, 48), (0, 0, 64, 48), (16, 0, 48, 48)]
+    assert [picture.size for picture in pictures] == [(128, 96)] * 3
+    assert [picture.getbbox() for picture in pictures] == [(0, 0, 128, 96), (0, 0, 128, 96), (32, 0, 96, 96)]
 
 
 @pytest.mark.parametrize("full", [False, True])

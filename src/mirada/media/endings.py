@@ -144,7 +144,6 @@ _JUDGES: dict[str, Callable[[BinaryIO], bool]] = {
     "mxf": lambda file: _overruns(file, 0, _mxf_triplet),
     "ivf": lambda file: _overruns(file, 32, lambda head: 12 + _little(head[:4])),
     "mpeg": lambda file: _from_last(file, b"\0\0\1\xba", _mpeg_packet),
-    "gif": lambda file: b"\0;" not in _tail(file, 8),
     "apng": lambda file: b"IEND" not in _tail(file),
     "matroska": _matroska,
     "ogg": _ogg,

@@ -6,11 +6,13 @@ from typing import Any
 from mirada.core.errors import RequestError
 from mirada.core.limits import DEFAULT_LIMITS, Limits
 from mirada.media.image import Picture
-from mirada.media.sources import is_base64, is_source, read_source
+from mirada.media.sources import content_of, is_base64, is_source, read_source
+from mirada.media.urls import Downloads
+from mirada.media.video_animation import Animation, needs_pillow
 from mirada.media.video_given import HOW_TO_PASS, GivenFrames
 from mirada.media.video_item import ProbeChanged, VideoItem, check_count
 
-__all__ = ["ProbeChanged", "VideoItem", "is_jpeg_frames", "open_video", "timed_jpeg_frames"]
+__all__ = ["ProbeChanged", "VideoItem", "first_frame", "is_jpeg_frames", "open_video", "timed_jpeg_frames"]
 
 
 def open_video(item: Any, limits: Limits = DEFAULT_LIMITS, go_on: Callable[[], None] = lambda: None) -> VideoItem:
@@ -21,9 +23,23 @@ def open_video(item: Any, limits: Limits = DEFAULT_LIMITS, go_on: Callable[[], N
         raise RequestError(f"video frames need metadata, since there is no default frame rate; {HOW_TO_PASS}")
     if not is_source(item):
         raise RequestError(f"a video is a path, URL, bytes or (frames, metadata), not {type(item).__name__}")
+    content = content_of(item, limits, Downloads(go_on))
+    if needs_pillow(content, limits):
+        return Animation(content, limits, go_on)
     from mirada.media.video_file import VideoFile  # imports av, which is slow
 
-    return VideoFile(item, limits, go_on)
+    return VideoFile(content, limits, go_on)
+
+
+def first_frame(data: bytes, limits: Limits) -> Picture:
+    """As Pillow would open an animation."""
+    video = open_video(data, limits)
+    try:
+        [picture] = video.frames([0.0])
+    except ProbeChanged:
+        raise RequestError("the animation's first frame does not decode") from None
+    vars(picture)["is_animated"] = len(video.probe.times) > 1
+    return picture
 
 
 def is_jpeg_frames(item: Any) -> bool:

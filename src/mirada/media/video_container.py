@@ -2,7 +2,8 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
+from fractions import Fraction
 
 import av
 from av.container import InputContainer
@@ -23,18 +24,23 @@ from mirada.media.containers import (
 from mirada.media.image_file import HEIF_BRANDS
 from mirada.media.memory import rule_out_memory
 from mirada.media.sources import Content, open_file
-from mirada.media.video_item import check_size
+from mirada.media.video_item import STILL, check_size
 
 FORMATS = (*CONTAINERS, "yuv4mpegpipe", "gif", "apng", "h264", "hevc", "mpegvideo", "m4v")
 
-_STILL_BRANDS = (*HEIF_BRANDS, "avif")  # these open as MP4, with a stream for each tile
+_PICTURE_BRANDS = (*HEIF_BRANDS, "avif", "avis")  # these open as MP4, with a stream for each still picture or tile
 
 
-class Track(NamedTuple):
+@dataclass
+class Track:
     container: InputContainer
     stream: av.VideoStream
     limits: Limits
     go_on: Callable[[], None]
+    pixel_aspect: Fraction | None
+    """The container's, where it overrides that of the frames."""
+    damaged: bool = False
+    """Whether FFmpeg has found fault with anything that was read or decoded."""
 
     def is_format(self, *names: str) -> bool:
         return is_format(self.container, *names)
@@ -44,9 +50,11 @@ class Track(NamedTuple):
         try:
             for packet in self.container.demux(self.stream):
                 self.go_on()
+                self.damaged |= packet.is_corrupt
                 if packet.size:
                     yield packet
         except READ_ERRORS:
+            self.damaged = True
             rule_out_memory()
 
     def seek(self, stamp: int) -> bool:
@@ -57,25 +65,51 @@ class Track(NamedTuple):
             return False
         return True
 
+    def alpha_track(self) -> int | None:
+        """An animated AVIF or HEIF keeps its transparency in a second, grey track. This is its index."""
+        if not _is_picture_file(self.container):
+            return None
+        for other in _moving(self.container):
+            alike = (other.width, other.height) == (self.stream.width, self.stream.height)
+            if other.index != self.stream.index and alike and other.format and len(other.format.components) == 1:
+                return other.index
+        return None
+
 
 @contextlib.contextmanager
-def open_track(content: Content, limits: Limits, go_on: Callable[[], None]) -> Iterator[Track]:
-    unknown = f"not a video in a known format ({', '.join(FORMATS)}), or its header is lost"
+def open_track(
+    content: Content, limits: Limits, go_on: Callable[[], None], index: int | None = None
+) -> Iterator[Track]:
+    """The one that a player would show, unless `index` names another."""
+    unknown = f"not a video in a known format ({', '.join(FORMATS)}, webp), or its header is lost"
     with open_file(content, limits) as file, open_container(file, FORMATS, unknown, limits) as container:
-        stream = _main_stream(container)
+        stream = _main_stream(container, index)
         check_size(Size(stream.width, stream.height), limits)
         keep_only(container, stream)
         stream.codec_context.options = decoder_options(limits)
-        yield Track(container, stream, limits, go_on)
+        aspect = stream.sample_aspect_ratio
+        yield Track(
+            container, stream, limits, go_on, None if aspect == stream.codec_context.sample_aspect_ratio else aspect
+        )
 
 
-def _main_stream(container: InputContainer) -> av.VideoStream:
-    if container.metadata.get("major_brand") in _STILL_BRANDS:
-        raise RequestError("the file is an image, not a video")
+def _is_picture_file(container: InputContainer) -> bool:
+    return container.metadata.get("major_brand") in _PICTURE_BRANDS
+
+
+def _moving(container: InputContainer) -> list[av.VideoStream]:
     streams = moving_pictures(container)
+    if _is_picture_file(container):
+        streams = [stream for stream in streams if stream.frames != 1]
+        if not streams:
+            raise RequestError(STILL)
     if not streams:
         raise RequestError("the file has no video" + ", only sound" * bool(container.streams.audio))
-    streams = [stream for stream in streams if stream.codec_context is not None]
+    return [stream for stream in streams if stream.codec_context is not None]
+
+
+def _main_stream(container: InputContainer, index: int | None) -> av.VideoStream:
+    streams = [stream for stream in _moving(container) if index in (None, stream.index)]
     if not streams:
         raise RequestError("the video's codec is not supported")
     return max(streams, key=lambda s: (bool(s.disposition & Disposition.default), s.width * s.height))

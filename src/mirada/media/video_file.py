@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from fractions import Fraction
 
 import numpy as np
@@ -17,48 +19,65 @@ from mirada.media.audio_file import AudioFile
 from mirada.media.audio_item import AudioItem, NoSound
 from mirada.media.containers import lacks_its_end
 from mirada.media.image import Picture
-from mirada.media.sources import Source, content_of
-from mirada.media.urls import Downloads
+from mirada.media.sources import Content
 from mirada.media.video_clock import NO_RATE, seconds_of
 from mirada.media.video_container import Track, open_track
-from mirada.media.video_decoder import Decoder, Gap, decode
-from mirada.media.video_item import ProbeChanged, VideoItem, check_duration
+from mirada.media.video_decoder import Decoded, Decoder, Gap, decode
+from mirada.media.video_fields import in_frames
+from mirada.media.video_item import DAMAGED, ProbeChanged, VideoItem, check_duration
 from mirada.media.video_picture import Display
-from mirada.media.video_scan import Scan, is_raw, scan_blocks, scan_index, scan_packets
+from mirada.media.video_scan import Scan, guesses_stamps, has_no_stamps, is_raw, scan_blocks, scan_index, scan_packets
 
 LOCAL_REPAIRS = 2
 """After so many, the whole file is decoded once, which is slow but leaves nothing to find."""
 
 _NOTHING = "the video is damaged or cut off: no frame decodes"
 _CUT_OFF = "the video is cut off: its file ends too early, and the frames that remain are used"
-_DAMAGED = "the video is damaged: some frames do not decode, and the others are used"
+_TIMED_FRAMES = 16  # are decoded at the start of a file whose packets do not tell how its frames are timed
 
 
 class VideoFile(VideoItem):
     """Holds no open file between calls."""
 
-    def __init__(self, source: Source, limits: Limits, go_on: Callable[[], None]) -> None:
-        self._content, self._limits, self._go_on = content_of(source, limits, Downloads(go_on)), limits, go_on
+    def __init__(self, content: Content, limits: Limits, go_on: Callable[[], None]) -> None:
+        self._content, self._limits, self._go_on = content, limits, go_on
+        self._open_track = functools.partial(open_track, content, limits, go_on)
         self._repairs = 0
-        with open_track(self._content, limits, go_on) as track:
+        with self._open_track() as track:
             self._lacks_end = lacks_its_end(track.container, self._content, limits)
             self._read_start(track)
             scan = scan_index(track) or scan_blocks(track, self._content)
+            scan = scan and self._surveyed(track, scan)
         self._assumed = scan is not None
         self._adopt(scan or self._scan_packets())
 
     def frames(self, times: Sequence[float]) -> Iterator[Picture]:
         converter = VideoReformatter()
-        with contextlib.closing(Decoder(self._content, self._scan, self._limits, self._go_on)) as decoder:
-            for place, repeats in itertools.groupby(self._places(times)):
-                wanted = int(self._scan.stamps[place])
-                frame = decoder.reach(wanted)
-                if isinstance(frame, Gap):
-                    self._repair(decoder, frame)
+        repeats = Counter(self._scan.stamps[self._places(times)].tolist())
+        with contextlib.closing(self._decoded(repeats)) as frames:
+            for decoded, count in zip(frames, repeats.values(), strict=True):
+                if self._display.grow_to(decoded):
+                    # The survey missed this size. Seeing the other frames now saves starting again for each.
+                    for later in frames:
+                        self._display.grow_to(later)
+                    self.probe = dataclasses.replace(self.probe, size=self._display.size)
                     raise ProbeChanged
-                picture = self._display.picture(frame, converter)
-                for _ in repeats:
-                    yield picture
+                yield from itertools.repeat(self._display.picture(decoded, converter), count)
+
+    def _decoded(self, stamps: Iterable[int]) -> Generator[Decoded, None, None]:
+        with (
+            contextlib.closing(Decoder(self._open_track, self._scan)) as decoder,
+            contextlib.closing(Decoder(lambda: self._open_track(self._alpha_track), self._scan)) as alphas,
+        ):
+            for stamp in stamps:
+                found = decoder.reach(stamp)
+                if isinstance(found, Decoded) and self._alpha_track is not None:
+                    alpha = alphas.reach(stamp)
+                    found = found._replace(alpha=alpha.frame) if isinstance(alpha, Decoded) else alpha
+                if isinstance(found, Gap):
+                    self._repair(decoder, found)
+                    raise ProbeChanged
+                yield found
 
     def sound(self, rate: int, go_on: Callable[[], None]) -> AudioItem:
         if not self._has_sound:
@@ -67,23 +86,44 @@ class VideoFile(VideoItem):
 
     def _read_start(self, track: Track) -> None:
         stream = track.stream
-        first = next(decode(track, track.packets()), None)
+        start = decode(track, track.packets())
+        first = next(start, None)
         if first is None or stream.time_base is None:
             raise RequestError(_NOTHING)
-        self._display = Display(
-            first, stream.sample_aspect_ratio or stream.codec_context.sample_aspect_ratio, self._limits
-        )
-        self._first, self._tick = first.pts, stream.time_base
+        self._display = Display(first, self._limits)
+        self._first, self._tick = first.frame.pts, stream.time_base
+        self._alpha_track = track.alpha_track()
         # For a bare stream, the container's rates are FFmpeg's default.
         rates = [stream.codec_context.framerate] if is_raw(track) else [stream.average_rate, stream.guessed_rate]
         self._rates = [Fraction(rate) for rate in rates if rate and rate > 0]
         self._raw, self._has_sound = is_raw(track), bool(track.container.streams.audio)
         if self._raw and not self._rates:
             raise RequestError(NO_RATE)
+        has_fields = stream.codec_context.name == "h264" and first.frame.interlaced_frame
+        stamps = [first.frame.pts]
+        if has_fields or guesses_stamps(track):
+            stamps += [decoded.frame.pts for decoded in itertools.islice(start, _TIMED_FRAMES)]
+        self._by_order = has_no_stamps(track, stamps)
+        self._period = self._frame_period([stamp for stamp in stamps if stamp is not None]) if has_fields else None
+
+    def _frame_period(self, stamps: Sequence[int]) -> int | None:
+        """In ticks. It is measured, since the header of a stream of fields may give the rate of those."""
+        if self._raw:
+            return round(1 / (self._rates[0] * self._tick))
+        return min(np.diff(np.unique(stamps)).tolist(), default=None)
 
     def _scan_packets(self) -> Scan:
-        with open_track(self._content, self._limits, self._go_on) as track:
-            return scan_packets(track)
+        with self._open_track() as track:
+            return self._surveyed(track, scan_packets(track, self._by_order))
+
+    def _surveyed(self, track: Track, scan: Scan) -> Scan:
+        """Makes room for the largest frames, since a call or a broadcast changes its size as it goes."""
+        for packet in scan.survey:
+            self._go_on()
+            track.stream.codec_context.flush_buffers()
+            for decoded in decode(track, [packet]):
+                self._display.grow_to(decoded)
+        return dataclasses.replace(scan, survey=())
 
     def _adopt(self, scan: Scan) -> None:
         # A recording may begin between keyframes, with packets that show nothing.
@@ -91,12 +131,15 @@ class VideoFile(VideoItem):
         stamps = scan.stamps if first is None else scan.stamps[np.searchsorted(scan.stamps, first) :]
         if not len(stamps):
             raise RequestError(_NOTHING)
+        scan = dataclasses.replace(scan, stamps=stamps)
+        if self._period:
+            scan = in_frames(scan, self._period)
         if self._raw:
-            times, duration = seconds_of(np.arange(len(stamps)), 1, 1 / self._rates[0], self._rates)
+            times, duration = seconds_of(np.arange(len(scan.stamps)), 1, 1 / self._rates[0], self._rates)
         else:
-            times, duration = seconds_of(stamps, scan.hold, self._tick, self._rates)
+            times, duration = seconds_of(scan.stamps, scan.hold, self._tick, self._rates)
         check_duration(duration, self._limits)
-        self._scan = dataclasses.replace(scan, stamps=stamps)
+        self._scan = scan
         warnings = self._display.warnings + (_CUT_OFF,) * (scan.cut_off or self._lacks_end)
         self.probe = VideoProbe(self._display.size, times, duration, warnings=warnings)
 
@@ -124,6 +167,6 @@ class VideoFile(VideoItem):
             raise RequestError(_NOTHING)
         probe, kept = self.probe, np.flatnonzero(good)
         start, end = probe.times[kept[0]], np.append(probe.times, probe.duration)[kept[-1] + 1]
-        warnings = probe.warnings + (_DAMAGED,) * (_DAMAGED not in probe.warnings)
+        warnings = probe.warnings + (DAMAGED,) * (DAMAGED not in probe.warnings)
         self._scan = dataclasses.replace(self._scan, stamps=self._scan.stamps[kept])
-        self.probe = VideoProbe(probe.size, probe.times[kept] - start, float(end - start), warnings=warnings)
+        self.probe = VideoProbe(self._display.size, probe.times[kept] - start, float(end - start), warnings=warnings)

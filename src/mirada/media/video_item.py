@@ -10,6 +10,9 @@ from mirada.core.media import Size, VideoProbe
 from mirada.media.audio_item import AudioItem, NoSound
 from mirada.media.image import Picture
 
+STILL = "the file is an image, not a video"
+DAMAGED = "the video is damaged: some frames do not decode, and the others are used"
+
 
 class ProbeChanged(Exception):
     """Decoding contradicted the probe, which is now corrected. Drop the frames so far, and plan again."""
@@ -24,7 +27,7 @@ class VideoItem(ABC):
 
     def sound(self, rate: int, go_on: Callable[[], None]) -> AudioItem:
         """On the clock of the current probe's frames."""
-        raise NoSound("frames that are given one by one have no sound")
+        raise NoSound("frames that are given one by one have no sound" if self.probe.given else "the file has no sound")
 
     def _places(self, times: Sequence[float]) -> list[int]:
         known = self.probe.times

@@ -1,10 +1,8 @@
-"""Makes a decoded frame look as a player shows it: upright, with square pixels and true colours."""
-
-from fractions import Fraction
+"""Makes a decoded frame look as a player shows it: upright, over white, with square pixels and true colours."""
 
 import av
 import numpy as np
-from av.video.reformatter import Colorspace, VideoReformatter
+from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 from PIL import Image
 
 from mirada.core.errors import RequestError
@@ -12,6 +10,8 @@ from mirada.core.limits import Limits
 from mirada.core.media import Size
 from mirada.media.image import Picture, to_rgb
 from mirada.media.memory import rule_out_memory
+from mirada.media.video_decoder import Decoded
+from mirada.media.video_hdr import BT_709, HLG, PQ, tone_map
 from mirada.media.video_item import check_size
 
 _T = Image.Transpose
@@ -25,27 +25,41 @@ _UPRIGHT = {
     (True, False, True): _T.ROTATE_270,
     (True, True, True): _T.TRANSVERSE,
 }
-_HDR_CURVES = (16, 18)  # PQ and HLG
 
 
 class Display:
-    def __init__(self, first: av.VideoFrame, pixel_aspect: Fraction | None, limits: Limits) -> None:
-        self._aspect, self._limits = pixel_aspect or Fraction(1), limits
-        orientation = _orientation(first)
-        self._turn = _UPRIGHT.get(orientation)
-        self._flat = self._stretched(first)
-        self.size = Size(*self._flat[::-1]) if orientation[0] else self._flat
-        hdr = first.color_trc in _HDR_CURVES
-        self.warnings = ("the video is HDR and is not tone-mapped, so its colours look pale",) * hdr
+    """A screen that is as wide and as high as any frame that it was fitted to."""
 
-    def picture(self, frame: av.VideoFrame, converter: VideoReformatter) -> Picture:
-        picture = _rgb(frame, converter).resize(self._stretched(frame), Image.Resampling.BICUBIC)
+    def __init__(self, first: Decoded, limits: Limits) -> None:
+        self._limits = limits
+        self._orientation = _orientation(first.frame)
+        self._flat = self._stretched(first)
+        hdr = first.frame.color_trc in (PQ, HLG)
+        self.warnings = ("the video is HDR, and is tone-mapped to the colours of an ordinary screen",) * hdr
+
+    @property
+    def size(self) -> Size:
+        return Size(*self._flat[::-1]) if self._orientation[0] else self._flat
+
+    def grow_to(self, decoded: Decoded) -> bool:
+        """Whether it had to grow. The size of a damaged frame may be part of its damage."""
+        if decoded.frame.is_corrupt:
+            return False
+        before = self._flat
+        grown = Size(*map(max, before, self._stretched(decoded)))
+        check_size(grown, self._limits)
+        self._flat = grown
+        return grown != before
+
+    def picture(self, decoded: Decoded, converter: VideoReformatter) -> Picture:
+        picture = _rgb(decoded, converter).resize(self._stretched(decoded), Image.Resampling.BICUBIC)
         if picture.size != self._flat:  # the size changed in mid-stream
             picture = _fitted(picture, self._flat)
-        return picture if self._turn is None else picture.transpose(self._turn)
+        turn = _UPRIGHT.get(self._orientation)
+        return picture if turn is None else picture.transpose(turn)
 
-    def _stretched(self, frame: av.VideoFrame) -> Size:
-        size = Size(max(1, round(frame.width * self._aspect)), frame.height)
+    def _stretched(self, decoded: Decoded) -> Size:
+        size = Size(max(1, round(decoded.frame.width * decoded.pixel_aspect)), decoded.frame.height)
         check_size(size, self._limits)
         return size
 
@@ -59,7 +73,20 @@ def _orientation(frame: av.VideoFrame) -> tuple[bool, bool, bool]:
     return (True, b < 0, c < 0) if abs(b) > abs(a) else (False, a < 0, d < 0)
 
 
-def _rgb(frame: av.VideoFrame, converter: VideoReformatter) -> Picture:
+def _rgb(decoded: Decoded, converter: VideoReformatter) -> Picture:
+    frame = decoded.frame
+    picture = _converted(frame, converter)
+    if frame.color_trc in (PQ, HLG):
+        picture = picture.filter(tone_map(frame.color_trc, frame.color_primaries != BT_709))
+    if decoded.alpha is not None:
+        # Its values run over the whole range, whatever its tags say.
+        full = ColorRange.JPEG
+        alpha = decoded.alpha.reformat(format="gray", src_color_range=full, dst_color_range=full, threads=1)
+        picture.putalpha(Image.fromarray(alpha.to_ndarray()).resize(picture.size))
+    return to_rgb(picture)
+
+
+def _converted(frame: av.VideoFrame, converter: VideoReformatter) -> Picture:
     see_through = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
     layout = "rgba" if see_through else "rgb24"
     for colours in (None, Colorspace.ITU709):  # FFmpeg refuses some rare or invalid colour tags
@@ -68,7 +95,7 @@ def _rgb(frame: av.VideoFrame, converter: VideoReformatter) -> Picture:
         except av.FFmpegError:
             rule_out_memory(8 * frame.width * frame.height)
             continue
-        return to_rgb(Image.fromarray(converted.to_ndarray()))
+        return Image.fromarray(converted.to_ndarray())
     raise RequestError(f"the video's pixel format, {frame.format.name}, is not supported")
 
 

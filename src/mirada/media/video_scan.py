@@ -2,7 +2,9 @@
 
 import itertools
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import av
 import numpy as np
@@ -16,8 +18,11 @@ from mirada.media.video_item import check_count
 from mirada.media.video_matroska import read_blocks
 
 Stamps = npt.NDArray[np.int64]
+Packet: TypeAlias = "av.Packet[av.VideoStream]"
 
 _SAMPLE = 200  # packets read at each end of a file whose index says the rest
+_SURVEYED_PIXELS = 8_000_000  # about so many are decoded to see whether the size of the frames changes
+_MOST_SURVEYED = 16  # keyframes
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +36,8 @@ class Scan:
     counted: bool = False
     """Decoded frames do not carry these stamps, and are known only by their number from the start."""
     cut_off: bool = False
+    survey: tuple[Packet, ...] = ()
+    """A few keyframes from all over the clip, with the last and without the first."""
 
 
 def scan_index(track: Track) -> Scan | None:
@@ -59,7 +66,8 @@ def scan_index(track: Track) -> Scan | None:
     if last - first != (count - hidden - 1) * step or any((stamp - first) % step for stamp, _ in head + tail):
         return None
     delay = first - next(entry.timestamp for entry in entries if not entry.is_discard)
-    return Scan(np.arange(first, last + 1, step, dtype=np.int64), np.array(keys, np.int64) + delay, hold)
+    starts = np.array(keys, np.int64) + delay
+    return Scan(np.arange(first, last + 1, step, dtype=np.int64), starts, hold, survey=_survey(track, starts))
 
 
 def scan_blocks(track: Track, content: Content) -> Scan | None:
@@ -77,7 +85,46 @@ def scan_blocks(track: Track, content: Content) -> Scan | None:
     last, hold = max(_shown(track, int(keys[-1]), None), default=(None, 0))
     if last != stamps[-1]:
         return None
-    return Scan(stamps, keys, hold, cut_off=_promises_more(track, len(stamps), int(keys[-1]), int(stamps[-1]) + hold))
+    survey = _survey(track, keys)
+    cut_off = _promises_more(track, len(stamps), int(keys[-1]), int(stamps[-1]) + hold)
+    return Scan(stamps, keys, hold, cut_off=cut_off, survey=survey)
+
+
+def _survey_length(track: Track) -> int:
+    affordable = _SURVEYED_PIXELS // max(1, track.stream.width * track.stream.height)
+    return min(max(affordable, 2), _MOST_SURVEYED)
+
+
+def _survey(track: Track, keys: Stamps) -> tuple[Packet, ...]:
+    stride = len(keys) // _survey_length(track) + 1
+    packets: list[Packet] = []
+    for key in keys[:0:-stride].tolist():
+        if track.seek(key):
+            packets += itertools.islice(track.packets(), 1)
+    return tuple(packets)
+
+
+class _PassingKeys:
+    """Holds an even spread of the keyframes that have passed, however many are still to come."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._spread: list[Packet] = []
+        self._last: list[Packet] = []
+        self._count = 0
+        self._stride = 1
+
+    def add(self, packet: Packet) -> None:
+        self._last = [packet] if self._count % self._stride else []
+        if not self._last:
+            self._spread.append(packet)
+        self._count += 1
+        if len(self._spread) > self._most // 2 * 2:  # their number is odd, so the newest stays
+            self._spread = self._spread[::2]
+            self._stride *= 2
+
+    def survey(self) -> tuple[Packet, ...]:
+        return *self._spread[1:], *self._last
 
 
 def _shown(track: Track, start: int, most: int | None) -> list[tuple[int, int]]:
@@ -86,13 +133,16 @@ def _shown(track: Track, start: int, most: int | None) -> list[tuple[int, int]]:
     return [(p.pts, p.duration or 0) for p in packets if p.pts is not None and not p.is_discard]
 
 
-def scan_packets(track: Track) -> Scan:
+def scan_packets(track: Track, by_order: bool) -> Scan:
+    """With `by_order`, the stamps are those of decoding, and frames are known only by their number."""
     stamps, keys = array("q"), array("q")
     jump = int(JUMP_SECONDS / (track.stream.time_base or 1)) if track.is_format("mpegts", "mpeg") else None
-    counted = by_order = _has_no_stamps(track)
+    counted = by_order
+    indexed = len(track.stream.index_entries)
     latest, hold, shift, read, cut_off = -(2**63), 0, 0, 0, False
     before: int | None = None
     most = track.limits.frames
+    passing = _PassingKeys(_survey_length(track))
     for read, packet in enumerate(track.packets(), 1):
         if read > most:
             check_count(read, track.limits)
@@ -107,22 +157,33 @@ def scan_packets(track: Track) -> Scan:
         stamp, before, cut_off = stamp + shift, order, packet.is_corrupt
         if packet.is_keyframe:
             keys.append(stamp)
+            passing.add(packet)
         if not packet.is_discard:
             stamps.append(stamp)
             if stamp > latest:
                 latest, hold = stamp, packet.duration or 0
     if cut_off and len(stamps) > 1:
         stamps.pop()
-    cut_off = cut_off or (len(keys) > 0 and _promises_more(track, read, keys[-1], latest + hold))
-    return Scan(np.unique(np.asarray(stamps)), np.unique(np.asarray(keys)), hold, counted, cut_off)
+    # An AVI's header also counts the empty frames at its end, so an index that lists what was read overrules it.
+    as_indexed = track.is_format("avi") and read == indexed
+    cut_off = cut_off or (len(keys) > 0 and not as_indexed and _promises_more(track, read, keys[-1], latest + hold))
+    return Scan(np.unique(np.asarray(stamps)), np.unique(np.asarray(keys)), hold, counted, cut_off, passing.survey())
 
 
-def _has_no_stamps(track: Track) -> bool:
-    """FFmpeg makes stamps up for these, and gets them wrong where it cannot tell how frames are reordered."""
-    codec = track.stream.codec_context
-    if track.is_format("avi", "asf"):
-        return codec.has_b_frames and codec.name in ("h264", "hevc")
-    return is_raw(track)
+def guesses_stamps(track: Track) -> bool:
+    """These containers may not say when a reordered frame is shown, and FFmpeg then makes that up."""
+    return track.is_format("avi", "asf", "mxf") and track.stream.codec_context.has_b_frames
+
+
+def has_no_stamps(track: Track, decoded: Sequence[int | None]) -> bool:
+    """None that can be trusted. `decoded` are those of the first frames, in the order that they came out."""
+    if is_raw(track) or decoded[0] is None:
+        return True
+    if not guesses_stamps(track):
+        return False
+    if not track.is_format("mxf") and track.stream.codec_context.name in ("h264", "hevc"):
+        return True  # these never have any, even if the first frames happen to be in order
+    return list(decoded) != sorted(stamp or 0 for stamp in decoded)
 
 
 def is_raw(track: Track) -> bool:

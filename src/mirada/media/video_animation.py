@@ -1,0 +1,84 @@
+"""Animated pictures that are read by Pillow, because FFmpeg cannot decode them or cannot tell whether they are whole."""
+
+import io
+import itertools
+import os
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from mirada.core.errors import RequestError
+from mirada.core.limits import Limits
+from mirada.core.media import VideoProbe
+from mirada.media.image import ImageItem, Picture
+from mirada.media.image_file import open_image, reading
+from mirada.media.sources import Content, open_file, read_source
+from mirada.media.video_item import DAMAGED, STILL, VideoItem, check_count, check_duration
+
+_UNSTATED_MILLISECONDS = 100  # as in a browser
+
+
+def needs_pillow(content: Content, limits: Limits) -> bool:
+    """A WebP, a PNG of 16 bits, or a GIF that does not stop at its end mark."""
+    with open_file(content, limits) as file:
+        head = file.read(25)
+        if head.startswith(b"GIF8"):
+            file.seek(-2, os.SEEK_END)
+            return file.read() != b"\0;"
+    return head[8:15] == b"WEBPVP8" or (head.startswith(b"\x89PNG") and head[24:] == bytes([16]))
+
+
+class Animation(VideoItem):
+    """Pillow tells a frame's time only once it is decoded, so the probe decodes them all."""
+
+    def __init__(self, content: Content, limits: Limits, go_on: Callable[[], None]) -> None:
+        self._data = read_source(content, limits)
+        self._limits = limits
+        self._go_on = go_on
+        image = open_image(io.BytesIO(self._data), limits)
+        if image.format != "GIF" and not getattr(image, "is_animated", False):
+            raise RequestError(STILL)
+        self._first = 1 if image.info.get("default_image") else 0  # an APNG may have a poster that is not played
+        lengths, whole = self._milliseconds(image)
+        ends = np.cumsum(lengths) / 1000
+        check_duration(ends[-1], limits)
+        size = ImageItem(self._data, limits).probe.size
+        self.probe = VideoProbe(size, np.append(0, ends[:-1]), float(ends[-1]), warnings=() if whole else (DAMAGED,))
+
+    def frames(self, times: Sequence[float]) -> Iterator[Picture]:
+        image = open_image(io.BytesIO(self._data), self._limits)
+        for place, repeats in itertools.groupby(self._places(times)):
+            # Each frame is drawn over those before it. Taking them one by one lets an abort in.
+            for step in range(image.tell(), self._first + place + 1):
+                self._go_on()
+                self._load(image, step)
+            picture = ImageItem(image.copy(), self._limits).decode()
+            for _ in repeats:
+                yield picture
+
+    def _milliseconds(self, image: Picture) -> tuple[list[float], bool]:
+        """For how long each frame is shown, up to any damage, and whether there was none."""
+        lengths: list[float] = []
+        while True:
+            self._go_on()
+            try:
+                if not self._load(image, self._first + len(lengths)):
+                    return lengths, True
+            except RequestError:
+                if not lengths:
+                    raise
+                return lengths, False
+            lengths.append(image.info.get("duration") or _UNSTATED_MILLISECONDS)
+            check_count(len(lengths), self._limits)
+
+    def _load(self, image: Picture, place: int) -> bool:
+        """Whether there is such a frame."""
+        with reading(self._limits, image.width * image.height):
+            try:
+                image.seek(place)
+            except EOFError:
+                if place == self._first:
+                    raise
+                return False
+            image.load()
+        return True
