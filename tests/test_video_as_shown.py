@@ -1,4 +1,4 @@
-"""Whole files whose frames are not plain: see-through, deep, interlaced, of changing size, or in an animated picture."""
+"""Whole files whose frames are not plain: see-through, deep, interlaced, of changing size, or in an animation."""
 
 import io
 from fractions import Fraction
@@ -126,7 +126,10 @@ def test_the_shape_of_pixels_may_change():
         return clip([Image.new("RGB", SIZE, "white")] * 12, format="mpegts", prepare=prepare)
 
     video = open_video(broadcast(1) + broadcast(2))
-    assert [picture.getbbox() for picture in video.frames(video.probe.times[[3, 18]])] == [(32, 0, 96, 48), (0, 0, 128, 48)]
+    assert [picture.getbbox() for picture in video.frames(video.probe.times[[3, 18]])] == [
+        (32, 0, 96, 48),
+        (0, 0, 128, 48),
+    ]
 
 
 INDEX, FILLER = (bytes.fromhex("060e2b34" + key) for key in ("025301010d01020101100100", "010101020301021001000000"))

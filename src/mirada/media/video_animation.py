@@ -1,4 +1,4 @@
-"""Animated pictures that are read by Pillow, because FFmpeg cannot decode them or cannot tell whether they are whole."""
+"""Animated pictures that Pillow reads, because FFmpeg cannot decode them or cannot tell whether they are whole."""
 
 import io
 import itertools
@@ -39,10 +39,12 @@ class Animation(VideoItem):
         if image.format != "GIF" and not getattr(image, "is_animated", False):
             raise RequestError(STILL)
         self._first = 1 if image.info.get("default_image") else 0  # an APNG may have a poster that is not played
+        self._screen = image.size
+        self._load(image, 0)
+        size = self._shown(image).size
         lengths, whole = self._milliseconds(image)
         ends = np.cumsum(lengths) / 1000
         check_duration(ends[-1], limits)
-        size = ImageItem(self._data, limits).probe.size
         self.probe = VideoProbe(size, np.append(0, ends[:-1]), float(ends[-1]), warnings=() if whole else (DAMAGED,))
 
     def frames(self, times: Sequence[float]) -> Iterator[Picture]:
@@ -52,9 +54,13 @@ class Animation(VideoItem):
             for step in range(image.tell(), self._first + place + 1):
                 self._go_on()
                 self._load(image, step)
-            picture = ImageItem(image.copy(), self._limits).decode()
+            picture = self._shown(image)
             for _ in repeats:
                 yield picture
+
+    def _shown(self, image: Picture) -> Picture:
+        """Pillow enlarges a GIF for a frame that reaches over its edge, where a viewer cuts that off."""
+        return ImageItem(image.crop((0, 0, *self._screen)), self._limits).decode()
 
     def _milliseconds(self, image: Picture) -> tuple[list[float], bool]:
         """For how long each frame is shown, up to any damage, and whether there was none."""
