@@ -74,3 +74,12 @@ def test_a_damaged_sentencepiece_file_is_refused(tmp_path):
     (tmp_path / "spiece.model").write_bytes(b"\x0a\x7fcut")
     with pytest.raises(CheckpointError, match="cut off"):
         Tokenizer(Checkpoint(str(tmp_path)), None)
+
+
+@pytest.mark.parametrize("lower", [True, False])
+def test_siglip_2_is_lower_cased_as_its_config_says(lower, tmp_path):
+    """The published files name Gemma's class, which leaves that to the caller."""
+    vocabulary = clip.siglip()[1].tokenizer.get_vocab()
+    reference = transformers.GemmaTokenizer(vocabulary, [], do_lower_case=lower)
+    reference.save_pretrained(tmp_path)
+    assert_same_ids(tmp_path, lambda text: reference(text.lower() if lower else text))

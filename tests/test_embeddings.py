@@ -197,6 +197,19 @@ def test_token_ids_in_each_form_equal_their_text(llm):
 
 
 @pytest.mark.parametrize("name", NAMES)
+def test_ids_without_the_models_framing_are_refused(name, built, reference):
+    prompts = Frontend(str(built(name)), Settings()).prompts
+    tokenizer = reference(built(name))._processor.tokenizer
+    own = tokenizer("a cat")["input_ids"]
+    for ids in (own, tokenizer("a cat", padding="max_length", max_length=20)["input_ids"]):
+        assert prompts.build(ids).token_ids == ids
+    misplaced = own[1:] if name == "clip" else [*own, 64]
+    for ids in ([64, 65], [64, 90_000], misplaced):
+        with pytest.raises(RequestError, match=r"another tokenizer's ids.*check_embedding_ctx_length"):
+            prompts.build(ids)
+
+
+@pytest.mark.parametrize("name", NAMES)
 def test_a_long_text_is_refused_or_cut_as_the_tokenizer_cuts_it(name, built, reference):
     text, theirs, context = "a b c " * 40, reference(built(name)), {"clip": 77, "siglip": 64}[name]
     with LLM(built(name), threads=1, device="cpu", dtype="float32") as llm:

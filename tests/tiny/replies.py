@@ -24,3 +24,19 @@ _THOUGHTS = {
 def with_tools(thinking):
     opening = r"'<|im_start|>assistant\n' + " + _THOUGHTS[thinking]
     return _TURNS + "{% if add_generation_prompt %}{{ " + opening + " }}{% endif %}"
+
+
+# It has the habits of Llama 3's: one bare call a turn, and nothing of the text that stands beside it.
+BARE_CALLS = r"""
+{%- if tools %}{{ '<|im_start|>system\nTools: ' + tools | tojson + '<|im_end|>\n' }}{% endif %}
+{%- for m in messages %}
+    {{- '<|im_start|>' + m.role + '\n' }}
+    {%- if 'tool_calls' in m %}
+        {%- if m.tool_calls | length > 1 %}{{ raise_exception('one call at a time') }}{% endif %}
+        {%- set call = m.tool_calls[0].function %}
+        {{- '{"name": "' + call.name + '", "parameters": ' + call.arguments | tojson + '}' }}
+    {%- else %}{{ m.content | trim }}{% endif %}
+    {{- '<|im_end|>\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}
+""".strip()

@@ -43,10 +43,11 @@ class BareCalls:
 
     def grammar(self, tools: Sequence[Tool], parallel: bool) -> str:
         # The lexer never steps back, so only with lexemes as small as JSON's can a response format stand beside this.
+        # A space is optional because that format's own rule for whitespace may take it.
         names = (literal(literal(tool["function"]["name"])) for tool in tools)
         functions = " | ".join(f"{name} rest_{index}" for index, name in enumerate(names))
         start = 'start: call ("; " call)*' if parallel else "start: call"
-        return "\n".join([start, rf'call: "{{" "\"name\"" ":" " " ({functions})', *_rests(tools)])
+        return "\n".join([start, rf'call: "{{" "\"name\"" ":" " "? ({functions})', *_rests(tools)])
 
     def grammar_among_text(self, tools: Sequence[Tool], parallel: bool) -> str:
         names = [literal(tool["function"]["name"] + '"') for tool in tools]
@@ -68,7 +69,7 @@ def _rests(tools: Sequence[Tool]) -> list[str]:
     rules = []
     for index, tool in enumerate(tools):
         schema = arguments_schema(tool["function"]) | {"x-guidance": ONE_LINE}
-        rules.append(rf'rest_{index}: "," " " "\"parameters\"" ":" " " arguments_{index} "}}"')
+        rules.append(rf'rest_{index}: "," " "? "\"parameters\"" ":" " "? arguments_{index} "}}"')
         rules.append(f"arguments_{index}: %json {json.dumps(schema)}")
     return rules
 
