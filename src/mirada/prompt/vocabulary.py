@@ -40,11 +40,24 @@ def load_backend(checkpoint: Checkpoint, config: Config) -> tokenizers.Tokenizer
     # The joiner is made of digits, and only the normaliser deletes it: no token may cut it up before that.
     digits = [token for token in backend.get_added_tokens_decoder().values() if token.content.isdigit()]
     backend.add_tokens([tokenizers.AddedToken(t.content, normalized=True, special=t.special) for t in digits])
-    # Markup, on the other hand, must be looked for while the joiner is still there to hide it.
-    markup = [one for one in backend.get_added_tokens_decoder().values() if one.normalized and is_markup(one.content)]
-    flags = ({flag: getattr(token, flag) for flag in _TOKEN_FLAGS} | {"normalized": False} for token in markup)
-    backend.add_tokens([tokenizers.AddedToken(token.content, **own) for token, own in zip(markup, flags, strict=True)])
+    _find_markup_first(backend)
     return backend
+
+
+def _find_markup_first(backend: tokenizers.Tokenizer) -> None:
+    """Markup must be looked for before the normaliser runs, while a joiner is still there to hide it."""
+    normalise = str if backend.normalizer is None else backend.normalizer.normalize_str
+    changed = []
+    for token in backend.get_added_tokens_decoder().values():
+        # An ordinary token that the normaliser respells, as by putting a space before it, has to keep that spelling.
+        if (
+            token.normalized
+            and is_markup(token.content)
+            and (token.special or normalise(token.content) == token.content)
+        ):
+            flags = {flag: getattr(token, flag) for flag in _TOKEN_FLAGS} | {"normalized": False}
+            changed.append(tokenizers.AddedToken(token.content, **flags))
+    backend.add_tokens(changed)
 
 
 def _from_pieces(checkpoint: Checkpoint, config: Config) -> tokenizers.Tokenizer:
