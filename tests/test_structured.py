@@ -235,6 +235,52 @@ def test_a_bad_shape_is_refused_before_any_prompt_runs(llm, shape, words):
     assert metric(llm, "generation_tokens") == before
 
 
+def record(**fields):
+    return {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"format": "email", "pattern": r"^(?!\.)(?!.*\.\.)[a.]{0,6}a@(a{1,2}\.){1,2}[a-z]{2}$"},
+        {"pattern": r"^(?=.*[a-z])(?=.*[A-Z])(?=.*\d)(?=.*[!@#])[ -~]{5,8}$"},
+        {"pattern": r"^P(?:\dW|(?=\d|T\d)(\dD)?(T(?=\d)(\dH)?(\dM)?)?)$"},
+        {"pattern": r"^(?!-)[a-]{1,5}(?<!-)$"},
+        {"format": "ulid", "pattern": "^[0-9A-Z]{26}$"},
+        {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": False},
+        {"type": "object", "propertyNames": {"enum": ["a", "b"]}, "additionalProperties": {"type": "boolean"}},
+        {"type": "object", "propertyNames": {"pattern": "^x[ab]$"}, "additionalProperties": {"type": "boolean"}},
+    ],
+)
+def test_schemas_as_zod_writes_them_are_enforced(llm, field):
+    schema = record(to={"type": "string"} | field)
+    for text in texts(llm, {"json": schema}):
+        jsonschema.validate(json.loads(text), schema)
+
+
+def optional(count, prefix="p"):
+    return {"type": "object", "properties": {f"{prefix}{index}": {"type": "null"} for index in range(count)}}
+
+
+def test_a_thousand_optional_properties_are_enforced(llm):
+    schema = optional(1000) | {"additionalProperties": False}
+    found = [json.loads(text) for text in texts(llm, {"json": schema}, n=3, logit_bias=quotes(llm))]
+    assert any(found)
+    for value in found:
+        jsonschema.validate(value, schema)
+
+
+def quotes(llm):
+    """Keeps an object from being left empty."""
+    return dict.fromkeys(llm.get_tokenizer().encode('"', add_special_tokens=False), 100)
+
+
+@pytest.mark.parametrize("inner", [optional(1001), {"anyOf": [optional(501), optional(500, "q")]}])
+def test_more_are_refused_before_the_model_runs(llm, inner):
+    with pytest.raises(RequestError, match="1001 optional properties in a row, more than the limit of 1000"):
+        answers(llm, {"json": record(inner=inner)})
+
+
 def test_a_long_chain_of_references_does_not_overflow_the_stack(llm):
     chain = {str(link): {"$ref": f"#/$defs/{link + 1}"} for link in range(5000)} | {"5000": {"const": 1}}
     assert texts(llm, {"json": {"$ref": "#/$defs/0", "$defs": chain}}, n=1) == ["1"]

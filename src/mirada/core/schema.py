@@ -3,6 +3,8 @@
 A `oneOf` that stays is judged by its restated branches: the grammar takes it only if those exclude one another.
 """
 
+import copy
+import functools
 import itertools
 import json
 import re
@@ -11,12 +13,15 @@ import urllib.parse
 from collections.abc import Iterator, Sized
 from typing import Any, TypeVar
 
+from mirada.core.automaton import Work
 from mirada.core.checks import check_request as check
-from mirada.core.checks import depth_of
+from mirada.core.checks import depth_of, show
 from mirada.core.errors import RequestError
+from mirada.core.lookaround import looks_around, plain_patterns
 
 MAX_SCHEMA_DEPTH = 64
 MOST_UNION_WORK = 500_000  # branches, tags and characters of references that are read
+MOST_OPTIONAL = 1000  # properties that may come next at one place. The work for a token grows with their square.
 FIELD = "structured_outputs.json"
 
 Schema = dict[str, Any]
@@ -29,6 +34,7 @@ _DIRECT = ("items", "prefixItems", "additionalItems", "additionalProperties", *_
 _REMARKS = ("discriminator", "deprecated", "example")
 # These say how a value is stored or shown, and nothing of its spelling.
 _HINTS = ("password", "binary", "path", "file-path", "directory-path", "int32", "int64", "float", "double")
+_FORMATS = ("date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid")  # llguidance's
 _UUIDS = tuple(f"uuid{version}" for version in range(1, 9))
 _DECIMAL_START = r"^(?!^[-+.]*$)[+-]?0*"  # of the patterns that pydantic 2.12 gives a Decimal
 
@@ -59,19 +65,20 @@ def enforceable(text: str, closed: bool) -> Schema:
     if "x-guidance" in root:
         raise RequestError(f"{FIELD}: x-guidance is not supported; use whitespace_pattern", FIELD)
     partial, unions = _partial(root) if closed else set(), _TaggedUnions(root)
+    patterns = _Patterns()
     for schema in _schemas(root):
         _restate_decimals(schema)
+        _restate_format(schema)
+        _restate_names(schema)
+        patterns.restate(schema)
         unions.restate(schema)
         for key in [key for key in schema if key in _REMARKS or key.startswith("x-")]:
             del schema[key]
-        if schema.get("format") in _HINTS:
-            del schema["format"]
-        elif schema.get("format") in _UUIDS and "pattern" not in schema:
-            schema.update(format="uuid", pattern=f"^.{{14}}{schema['format'][-1]}.{{4}}[89ab]")
         if schema.get("uniqueItems") is False:
             del schema["uniqueItems"]
         if closed and _lists_properties(schema) and id(schema) not in partial:
             schema.setdefault("additionalProperties", False)
+    _check_optional(root)
     return dict(root)
 
 
@@ -184,6 +191,93 @@ def resolved(schema: Any, root: Schema) -> Schema:
             name = urllib.parse.unquote(key).replace("~1", "/").replace("~0", "~")
             schema = schema.get(name) if isinstance(schema, dict) else None
     return schema if isinstance(schema, dict) else {}
+
+
+def _check_optional(root: Schema) -> None:
+    """Refuses now what would end an answer halfway, once the grammar's parser had too many keys to follow."""
+    opening: dict[int, int] = {}  # the optional properties that can open each object, in all its branches
+    most = 0
+    waiting = list(_schemas(root))
+    while waiting:  # Branches come first, and without recursion, since references can form a long chain.
+        schema = waiting[-1]
+        parts = list(itertools.chain.from_iterable(_joined(schema, root)))
+        if id(schema) not in opening:
+            opening[id(schema)] = 0
+            waiting += [part for part in parts if id(part) not in opening]
+            continue
+        waiting.pop()
+        runs = _optional_runs(schema)
+        opening[id(schema)] = runs[0] + sum(opening[id(part)] for part in parts)
+        most = max(most, opening[id(schema)], *runs)
+    if most > MOST_OPTIONAL:
+        problem = f"{FIELD} has {most} optional properties in a row, more than the limit of {MOST_OPTIONAL}"
+        raise RequestError(f"{problem}; require some of them, or group them in objects", FIELD)
+
+
+def _optional_runs(schema: Schema) -> list[int]:
+    """How many optional properties stand before the first required one, and after each."""
+    required = schema.get("required")
+    names = {name for name in required if isinstance(name, str)} if isinstance(required, list) else set()
+    properties = schema.get("properties")
+    runs = [0]
+    for name in properties if isinstance(properties, dict) else ():
+        if name in names:
+            runs.append(0)
+        else:
+            runs[-1] += 1
+    return runs
+
+
+def _restate_format(schema: Schema) -> None:
+    """zod gives its own formats, such as ulid, a pattern that says all there is to them."""
+    name = schema.get("format")
+    parts = schema["allOf"] if isinstance(schema.get("allOf"), list) else []
+    has_pattern = any(isinstance(part, dict) and "pattern" in part for part in (schema, *parts))
+    if name in _UUIDS and "pattern" not in schema:
+        schema.update(format="uuid", pattern=f"^.{{14}}{schema['format'][-1]}.{{4}}[89ab]")
+    elif name in _HINTS or (has_pattern and name not in _FORMATS):
+        schema.pop("format", None)
+
+
+def _restate_names(schema: Schema) -> None:
+    """A record, as zod and pydantic write one, has a rule for its keys. llguidance has no `propertyNames`."""
+    names = schema.get("propertyNames")
+    if not isinstance(names, dict) or names.get("type", "string") != "string":
+        return
+    rules = {key: rule for key, rule in names.items() if key not in ("type", "title", "description")}
+    values = schema.get("additionalProperties", {})
+    if rules and _lists_properties(schema):
+        return
+    match list(rules.items()):
+        case []:
+            pass
+        case [("enum", list(keys))] if all(isinstance(key, str) for key in keys):
+            if len(keys) * len(json.dumps(values)) > MOST_UNION_WORK:
+                return
+            schema.update(properties={key: copy.deepcopy(values) for key in keys}, additionalProperties=False)
+        case [("pattern", str(pattern))]:
+            schema.update(patternProperties={pattern: values}, additionalProperties=False)
+        case _:
+            return
+    del schema["propertyNames"]
+
+
+class _Patterns:
+    """Takes the look-around out of patterns. A schema often has the same one many times."""
+
+    def __init__(self) -> None:
+        self._plain = functools.cache(functools.partial(plain_patterns, work=Work()))
+
+    def restate(self, schema: Schema) -> None:
+        pattern = schema.get("pattern")
+        if not (isinstance(pattern, str) and looks_around(pattern) and isinstance(schema.get("allOf", []), list)):
+            return
+        try:
+            *others, schema["pattern"] = self._plain(pattern)
+        except ValueError as error:
+            raise RequestError(f"{FIELD}: the pattern {show(pattern)} cannot be enforced: {error}", FIELD) from None
+        if others:
+            schema["allOf"] = [*schema.get("allOf", []), *({"pattern": other} for other in others)]
 
 
 def _restate_decimals(schema: Schema) -> None:

@@ -26,7 +26,7 @@ COMPILING_THREADS = 2
 TRIED_ABOVE = 2048  # characters; a shorter grammar compiles faster than a process starts
 SECONDS_PER_TOKEN = 0.25  # of processor time, for work that llguidance does not count
 _SETTING_STACK = threading.Lock()
-_WORK_PER_TOKEN = {"step_lexer_fuel": 200_000, "step_max_items": 50_000, "max_items_in_row": 2000}
+_WORK_PER_TOKEN = {"step_lexer_fuel": 1_000_000, "step_max_items": 50_000, "max_items_in_row": 10_000}
 # Otherwise a fixed text gets one tokenisation, which may hold a special, a banned or a disallowed token.
 _ANY_TOKENISATION = '\n%llguidance {"no_forcing": true}\n'
 _DEAD_END = "no token of this model can continue the text"
