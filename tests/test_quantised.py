@@ -97,6 +97,14 @@ def test_an_awq_weight_lies_on_its_grid(pristine):
     assert codes.unique().tolist() == list(range(16))
 
 
+def test_a_config_that_names_the_marlin_kernel_is_awq(pristine):
+    def answer(method):
+        with LLM(pristine, threads=1, hf_overrides={"quantization_config": {"quant_method": method}}) as llm:
+            return llm.generate("Hello", SamplingParams(temperature=0, logprobs=1))[0].outputs
+
+    assert answer("awq_marlin") == answer("awq")
+
+
 @pytest.mark.parametrize(
     ("key", "value"),
     [

@@ -28,6 +28,8 @@ def scheme_of(checkpoint: Checkpoint, asked: str | None) -> Scheme:
     config = checkpoint.config.section("quantization_config")
     config = config if config.values else checkpoint.config.section("text_config").section("quantization_config")
     method = config.get("quant_method", "an unnamed method" if config.values else None)
+    if method == "awq_marlin":  # It names vLLM's kernel. The weights are AWQ's, packed as `version` says.
+        method = "awq"
     if method not in (None, "fp8", "awq"):
         raise CheckpointError(f"{checkpoint.name} is quantised with {show(method)}; only fp8 and awq are supported")
     if asked is not None:
