@@ -100,6 +100,7 @@ def said(response):
     return [(i["type"], i["content"][0]["text"] if "content" in i else i["arguments"]) for i in response["output"]]
 
 
+LOOSE = WEATHER | {"strict": False}  # A strict tool's grammar would allow no second call.
 THOUGHT, CALLED = ("reasoning", "hé"), ("function_call", '{"city": "Oslo"}')
 
 
@@ -113,7 +114,7 @@ THOUGHT, CALLED = ("reasoning", "hé"), ("function_call", '{"city": "Oslo"}')
         ("<think>\n\n</think>\n\nab", {}, [("message", "ab")], 2),
         ("<think>a</think>", NO_THOUGHT, [("message", "<think>a</think>")], 0),
         (f"<think>hé</think>a\n{CALL}\nb{CALL}", {}, [THOUGHT, ("message", "a"), CALLED, ("message", "b"), CALLED], 3),
-        (f"{CALL}a{CALL}b", {"parallel_tool_calls": False}, [CALLED, ("message", "ab")], 0),
+        (f"{CALL}a{CALL}b", {"parallel_tool_calls": False, "tools": [LOOSE]}, [CALLED, ("message", "ab")], 0),
         (CALL, {"tool_choice": "none"}, [("message", CALL)], 0),
     ],
 )

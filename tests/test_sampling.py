@@ -8,6 +8,7 @@ import transformers as hf
 
 from mirada import LLM, SamplingParams
 from mirada.core.errors import RequestError
+from mirada.ops.cpu import CpuOps, instruction_sets
 from tests.tiny import build, edit_json
 
 PROMPT = "Some words to go on from"
@@ -31,6 +32,22 @@ def answer(llm, **fields):
 
 def ids_of(llm, text):
     return llm.get_tokenizer().encode(text)
+
+
+@pytest.mark.parametrize("instruction_set", instruction_sets())
+def test_filters_cut_a_flat_vocabulary_where_a_sort_does(instruction_set):
+    """The logits rise with the id, so the number 0 draws the least likely token that is kept."""
+    size = 151_936
+    logits = torch.linspace(-8, 0, size)
+    filters = [(0, 0.9), (0, 0.25), (100_000, 1), (300, 0.5), (256, 1), (257, 1)]
+    expected = []
+    for top_k, top_p in filters:
+        mass = logits.double().exp().flip(0)[: top_k or size].cumsum(0)
+        expected.append(size - 1 - int((mass < top_p * mass[-1]).sum()))
+    settings = torch.tensor([(1, top_k, top_p, 0, 0) for top_k, top_p in filters], dtype=torch.float64)
+    ops = CpuOps(instruction_set, 2, "float32")
+    assert ops.sample(logits.repeat(len(filters), 1), settings).tolist() == expected
+    assert [int(ops.sample(logits[None], row[None])) for row in settings] == expected
 
 
 def adjusted(logits, prompt, generated, params):

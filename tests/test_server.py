@@ -164,6 +164,16 @@ def test_nulls_and_fields_that_ask_for_nothing_are_accepted(served):
     assert served.post(**nulls, **idle).json()["choices"] == served.post().json()["choices"]
 
 
+def test_store_is_ignored_and_verbosity_goes_to_the_template(tiny_llama):
+    template = "{{ verbosity }} {{ messages[0].content }}"
+    with serving(tiny_llama, chat_template=template) as served:
+        reply = served.chat(store=True, verbosity="low", extra_body={"return_token_ids": True})
+        response = served.sdk.responses.create(input="Hello", text={"verbosity": "high"}, max_output_tokens=1)
+        tokenizer = served.engine.get_tokenizer()
+    assert tokenizer.decode(reply.prompt_token_ids) == "low Hello"
+    assert response.usage.input_tokens == len(tokenizer.encode("high Hello", add_special_tokens=False))
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     ("fields", "param"),
@@ -181,13 +191,17 @@ def test_nulls_and_fields_that_ask_for_nothing_are_accepted(served):
         ({"priority": "high"}, "priority"),
         ({"messages": None}, "messages"),
         ({"messages": [{"role": "king", "content": "Hi"}]}, "messages[0].role"),
-        ({"messages": [{"role": "user", "content": "x" * 3000}]}, "prompt"),
+        ({"messages": [{"role": "user", "content": "x" * 3000}]}, "messages"),
         ({"messages": about({"type": "image_url", "image_url": "data:,no picture"})}, "messages[0].content[0]"),
         ({"messages": about({"type": "image_url", "image_url": data_url()[:402]})}, "messages[0].content[0]"),
         ({"messages": about({"type": "video_url", "video_url": "data:,no video"})}, "messages[0].content[0]"),
         ({"messages": film(fps=0)}, "messages[0].content[0]"),
         ({"messages": jpeg_frames(2)}, "messages[0].content[0]"),
         ({"media_io_kwargs": []}, "media_io_kwargs"),
+        ({"media_io_kwargs": {"video": {"fps": 0}}, "mm_processor_kwargs": {"fps": 1}}, "media_io_kwargs.video.fps"),
+        ({"mm_processor_kwargs": {"unheard_of": 1}}, "mm_processor_kwargs.unheard_of"),
+        ({"structured_outputs": {"unheard_of": 1}}, "structured_outputs.unheard_of"),
+        ({"verbosity": "loud"}, "verbosity"),
     ],
 )
 def test_a_bad_field_is_a_400_that_names_it(served, fields, param, stream):

@@ -1,5 +1,6 @@
 """What a request gives back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -25,7 +26,7 @@ class CompletionOutput:
     token_ids: list[int]
     cumulative_logprob: float | None = None
     """Given when logprobs were asked for."""
-    logprobs: list[Logprobs] | None = None
+    logprobs: Sequence[Logprobs] | None = None
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
     """The stop string or stop token that ended the answer; None for the model's own end token.
@@ -42,7 +43,7 @@ class RequestOutput:
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
-    prompt_logprobs: list[Logprobs | None] | None
+    prompt_logprobs: Sequence[Logprobs | None] | None
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int = 0

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import uuid
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ from mirada.core.checks import show
 from mirada.core.errors import RequestError
 from mirada.core.outputs import CompletionOutput, EmbeddingRequestOutput, RequestOutput
 from mirada.core.sampling import SamplingParams
+from mirada.engine.client import CLIENT, with_own_uuids
 from mirada.engine.embedding import EMBED, as_embedding, embedding_layout, truncation
 from mirada.engine.mailbox import Mailbox
 from mirada.engine.request import Request
@@ -34,7 +36,12 @@ class _Aborted(Exception):
 class AsyncLLM(Transcriber):
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         super().__init__(model, **settings)
-        self._open: dict[str, Mailbox] = {}
+        self._open_by_client: defaultdict[int | None, dict[str, Mailbox]] = defaultdict(dict)
+
+    @property
+    def _open(self) -> dict[str, Mailbox]:
+        """The current client's unfinished requests, by id."""
+        return self._open_by_client[CLIENT.get()]
 
     def generate(
         self,
@@ -101,7 +108,9 @@ class AsyncLLM(Transcriber):
     async def plan(self, prompt: Any, **chat_options: Any) -> dict[str, Any]:
         """What a prompt, or a conversation with the options of `chat`, would cost."""
         request = as_request(prompt, chat_options)
-        return await self._off_the_loop(request, lambda parsed, go_on: self._prompts.draft(parsed, go_on).report())
+        return await self._off_the_loop(
+            request, lambda parsed, go_on: self._prompts.draft(parsed, go_on, planning=True).report()
+        )
 
     async def abort(self, request_id: str) -> None:
         """The request's stream ends with the finish reason "abort". An unknown id is ignored."""
@@ -141,9 +150,10 @@ class AsyncLLM(Transcriber):
     ) -> Stream:
         self._loop.check_health()
         checked, name = self._checked(params, priority), request_id or uuid.uuid4().hex
-        if name in self._open:
+        unfinished = self._open  # The stream may be closed from another task, which has another client.
+        if name in unfinished:
             raise RequestError(f"request_id {show(name)} is already in use", "request_id")
-        mailbox = self._open[name] = Mailbox()
+        mailbox = unfinished[name] = Mailbox()
 
         def prepare(parsed: Parsed, go_on: GoOn) -> Request:
             prompt = self._prompts.draft(parsed, go_on).finish()
@@ -162,7 +172,7 @@ class AsyncLLM(Transcriber):
             answers = [CompletionOutput(index, "", [], finish_reason="abort") for index in range(checked.n)]
             output = RequestOutput(name, None, [], None, answers, finished=True)
         finally:
-            del self._open[name]
+            del unfinished[name]
             if mailbox.request:
                 self._loop.abort(mailbox.request)
                 mailbox.request = None  # the two refer to each other, and the request holds pixels
@@ -181,6 +191,7 @@ class AsyncLLM(Transcriber):
 
         try:
             parsed = given if isinstance(given, Parsed) else await asyncio.to_thread(self._prompts.parse, given)
+            parsed = with_own_uuids(parsed)
             if not parsed.media:
                 return await asyncio.to_thread(work, parsed, go_on)
             waits = any(is_web_url(item.data) or looks_like_pdf(item.data) for item in parsed.media)

@@ -1,8 +1,11 @@
 """One answer as its user sees it: the text so far, and why it stopped."""
 
+from collections import abc
+
 from mirada.core.outputs import CompletionOutput, FinishReason, Logprobs
 from mirada.core.step import ChunkResult
 from mirada.core.structured import RepetitionDetectionParams
+from mirada.engine.logprobs import LogprobList
 from mirada.engine.repetition import Repetition
 from mirada.prompt.detokenizer import Detokenizer
 from mirada.prompt.tokenizer import Tokenizer
@@ -10,7 +13,14 @@ from mirada.scheduler.sequence import Constraint, Sequence
 
 
 class Completion:
-    def __init__(self, index: int, sequence: Sequence, tokenizer: Tokenizer, most_tokens: int) -> None:
+    def __init__(
+        self,
+        index: int,
+        sequence: Sequence,
+        tokenizer: Tokenizer,
+        most_tokens: int,
+        logprobs: type[LogprobList] = LogprobList,
+    ) -> None:
         self.sequence, self._params = sequence, sequence.params
         self._index, self._tokenizer, self._most_tokens = index, tokenizer, most_tokens
         sequence.longest = len(sequence.tokens) + most_tokens
@@ -21,20 +31,25 @@ class Completion:
         self._repetition = Repetition(loops) if isinstance(loops, RepetitionDetectionParams) else None
         self._text = ""
         self._token_ids: list[int] = []
-        self._logprobs: list[Logprobs] = []
+        self._logprobs = logprobs(tokenizer)
         self._cumulative = 0.0
         self._stop_reason: int | str | None = None
-        self.prompt_logprobs: list[Logprobs | None] = [None]
+        self._prompt_logprobs = logprobs(tokenizer)
+        self._prompt_logprobs.append(None)
         self.finish_reason: FinishReason | None = None
+
+    @property
+    def prompt_logprobs(self) -> abc.Sequence[Logprobs | None]:
+        return self._prompt_logprobs.so_far()
 
     def add(self, result: ChunkResult) -> int:
         """How many of its tokens came before the answer's end."""
-        if result.prompt_logprobs:
-            self.prompt_logprobs += map(self._spelled, result.prompt_logprobs)
+        for entries in result.prompt_logprobs or ():
+            self._prompt_logprobs.append(entries)
         for index, token in enumerate(result.token_ids):
             self._token_ids.append(token)
             if result.logprobs:
-                self._logprobs.append(self._spelled(result.logprobs[index]))
+                self._logprobs.append(result.logprobs[index])
                 self._cumulative += result.logprobs[index][token].logprob
             # The constraint has already heard them all, so it speaks of the last.
             self._take(token, self.sequence.constraint if index == len(result.token_ids) - 1 else None)
@@ -55,7 +70,7 @@ class Completion:
             text=self._text[: max(0, len(self._text) - held)],
             token_ids=list(self._token_ids),
             cumulative_logprob=self._cumulative if reported else None,
-            logprobs=list(self._logprobs) if reported else None,
+            logprobs=self._logprobs.so_far() if reported else None,
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
         )
@@ -92,8 +107,3 @@ class Completion:
             end, start, self._stop_reason = min(found)
             self._text = self._text[: end if self._params.include_stop_str_in_output else start]
             self.finish_reason = "stop"
-
-    def _spelled(self, logprobs: Logprobs) -> Logprobs:
-        for token, entry in logprobs.items():
-            entry.decoded_token = self._tokenizer.token_bytes(token).decode(errors="replace")
-        return logprobs

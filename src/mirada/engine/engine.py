@@ -28,6 +28,7 @@ from mirada.engine.embedding import EMBED, Embedding
 from mirada.engine.executors.started import Started
 from mirada.engine.grammar import Grammar, Grammars
 from mirada.engine.guide import Guide, Thinking
+from mirada.engine.logprobs import LogprobList
 from mirada.engine.loop import StepLoop
 from mirada.engine.metrics import Metric
 from mirada.engine.replicas import Replicas
@@ -51,6 +52,8 @@ T = TypeVar("T")
 
 class Engine:
     """What `LLM` and `AsyncLLM` share. Every method is safe to call from any thread."""
+
+    _logprob_list = LogprobList
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         """`model` is a hub name or a folder. The settings are those of `mirada.core.settings.Settings`."""
@@ -174,7 +177,8 @@ class Engine:
             numbers = random.Random(f"{seed}/{index}")
             guide = Guide(grammar, stops, self._thinking(prompt)) if grammar else None
             sequence = Sequence(next(self._sequence_ids), prompt, own, numbers, priority, ends, bad_words, guide)
-            completions.append(Completion(index, sequence, self._tokenizer, min(room, params.max_tokens or room)))
+            most_tokens = min(room, params.max_tokens or room)
+            completions.append(Completion(index, sequence, self._tokenizer, most_tokens, self._logprob_list))
         return Request(name, prompt, completions, listener, streamed, timings)
 
     def _thinking(self, prompt: Prompt) -> Thinking:

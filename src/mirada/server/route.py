@@ -1,6 +1,7 @@
 """A route, declared once: the app serves it and the OpenAPI description is made from it."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +10,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from mirada.engine.client import CLIENT
+from mirada.server.access import check_changing_get, key_number
+from mirada.server.blame import blaming
 from mirada.server.body import SMALL_BODY, read_object
 from mirada.server.call import Call
-from mirada.server.errors import respelling
 from mirada.server.form import read_form
 from mirada.server.service import Service
 from mirada.server.transport import json_response, while_connected
@@ -32,14 +35,19 @@ class Route:
     """The type of each event, where the reply can be a stream."""
     or_text: bool = False
     """Whether the request may ask for plain text instead of JSON."""
+    changes_state: bool = False
+    """Set on a GET that does more than read, as some of SGLang's do."""
 
     def endpoint(self, service: Service) -> Callable[[Request], Awaitable[ASGIApp]]:
         async def endpoint(http: Request) -> ASGIApp:
+            if self.changes_state:
+                check_changing_get(http, service.server)
+            CLIENT.set(key_number(http, service.server))
             call: Call = http.scope["call"]
             bodies = [await _read(self.body, http, call)] if self.body else []
 
             async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-                with respelling(bodies[0].spellings() if bodies else {}):  # a stream raises only as it is sent
+                with blaming(bodies[0]) if bodies else contextlib.nullcontext():  # a stream raises only as it is sent
                     reply = await self.handler(service, call, *bodies, **http.path_params)
                     await (reply if isinstance(reply, Response) else json_response(reply))(scope, receive, send)
 

@@ -11,6 +11,7 @@ from mirada.core.errors import RequestError
 from mirada.core.sampling import SamplingParams
 from mirada.core.timings import Timings
 from mirada.engine.async_llm import AsyncLLM, Stream
+from mirada.engine.logprobs import PackedLogprobs
 from mirada.families.replies import ReplyFormat
 from mirada.prompt.inputs import Chat, Parsed
 from mirada.prompt.items import MediaInput
@@ -33,6 +34,7 @@ class RawPrompt:
 
 
 class Service(AsyncLLM):
+    _logprob_list = PackedLogprobs
     queues_downloads = True
     """Whether downloads count against the queue as bodies do. If not, they take turns, as they do in Python."""
 

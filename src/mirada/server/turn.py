@@ -9,7 +9,8 @@ from typing import Any, Self
 from mirada.core.checks import check_request as check
 from mirada.core.checks import show
 from mirada.core.errors import RequestError
-from mirada.core.outputs import CompletionOutput, RequestOutput
+from mirada.core.lazy import Mapped
+from mirada.core.outputs import CompletionOutput, Logprobs, RequestOutput
 from mirada.core.sampling import MAX_LOGPROBS, SamplingParams
 from mirada.core.structured import StructuredOutputsParams
 from mirada.engine.lark import as_lark, either
@@ -102,21 +103,20 @@ class Turn:
                 gained = (one.news(answer) for one, answer in zip(followers, output.outputs, strict=True))
                 yield output, [news for news in gained if news]
 
-    def logprobs(self, news: News) -> list[TokenLogprob] | None:
-        """Of the new tokens."""
-        if news.answer.logprobs is None:
+    def logprobs(self, answer: CompletionOutput, start: int = 0) -> Sequence[TokenLogprob] | None:
+        """Of the tokens from `start` on."""
+        if answer.logprobs is None:
             return None
 
         def spelled(token: int, logprob: float) -> TopLogprob:
             data = self._service.get_tokenizer().token_bytes(token)
             return {"token": data.decode(errors="replace"), "logprob": finite(logprob), "bytes": list(data)}
 
-        reported: list[TokenLogprob] = []
-        start = news.first_token
-        for token, entries in zip(news.answer.token_ids[start:], news.answer.logprobs[start:], strict=True):
+        def reported(token: int, entries: Logprobs) -> TokenLogprob:
             top = [spelled(other, entries[other].logprob) for other in likeliest(entries, self.params.logprobs or 0)]
-            reported.append({**spelled(token, entries[token].logprob), "top_logprobs": top})
-        return reported
+            return {**spelled(token, entries[token].logprob), "top_logprobs": top}
+
+        return Mapped(reported, answer.token_ids[start:], answer.logprobs[start:])
 
     def _sampling(self) -> SamplingParams:
         body, own = self._body, dict[str, Any]()
@@ -143,7 +143,7 @@ class Turn:
             return calls.grammar(self._callable, parallel)
         if self._callable and described:
             return either(as_lark(StructuredOutputsParams(**described)), calls.grammar(self._callable, parallel))
-        return None
+        return self._service.replies.strict_grammar(self._callable, parallel) if shape is None else None
 
 
 def _callable_tools(body: ChatBody) -> Sequence[Mapping[str, Any]]:

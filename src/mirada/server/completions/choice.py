@@ -2,15 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
+from mirada.core.lazy import Mapped, chained
 from mirada.core.outputs import CompletionOutput, Logprobs, RequestOutput
 from mirada.prompt.detokenizer import Detokenizer
 from mirada.prompt.tokenizer import Tokenizer
 from mirada.server.completions.jobs import prompt_scores
 from mirada.server.wire.completions import CompletionBody, TextChoice, TextLogprobs
 from mirada.server.wire.shared import finite, likeliest, prompt_logprobs_of
-
-_Placed = tuple[int, Logprobs | None, int]
-"""A token, its logprobs, and where it begins in the text."""
 
 
 class ChoiceWriter:
@@ -31,12 +29,15 @@ class ChoiceWriter:
             "logprobs": None,
             "finish_reason": answer.finish_reason,
         }
-        placed = [] if self._begun else self._open(choice, output)
+        offsets = [] if self._begun else self._open(choice, output)
         if self._body.logprobs is not None:
-            for token, entries in zip(tokens, (answer.logprobs or [])[self._tokens :], strict=True):
-                placed.append((token, entries, self._offset))
+            echoed = len(offsets)
+            for token in tokens:
+                offsets.append(self._offset)
                 self._offset += len(self._detokenizer.add(token))
-            choice["logprobs"] = self._logprobs(placed, self._body.logprobs)
+            ids = output.prompt_token_ids[:echoed] + tokens
+            scores = chained(prompt_scores(output)[:echoed], (answer.logprobs or [])[self._tokens :])
+            choice["logprobs"] = self._logprobs(ids, scores, offsets, self._body.logprobs)
         if answer.finished():
             choice["stop_reason"] = answer.stop_reason
         if self._body.return_token_ids:
@@ -45,19 +46,19 @@ class ChoiceWriter:
         self._begun, self._ended = True, answer.finished()
         return choice
 
-    def _open(self, choice: TextChoice, output: RequestOutput) -> list[_Placed]:
-        """Adds what is said of the prompt, and gives the tokens that are echoed."""
+    def _open(self, choice: TextChoice, output: RequestOutput) -> list[int]:
+        """Adds what is said of the prompt, and gives the offset in the text of each echoed token that is scored."""
         ids, scores = output.prompt_token_ids, prompt_scores(output)
         if self._body.return_token_ids:
             choice["prompt_token_ids"] = ids
         if (count := self._body.given("prompt_logprobs").get("prompt_logprobs")) is not None:
-            kept = (at and _kept(token, at, count) for token, at in zip(ids, scores, strict=True))
+            kept = Mapped(lambda token, at: at and _kept(token, at, count), ids, scores)
             choice["prompt_logprobs"] = prompt_logprobs_of(kept)
         if not self._body.echo:
             return []
         echoed = self._tokenizer.decode(ids) if output.prompt is None else output.prompt
         choice["text"], self._offset = echoed + choice["text"], len(echoed)
-        return [] if self._body.logprobs is None else list(zip(ids, scores, self._offsets(ids, echoed), strict=True))
+        return [] if self._body.logprobs is None else list(self._offsets(ids, echoed))
 
     def _offsets(self, ids: Sequence[int], text: str) -> Iterator[int]:
         """The tokenizer may have added special tokens and spaces, which take no room in the text."""
@@ -69,18 +70,22 @@ class ChoiceWriter:
                 spelled = "" if token in self._tokenizer.skipped_ids else spelled.removeprefix(" ")
             at = min(at + len(spelled), len(text))
 
-    def _logprobs(self, placed: Sequence[_Placed], count: int) -> TextLogprobs:
-        def top(token: int, entries: Logprobs) -> dict[str, float]:
+    def _logprobs(
+        self, ids: list[int], scores: Sequence[Logprobs | None], offsets: list[int], count: int
+    ) -> TextLogprobs:
+        def top(token: int, entries: Logprobs | None) -> dict[str, float] | None:
+            if entries is None:
+                return None
             spelled: dict[str, float] = {}
             for entry in _kept(token, entries, count).values():  # of those spelt alike, the likeliest stays
                 spelled.setdefault(entry.decoded_token, finite(entry.logprob))
             return spelled
 
         return {
-            "tokens": [self._tokenizer.token_bytes(token).decode(errors="replace") for token, _, _ in placed],
-            "token_logprobs": [finite(entries[token].logprob) if entries else None for token, entries, _ in placed],
-            "top_logprobs": [top(token, entries) if entries else None for token, entries, _ in placed],
-            "text_offset": [offset for _, _, offset in placed],
+            "tokens": Mapped(lambda token: self._tokenizer.token_bytes(token).decode(errors="replace"), ids),
+            "token_logprobs": Mapped(lambda token, at: finite(at[token].logprob) if at else None, ids, scores),
+            "top_logprobs": Mapped(top, ids, scores),
+            "text_offset": offsets,
         }
 
 

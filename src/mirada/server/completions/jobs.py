@@ -9,6 +9,7 @@ from typing import Any
 
 from mirada.core.checks import check_request as check
 from mirada.core.errors import RequestError
+from mirada.core.lazy import chained
 from mirada.core.outputs import CompletionOutput, Logprobs, RequestOutput
 from mirada.core.sampling import SamplingParams
 from mirada.server.call import Call
@@ -92,10 +93,10 @@ async def run_batch(
         await asyncio.wait(tasks)
 
 
-def prompt_scores(output: RequestOutput) -> list[Logprobs | None]:
+def prompt_scores(output: RequestOutput) -> Sequence[Logprobs | None]:
     """One for each token of the prompt: None for the first, and for those that an abort left out."""
     scores = output.prompt_logprobs or []
-    return [*scores, *[None] * (len(output.prompt_token_ids) - len(scores))]
+    return chained(scores, [None] * (len(output.prompt_token_ids) - len(scores)))
 
 
 def _check_lists(params: Sequence[SamplingParams]) -> None:
@@ -110,7 +111,10 @@ def naming(field: str, index: int, count: int) -> Iterator[None]:
         yield
     except RequestError as error:
         place = f"{field}[{index}]" if count > 1 else field
-        ours = {None: place, "prompt": place, "prompt_token_ids": place, "request_id": "rid"}
+        ours = {
+            **dict.fromkeys((None, "prompt", "prompt_token_ids", "a prompt's token id"), place),
+            "request_id": "rid",
+        }
         message = f"{place}: {error}" if count > 1 else str(error)
         raise RequestError(message, ours.get(error.field, error.field)) from None
 

@@ -2,6 +2,7 @@
 
 import itertools
 import secrets
+from collections.abc import Sequence
 from typing import Any, cast
 
 from mirada.families.replies import Call, Content, Piece, Reasoning
@@ -22,7 +23,8 @@ class Output:
         self.logprobs: TextLogprobs | None = None
         self._open: Json = {}
         self._texts: list[str] = []
-        self._told: list[TokenLogprob] = []
+        self._told: list[int] = []
+        """The places of the open item's tokens in the answer."""
         self._calls = 0
         self._events: list[ResponseEvent] = []
         self._numbers = itertools.count()
@@ -47,8 +49,9 @@ class Output:
     def close(self, status: ItemStatus) -> None:
         if not self._open:
             return
-        text, logprobs = "".join(self._texts), self._told
+        text = "".join(self._texts)
         self._new_logprobs()
+        logprobs = self._logprobs_at(self._told)
         if self._open["type"] == "function_call":
             self._tell_of_text("done", logprobs, name=self._open["name"], arguments=text)
             filled: Json = {"arguments": text}
@@ -75,17 +78,20 @@ class Output:
         if kind != "function_call":
             self._tell_of_part("added", "", [])
 
-    def _new_logprobs(self) -> list[TokenLogprob]:
+    def _new_logprobs(self) -> Sequence[TokenLogprob]:
         new = self.logprobs.take(self._calls) if self.logprobs and self._open["type"] == "message" else []
         self._told += new
-        return new
+        return self._logprobs_at(new)
 
-    def _tell_of_text(self, stage: str, logprobs: list[TokenLogprob], **fields: Any) -> None:
+    def _logprobs_at(self, places: list[int]) -> Sequence[TokenLogprob]:
+        return self.logprobs.at(places) if self.logprobs else []
+
+    def _tell_of_text(self, stage: str, logprobs: Sequence[TokenLogprob], **fields: Any) -> None:
         kind = self._open["type"]
         fields |= {"logprobs": logprobs} if kind == "message" else {}
         self.tell(f"{_TEXT_OF[kind]}.{stage}", **self._place(), **fields)
 
-    def _tell_of_part(self, stage: str, text: str, logprobs: list[TokenLogprob]) -> Json:
+    def _tell_of_part(self, stage: str, text: str, logprobs: Sequence[TokenLogprob]) -> Json:
         kind = self._open["type"]
         part: Json = {"type": _TEXT_OF[kind], "text": text}
         part |= {"annotations": [], "logprobs": logprobs} if kind == "message" else {}

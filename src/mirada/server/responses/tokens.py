@@ -4,6 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
+from mirada.core.lazy import Mapped
 from mirada.families.replies import Call, Content, Piece, ReplyFormat, ReplyReader
 from mirada.prompt.detokenizer import Detokenizer
 from mirada.prompt.tokenizer import Tokenizer
@@ -31,28 +32,34 @@ class TextLogprobs:
 
     def __init__(self, reader: ReplyReader, detokenizer: Detokenizer, parallel: bool) -> None:
         self._reader, self._detokenizer, self._parallel = reader, detokenizer, parallel
-        self._waiting: list[tuple[TokenLogprob, int]] = []
-        """Tokens that the reader keeps back, each with its number of characters."""
+        self._logprobs: Sequence[TokenLogprob] = ()
+        self._waiting: list[tuple[int, int]] = []
+        """The places of the tokens that the reader keeps back, each with its number of characters."""
         self._calls, self._in_text = 0, False
-        self._found: defaultdict[int, list[TokenLogprob]] = defaultdict(list)
+        self._found: defaultdict[int, list[int]] = defaultdict(list)
 
     def add(self, tokens: Sequence[int], logprobs: Sequence[TokenLogprob], last: bool) -> None:
-        for token, logprob in zip(tokens, logprobs, strict=True):
+        """`tokens` are the new ones, and `logprobs` are those of the whole answer so far."""
+        self._logprobs = logprobs
+        for place, token in enumerate(tokens, len(logprobs) - len(tokens)):
             text = self._detokenizer.add(token)
-            self._waiting.append((logprob, len(text)))
+            self._waiting.append((place, len(text)))
             self._sort(self._reader.feed(text))
         if last:
             self._sort(self._reader.feed(self._detokenizer.finish()) + self._reader.finish())
 
-    def take(self, calls: int) -> list[TokenLogprob]:
-        """The new ones of the text that follows that many calls."""
+    def take(self, calls: int) -> list[int]:
+        """The places of the new tokens of the text that follows that many calls."""
         return self._found.pop(calls, [])
+
+    def at(self, places: Sequence[int]) -> Sequence[TokenLogprob]:
+        return Mapped(self._logprobs.__getitem__, places)
 
     def _sort(self, pieces: Sequence[Piece]) -> None:
         for piece in pieces:
             if isinstance(piece, Content):
                 start = 0 if self._in_text else self._start_of(piece.text)
-                self._found[self._calls] += [logprob for logprob, _ in self._waiting[start:]]
+                self._found[self._calls] += [place for place, _ in self._waiting[start:]]
                 self._waiting = []
             elif isinstance(piece, Call) and (self._parallel or not self._calls):
                 self._calls += 1

@@ -38,6 +38,7 @@ class Translation:
             "tool_choice": named or choice,
             "response_format": {"type": form.type, "json_schema": {"schema": form.json_schema}},
             "reasoning_effort": body.reasoning.effort,
+            "verbosity": body.text.verbosity,
             "max_completion_tokens": body.max_output_tokens,
             "logprobs": body.wants_logprobs,
             "top_logprobs": body.top_logprobs if body.wants_logprobs else None,

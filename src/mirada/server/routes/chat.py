@@ -47,7 +47,7 @@ class _Reply:
         def reply() -> Response:
             return json_response(self._finished(self._completion(map(self._choice, gained)), output, with_usage=True))
 
-        return await asyncio.to_thread(reply)  # the logprobs of many long answers take seconds
+        return await asyncio.to_thread(reply)  # many long answers take a while to write
 
     async def chunks(self) -> AsyncGenerator[list[ChatCompletion], None]:
         options = self._body.stream_options or StreamOptions()
@@ -85,7 +85,7 @@ class _Reply:
         return completion
 
     def _choice(self, news: News) -> ChatChoice:
-        logprobs = self._turn.logprobs(news)
+        logprobs = self._turn.logprobs(news.answer, news.first_token)
         choice: ChatChoice = {
             "index": news.answer.index,
             "logprobs": None if logprobs is None else {"content": logprobs},

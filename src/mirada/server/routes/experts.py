@@ -41,7 +41,9 @@ async def dump(service: Service, call: Call) -> ExpertLoads:
 
 
 ROUTES = [
-    Route(method, f"/{handler.__name__}_expert_distribution_record", handler, reply=reply)
+    Route(
+        method, f"/{handler.__name__}_expert_distribution_record", handler, reply=reply, changes_state=method == "GET"
+    )
     for handler, reply in ((start, str), (stop, str), (dump, ExpertLoads))
     for method in ("GET", "POST")
 ]

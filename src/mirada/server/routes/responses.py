@@ -69,7 +69,7 @@ class _Reply:
     def _add(self, turn: Turn, news: News) -> None:
         if self._output.logprobs:
             tokens = news.answer.token_ids[news.first_token :]
-            self._output.logprobs.add(tokens, turn.logprobs(news) or [], news.answer.finished())
+            self._output.logprobs.add(tokens, turn.logprobs(news.answer) or [], news.answer.finished())
         for piece in news.pieces:
             self._output.add(piece)
 

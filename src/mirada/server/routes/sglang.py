@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 
 from starlette.responses import PlainTextResponse, Response
 
+from mirada.core.lazy import Mapped, chained
 from mirada.core.outputs import CompletionOutput, Logprobs, RequestOutput
 from mirada.server.call import Call
 from mirada.server.completions.jobs import prompt_scores, run_batch
@@ -26,7 +27,7 @@ async def generate(service: Service, call: Call, body: GenerateBody) -> Response
 
 
 async def abort_request(service: Service, call: Call, body: AbortBody) -> Response:
-    """Ends the request with this rid, or all requests on every route."""
+    """Ends the request with this rid, or all of this API key's requests on every route."""
     await (service.abort_all() if body.abort_all else service.abort(body.rid or ""))
     return Response()
 
@@ -64,8 +65,7 @@ class _Reply:
     async def events(self) -> AsyncGenerator[list[Generated], None]:
         async with contextlib.aclosing(self._progress) as progress:
             async for news in progress:
-                changed = self._changed(news)
-                yield await asyncio.to_thread(list, changed) if self._body.return_logprob else list(changed)
+                yield list(self._changed(news))
 
     def _changed(self, news: Mapping[int, RequestOutput]) -> Iterator[Generated]:
         for prompt, output in news.items():
@@ -96,9 +96,9 @@ class _Reply:
             return info
         start = len(output.prompt_token_ids) if job.scored_from is None else job.scored_from
         asked = output.prompt_token_ids[start:]
-        scores = [None, *prompt_scores(output)[start + 1 :]] if asked else []  # SGLang never scores the first
-        info["input_token_logprobs"] = list(map(self._scored, asked, scores))
-        info["output_token_logprobs"] = list(map(self._scored, answer.token_ids, answer.logprobs or []))
+        scores = chained([None], prompt_scores(output)[start + 1 :]) if asked else []  # SGLang never scores the first
+        info["input_token_logprobs"] = Mapped(self._scored, asked, scores)
+        info["output_token_logprobs"] = Mapped(self._scored, answer.token_ids, answer.logprobs or [])
         info["output_token_logprobs_length"] = len(answer.token_ids)
         if count:
             info["input_top_logprobs"] = self._top(scores, count)
@@ -111,8 +111,11 @@ class _Reply:
         )
         return finite(entries[token].logprob) if entries else None, token, text
 
-    def _top(self, positions: Sequence[Logprobs | None], count: int) -> list[list[Scored] | None]:
-        return [[self._scored(token, at) for token in likeliest(at, count)] if at else None for at in positions]
+    def _top(self, positions: Sequence[Logprobs | None], count: int) -> Sequence[list[Scored] | None]:
+        def top(entries: Logprobs | None) -> list[Scored] | None:
+            return [self._scored(token, entries) for token in likeliest(entries, count)] if entries else None
+
+        return Mapped(top, positions)
 
 
 def _finish(answer: CompletionOutput) -> Finish | None:
@@ -129,6 +132,7 @@ ROUTES = [
         for method in ("POST", "PUT")
     ),
     Route("POST", "/abort_request", abort_request, AbortBody),
-    *(Route(method, "/flush_cache", flush_cache, reply=str) for method in ("GET", "POST")),
+    Route("GET", "/flush_cache", flush_cache, reply=str, changes_state=True),
+    Route("POST", "/flush_cache", flush_cache, reply=str),
     *(Route("GET", path, model_info, reply=ModelInfo) for path in ("/model_info", "/get_model_info")),
 ]

@@ -11,6 +11,7 @@ from mirada.server.wire.base import Body
 from mirada.server.wire.sampling import GenerationBody, Json
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Verbosity = Literal["low", "medium", "high"]
 
 # The engine checks messages and tools. These types only describe them.
 
@@ -70,12 +71,14 @@ class Conversation(Body):
     media_io_kwargs: Json | None = None
     reasoning_effort: Effort | None = None
     """Given to the chat template. "none" turns thinking off where the template can."""
+    verbosity: Verbosity | None = None
+    """A hint, given to the chat template."""
 
     def options(self) -> dict[str, Any]:
         """Keyword arguments of `AsyncLLM.chat`."""
         options = self.given("tools", "add_generation_prompt", "continue_final_message")
-        variables = self.given("reasoning_effort")
-        if variables:
+        variables = self.given("reasoning_effort", "verbosity")
+        if self.reasoning_effort:
             variables["enable_thinking"] = self.reasoning_effort != "none"
         if self.continue_final_message:
             options.setdefault("add_generation_prompt", False)
@@ -96,16 +99,15 @@ class ChatBody(Conversation, GenerationBody):
 
     ignored: ClassVar[tuple[str, ...]] = (
         *GenerationBody.ignored,
-        *("metadata", "safety_identifier", "service_tier", "prediction", "stream_reasoning"),
+        *("store", "metadata", "safety_identifier", "service_tier", "prediction", "stream_reasoning"),
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
     )
     refused: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         **GenerationBody.refused,
         **dict.fromkeys(("chat_template", "audio", "moderation", "web_search_options", "documents"), ()),
-        **dict.fromkeys(("store", "add_special_tokens"), (False,)),
+        "add_special_tokens": (False,),
         "functions": ([],),
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
-        "verbosity": ("medium",),
         "separate_reasoning": (True,),
     }

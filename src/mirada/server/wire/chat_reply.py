@@ -1,5 +1,6 @@
 """A chat completion, whole or in chunks."""
 
+from collections.abc import Sequence
 from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict
@@ -18,7 +19,7 @@ class TokenLogprob(TopLogprob):
 
 
 class ChoiceLogprobs(TypedDict):
-    content: list[TokenLogprob]
+    content: Sequence[TokenLogprob]
 
 
 class CalledFunction(TypedDict):

@@ -1,6 +1,6 @@
 """A text completion: its body and its reply."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal, NotRequired
 
 from pydantic import SkipValidation
@@ -29,9 +29,9 @@ class CompletionBody(GenerationBody):
 
 
 class TextLogprobs(TypedDict):
-    tokens: list[str]
-    token_logprobs: list[float | None]
-    top_logprobs: list[dict[str, float] | None]
+    tokens: Sequence[str]
+    token_logprobs: Sequence[float | None]
+    top_logprobs: Sequence[dict[str, float] | None]
     text_offset: list[int]
 
 

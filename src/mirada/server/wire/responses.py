@@ -10,7 +10,7 @@ from mirada.core.errors import RequestError
 from mirada.core.sampling import MAX_LOGPROBS
 from mirada.prompt.tools import MAX_TOOLS
 from mirada.server.wire.base import Body
-from mirada.server.wire.chat import Effort
+from mirada.server.wire.chat import Effort, Verbosity
 from mirada.server.wire.responses_input import TO_FIRST_ERROR, InputItem, of_type
 from mirada.server.wire.sampling import Json, constraint_spellings, sampling_body
 
@@ -68,8 +68,7 @@ class TextFormat(Body):
 
 class TextOptions(Body):
     format: TextFormat = TextFormat(type="text", schema=None)
-
-    refused: ClassVar[Mapping[str, tuple[Any, ...]]] = {"verbosity": ("medium",)}
+    verbosity: Verbosity | None = None
 
 
 class ReasoningOptions(Body):

@@ -1,5 +1,6 @@
 """A response, and the events of its stream."""
 
+from collections.abc import Sequence
 from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict
@@ -15,7 +16,7 @@ class OutputText(TypedDict):
     type: Literal["output_text"]
     text: str
     annotations: list[Json]
-    logprobs: list[TokenLogprob]
+    logprobs: Sequence[TokenLogprob]
 
 
 class ReasoningText(TypedDict):
@@ -120,6 +121,6 @@ class ResponseEvent(TypedDict):
     part: NotRequired[OutputText | ReasoningText]
     delta: NotRequired[str]
     text: NotRequired[str]
-    logprobs: NotRequired[list[TokenLogprob]]
+    logprobs: NotRequired[Sequence[TokenLogprob]]
     name: NotRequired[str]
     arguments: NotRequired[str]

@@ -1,6 +1,6 @@
 """The bodies and replies of SGLang's own routes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal, NotRequired
 
 from pydantic import SkipValidation
@@ -115,11 +115,11 @@ class MetaInfo(TypedDict):
     completion_tokens: int
     cached_tokens: int
     e2e_latency: NotRequired[float]
-    input_token_logprobs: NotRequired[list[Scored]]
-    output_token_logprobs: NotRequired[list[Scored]]
+    input_token_logprobs: NotRequired[Sequence[Scored]]
+    output_token_logprobs: NotRequired[Sequence[Scored]]
     output_token_logprobs_length: NotRequired[int]
-    input_top_logprobs: NotRequired[list[list[Scored] | None]]
-    output_top_logprobs: NotRequired[list[list[Scored] | None]]
+    input_top_logprobs: NotRequired[Sequence[list[Scored] | None]]
+    output_top_logprobs: NotRequired[Sequence[list[Scored] | None]]
 
 
 class Generated(TypedDict):

@@ -1,10 +1,11 @@
 """The parts that the replies of several routes have."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NotRequired
 
 from typing_extensions import TypedDict  # pydantic cannot read the standard one before Python 3.12
 
+from mirada.core.lazy import Mapped
 from mirada.core.outputs import Logprobs, RequestOutput
 
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
@@ -42,7 +43,7 @@ class RankedLogprob(TypedDict):
     decoded_token: str
 
 
-PromptLogprobs = list[dict[str, RankedLogprob] | None]
+PromptLogprobs = Sequence[dict[str, RankedLogprob] | None]
 
 
 def usage_of(outputs: Iterable[RequestOutput]) -> Usage:
@@ -78,13 +79,14 @@ def finite(logprob: float) -> float:
     return max(LEAST_LOGPROB, logprob)
 
 
-def prompt_logprobs_of(positions: Iterable[Logprobs | None]) -> PromptLogprobs:
-    return [
-        None
-        if entries is None
-        else {
-            str(token): {"logprob": finite(e.logprob), "rank": e.rank, "decoded_token": e.decoded_token}
-            for token, e in entries.items()
-        }
-        for entries in positions
-    ]
+def prompt_logprobs_of(positions: Sequence[Logprobs | None]) -> PromptLogprobs:
+    return Mapped(_ranked, positions)
+
+
+def _ranked(entries: Logprobs | None) -> dict[str, RankedLogprob] | None:
+    if entries is None:
+        return None
+    return {
+        str(token): {"logprob": finite(entry.logprob), "rank": entry.rank, "decoded_token": entry.decoded_token}
+        for token, entry in entries.items()
+    }
