@@ -134,7 +134,7 @@ def test_leaving_stops_an_endless_download_and_text_does_not_wait_for_it(tiny_sm
             dropped.release()
 
     async def run(llm, url):
-        names = [str(number) for number in range(llm._pool._max_workers)]
+        names = [str(number) for number in range(llm._pools._plain._max_workers)]
         tasks = [asyncio.create_task(collect(llm.generate(with_images("<image>", url), PARAMS, n))) for n in names]
         for _ in names:
             await asyncio.to_thread(asked.acquire)

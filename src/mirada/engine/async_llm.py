@@ -14,10 +14,9 @@ from mirada.core.sampling import SamplingParams
 from mirada.engine.client import CLIENT, with_own_uuids
 from mirada.engine.embedding import EMBED, as_embedding, embedding_layout, truncation
 from mirada.engine.mailbox import Mailbox
+from mirada.engine.pools import Waits
 from mirada.engine.request import Request
 from mirada.engine.transcription.transcriber import Transcriber, Transcriptions
-from mirada.media.document import looks_like_pdf
-from mirada.media.urls import is_web_url
 from mirada.prompt.embedding import ToEmbed
 from mirada.prompt.inputs import Chat, Parsed, as_request
 
@@ -194,7 +193,6 @@ class AsyncLLM(Transcriber):
             parsed = with_own_uuids(parsed)
             if not parsed.media:
                 return await asyncio.to_thread(work, parsed, go_on)
-            waits = any(is_web_url(item.data) or looks_like_pdf(item.data) for item in parsed.media)
-            return await asyncio.wrap_future(self._in_pool(lambda: work(parsed, go_on), waits))
+            return await asyncio.wrap_future(self._in_pool(lambda: work(parsed, go_on), *Waits.of(parsed.media)))
         finally:
             left = True

@@ -8,8 +8,8 @@ import os
 import pkgutil
 import random
 import weakref
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
 from mirada.core.checks import check_request, check_setting
@@ -31,10 +31,10 @@ from mirada.engine.guide import Guide, Thinking
 from mirada.engine.logprobs import LogprobList
 from mirada.engine.loop import StepLoop
 from mirada.engine.metrics import Metric
+from mirada.engine.pools import MediaPools
 from mirada.engine.replicas import Replicas
 from mirada.engine.request import Listener, Request
 from mirada.engine.vocabulary import Vocabulary
-from mirada.media.waiting import WaitingPool
 from mirada.prompt.cache import MediaCache
 from mirada.prompt.disk import DiskCache
 from mirada.prompt.draft import Room
@@ -87,10 +87,8 @@ class Engine:
 
         self._seeds = random.Random(int(config.seed))
         self._sequence_ids, self._request_ids = itertools.count(), itertools.count()
-        self._pool = ThreadPoolExecutor(min(MOST_MEDIA_THREADS, 2 * usable_cores()), "mirada-media")
-        self._downloads = WaitingPool()
-        pools = self._pool, self._downloads
-        parts = started.stop, pools, self._media, self._grammars
+        self._pools = MediaPools(min(MOST_MEDIA_THREADS, 2 * usable_cores()))
+        parts = started.stop, self._pools, self._media, self._grammars
         self._close = weakref.finalize(self, _stop, *parts)  # also at exit
         logger.info("Model: %s, context %d", model, context)
         logger.info("Device: %s", facts.device)
@@ -120,9 +118,9 @@ class Engine:
     def get_metrics(self) -> list[Metric]:
         return self._loop.metrics()
 
-    def _in_pool(self, work: Callable[[], T], downloads: bool = False) -> Future[T]:
+    def _in_pool(self, work: Callable[[], T], downloads: bool = False, documents: bool = False) -> Future[T]:
         try:
-            return (self._downloads if downloads else self._pool).submit(work)
+            return self._pools.submit(work, downloads, documents)
         except RuntimeError:
             self._loop.check_health()  # the engine was closed meanwhile
             raise
@@ -219,12 +217,9 @@ class Engine:
         return results
 
 
-def _stop(
-    loops: Callable[[], None], pools: Iterable[ThreadPoolExecutor], media: MediaCache, grammars: Grammars
-) -> None:
+def _stop(loops: Callable[[], None], pools: MediaPools, media: MediaCache, grammars: Grammars) -> None:
     loops()
-    for pool in pools:
-        pool.shutdown(wait=False)
+    pools.close()
     media.clear()
     grammars.close()
 

@@ -11,6 +11,7 @@ from mirada.core.errors import MiradaError, RequestError
 from mirada.core.outputs import RequestOutput
 from mirada.core.prompt import Prompt
 from mirada.engine.loop import StepLoop
+from mirada.engine.pools import Waits
 from mirada.engine.replicas import Replicas
 from mirada.engine.request import Listener, Request
 from mirada.prompt.builder import PromptBuilder
@@ -35,7 +36,7 @@ class Feed:
     def __init__(
         self,
         loop: StepLoop[Any] | Replicas,
-        in_pool: Callable[[Callable[[], Any]], Future[Any]],
+        in_pool: Callable[[Callable[[], Any], bool, bool], Future[Any]],
         builder: PromptBuilder,
         prompts: Sequence[Parsed],
         most_open: int,
@@ -109,8 +110,8 @@ class Feed:
             with naming(index, len(self._prompts)):
                 return work(index)
 
-        if self._prompts[index].media:
-            return self._in_pool(named)
+        if media := self._prompts[index].media:
+            return self._in_pool(named, *Waits.of(media))
         done: Future[T] = Future()  # text is quicker than handing it over
         try:
             done.set_result(named())
