@@ -9,7 +9,7 @@ import numpy as np
 
 from mirada.core.errors import RequestError
 from mirada.core.limits import Limits
-from mirada.core.media import VideoProbe
+from mirada.core.media import Size, VideoProbe
 from mirada.media.image import ImageItem, Picture
 from mirada.media.image_file import open_image, reading
 from mirada.media.sources import Content, open_file, read_source
@@ -41,7 +41,7 @@ class Animation(VideoItem):
         self._first = 1 if image.info.get("default_image") else 0  # an APNG may have a poster that is not played
         self._screen = image.size
         self._load(image, 0)
-        size = self._shown(image).size
+        size = Size(*self._shown(image).size)
         lengths, whole = self._milliseconds(image)
         ends = np.cumsum(lengths) / 1000
         check_duration(ends[-1], limits)
