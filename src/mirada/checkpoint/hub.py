@@ -67,7 +67,7 @@ def _remove_partial_files(name: str) -> None:
     """
     repository = _repository(name)
     for partial in repository.glob("blobs/*.*.incomplete"):
-        from huggingface_hub.utils import WeakFileLock
+        from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 
         lock = repository.parent / ".locks" / repository.name / f"{partial.name.partition('.')[0]}.lock"
         with contextlib.suppress(OSError), WeakFileLock(lock, timeout=0.1):  # a timeout is an OSError too

@@ -31,10 +31,10 @@ def download(url: str, limits: Limits, downloads: Downloads) -> bytes:
     if limits.hosts is None:  # with no guard, each download stands alone
         downloads = Downloads(downloads.go_on)
     downloads.go_on()
-    data = io.BytesIO()
     start = time.monotonic()
     transfer = _Transfer(url, limits, downloads.nbytes)
-    with downloading(downloads.go_on) as count, contextlib.closing(transfer):
+    # The buffer is closed, since the traceback of a refusal would keep it.
+    with io.BytesIO() as data, downloading(downloads.go_on) as count, contextlib.closing(transfer):
         transfer.start()
         while (piece := transfer.next_piece()) is not None:
             downloads.go_on()
@@ -48,7 +48,7 @@ def download(url: str, limits: Limits, downloads: Downloads) -> bytes:
             data.write(piece)
         downloads.nbytes += data.tell()
         downloads.seconds += time.monotonic() - start
-    return data.getvalue()
+        return data.getvalue()
 
 
 class _Transfer(threading.Thread):
