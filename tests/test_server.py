@@ -78,7 +78,9 @@ def test_video(served, offline, messages, options, times):
     reply = served.chat(messages, extra_body=options)
     assert reply.choices[0].message.content == expected.outputs[0].text
     assert planned(reply.media) == planned(expected.media)
-    assert (reply.media[0]["timestamps"], reply.media[0]["warnings"]) == (times, [])
+    assert reply.media[0]["timestamps"] == times
+    capped = ["a cap on frames leaves 5" in warning for warning in reply.media[0]["warnings"]]
+    assert capped == ([True] if len(times) == 5 else [])
 
 
 def test_a_stream_joins_to_the_plain_reply(served):

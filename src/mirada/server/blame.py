@@ -31,8 +31,9 @@ def blaming(body: Body) -> Iterator[None]:
 
 
 def _place(error: RequestError, body: Body) -> str | None:
-    known = type(body).model_fields
-    given = body.given(*known)
+    fields = type(body).model_fields
+    known = [field.alias or name for name, field in fields.items()]
+    given = body.given(*fields)
     prompt = next((name for name in _PROMPTS if name in given), error.field)
     if error.field is None or error.field == "prompt":
         return prompt
