@@ -42,6 +42,21 @@ def recording(samples, rate=RATE, format="flac", codec="flac", muxer=None) -> by
     return buffer.getvalue()
 
 
+def multitrack(tracks, labels=(), starts=(), format="matroska", codec="flac") -> bytes:
+    """A label is a track's language or its disposition, and `starts` are in seconds."""
+    buffer = io.BytesIO()
+    with av.open(buffer, "w", format) as out:
+        streams = [out.add_stream(codec, RATE, layout="mono") for _ in tracks]
+        for stream, label in zip(streams, labels, strict=False):
+            if isinstance(label, str):
+                stream.metadata["language"] = label
+            else:
+                stream.disposition = label
+        for stream, samples, start in zip(streams, tracks, starts or [0] * len(tracks), strict=True):
+            out.mux(stream.encode(_frame(samples, RATE, "mono", round(start * RATE))) + stream.encode())
+    return buffer.getvalue()
+
+
 def talkie(runs, frames=8, fps=2, first_frame=0, format="matroska", codec="pcm_f32le") -> bytes:
     """`runs` has samples by the second at which they start. `first_frame` is in seconds too."""
     buffer = io.BytesIO()

@@ -6,6 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
+from av.stream import Disposition
 
 from mirada.core.errors import RequestError
 from mirada.core.limits import Limits
@@ -15,7 +16,7 @@ from mirada.media.identify import identify
 from mirada.media.mel import log_mel, mel_filters
 from mirada.media.video import open_video
 from tests.clips import clip
-from tests.recordings import RATE, as_integers, recording, talkie, tones, wav
+from tests.recordings import RATE, as_integers, multitrack, recording, talkie, tones, wav
 
 INNER = slice(800, -800)  # a filter rings where a signal starts and stops
 
@@ -67,6 +68,65 @@ def test_every_channel_counts_alike(channels):
         assert error(heard(data), signals.mean(axis=0)) < 1e-4
 
 
+@pytest.mark.parametrize("gains", [(1, -1), (1, -0.8), (0, 0, 1, 0, 0, 0), (1, -1, 0, 0, 0, 0), (1, -1) * 4])
+def test_opposite_and_dead_channels_lose_nothing(gains):
+    channels = np.outer(gains, tones(9)).astype(np.float32)
+    for item in ((channels, RATE), recording(channels)):
+        assert error(heard(item), tones(9)) < 1e-3
+
+
+def test_one_live_channel_among_many_keeps_its_level():
+    channels = np.random.default_rng(0).normal(0, 1e-4, (64, 2 * RATE))
+    channels[40] += tones(2)
+    assert error(heard((channels, RATE)), tones(2)) < 2e-3
+
+
+def test_a_part_in_opposite_phase_is_heard_beside_what_is_in_phase():
+    soft, loud = tones(6, pitch=1500) / 3, tones(6, pitch=100)
+    assert error(heard((np.stack([loud + soft, loud - soft]), RATE)), loud + soft) < 2e-3
+    turning = np.where(np.arange(len(soft)) < 3 * RATE, soft, -soft)
+    samples = heard((np.stack([soft, turning]), RATE))
+    assert (
+        error(samples, soft[: 5 * RATE // 2]) < 1e-3 and error(samples[7 * RATE // 2 :], soft[7 * RATE // 2 :]) < 1e-3
+    )
+
+
+def voice(pitch, *seconds):
+    """It has four syllables in each of those of six seconds."""
+    times = np.arange(6 * RATE) / RATE
+    return tones(6, pitch=pitch) * (np.isin(times // 1, seconds) & (times % 0.25 < 0.125))
+
+
+ONE, REPLY, DUBBED, STEADY = voice(400, 0, 1, 4), voice(900, 2, 5), voice(1400, 0, 1, 4), tones(6, pitch=100)
+
+
+@pytest.mark.parametrize(
+    ("tracks", "labels", "expected", "warning"),
+    [
+        ([0 * ONE, ONE], (), ONE, None),
+        ([0 * ONE, ONE], ("eng", "deu"), ONE, None),
+        ([0 * ONE, 0 * ONE], (), 0 * ONE, None),
+        ([STEADY / 1000, ONE], ("eng", "deu"), (STEADY / 1000 + ONE) / 2, "are mixed"),
+        ([ONE, REPLY, 0 * ONE], (), (ONE + REPLY) / 2, "tracks 1, 2 are mixed"),
+        ([STEADY, ONE], ("eng", "eng"), (STEADY + ONE) / 2, "are mixed"),
+        ([ONE, REPLY], ("eng", "deu"), ONE, "track 1 (eng) is used, and 1 more left out"),
+        ([REPLY, ONE], (Disposition.comment, Disposition.default), ONE, "track 2 is used, and 1 more left out"),
+        ([ONE, DUBBED], (), ONE, "left out"),
+        ([ONE, -ONE], (), ONE, "left out"),
+    ],
+)
+def test_tracks_are_mixed_unless_one_stands_in_for_another(tracks, labels, expected, warning):
+    assert error(heard(multitrack(tracks, labels), warning), expected) < 1e-4
+
+
+def test_tracks_share_one_clock_and_one_limit():
+    data = multitrack([tones(1), tones(1, pitch=900)], starts=(2, 0))
+    expected = np.concatenate([tones(1, pitch=900), np.zeros(RATE), tones(1)]) / 2
+    assert error(heard(data, "mixed"), expected) < 1e-4
+    with pytest.raises(RequestError, match=r"media_limits\.samples"):
+        read_audio(data, RATE, Limits(samples=3 * RATE // 2))
+
+
 def test_what_the_model_cannot_hear_does_not_fold_back():
     assert np.abs(heard((tones(1, 48_000, 8600), 48_000))[INNER]).max() < 1e-3
     assert error(heard((tones(1, 48_000, 6900), 48_000)), tones(1, pitch=6900)) < 1e-3
@@ -81,6 +141,7 @@ def test_samples_at_the_models_rate_are_kept_to_the_bit(tmp_path):
     for item in [path, str(path), path.read_bytes(), *((form, RATE) for form in forms), [exact, np.float32(RATE)]]:
         assert np.array_equal(heard(item), exact)
     assert np.array_equal(heard((integers.tolist(), RATE), "read as 16-bit"), exact)
+    assert np.array_equal(heard((integers.astype(np.int32), RATE), "read as 16-bit"), exact)
     assert np.array_equal(heard((np.array([0, 128, 192], np.uint8), RATE)), [-1, 0, 0.5])
     assert np.array_equal(heard((integers.astype(np.float32), RATE), "expects -1 to 1"), integers)
 

@@ -1,55 +1,47 @@
-"""The sound in a file. It is decoded once to count its samples, since headers lie, and again for their values."""
+"""The sound in a file. Its tracks are mixed, except those that stand in for another, as a dubbed one does."""
 
 import contextlib
 import itertools
-import math
-from collections import Counter
 from collections.abc import Callable, Iterator
-from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import av
 import numpy as np
 import numpy.typing as npt
-from av.container import InputContainer
 from av.stream import Disposition
 
 from mirada.core.errors import RequestError
 from mirada.core.limits import Limits
 from mirada.core.media import AudioProbe
-from mirada.media.audio_header import LOSSLESS, is_cut_off, wav_share
-from mirada.media.audio_item import BLOCK, AudioItem, Block, NoSound, check_form, check_length, mixed_down
-from mirada.media.containers import (
-    CONTAINERS,
-    JUMP_SECONDS,
-    READ_ERRORS,
-    is_format,
-    keep_only,
-    lacks_its_end,
-    moving_pictures,
-    open_container,
-)
-from mirada.media.memory import rule_out_memory
+from mirada.media.audio_item import BLOCK, MAX_CHANNELS, AudioItem, Block, NoSound, check_length
+from mirada.media.audio_mix import Mixer
+from mirada.media.audio_track import FORMATS, UNKNOWN_FORMAT, AudioTrack, starts
+from mirada.media.containers import moving_pictures, open_container
 from mirada.media.sources import Content, open_file
 
-_COMMON = ("wav", "mp3", "flac", "ogg", "m4a", "webm", "aac", "aiff")
-FORMATS = (*_COMMON, "w64", "caf", "au", "amr", "ac3", "eac3", "loas", "wv", "ape", "tta", "nistsphere", *CONTAINERS)
+_EXTRAS = Disposition.dub | Disposition.comment | Disposition.visual_impaired | Disposition.hearing_impaired
+_STEP, _STEPS = 0.04, 12  # the seconds over which loudness is measured, and how many of those make a moment
+_SILENT, _FAINT = 3e-5, 3e-3  # loudness: that of the last bit of 16, and that of an open line
+_TOGETHER = 0.25  # two voices at once tend to overlap by more, and a voice and music by less
 
-_TYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}
-_SLACK = 0.1  # seconds by which a stamp may be off before that counts as a gap, or as an overlap
-_RESTART = 1  # a stamp that goes back by more seconds than this starts a new clock
-
-_DAMAGED = "the audio is damaged: some of it does not decode, and the rest is used"
-_CUT_OFF = "the audio is cut off: its file ends too early, and what remains is used"
-_UNFINISHED = "the audio is longer than its header says, and all of it is used"
-_GAPS = "the audio has gaps, which are filled with silence"
-_EARLY = "the sound starts before the video's first frame, and that part is left out"
+Loudness = npt.NDArray[np.float64]
+"""[moments, steps]: the root mean square of each."""
 
 
-class _Piece(NamedTuple):
-    frame: av.AudioFrame
-    shift: int
-    """So many samples of silence come before it; if negative, so many of its own are left out."""
+class _Label(NamedTuple):
+    """What the header says of a track."""
+
+    place: int
+    """Among the file's tracks of sound."""
+    language: str | None
+    is_default: bool
+    is_extra: bool
+
+    def __str__(self) -> str:
+        return f"{self.place + 1} ({self.language})" if self.language else f"{self.place + 1}"
+
+    def stands_in_for(self, other: "_Label") -> bool:
+        return self.is_extra or len({self.language, other.language} - {None}) == 2
 
 
 class AudioFile(AudioItem):
@@ -58,100 +50,40 @@ class AudioFile(AudioItem):
     ) -> None:
         """`origin` is the time of a video's first frame on the file's clock. The sound then keeps to that clock."""
         super().__init__(go_on)
-        self._content, self._limits, self._origin = content, limits, origin
-        self._warnings: dict[str, None] = {}
-        counts: Counter[int] = Counter()
-        for frame, shift in self._pieces():
-            counts[frame.sample_rate] += frame.samples + shift
-        if not counts:
-            raise NoSound("the audio has no samples: it is empty, damaged or cut off")
-        samples = math.ceil(sum(Fraction(count * rate, own) for own, count in counts.items()))
-        self.probe = AudioProbe(samples, rate, tuple(self._warnings))
+        with open_file(content, limits) as file, open_container(file, FORMATS, UNKNOWN_FORMAT, limits) as container:
+            streams = container.streams.audio
+            if not streams:
+                raise NoSound("the file has no sound")
+            labels = [_label(place, stream) for place, stream in enumerate(streams) if stream.codec_context is not None]
+            start = min(starts(streams), default=None) if len(streams) > 1 else None
+        if not labels:
+            raise NoSound("the audio's codec is not supported")
+        labels.sort(key=lambda label: (not label.is_default, label.is_extra))
+        values = 0
+
+        def read(label: _Label) -> AudioTrack:
+            nonlocal values
+            track = AudioTrack(content, label.place, rate, limits, go_on, origin, start)
+            values += track.values
+            check_length(0, values, limits)
+            return track
+
+        used, silent = _choose(labels[:MAX_CHANNELS], read) if len(labels) > 1 else ({labels[0]: read(labels[0])}, [])
+        self._tracks = list(used.values())
+        warnings = dict.fromkeys(warning for track in self._tracks for warning in track.probe.warnings)
+        if len(used) + len(silent) < len(streams) or len(used) > 1:
+            warnings[_report(list(used), len(streams) - len(silent))] = None
+        self.probe = AudioProbe(max(track.probe.samples for track in self._tracks), rate, tuple(warnings))
 
     def _blocks(self) -> Iterator[Block]:
-        for (rate, *_), pieces in itertools.groupby(self._pieces(), _form):
-            held: list[npt.NDArray[Any]] = []
-            length = 0
-            for frame, shift in pieces:
-                if held and (shift > 0 or length >= BLOCK):
-                    yield Block(mixed_down(np.concatenate(held, axis=1)), rate)
-                    held, length = [], 0
-                for start in range(0, shift, BLOCK):
-                    yield Block(np.zeros(min(BLOCK, shift - start), np.float32), rate)
-                held.append(_by_channel(frame)[:, max(0, -shift) :])
-                length += frame.samples
-            yield Block(mixed_down(np.concatenate(held, axis=1)), rate)
-
-    def _pieces(self) -> Iterator[_Piece]:
-        unknown = f"not audio in a known format (such as {', '.join(_COMMON)}), or its header is lost"
-        with open_file(self._content, self._limits) as file:
-            if (share := wav_share(file)) > 1:
-                self._warnings[_UNFINISHED] = None
-            options = {"ignore_length": "1"} if share > 1 else None
-            with open_container(file, FORMATS, unknown, self._limits, options) as container:
-                stream = _main_stream(container)
-                seconds, values, checked = 0.0, 0, 0
-                for piece, seconds in self._placed(container, self._frames(container, stream)):
-                    values += piece.frame.samples * piece.frame.layout.nb_channels
-                    if piece.shift > 0 or values > checked:
-                        checked = values + BLOCK
-                        check_length(seconds - _SLACK, values, self._limits)
-                        self._go_on()
-                    if piece.frame.samples + piece.shift:
-                        yield piece
-                check_length(seconds - _SLACK, values, self._limits)
-                if seconds and _EARLY not in self._warnings and is_cut_off(container, stream, seconds, share):
-                    self._warnings[_CUT_OFF] = None
-                if lacks_its_end(container, self._content, self._limits):
-                    self._warnings[_CUT_OFF] = None
-
-    def _placed(self, container: InputContainer, frames: Iterator[av.AudioFrame]) -> Iterator[tuple[_Piece, float]]:
-        """Each frame where a player would sound it, and the seconds up to its end."""
-        longest_gap = JUMP_SECONDS if is_format(container, "mpegts", "mpeg") else math.inf
-        origin, seconds, timed = self._origin, 0.0, not is_format(container, *LOSSLESS)
-        for frame in frames:
-            shift = 0
-            if timed and (time := frame.time) is not None:
-                origin = min([time, *_video_starts(container)]) if origin is None else origin
-                late = time - origin - seconds
-                if seconds and not -_RESTART <= late <= longest_gap:
-                    origin += late
-                elif not seconds or late > _SLACK or (late < -_SLACK and self._origin is not None):
-                    shift = max(round(late * frame.sample_rate), -frame.samples)
-                if seconds and shift > 0:
-                    self._warnings[_GAPS] = None
-                elif not seconds and late < -_SLACK:
-                    self._warnings[_EARLY] = None
-            seconds += (frame.samples + shift) / frame.sample_rate
-            yield _Piece(frame, shift), seconds
-
-    def _frames(self, container: InputContainer, stream: av.AudioStream) -> Iterator[av.AudioFrame]:
-        """Passes over a little damage, as a player does."""
-        keep_only(container, stream)
-        stream.codec_context.thread_count = 1
-        if is_format(container, "caf") and stream.codec_context.name in ("alac", "flac"):
-            stream.codec_context.options = {"flags2": "+skip_manual"}  # else a short last packet is trimmed twice
-        good = bad = 0
-        form = None
-        try:
-            for packet in container.demux(stream):
-                try:
-                    frames = stream.decode(packet)
-                except av.FFmpegError:
-                    rule_out_memory()
-                    self._warnings[_DAMAGED], bad = None, bad + 1
-                    self._go_on()
-                    continue
-                for frame in frames:
-                    if form != (form := (frame.sample_rate, frame.layout.nb_channels)):
-                        check_form(*form)
-                    good += 1
-                    yield frame
-        except READ_ERRORS:
-            rule_out_memory()
-            self._warnings[_DAMAGED] = None
-        if bad > good > 0:
-            raise RequestError("the audio is damaged: most of it does not decode")
+        if len(self._tracks) == 1:
+            yield from self._tracks[0]._blocks()
+            return
+        mixer, empty = Mixer(), np.zeros(0, np.float32)
+        for pieces in itertools.zip_longest(*(track.in_pieces(BLOCK) for track in self._tracks), fillvalue=empty):
+            length = max(map(len, pieces))
+            channels = np.stack([np.pad(piece, (0, length - len(piece))) for piece in pieces])
+            yield Block(mixer.mix(channels), self.probe.rate)
 
 
 def is_audio(content: Content, limits: Limits) -> bool:
@@ -165,26 +97,61 @@ def is_audio(content: Content, limits: Limits) -> bool:
     return False
 
 
-def _form(piece: _Piece) -> tuple[int, str, int]:
-    return piece.frame.sample_rate, piece.frame.format.name, piece.frame.layout.nb_channels
+def _label(place: int, stream: av.AudioStream) -> _Label:
+    language = (stream.language or "und")[:20]
+    is_default, is_extra = (bool(stream.disposition & flags) for flags in (Disposition.default, _EXTRAS))
+    return _Label(place, None if language == "und" else language, is_default, is_extra)
 
 
-def _by_channel(frame: av.AudioFrame) -> npt.NDArray[Any]:
-    kind, channels = _TYPES[frame.format.name.removesuffix("p")], frame.layout.nb_channels
-    if frame.format.is_planar:
-        return np.array([np.frombuffer(memoryview(plane), kind, frame.samples) for plane in frame.planes])
-    return np.frombuffer(memoryview(frame.planes[0]), kind, frame.samples * channels).reshape(-1, channels).T
+def _choose(
+    labels: list[_Label], read: Callable[[_Label], AudioTrack]
+) -> tuple[dict[_Label, AudioTrack], list[_Label]]:
+    """The tracks to mix, and those that have nothing to hear. A faint track never keeps another from being heard."""
+    used: dict[_Label, AudioTrack] = {}
+    silent: dict[_Label, AudioTrack] = {}
+    loud: dict[_Label, Loudness] = {}
+    failure = None
+    for label in labels:
+        if any(label.stands_in_for(other) for other in loud):
+            continue
+        try:
+            track = read(label)
+        except NoSound as cause:
+            failure = cause
+            continue
+        loudness = _loudness(track)
+        if loudness.max() <= _SILENT:
+            silent[label] = track
+        elif not any(_overlap(loudness, other) > _TOGETHER for other in loud.values()):
+            used[label] = track
+            if loudness.max() > _FAINT:
+                loud[label] = loudness
+    if not used and not silent:
+        assert failure
+        raise failure
+    if not used:
+        first = next(iter(silent))
+        used[first] = silent.pop(first)
+    return used, list(silent)
 
 
-def _main_stream(container: InputContainer) -> av.AudioStream:
-    if not container.streams.audio:
-        raise NoSound("the file has no sound")
-    streams = [stream for stream in container.streams.audio if stream.codec_context is not None]
-    if not streams:
-        raise NoSound("the audio's codec is not supported")
-    return max(streams, key=lambda stream: bool(stream.disposition & Disposition.default))
+def _loudness(track: AudioTrack) -> Loudness:
+    steps = [piece.std() for piece in track.in_pieces(round(_STEP * track.probe.rate))]
+    return np.pad(np.array(steps, np.float64), (0, _STEPS - len(steps) % _STEPS)).reshape(-1, _STEPS)
 
 
-def _video_starts(container: InputContainer) -> list[float]:
-    videos = moving_pictures(container)
-    return [float(v.start_time * v.time_base) for v in videos if v.start_time is not None and v.time_base]
+def _overlap(one: Loudness, other: Loudness) -> float:
+    """From 0 to 1: how much the loudness of two tracks swings in the same moments, as it does with syllables."""
+    moments = min(len(one), len(other))
+    shared = one[:moments].std(axis=1) @ other[:moments].std(axis=1)
+    return float(shared * _STEPS / np.linalg.norm(one) / np.linalg.norm(other))
+
+
+def _report(used: list[_Label], tracks: int) -> str:
+    """`tracks` counts those that may have sound."""
+    names = ", ".join(map(str, sorted(used)))
+    heard = f"audio tracks {names} are mixed" if len(used) > 1 else f"audio track {names} is used"
+    if tracks == len(used):
+        return heard
+    causes = "another language, a commentary, a voice at the same time, or one that does not decode"
+    return f"{heard}, and {tracks - len(used)} more left out: {causes}"

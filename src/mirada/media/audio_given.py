@@ -11,7 +11,8 @@ from mirada.core.checks import check_request as check
 from mirada.core.errors import RequestError
 from mirada.core.limits import Limits
 from mirada.core.media import AudioProbe
-from mirada.media.audio_item import BLOCK, AudioItem, Block, check_form, check_length, mixed_down
+from mirada.media.audio_item import BLOCK, AudioItem, Block, check_form, check_length
+from mirada.media.audio_mix import Mixer, as_floats
 from mirada.media.tensors import from_torch
 
 HOW_TO_PASS = "pass (samples, rate), as in (samples, 16000)"
@@ -33,8 +34,9 @@ class GivenSamples(AudioItem):
         self.probe = AudioProbe(-(-length * rate // own_rate), rate, warnings)
 
     def _blocks(self) -> Iterator[Block]:
+        mixer = Mixer()
         for start in range(0, self._channels.shape[1], BLOCK):
-            yield Block(mixed_down(self._channels[:, start : start + BLOCK], self._bits), self._rate)
+            yield Block(mixer.mix(as_floats(self._channels[:, start : start + BLOCK], self._bits)), self._rate)
 
 
 def _by_channel(samples: Any) -> npt.NDArray[Any]:
@@ -56,11 +58,11 @@ def _scale(channels: npt.NDArray[Any]) -> tuple[int | None, tuple[str, ...]]:
     """The width of integers whose type does not say it, and what the user should know."""
     ends = np.array([[channels.min(), channels.max()]])
     if channels.dtype.kind == "f":
-        peak = np.abs(mixed_down(ends)).max()
+        peak = np.abs(as_floats(ends)).max()
         return None, (f"the audio's samples reach {peak:g}, but the model expects -1 to 1",) * bool(peak > _LOUD)
-    if channels.itemsize < 8:
-        return None, ()
-    for bits in (16, 32):  # Python's own integers become int64, which no recording is made of
-        if np.array_equal(ends, ends.astype(f"{channels.dtype.kind}{bits // 8}")):
+    # Python's own integers become int64, and 16-bit samples that were widened would be too faint to hear.
+    for bits in (16, 32):
+        fits = np.array_equal(ends, ends.astype(f"{channels.dtype.kind}{bits // 8}"))
+        if fits and bits < 8 * channels.itemsize:
             return bits, (f"the audio's samples are integers of no stated width, and are read as {bits}-bit",)
     return None, ()

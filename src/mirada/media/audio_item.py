@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 
 from mirada.core.checks import check_request as check
 from mirada.core.errors import RequestError
@@ -16,7 +15,6 @@ from mirada.core.media import AudioProbe, Samples
 BLOCK = 1 << 16  # samples that are converted at a time
 RATES = 1000, 768_000
 MAX_CHANNELS = 64
-_MAX_VALUE = 2**31  # the square of a spectrum must stay finite in float32
 _FILTER_SIZE = 64  # in samples at the lower rate
 
 
@@ -44,29 +42,29 @@ class AudioItem(ABC):
     def samples(self, span: range) -> Samples:
         """The same values whichever span they are asked for in. Past the end is silence."""
         samples, at = np.zeros(len(span), np.float32), -span.start
+        for piece in self._at_rate():
+            wanted = piece[max(0, -at) : len(span) - at]
+            samples[max(0, at) : max(0, at) + len(wanted)] = wanted
+            if (at := at + len(piece)) >= len(span):
+                break
+        return samples
+
+    def in_pieces(self, size: int) -> Iterator[Samples]:
+        """All the samples, `size` at a time but for the last."""
+        held = np.zeros(0, np.float32)
+        for piece in self._at_rate():
+            held = np.concatenate([held, piece])
+            while len(held) >= size:
+                yield held[:size]
+                held = held[size:]
+        if len(held):
+            yield held
+
+    def _at_rate(self) -> Iterator[Samples]:
         for rate, blocks in itertools.groupby(self._blocks(), lambda block: block.rate):
             for piece in _resampled((block.samples for block in blocks), rate, self.probe.rate):
                 self._go_on()
-                wanted = piece[max(0, -at) : len(span) - at]
-                samples[max(0, at) : max(0, at) + len(wanted)] = wanted
-                if (at := at + len(piece)) >= len(span):
-                    return samples
-        return samples
-
-
-def mixed_down(channels: npt.NDArray[Any], bits: int | None = None) -> Samples:
-    """From [channels, samples]. Integers are scaled from the range of `bits`, which is by default their type's."""
-    mono = np.zeros(channels.shape[1], np.float32)
-    with np.errstate(over="ignore", invalid="ignore"):
-        for channel in channels:
-            mono += channel
-    mono /= len(channels)
-    if channels.dtype.kind != "f":
-        mono /= 2.0 ** ((bits or 8 * channels.itemsize) - 1)
-        mono -= channels.dtype.kind == "u"
-    elif not np.abs(mono).max(initial=0) <= _MAX_VALUE:
-        raise RequestError("the audio has samples that are not finite, or are far beyond the scale of -1 to 1")
-    return mono
+                yield piece
 
 
 def check_form(rate: Any, channels: int) -> None:
