@@ -12,7 +12,7 @@ from mirada.core.timings import Timings
 from mirada.engine.transcription.transcriber import Transcriber
 
 MODEL, RATE = "openai/whisper-tiny", 16_000
-END, OPENING, GERMAN, NO_SPEECH, FIRST_TIME = 50257, 50258, 50261, 50362, 50364
+END, OPENING, ENGLISH, GERMAN, NO_SPEECH, FIRST_TIME = 50257, 50258, 50259, 50261, 50362, 50364
 JFK = Path(__file__).parents[2] / "shared/media/jfk.flac"
 JFK_WORDS = "and so my fellow americans ask not what your country can do for you ask what you can do for your country"
 needs_jfk = pytest.mark.skipif(not JFK.exists(), reason="shared/media/jfk.flac is not here")
@@ -27,6 +27,16 @@ def tones(spans, seconds=None):
     return samples
 
 
+def _tones_in(samples):
+    """The start and end of each in steps of 20 ms, and its number."""
+    frames = samples[: len(samples) // 320 * 320].reshape(-1, 320).std(axis=1) > 0.05
+    found = []
+    for start, end in np.flatnonzero(np.diff(frames, prepend=False, append=False)).reshape(-1, 2).tolist():
+        tone = samples[start * 320 : end * 320]
+        found.append((start, end, round((np.abs(np.fft.rfft(tone)).argmax() * RATE / len(tone) - 300) / 20)))
+    return found
+
+
 @dataclass
 class Ear:
     spelling: str = " Tone {}."
@@ -36,14 +46,23 @@ class Ear:
     """Whether it then writes the next phrase's start."""
     last_time_off: float = 0
     loops_if: object = lambda seconds, temperature: False
+    no_speech: float = 0.01
+    logprob: float = -0.2
+    english_from: int | None = None
+    """The first tone that is in English. A tone that is asked for in the other language is garbled."""
     prompts: list = field(default_factory=list)
 
     def install(self, monkeypatch):
         async def ask(engine, options, transcript, samples, tokens, params, rules):
             self.prompts.append(tokens)
-            answer, reason = self._answer(engine.get_tokenizer(), samples, params) if rules else ([GERMAN], "length")
-            verdict = {NO_SPEECH: Logprob(math.log(0.01), 2)}
-            said = CompletionOutput(0, "", answer, -0.2 * len(answer), [verdict] * len(answer), reason)
+            odds = self._odds(samples)
+            verdict = {token: Logprob(math.log(share), 2) for token, share in odds.items() if share}
+            language = max((GERMAN, ENGLISH), key=odds.get)
+            answer, reason, logprob = [language], "length", math.log(odds[language])
+            if rules:
+                answer, reason = self._answer(engine.get_tokenizer(), samples, params, tokens[-2])
+                logprob = self.logprob - 1.5 * (max(odds[GERMAN], odds[ENGLISH]) - odds.get(tokens[-2], 0))
+            said = CompletionOutput(0, "", answer, logprob * len(answer), [verdict] * len(answer), reason)
             output = RequestOutput("", None, tokens, [verdict] * len(tokens), [said], True, timings=Timings().report())
             transcript.count(output)
             return output
@@ -51,17 +70,22 @@ class Ear:
         monkeypatch.setattr(Transcriber, "_ask", ask)
         return self
 
-    def _answer(self, tokenizer, samples, params):
+    def _language(self, number):
+        return GERMAN if self.english_from is None or number < self.english_from else ENGLISH
+
+    def _odds(self, samples):
+        languages = [self._language(number) for _, _, number in _tones_in(samples)] or [GERMAN]
+        odds = {one: (1 - self.no_speech) * languages.count(one) / len(languages) for one in (GERMAN, ENGLISH)}
+        return odds | {NO_SPEECH: self.no_speech}
+
+    def _answer(self, tokenizer, samples, params, language):
         if self.loops_if(len(samples) / RATE, params.temperature):
             return [FIRST_TIME, *tokenizer.encode(" again and" * 8, False)], "repetition"
-        frames = samples[: len(samples) // 320 * 320].reshape(-1, 320).std(axis=1) > 0.05
-        runs = np.flatnonzero(np.diff(frames, prepend=False, append=False)).reshape(-1, 2).tolist()
-        answer = []
-        for start, end in runs[: self.stops_after]:
-            tone = samples[start * 320 : end * 320]
-            number = round((np.abs(np.fft.rfft(tone)).argmax() * RATE / len(tone) - 300) / 20)
+        runs, answer = _tones_in(samples), []
+        for start, end, number in runs[: self.stops_after]:
+            text = self.spelling.format(number) if language == self._language(number) else " Garbled."
             start = start if answer else min(start, 50)  # as the rules demand
-            answer += [FIRST_TIME + start, *tokenizer.encode(self.spelling.format(number), False), FIRST_TIME + end]
+            answer += [FIRST_TIME + start, *tokenizer.encode(text, False), FIRST_TIME + end]
         if self.announces and runs[self.stops_after :]:
             answer.append(FIRST_TIME + runs[self.stops_after][0])
         elif answer and len(runs) > 1:

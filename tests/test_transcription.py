@@ -12,6 +12,7 @@ import pytest
 
 from mirada import LLM, AsyncLLM, MiradaError
 from mirada.cli.main import run
+from mirada.engine.transcription.stretch import windows
 from mirada.engine.transcription.tasks import in_order
 from mirada.media.audio import read_audio
 from tests.recordings import wav
@@ -83,6 +84,7 @@ def test_speech_under_louder_noise_reaches_the_model(llm, monkeypatch, noise):
         {"stops_after": 2, "last_time_off": -1.2},
         {"loops_if": lambda seconds, temperature: seconds > 15},
         {"loops_if": lambda seconds, temperature: temperature < 0.5},
+        {"loops_if": lambda seconds, temperature: seconds > 15, "no_speech": 0.35},
     ],
 )
 def test_each_phrase_of_a_long_recording_comes_once_at_its_time(llm, monkeypatch, faults):
@@ -113,6 +115,45 @@ def test_what_no_retry_mends_is_a_warning(llm, monkeypatch, ear, cause):
     ear.install(monkeypatch)
     [warning] = llm.transcribe((tones([(n * 0.8, n * 0.8 + 0.4) for n in range(9)], 7.5), RATE)).warnings
     assert cause in warning
+
+
+@pytest.mark.parametrize("no_speech", [0.35, 0.9])
+def test_sound_that_is_taken_for_no_speech_is_a_warning(llm, monkeypatch, no_speech):
+    Ear(no_speech=no_speech, logprob=-2.5).install(monkeypatch)
+    result = llm.transcribe((tones([(0.5, 2), (3, 5)]), RATE))
+    assert not result.text and "missing between 0.0 s and 5.5 s" in result.warnings[0]
+
+
+@pytest.mark.parametrize("background", [HUM / 60, HISS * 9])
+@pytest.mark.parametrize("knock", [0.2, 12])
+def test_a_knock_does_not_turn_soft_sound_into_silence(background, knock):
+    samples = background + tones([(3, 5), (6, 9)], 25) / 25
+    samples[round(knock * RATE) :][:3200] += HISS[:3200] * 300
+    [window] = windows(samples, RATE, 30)
+    assert window.times[0] <= 3 and 9 <= window.times[1] < 13
+
+
+@needs_jfk
+def test_soft_speech_over_hum_is_written_down_after_a_knock(llm):
+    speech = read_audio(JFK, RATE)[0]
+    samples = np.pad(0.005 * speech / speech.std(), 2 * RATE) + HUM[: len(speech) + 4 * RATE] / 40
+    samples[4000:7200] += HISS[:3200] * 300
+    assert words(llm.transcribe((samples, RATE), language="en").text).endswith(JFK_WORDS.partition("americans")[2])
+
+
+@pytest.mark.parametrize("change", [1, 2, 7, 11])
+def test_each_phrase_is_heard_in_its_own_language(llm, monkeypatch, change):
+    Ear(english_from=change).install(monkeypatch)
+    result = llm.transcribe((tones([(4 * n, 4 * n + 3) for n in range(12)]), RATE))
+    assert result.text == " ".join(f"Tone {number}." for number in range(12)) and not result.warnings
+    assert [segment.language for segment in result.segments] == ["de"] * change + ["en"] * (12 - change)
+    assert result.language == "de"
+
+
+def test_a_given_language_is_kept_with_a_warning_if_it_seems_wrong(llm, monkeypatch):
+    Ear(english_from=0).install(monkeypatch)
+    result = llm.transcribe((tones([(0.5, 3)]), RATE), language="de")
+    assert result.text == "Garbled." and "the language may not be de" in result.warnings[0]
 
 
 def test_the_language_is_detected_once_and_every_window_gets_it_with_the_prompt(llm, monkeypatch):

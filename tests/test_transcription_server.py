@@ -67,6 +67,14 @@ def test_text_has_its_warnings_in_a_header(served, ear):
     assert reply.text == TEXT + "\n" and "the prompt has" in json.loads(reply.headers["x-warnings"])[0]
 
 
+def test_the_header_counts_the_warnings_that_it_has_no_room_for(served, ear):
+    ear.stops_after = 0
+    file = wav(tones([(2 * n, 2 * n + 1.5) for n in range(50)]))
+    warnings = post(served, file).json()["warnings"]
+    *shown, last = json.loads(post(served, file, response_format="text").headers["x-warnings"])
+    assert len(shown) == 10 and f"{len(warnings) - 10} more warnings" in last
+
+
 @pytest.mark.parametrize("kind", ["srt", "vtt"])
 def test_ffmpeg_reads_subtitles_at_their_times_and_finds_no_markup(served, monkeypatch, kind):
     spelling = " <i>{}</i> &amp;\n\n9\n00:00:01,000 --> 00:00:02,000"

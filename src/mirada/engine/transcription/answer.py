@@ -2,10 +2,10 @@
 
 import math
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from mirada.core.outputs import RequestOutput
+from mirada.core.outputs import Logprob, RequestOutput
 from mirada.core.sampling import MAX_LOGPROBS, SamplingParams
 from mirada.core.structured import RepetitionDetectionParams
 from mirada.engine.repetition import Repetition
@@ -29,6 +29,8 @@ class Answer:
     avg_logprob: float
     compression_ratio: float
     no_speech_prob: float
+    languages: dict[str, float]
+    """The probabilities of the likeliest ones, whichever the prompt named."""
 
     @property
     def failed(self) -> bool:
@@ -58,7 +60,8 @@ def read_answer(
     ratio = len(text) / len(zlib.compress(text))
     unfinished = len(phrases) > 1 and phrases[-1].end is None and not (ended and phrases[-1].tokens)
     scores = [*(output.prompt_logprobs or [None] * len(prompt)), *(answer.logprobs or ())]
-    verdict = (scores[prompt.index(speech.opening) + 1] or {}).get(speech.no_speech)
+    verdicts = scores[prompt.index(speech.opening) + 1] or {}
+    verdict = verdicts.get(speech.no_speech)
     return Answer(
         phrases=[phrase for phrase in phrases[: len(phrases) - unfinished] if phrase.tokens],
         ended=ended,
@@ -68,4 +71,11 @@ def read_answer(
         avg_logprob=(answer.cumulative_logprob or 0) / len(answer.token_ids),
         compression_ratio=ratio,
         no_speech_prob=math.exp(verdict.logprob) if verdict else 0.0,
+        languages=read_languages(speech, verdicts),
     )
+
+
+def read_languages(speech: Speech, scores: Mapping[int, Logprob]) -> dict[str, float]:
+    """From the logprobs of the token that follows `opening`."""
+    codes = speech.language_tokens
+    return {codes[token]: math.exp(score.logprob) for token, score in scores.items() if token in codes}

@@ -68,6 +68,8 @@ class Segment:
     avg_logprob: float
     compression_ratio: float
     no_speech_prob: float
+    language: str
+    """The code of the language that it was heard in."""
 
 
 @dataclass
@@ -76,7 +78,7 @@ class Transcription:
 
     text: str
     language: str | None
-    """The code of the spoken language; None if it was not given and nothing has been said."""
+    """The code of the first language that is spoken; None if it was not given and nothing has been said."""
     duration: float
     """Of the whole recording, in seconds."""
     segments: list[Segment]

@@ -1,4 +1,4 @@
-"""Finds the pauses in a recording by loudness alone, and cuts it there."""
+"""Finds the pauses in a recording by the loudness of its bands of frequencies, and cuts it there."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -18,6 +18,8 @@ EARLINESS_DB = 0.7  # a cut that is a second earlier must be this much quieter, 
 SHORTEST_REST, SHORTEST_STEADY = 3.0, 2.0  # seconds
 BAND_EDGES = (4, 14, 24, 40, 60, 90)  # in steps of 50 Hz
 STEADY_RISE, PAUSE_SHARE = 2.2, 0.12  # of the usual power
+BACKGROUND_PERCENTILE = 5  # of a band's power in a window
+BACKGROUND_RISE = 4  # steady noise seldom reaches so many times that power
 
 Power = npt.NDArray[np.float64]
 
@@ -30,8 +32,8 @@ class Stretch:
     rate: int
     start: int
     stop: int
-    silence: float = INAUDIBLE
-    """The power at or below which nothing is being said."""
+    silence: float | Power = INAUDIBLE
+    """The power at or below which nothing is being said, in each band."""
 
     @property
     def samples(self) -> Samples:
@@ -50,26 +52,33 @@ class Stretch:
         first, last = (self.start + round(min(max(time, 0), self.seconds) * self.rate) for time in (start, end))
         return dataclasses.replace(self, start=first, stop=max(first, last))
 
+    def through(self, later: Self) -> Self:
+        return dataclasses.replace(self, stop=later.stop)
+
+    def cut_at(self, time: float) -> list[Self]:
+        """What comes before and after, each trimmed, unless it is all silence."""
+        return [side for side in (self.part(0, time).trimmed(), self.part(time).trimmed()) if side]
+
     def gauged(self) -> Self:
-        """Silence is near the quietest moment and far below the loudest, so soft speech and speech in noise are not."""
-        power = self._power(SYLLABLE)
-        return dataclasses.replace(self, silence=max(INAUDIBLE, min(4 * power.min(), power.max() / 100)))
+        """Silence is what stays near the background in every band. How loud anything else is has no bearing on it."""
+        if self.seconds < SHORTEST_STEADY:
+            return self
+        background = np.percentile(self._bands(SYLLABLE), BACKGROUND_PERCENTILE, axis=0)
+        return dataclasses.replace(self, silence=np.maximum(INAUDIBLE, BACKGROUND_RISE * background))
 
     def sounding_seconds(self) -> float:
-        return np.count_nonzero(self._power(SYLLABLE) > self.silence) / FRAMES_PER_SECOND
+        return len(self._sounding_times()) / FRAMES_PER_SECOND
 
     def is_steady(self) -> bool:
         """Like hum or hiss. Speech makes some band of frequencies rise, even under noise that is louder."""
         if self.seconds < SHORTEST_STEADY:
             return False
-        frames = self._frames()
-        spectra = abs(np.fft.rfft(frames * np.hanning(frames.shape[1]))) ** 2
-        bands = np.add.reduceat(spectra, BAND_EDGES, axis=1) + INAUDIBLE
-        return all(band.max() < STEADY_RISE * np.median(band) for band in (_smoothed(b, PAUSE) for b in bands.T))
+        bands = self._bands(PAUSE)
+        return bool((bands.max(axis=0) < STEADY_RISE * np.median(bands, axis=0) + INAUDIBLE).all())
 
     def trimmed(self) -> Self | None:
         """Without a long silence at either end; None if that is all it is."""
-        sounding = np.flatnonzero(self._power(SYLLABLE) > self.silence) / FRAMES_PER_SECOND
+        sounding = self._sounding_times()
         if not len(sounding):
             return None
         start = sounding[0] - MARGIN if sounding[0] > LONG_SILENCE else 0
@@ -79,13 +88,24 @@ class Stretch:
         """The quietest moment, or one nearly as quiet that is nearer to `best`. All are seconds from the start."""
         power = self._power(PAUSE)
         times = (np.arange(len(power)) + 0.5) / FRAMES_PER_SECOND
-        floor = max(self.silence / 4, power.max() / 1e4)  # all true pauses are as good as each other
+        floor = max(INAUDIBLE, power.max() / 1e4)  # all true pauses are as good as each other
         cost = 10 * np.log10(np.maximum(power, floor)) + EARLINESS_DB * abs(times - best)
         return float(times[np.where((times >= earliest) & (times <= latest), cost, np.inf).argmin()])
 
     def is_pause(self, time: float) -> bool:
         power = self._power(PAUSE)
         return bool(power[min(int(time * FRAMES_PER_SECOND), len(power) - 1)] < PAUSE_SHARE * power.mean())
+
+    def _sounding_times(self) -> npt.NDArray[np.float64]:
+        return np.flatnonzero((self._bands(SYLLABLE) > self.silence).any(axis=1)) / FRAMES_PER_SECOND
+
+    def _bands(self, smoothing: float) -> Power:
+        """[frames, bands]"""
+        frames = self._frames()
+        taper = np.hanning(frames.shape[1])
+        spectra = abs(np.fft.rfft(frames * taper)) ** 2 / (len(taper) * (taper @ taper) / 2)
+        bands = np.add.reduceat(spectra, BAND_EDGES, axis=1)
+        return np.stack([_smoothed(band, smoothing) for band in bands.T], axis=1)
 
     def _frames(self) -> Samples:
         """[frames, samples]"""

@@ -59,7 +59,10 @@ class _Reply:
         [result] = [result async for result in self._progress() if result.finished]
         if kind in TEXT_FORMATS:
             # The body has no place for warnings. As JSON they are ASCII on one line.
-            headers = {"x-warnings": json.dumps(result.warnings[:MOST_HEADER_WARNINGS])} if result.warnings else None
+            warnings = result.warnings[:MOST_HEADER_WARNINGS]
+            if more := len(result.warnings) - len(warnings):
+                warnings.append(f"there are {more} more warnings, which the format json gives")
+            headers = {"x-warnings": json.dumps(warnings)} if warnings else None
             return Response(TEXT_FORMATS[kind](result), headers=headers, media_type="text/plain")
         return json_response(self._whole(result))
 
