@@ -161,6 +161,19 @@ def test_a_clip_is_heard_only_when_asked_whatever_was_cached(folder):
         assert build(raw(VIDEO, video=silent)).media[0].warnings == ()
 
 
+def test_a_videos_sound_is_never_left_out_without_a_word(folder, tmp_path_factory):
+    def warnings(build, video, **options):
+        return " ".join(build(chat({"type": "video", "video": video}, **options)).media[0].warnings)
+
+    hearing, deaf = caching(folder).build, caching(tiny_folder("qwen2_5_vl", tmp_path_factory)).build
+    film = talkie({0: SAMPLES})
+    for _ in range(2):  # the second time from the cache
+        assert "sound is left out; set use_audio_in_video" in warnings(hearing, film)
+        assert "sound is left out, since this model takes no audio" in warnings(deaf, film)
+    assert not warnings(hearing, film, use_audio_in_video=False) and not warnings(hearing, film, **WITH_SOUND)
+    assert not warnings(deaf, clip(4, 2))
+
+
 def test_a_videos_sound_may_come_as_an_audio_item(folder):
     prompts, film, options = caching(folder), talkie({0: SAMPLES}), WITH_SOUND
     expected = content(prompts.build(raw(AUDIO + VIDEO + AUDIO, options, video=film, audio=[OTHER, OTHER])))

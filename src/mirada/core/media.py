@@ -62,6 +62,8 @@ class VideoProbe:
     """The first frame's time, for frames that are cut from a clip of unknown length."""
     given: bool = False
     """Whether the frames came one by one, not in a file."""
+    has_sound: bool = False
+    """Whether its file has a track of sound, asked for or not."""
     sound: AudioProbe | None = None
     """If it was asked for and the clip has any. It starts at time 0 of the frames' clock."""
     ask: Callable[[Sequence[float], Question], Sequence[bool]] | None = None

@@ -10,6 +10,7 @@ from mirada.core.checks import show
 from mirada.core.errors import RequestError
 from mirada.core.media import MediaPlan, Unit
 from mirada.families.precomputed import is_precomputed, read_precomputed
+from mirada.media.document import Document
 from mirada.media.sources import is_source
 from mirada.media.stamp import Stamp
 from mirada.media.video import is_jpeg_frames, timed_jpeg_frames
@@ -62,7 +63,8 @@ def with_pages(media: Sequence[MediaInput], options: Options, reading: Reading) 
 
 
 def _pages_or_itself(given: MediaInput, options: Options, reading: Reading) -> list[MediaInput]:
-    if not is_source(origin := _data_of(given, reading)):
+    origin = _data_of(given, reading)
+    if not (is_source(origin) or isinstance(origin, Document)):
         return [given]
     data, own, uuid = fetch(origin, reading), dict(given.options), None if given.data is None else given.uuid
     if not (pages := pages_of(origin, data, own, options, reading)):

@@ -16,6 +16,10 @@ from mirada.prompt.pruning import dropped_count, least_changed
 from mirada.prompt.source import Reading, Source
 
 _BISECTIONS = 20
+# Part of each record's key. Raise it when a file comes to other pixels or samples than in the last release, so that no
+# disk cache serves the earlier reading. Units are keyed by their content, so unchanged ones are still found.
+_READER_REVISION = 2
+_UNHEARD = "the video's sound is left out, since this model takes no audio"
 
 T = TypeVar("T")
 
@@ -51,7 +55,7 @@ class RawItem(Item):
         if self._pruning and self.plan.type == "video" and self.plan.sound is not None:
             return warned(self.plan, "video_pruning_rate does not apply to a video with sound")
         if not (count := dropped_count(self.plan, self._pruning)):
-            return self.plan
+            return warned(self.plan, *self._source.found)
         warning = f"video_pruning_rate drops {count} of the video's {self.plan.tokens} tokens"
         return warned(dataclasses.replace(self.plan, tokens=self.plan.tokens - count), warning)
 
@@ -126,7 +130,8 @@ class RawItem(Item):
         with timings.stage("cache_lookup_time"):
             for source in self._sources:
                 source.remember()
-            if key and fresh:
+            # An item with warnings from decoding is decoded each time, so that they are never lost.
+            if key and fresh and not self._source.found:
                 cache.put_record(key, record)
                 cache.pixels.put(key, units, sum(unit.nbytes for unit in units))
             return Loaded([with_output(unit, self._reading) for unit in units], record.dropped)
@@ -152,7 +157,7 @@ class RawItem(Item):
         if not all(digests):
             return None, None
         plan = dataclasses.replace(self.plan, warnings=(), sound=self._span())
-        key = hashlib.sha256(repr((*digests, plan, self._pruning)).encode())
+        key = hashlib.sha256(repr((_READER_REVISION, *digests, plan, self._pruning)).encode())
         with self._reading.timings.stage("cache_lookup_time"):
             return key.digest(), self._reading.cache.record(key.digest())
 
@@ -176,4 +181,6 @@ class RawItem(Item):
         if self._track and isinstance(self._track.probe, AudioProbe):
             probe = dataclasses.replace(probe, sound=self._track.probe)
         plan = layout.plan_video(dataclasses.replace(probe, ask=self._source.ask), options)
+        if probe.has_sound and "audio" not in layout.placeholders:
+            plan = warned(plan, _UNHEARD)
         return warned(plan, *self._warnings, *(probe.sound.warnings if probe.sound else ()))

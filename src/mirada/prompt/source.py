@@ -63,6 +63,8 @@ class Source:
         """A video's probe, its sound on that clock, and the two together."""
         self._digest: bytes | None = None
         self._answers: dict[Hashable, Sequence[bool]] = {}
+        self.found: list[str] = []
+        """Warnings that only decoding a picture shows."""
         digest = self.digest() if self._is_file else None
         with reading.timings.stage("cache_lookup_time"):
             known = reading.cache.probe(digest) if digest else None
@@ -215,7 +217,7 @@ class Source:
         opened = self._open()
         assert isinstance(opened, ImageItem)
         with self._decoding():
-            return opened.decode()
+            return opened.decode(self.found.append)
 
     def _identity(self) -> tuple[object, bytes] | None:
         if self._is_file:

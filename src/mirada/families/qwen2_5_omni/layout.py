@@ -25,13 +25,15 @@ from mirada.families.qwen2_vl.inputs import PixelBudget
 from mirada.families.qwen2_vl.layout import Options, Qwen2VlLayout
 
 _WITH_SOUND = ("load_audio_from_video", "use_audio_in_video")  # the first is transformers' newer name
+_NOT_ASKED = "the video's sound is left out; set use_audio_in_video to true for the model to hear it, or to false"
 
 Times = npt.NDArray[np.float64]
 
 
 @dataclass(frozen=True)
 class OmniOptions(Options):
-    use_audio_in_video: bool = False
+    use_audio_in_video: bool | None = None
+    """None if the user has not chosen. The sound is then left out, as in the reference, but with a warning."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,11 +88,11 @@ class OmniLayout(Qwen2VlLayout):
         for name in _WITH_SOUND:
             if name in given:
                 check.flag(name, given[name])
-                options = OmniOptions(options.image, options.video, options.frames, given[name])
+                options = OmniOptions(**vars(options) | {"use_audio_in_video": given[name]})
         return options
 
     def wants_sound(self, options: Options) -> bool:
-        return isinstance(options, OmniOptions) and options.use_audio_in_video
+        return isinstance(options, OmniOptions) and bool(options.use_audio_in_video)
 
     def shrunk(self, plan: MediaPlan, share: float) -> Mapping[str, Any]:
         """Only pictures shrink: sound is never cut short to fit."""
@@ -111,6 +113,8 @@ class OmniLayout(Qwen2VlLayout):
         if sound is not None and not sound:
             warning = "the video has no sound between start and end, so only its pictures are used"
             seen = dataclasses.replace(seen, warnings=(*seen.warnings, warning))
+        if probe.has_sound and isinstance(options, OmniOptions) and options.use_audio_in_video is None:
+            seen = dataclasses.replace(seen, warnings=(*seen.warnings, _NOT_ASKED))
         rate = float(Fraction(frames.rate).limit_denominator(10**6)) or frames.rate  # without the division's error
         moments = (np.array(frames.times) - (options.frames.start if sound else frames.times[0])) * rate
         plan = ClipPlan(**vars(seen), spacing=group / rate, places=tuple((_evened(moments)[::group] / group).tolist()))
