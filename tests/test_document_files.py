@@ -129,10 +129,12 @@ def test_text_that_needs_no_other_font_gives_no_warning():
         assert drawn_with_warnings(data)[1] == []
 
 
-def test_attached_files_give_a_warning():
+def test_what_is_not_read_gives_a_warning():
     attached = "/Names << /EmbeddedFiles << /Names [(a.txt) << /Type /Filespec /F (a.txt) /EF << /F 3 0 R >> >>] >> >>"
     [warning] = Document(pdf([page()], [("", "the real content")], attached)).probe().warnings
     assert "attached" in warning
+    assert "UserUnit" in Document(pdf([page(more="/UserUnit 10")])).probe().warnings[0]
+    assert not Document(pdf([page(more="/UserUnit 1.0")])).probe().warnings
 
 
 def test_only_a_users_password_stands_in_the_way():

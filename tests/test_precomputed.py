@@ -13,7 +13,7 @@ from PIL import Image
 from mirada import LLM, SamplingParams
 from mirada.checkpoint.files import Checkpoint
 from mirada.core.errors import RequestError
-from mirada.families.precomputed import is_precomputed, read_precomputed
+from mirada.families.precomputed import SOUND_NAMES, Fields, is_precomputed, read_precomputed
 from mirada.families.registry import family_of
 from tests.driving import noise
 from tests.prompting import IMAGE, QWEN, VIDEO, processor, reference_video, tiny_folder
@@ -209,6 +209,21 @@ def test_bad_data_is_refused_by_name(folder):
                 read_precomputed(layout_of(folder), "image", fields | change)
     with pytest.raises(RequestError, match="image_embeds and pixel_values"):
         read_precomputed(layout_of(folder), "image", images(folder).embeddings | images(folder).pixels)
+
+
+def test_pixels_that_were_never_normalised_get_a_warning(folder):
+    fields = images(folder).pixels
+    assert not any(plan.warnings for plan, _ in read_precomputed(layout_of(folder), "image", fields))
+    raw = fields | {"pixel_values": fields["pixel_values"].clamp(0, 1) * 255}
+    assert "not to be normalised" in read_precomputed(layout_of(folder), "image", raw)[0][0].warnings[0]
+
+
+def test_a_feature_extractors_own_mask_says_which_frames_are_real():
+    made = transformers.WhisperFeatureExtractor()(np.zeros(16_000), sampling_rate=16_000, return_attention_mask=True)
+    [clip] = Fields(made, "audio", SOUND_NAMES).features(80, bands_first=True)
+    assert len(clip) == 100
+    of_tokens = {**made, "input_ids": [[1, 2]], "attention_mask": [[1, 1]]}
+    assert Fields(of_tokens, "audio", SOUND_NAMES).frame_counts() is None
 
 
 def test_grids_and_times_are_never_guessed(folder):

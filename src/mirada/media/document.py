@@ -37,6 +37,7 @@ _PDF_WARNINGS = {
     "repaired": "the PDF is damaged and was repaired, so parts of it may be missing",
     "xfa": "the PDF is an XFA form, of which only the stand-in pages can be drawn",
     "attachments": "the PDF has files attached to it, which are not read",
+    "scaled": "the PDF enlarges pages by a UserUnit, which is not read, so they get fewer pixels than dpi says",
 }
 
 

@@ -37,6 +37,7 @@ _CJK_CHARSETS = (
 )
 _STAND_INS = (_CJK_FONT, b"DejaVu Sans Book", b"Liberation Sans", b"Arial Unicode MS", b"FreeSerif")
 _STANDARD_FONT = re.compile(r"(Helvetica|Times|Courier)(-\w+)?|Symbol|ZapfDingbats")
+_USER_UNIT = re.compile(rb"/UserUnit\s+(\d+\.?\d*)")  # PDFium neither applies it nor tells of it
 _NO_CHARACTER = "\uffff"
 
 
@@ -79,7 +80,7 @@ class _File:
     """It is opened once for each stand-in that is tried, since PDFium keeps the fonts that it has chosen for it."""
 
     def __init__(self, data: bytes, fonts: _Fonts) -> None:
-        self._data = data
+        self.data = data
         self.fonts = fonts
         self._documents: dict[int | None, Any] = {}
         fonts.asked = False
@@ -87,7 +88,7 @@ class _File:
     def document(self, stand_in: int | None = None) -> Any:
         self.fonts.stand_in = stand_in
         if stand_in not in self._documents:
-            self._documents[stand_in] = pdfium.PdfDocument(self._data)
+            self._documents[stand_in] = pdfium.PdfDocument(self.data)
             self._documents[stand_in].init_forms()
         return self._documents[stand_in]
 
@@ -116,7 +117,7 @@ def _serve(idle_seconds: float) -> None:
             if "page" in asked:
                 answer, pixels = _draw(file, asked["page"], *asked["size"])
             else:
-                answer = _measure(file.document(), asked["most"])
+                answer = _measure(file, asked["most"])
         except pdfium.PdfiumError as error:
             known = {pdfium.raw.FPDF_ERR_PASSWORD: "password", pdfium.raw.FPDF_ERR_SECURITY: "security"}
             answer = {"fault": known.get(error.err_code, "damage")}
@@ -132,7 +133,8 @@ def _set_limit(kind: int, amount: int) -> None:
         resource.setrlimit(kind, (amount, resource.getrlimit(kind)[1]))
 
 
-def _measure(document: Any, most: int) -> dict[str, Any]:
+def _measure(file: _File, most: int) -> dict[str, Any]:
+    document = file.document()
     size, count = raw.FS_SIZEF(), len(document)
     return {
         "count": count,
@@ -143,6 +145,7 @@ def _measure(document: Any, most: int) -> dict[str, Any]:
         "repaired": not raw.FPDF_DocumentHasValidCrossReferenceTable(document),
         "xfa": document.get_formtype() == raw.FORMTYPE_XFA_FULL,
         "attachments": document.count_attachments(),
+        "scaled": any(float(unit) > 1 for unit in _USER_UNIT.findall(file.data)),
     }
 
 
