@@ -60,13 +60,13 @@ def levels(values: np.ndarray, white: int | None, warn: Warn, inverted: bool = F
 def scaled(values: np.ndarray, black: float, white: float) -> np.ndarray:
     """What lies beyond the two is clipped, and what is not a number is black."""
     with np.errstate(all="ignore"):
-        result = values.astype(np.float32 if values.itemsize <= 2 else np.float64)
+        result: np.ndarray = values.astype(np.float32 if values.itemsize <= 2 else np.float64)
         result -= black
         result *= 255 / (white - black)
         np.fmax(result, 0, out=result)
         np.fmin(result, 255, out=result)
-        rounded: np.ndarray = np.rint(result, out=result)
-    return rounded.astype(np.uint8)
+        np.rint(result, out=result)
+    return result.astype(np.uint8)
 
 
 def _extremes(values: np.ndarray) -> tuple[float, float]:

@@ -22,6 +22,7 @@ from mirada.core.limits import Limits
 from mirada.media.waiting import move_to_documents, take
 
 WORKERS = 4
+_SCRIPT = str(Path(__file__).with_name("pdf_worker.py"))
 _IDLE_SECONDS = 30
 _POLL_SECONDS = 0.1
 # A worker that is stopped, or waits for a disk, never reaches its limit on processor time. So it also has a deadline:
@@ -42,9 +43,9 @@ class _Worker:
         # In a session of its own, it gets no Ctrl-C. It ends when its input does, or when it has long been idle.
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", Path(__file__).with_name("pdf_worker.py"), str(_IDLE_SECONDS)],
-                stdin=theirs,
-                stdout=theirs,
+                [sys.executable, "-P", _SCRIPT, str(_IDLE_SECONDS)],
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,
             )

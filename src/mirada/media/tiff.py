@@ -223,4 +223,5 @@ class _Samples:
             words <<= 8
             words |= stored.take(starts // 8 + byte, axis=1, mode="clip")
         words <<= (starts % 8).astype(np.uint32)
-        return words.view(f"{self.kind}4") >> (32 - self.bits)
+        numbers: np.ndarray = words.view(f"{self.kind}4") >> (32 - self.bits)
+        return numbers
