@@ -4,18 +4,22 @@ import asyncio
 import base64
 
 import httpx
+import numpy as np
 import pytest
 from PIL import Image
 
-from mirada import AsyncLLM, SamplingParams
+from mirada import LLM, AsyncLLM, SamplingParams
 from mirada.core.errors import RequestError
 from mirada.core.settings import Settings
 from mirada.engine.engine import MOST_MEDIA_THREADS
 from mirada.media.document import Document
+from mirada.media.image import ImageItem
+from mirada.prompt import raw_item
 from mirada.prompt.cache import MediaCache
 from mirada.prompt.frontend import Frontend
 from mirada.prompt.inputs import Chat
-from tests.documents import COLOURS, SLOW, coloured, filled, page, pdf, tiff
+from tests.documents import COLOURS, SLOW, by_glyph_numbers, coloured, filled, page, pdf, tiff
+from tests.pictures import raw_tiff
 from tests.prompting import IMAGE, builder, tiny_folder
 from tests.serving import about, refusal, serving
 
@@ -70,7 +74,7 @@ def test_a_raw_prompt_has_a_placeholder_for_the_document_or_for_each_page(qwen):
 
 def test_a_plan_draws_nothing_and_a_known_page_is_not_drawn_again(qwen, monkeypatch, tmp_path):
     prompts, drawn, draw = Frontend(str(qwen), Settings(), MediaCache(1 << 26)).prompts, [], Document.draw
-    monkeypatch.setattr(Document, "draw", lambda *given: drawn.append(given[2:]) or draw(*given))
+    monkeypatch.setattr(Document, "draw", lambda *given: drawn.append(given[2:4]) or draw(*given))
     (path := tmp_path / "scan").write_bytes(coloured())
     plan = prompts.plan(chat({"type": "file", "file": path, "dpi": 300}))
     assert [(item["page"], item["source_size"]) for item in plan["media"]] == [(n, [300, 200]) for n in (1, 2, 3)]
@@ -80,6 +84,35 @@ def test_a_plan_draws_nothing_and_a_known_page_is_not_drawn_again(qwen, monkeypa
     assert len(prompts.build(chat({"type": "file", "uuid": "scan"})).media) == 3
     prompts.build(chat({"type": "file", "file": path, "pages": 2, "dpi": 72}))
     assert drawn == [(2, 150), (1, 150), (3, 150), (2, 72)]
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [(by_glyph_numbers("Total", named=False), "font 'Absent'"), (raw_tiff(np.float32([[[-1], [4]]] * 2)), "-1 to 4")],
+    ids=["font", "range"],
+)
+def test_what_only_drawing_shows_is_in_every_reply(served, data, words):
+    part = {"type": "image_url", "image_url": f"data:;base64,{base64.b64encode(data).decode()}"}
+    for _ in range(2):
+        reply = httpx.post(f"{served.url}/v1/chat/completions", json={"messages": chat(part).messages, "max_tokens": 1})
+        [warning] = reply.json()["media"][0]["warnings"]
+        assert words in warning
+
+
+@pytest.mark.parametrize("data", [raw_tiff(np.full((8, 8, 1), 4095, np.uint16), 12), coloured(1)], ids=["TIFF", "PDF"])
+def test_a_disk_cache_does_not_serve_an_earlier_releases_pixels(qwen, data, tmp_path, monkeypatch):
+    def scores(**settings):
+        with LLM(qwen, **settings) as llm:
+            params = SamplingParams(temperature=0, max_tokens=1, logprobs=0)
+            [reply] = llm.chat(chat({"type": "image", "image": data}).messages, params)
+            return reply.outputs[0].cumulative_logprob
+
+    with monkeypatch.context() as earlier:
+        earlier.setattr(raw_item, "_READER_REVISION", 1)
+        earlier.setattr(ImageItem, "decode", lambda item, warn: Image.new("RGB", item.probe.size))
+        earlier.setattr(Document, "draw", lambda *_: Image.new("RGB", (150, 100)))
+        misread = scores(cache_dir=tmp_path)
+    assert scores(cache_dir=tmp_path) == scores() != misread
 
 
 def test_a_document_that_is_fetched_again_must_be_the_same(qwen, tmp_path):

@@ -69,7 +69,7 @@ class Page(Source):
         document = self._file.document()
         try:
             with self._decoding():
-                return document.draw(self._file.probe, self._page, self._dpi)
+                return document.draw(self._file.probe, self._page, self._dpi, self.found.append)
         except RequestError as error:
             raise RequestError(f"page {self._page}: {error}") from None
 
