@@ -74,7 +74,7 @@ def open_image(file: BinaryIO, limits: Limits) -> Image.Image:
     canvas = _webp_canvas(file)
     check_pixels(canvas, limits)
     with reading(limits, canvas[0] * canvas[1]):
-        image = _open(file)
+        image = _open(file, limits)
         check_pixels(image.size, limits)
         if tags := getattr(image, "tag_v2", None):  # a TIFF's tiles are decoded whole, however small the image is
             width, height = tags.get(ExifTags.Base.TileWidth, 0), tags.get(ExifTags.Base.TileLength, 0)
@@ -82,11 +82,11 @@ def open_image(file: BinaryIO, limits: Limits) -> Image.Image:
         return image
 
 
-def _open(file: BinaryIO) -> Image.Image:
+def _open(file: BinaryIO, limits: Limits) -> Image.Image:
     head = file.read(8)
     file.seek(0)
     if _is_heif(file):
-        return _open_heif(file)
+        return _open_heif(file, limits)
     if head.startswith(tiff.MARKS):
         return tiff.TiffFile(file)
     try:
@@ -177,10 +177,17 @@ def _is_heif(file: BinaryIO) -> bool:
     return head[4:8] == b"ftyp" and brands[:4] in HEIF_BRANDS and "avif" not in brands and "avis" not in brands
 
 
-def _open_heif(file: BinaryIO) -> Image.Image:
+def _open_heif(file: BinaryIO, limits: Limits) -> Image.Image:
     """The plug-in turns the picture upright. It is not registered, which would change `Image.open` for all."""
     try:
         from pillow_heif import HeifImageFile
     except ImportError:
         raise RequestError(missing_extra("heif", "a HEIC image")) from None
-    return HeifImageFile(file)
+    try:
+        return HeifImageFile(file)
+    except _PILLOW_FAULTS:
+        from mirada.media.video import first_frame  # that module imports this one
+
+        with contextlib.suppress(RequestError):  # a sequence need not have a still picture beside its frames
+            return first_frame(_whole(file), limits)
+        raise
