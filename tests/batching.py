@@ -44,12 +44,19 @@ def rows_of(path) -> dict:
 
 class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
-        self._reply(200, {"data": [{"id": "mock"}, {"id": "other"}]})
+        if self.path not in self.server.files:
+            return self._reply(200, {"data": [{"id": "mock"}, {"id": "other"}]})
+        self.server.fetched.append(self.path)
+        self.send_response(200)
+        self.end_headers()
+        return self.wfile.write(self.server.files[self.path])
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         if self.path != "/v1/chat/completions":
             return self._reply(404, {})
+        if unknown := self.server.unknown_fields & set(body):
+            return self._reply(400, {"error": {"message": f"no such fields: {unknown}"}})
         *media, text = body["messages"][-1]["content"]
         files = [base64.b64decode(part["image_url"]["url"].partition(",")[2]) for part in media if "image_url" in part]
         self.server.asked.append(body)
@@ -58,7 +65,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if len(files) < len(media) or not all(b"IEND" in file for file in files):
             return self._reply(400, {"error": {"message": "a bad picture"}})
         message = {"content": self.server.say(text["text"], files)}
-        return self._reply(200, {"choices": [{"message": message, "finish_reason": "stop"}]})
+        return self._reply(200, {"choices": [{"message": message, "finish_reason": self.server.ending}]})
 
     def _reply(self, status, body):
         with contextlib.suppress(ConnectionError):
@@ -76,9 +83,13 @@ class _Server(http.server.ThreadingHTTPServer):
 
 @contextlib.contextmanager
 def mock_server():
-    """`gate` may wait, or give a status to refuse with. `say` gives the answer."""
+    """`gate` may wait, or give a status to refuse with. `say` gives the answer. `files` are served by their paths."""
     with _Server(("127.0.0.1", 0), _Handler) as server:
         server.asked, server.gate, server.say = [], lambda: None, lambda text, files: " ".join(map(digest, files))
+        server.ending = "stop"
+        server.unknown_fields = set()
+        server.files = {}
+        server.fetched = []
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:

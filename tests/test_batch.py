@@ -2,21 +2,25 @@
 
 import asyncio
 import json
+import random
 import re
 import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 from openai.types.chat import ChatCompletion
+from PIL import Image
 
 from mirada import LLM, SamplingParams
 from mirada.batch import flow
 from mirada.cli.main import run
+from mirada.media.document import Document
 from tests import speaking
 from tests.batching import picture, pictures, rows_of
 from tests.clips import clip
-from tests.documents import coloured
+from tests.documents import coloured, tiff
 from tests.recordings import wav
 from tests.serving import photo, serving
 
@@ -171,6 +175,21 @@ def test_a_thousand_files_killed_twice(llm, tiny_smolvlm, tmp_path):
 
 
 @pytest.mark.long
+def test_a_job_finishes_on_the_replica_that_is_left(llm, tiny_smolvlm, tmp_path):
+    folder, output = pictures(tmp_path / "in", 100), tmp_path / "out.jsonl"
+    flags = ["--data-parallel-size", "2", "--concurrency", "8"]
+    with subprocess.Popen([sys.executable, "-m", "mirada.cli", *command(folder, output, tiny_smolvlm), *flags]) as job:
+        while job.poll() is None and not (output.exists() and output.stat().st_size):
+            time.sleep(0.01)
+        psutil.Process(job.pid).children()[0].kill()
+        assert output.read_bytes().count(b"\n") < 90
+    rows = rows_of(output)
+    outputs = llm.chat([about({"type": "image", "image": folder / name}) for name in rows], GREEDY)
+    assert (job.returncode, len(rows)) == (0, 100)
+    assert [row["text"] for row in rows.values()] == [one.outputs[0].text for one in outputs]
+
+
+@pytest.mark.long
 def test_ten_thousand_files_take_the_memory_of_one_thousand(tiny_smolvlm, tmp_path):
     script = "import sys; from mirada.cli.main import run; assert run(sys.argv[1:]) == 0; "
     script += "print(open('/proc/self/status').read())"
@@ -184,3 +203,53 @@ def test_ten_thousand_files_take_the_memory_of_one_thousand(tiny_smolvlm, tmp_pa
     small, large = peak(1000), peak(10_000)
     print(f"Peak memory: {small >> 10} MiB for 1,000 files, {large >> 10} MiB for 10,000")
     assert large < 1.05 * small
+
+
+@pytest.mark.parametrize(
+    "flags", [["--output", "out.jsonl", "--concurrency", 1], ["--output", "out.csv"], ["--dry-run"]]
+)
+def test_a_document_is_read_and_measured_once_for_all_its_rows(batch, tiny_smolvlm, tmp_path, monkeypatch, flags):
+    made = []
+    make = Document.__init__
+    monkeypatch.setattr(Document, "__init__", lambda self, data, *rest: (made.append(data), make(self, data, *rest))[1])
+    files = {"a.pdf": coloured(4), "b.tif": tiff([Image.new("L", (8, 8), grey) for grey in range(4)])}
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    (tmp_path / "list.csv").write_text("file\na.pdf\nb.tif\na.pdf\n")
+    model = ["--model", tiny_smolvlm, "--threads", 1, "--mm-processor-kwargs.do_image_splitting", "false"]
+    status, out, err = batch("list.csv", *ASK, "--per-page", "--dpi", 20, *model, *flags)
+    assert status == 0 and "12 items" in out + err and made == list(files.values())
+
+
+@pytest.fixture
+def roomy(tiny_llama):
+    """Flags for a model whose context has room for more than 1,024 tokens."""
+    return ["--model", tiny_llama, "--threads", 1, "--hf-overrides.max_position_embeddings", 1300]
+
+
+def test_a_long_answer_finishes(batch, roomy, tmp_path):
+    draw = random.Random(0)
+    text = "".join(draw.choices("QZ#", k=1100))
+    (tmp_path / "list.csv").write_text("id,prompt\na,Hi\n")
+    assert batch("list.csv", "--output", "out.jsonl", *roomy, "--structured-outputs.regex", text)[0] == 0
+    row = rows_of(tmp_path / "out.jsonl")["a"]
+    assert (row["text"], row["finish_reason"]) == (text, "stop") and row["usage"]["completion_tokens"] > 1024
+
+
+def test_a_loop_is_stopped_and_a_full_context_is_flagged(batch, roomy, tmp_path):
+    (tmp_path / "list.csv").write_text(f"id,prompt\nloops,Hi\nfills,{'#' * 1200}\n")
+    status, _, err = batch("list.csv", "--output", "out.jsonl", *roomy, "--allowed-token-ids", 70)
+    rows = rows_of(tmp_path / "out.jsonl")
+    assert status == 1 and "0 answered, 2 failed. Answers that were cut short: 2." in err
+    assert "cut at 1024 tokens: it kept repeating" in rows["loops"]["error"]
+    assert rows["fills"]["usage"]["total_tokens"] == 1300 and "the context" in rows["fills"]["error"]
+
+
+def test_ask_lets_an_answer_run_and_says_in_its_json_what_cut_it(roomy, capsys):
+    flags = [*roomy, "--json", "--structured-outputs.regex", "Z#Z{2000}"]
+    assert run(["ask", "Hi", *map(str, flags)]) == 0
+    out, err = capsys.readouterr()
+    reply = json.loads(out)
+    assert (reply["text"], reply["finish_reason"]) == ("Z#" + "Z" * 1024, "repetition")
+    assert reply["warnings"] == ["the answer was cut at 1026 tokens: it kept repeating itself"]
+    assert reply["warnings"][0] in err

@@ -1,24 +1,31 @@
 """The output of `mirada batch`, and going on from it. The answers come from a stand-in server."""
 
 import errno
+import io
 import itertools
 import json
+import os
 import random
 import resource
+import shutil
 import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from mirada.batch import client
 from mirada.batch.output import open_output
 from mirada.batch.records import JobError, Row
 from mirada.cli.main import run
 from tests.batching import digest, mock_server, picture, pictures, rows_of
+from tests.documents import coloured, tiff
 
 FORMATS = pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
+RECORDED = Path(__file__).parent / "recorded" / "batch_v1"
 
 
 @pytest.fixture
@@ -31,6 +38,7 @@ def server():
 def batch(server, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(client, "PAUSES", (0, 0))
+    monkeypatch.setattr("mirada.batch.output.QUIET_SECONDS", 0.01)
 
     def call(*arguments):
         server.asked.clear()
@@ -334,3 +342,239 @@ def test_any_text_resumes_and_a_damaged_output_opens_or_is_refused(tmp_path, mon
             refused += 1
         assert damaged.read_bytes() == data
     assert 0 < refused < rounds
+
+
+def texts(path):
+    return {name: row["text"] for name, row in rows_of(path).items()}
+
+
+def once_written(server, rows, change):
+    """With one item at a time, calls `change` when the job has so many rows."""
+    calls = itertools.count()
+
+    def gate():
+        if next(calls) == rows:
+            change()
+
+    server.gate = gate
+
+
+def replace(path, content):
+    """As sed -i and most editors do."""
+    path.with_name("new").write_bytes(content)
+    path.with_name("new").replace(path)
+
+
+def without_a_row(path):
+    return b"".join(line for line in path.read_bytes().splitlines(True) if b"00001.png" not in line)
+
+
+# Each with the number of rows that it loses, of the four that were written.
+CHANGES = {
+    "replaced": (lambda path: replace(path, without_a_row(path)), 1),
+    "saved in place": (lambda path: path.write_bytes(without_a_row(path)), 1),
+    "edited at the same size": (lambda path: path.write_bytes(path.read_bytes().replace(b"00001", b"0000x")), 1),
+    "saved without its last line end": (lambda path: replace(path, path.read_bytes().rstrip()), 1),
+    "emptied": (lambda path: path.write_bytes(b""), 4),
+    "deleted": (lambda path: path.unlink(), 4),
+    "moved away": (lambda path: path.rename("moved"), 4),
+    "its job file deleted": (lambda path: Path(f"{path}.job").unlink(), 0),
+    "both deleted": (lambda path: (path.unlink(), Path(f"{path}.job").unlink()), 4),
+}
+
+
+@FORMATS
+@pytest.mark.parametrize("kind", CHANGES)
+def test_an_output_that_is_changed_mid_job_ends_with_every_row(batch, server, tmp_path, name, kind):
+    change, lost = CHANGES[kind]
+    pictures(tmp_path / "in", 7)
+    once_written(server, 4, lambda: change(tmp_path / name))
+    status, err = batch("in", "--output", name, "--concurrency", 1)
+    assert status == 0 and "7 answered" in err and len(server.asked) == 7 + lost
+    assert texts(tmp_path / name).items() >= {f"{n:05}.png": digest(picture(n)) for n in range(7)}.items()
+    assert batch("in", "--output", name)[0] == 0 and not server.asked
+
+
+def test_a_correction_mid_job_stays_and_a_stale_row_does_not_come_back(batch, server, tmp_path):
+    folder, output = pictures(tmp_path / "in", 3), tmp_path / "out.jsonl"
+    batch("in", "--output", output)
+    in_the_editor = output.read_bytes().replace(digest(picture(0)).encode(), b"Corrected")
+    (folder / "00001.png").write_bytes(picture("a"))
+    (folder / "00002.png").write_bytes(picture("b"))
+    once_written(server, 1, lambda: replace(output, in_the_editor))
+    assert batch("in", "--output", output, "--concurrency", 1)[0] == 0
+    assert texts(output) == {
+        "00000.png": "Corrected",
+        "00001.png": digest(picture("a")),
+        "00002.png": digest(picture("b")),
+    }
+
+
+def test_an_output_that_is_spoilt_or_keeps_vanishing_fails_the_job(batch, server, tmp_path):
+    pictures(tmp_path / "in", 3)
+    once_written(server, 1, lambda: replace(tmp_path / "a.jsonl", b"My notes\n"))
+    status, err = batch("in", "--output", "a.jsonl", "--concurrency", 1)
+    assert status == 1 and "line 1 is not as it was written" in err
+    assert (tmp_path / "a.jsonl").read_bytes() == b"My notes\n"
+    server.gate = (tmp_path / "b.jsonl").unlink
+    status, err = batch("in", "--output", "b.jsonl", "--concurrency", 1)
+    assert status == 1 and "1 answered" in err and "removed 2 more" in err
+
+
+@pytest.mark.parametrize("name", ["list.csv", "list.jsonl"])
+@pytest.mark.parametrize("change", [lambda data: data.replace(b"a", b"", 7), lambda data: b"", None])
+def test_a_manifest_that_is_saved_mid_job_is_answered_as_it_was(batch, server, tmp_path, name, change):
+    prompts = {letter: letter * 10_000 for letter in "abcd"}  # more than is read ahead
+    lines = [json.dumps({"id": id, "prompt": prompt}) for id, prompt in prompts.items()]
+    manifest = tmp_path / name
+    manifest.write_text("\n".join(["id,prompt", *map(",".join, prompts.items())] if name == "list.csv" else lines))
+    server.say = lambda text, files: text
+    once_written(
+        server, 0, lambda: manifest.write_bytes(change(manifest.read_bytes())) if change else manifest.unlink()
+    )
+    status, err = batch(name, "--output", "out.jsonl", "--concurrency", 1)
+    assert status == 0 and f"'{name}' has changed" in err and texts(tmp_path / "out.jsonl") == prompts
+
+
+def test_lines_above_the_header_are_left_out_with_a_note(batch, tmp_path):
+    (tmp_path / "list.csv").write_text("My questions\n\nid,prompt\na,Why?\n")
+    assert "Line 3 of 'list.csv' is taken for the header" in batch("list.csv", "--output", "out.csv")[1]
+
+
+def change_quietly(path, content):
+    """Its size, inode and time of modification stay."""
+    before = path.stat()
+    assert len(content) == before.st_size
+    path.write_bytes(content)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@FORMATS
+@pytest.mark.parametrize("settled", [0, 1e9])
+def test_only_files_with_another_content_are_asked_again(batch, server, tmp_path, monkeypatch, name, settled):
+    monkeypatch.setattr("mirada.media.stamp.SETTLED_SECONDS", settled)
+    folder = pictures(tmp_path / "in", 4)
+    batch("in", "--output", name)
+    change_quietly(folder / "00001.png", picture("new"))
+    replace(folder / "00002.png", picture(2))
+    status, err = batch("in", "--output", name)
+    assert status == 0 and len(server.asked) == 1 and "their files have changed: 1" in err
+    check_complete(tmp_path / name, folder)
+    (folder / "00003.png").write_bytes(b"")
+    assert batch("in", "--output", name)[0] == 1
+    check_complete(tmp_path / name, folder, broken=(3,))
+
+
+def test_a_manifests_files_and_a_requests_are_watched_too(batch, server, tmp_path):
+    folder = pictures(tmp_path / "in", 3)
+    (tmp_path / "list.jsonl").write_text('{"file": ["in/00000.png", "in/00001.png"]}\n{"file": "in/00002.png"}')
+    content = [{"type": "video_url", "video_url": {"url": (folder / "00001.png").as_uri()}}]
+    line = {"custom_id": "a", "url": "/v1/chat/completions", "body": {"messages": [{"content": content}]}}
+    content[0]["text"] = "The stand-in takes the last part for the question."
+    (tmp_path / "requests.jsonl").write_text(json.dumps(line))
+    jobs = [("list.jsonl", "--output", "a.csv"), ("requests.jsonl", "--output", "b.csv")]
+    for job in jobs:
+        assert batch(*job, "--allowed-local-media-path", folder)[0] == 0
+    (folder / "00001.png").write_bytes(picture("new"))
+    (folder / "00002.png").unlink()
+    for job in jobs:
+        assert batch(*job, "--allowed-local-media-path", folder)[0] == 0 and len(server.asked) == 1
+    both = f"{digest(picture(0))} {digest(picture('new'))}"
+    assert texts(tmp_path / "a.csv") == {"in/00000.png": both, "in/00002.png": digest(picture(2))}
+
+
+def test_a_changed_file_gets_a_new_caption_unless_the_user_edited_the_old_one(batch, tmp_path):
+    folder = pictures(tmp_path / "in", 3)
+    batch("in", "--captions")
+    (folder / "00001.txt").write_text("Mine")
+    (folder / "00000.png").write_bytes(picture("a"))
+    (folder / "00001.png").write_bytes(picture("b"))
+    (folder / "00002.png").write_bytes(b"Broken")
+    assert "1 answered, 1 failed, 1 captions kept" in batch("in", "--captions")[1]
+    captions = {file.name: file.read_text() for file in folder.glob("*.txt")}
+    assert captions == {"00000.txt": digest(picture("a")) + "\n", "00001.txt": "Mine"}
+
+
+def first_pixel(text, files):
+    return str(Image.open(io.BytesIO(files[0])).getpixel((0, 0)))
+
+
+def test_a_document_that_has_lost_pages_loses_their_rows(batch, server, tmp_path):
+    def save(*reds):
+        (tmp_path / "a.tif").write_bytes(tiff([Image.new("RGB", (8, 8), (red, 0, 0)) for red in reds]))
+
+    server.say = first_pixel
+    save(1, 2, 3)
+    batch("a.tif", "--per-page", "--captions", "--output", "out.jsonl")
+    save(4, 5)
+    assert batch("a.tif", "--per-page", "--captions", "--output", "out.jsonl")[0] == 0
+    assert texts(tmp_path / "out.jsonl") == {"a.tif#page=1": "(4, 0, 0)", "a.tif#page=2": "(5, 0, 0)"}
+    assert sorted(file.read_text() for file in tmp_path.glob("*.txt")) == ["(4, 0, 0)\n", "(5, 0, 0)\n"]
+
+
+@pytest.mark.parametrize("concurrency", [1, 64])
+def test_a_server_is_sent_each_page_alone_from_one_download(batch, server, tmp_path, concurrency):
+    server.files["/a.pdf"] = coloured(4)
+    server.say = lambda text, files: str(Image.open(io.BytesIO(files[0])).size)
+    (tmp_path / "list.csv").write_text(f"id,url\na,{server.url.removesuffix('/v1')}/a.pdf\n")
+    flags = ["--per-page", "--output", "out.csv", "--media-io-kwargs.file.dpi", 36, "--concurrency", concurrency]
+    assert batch("list.csv", *flags)[0] == 0 and server.fetched == ["/a.pdf"]
+    assert texts(tmp_path / "out.csv") == {f"a#page={page}": "(36, 24)" for page in range(1, 5)}
+    assert "Rows about URLs" in batch("list.csv", *flags)[1]
+
+
+@FORMATS
+def test_a_recorded_job_of_version_1_resumes_whole_and_notices_later_changes(batch, server, tmp_path, name):
+    """The first release wrote these files, which must never be edited."""
+    shutil.copytree(RECORDED, tmp_path, dirs_exist_ok=True)
+    folder, output = pictures(tmp_path / "in", 4), tmp_path / name
+    rows = "a,in/00000.png,red\nb,in/00001.png,grün\nc,in/00002.png,blue\nd,in/00003.png,grey\n"
+    (tmp_path / "list.csv").write_text(f"id,file,colour\n{rows}", encoding="utf-8")
+    job = "list.csv", "--prompt", "Is it {colour}?", "--output", name
+    status, err = batch(*job)
+    assert status == 1 and "3 answered, 1 failed" in err and "without a fingerprint" in err and len(server.asked) == 1
+    assert output.read_bytes().startswith((RECORDED / name).read_bytes())
+    old = texts(output)["b"]
+    assert old.endswith('=Old "answer",\nto Is it grün?')
+    (folder / "00000.png").write_bytes(picture("a"))
+    (folder / "00003.png").write_bytes(picture("d"))
+    assert batch(*job, "--retry-failed")[0] == 0
+    assert texts(output) == {"a": digest(picture("a")), "b": old, "c": digest(picture(2)), "d": digest(picture("d"))}
+
+
+@pytest.mark.parametrize("ending", ["length", "repetition", "content_filter"])
+def test_a_part_of_an_answer_fails_its_row_and_is_no_caption(batch, server, tmp_path, ending):
+    folder = pictures(tmp_path / "in", 1)
+    server.ending = ending
+    status, err = batch("in", "--captions", "--output", "out.jsonl")
+    [row] = rows_of(tmp_path / "out.jsonl").values()
+    assert status == 1 and "0 answered, 1 failed. Answers that were cut short: 1." in err
+    assert row["text"] == digest(picture(0)) and "was cut" in row["error"] and row["error"] in row["warnings"]
+    assert not list(folder.glob("*.txt")) and "max_tokens" not in server.asked[0]
+
+
+def test_an_answer_that_the_users_limit_cuts_is_flagged_and_counted(batch, server, tmp_path):
+    folder = pictures(tmp_path / "in", 1)
+    server.ending = "length"
+    for _ in range(2):
+        status, err = batch("in", "--captions", "--output", "out.jsonl", "--max-tokens", 9, "--retry-failed")
+        assert status == 0 and "1 answered, 0 failed. Answers that were cut short: 1." in err
+    assert not server.asked and (folder / "00000.txt").exists()
+    assert "--max-tokens allows more" in rows_of(tmp_path / "out.jsonl")["00000.png"]["warnings"][-1]
+
+
+def test_an_answer_that_version_1_cut_can_be_asked_again(batch, server, tmp_path):
+    folder = pictures(tmp_path / "in", 1)
+    (tmp_path / "out.jsonl").write_text(VERSION_1["out.jsonl"].replace("stop", "length"))
+    (tmp_path / "out.jsonl.job").write_text('{"version": 1, "settings": {"model": "mock", "folder": "in"}}\n')
+    (folder / "00000.txt").write_text("Old\n")
+    assert "cut short: 1" in batch("in", "--captions", "--output", "out.jsonl")[1] and not server.asked
+    assert batch("in", "--captions", "--output", "out.jsonl", "--retry-failed")[0] == 0
+    assert (folder / "00000.txt").read_text() == digest(picture(0)) + "\n"
+
+
+def test_a_server_that_refuses_the_check_for_loops_is_asked_without(batch, server, tmp_path):
+    folder = pictures(tmp_path / "in", 3)
+    server.unknown_fields = {"repetition_detection"}
+    assert batch("in", "--output", "out.jsonl")[0] == 0
+    check_complete(tmp_path / "out.jsonl", folder)

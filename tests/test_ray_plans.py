@@ -1,6 +1,7 @@
 """What needs no cluster: sizing, blame for dead engines, and refusals."""
 
 import asyncio
+import dataclasses
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -8,10 +9,12 @@ from types import SimpleNamespace
 import pytest
 
 from mirada.batch import ray_actors
+from mirada.batch.fingerprints import Fingerprints
 from mirada.batch.ray_actors import Clerk, Desk, Fatal, Ticket
 from mirada.batch.ray_pool import plan_pool
 from mirada.batch.records import Item, JobError, Row
 from mirada.core.errors import EngineStoppedError, MiradaError, RequestError, SettingError
+from mirada.core.limits import DEFAULT_LIMITS
 from mirada.core.scale import Sizes
 from mirada.core.settings import Settings
 from mirada.engine.executors import cluster
@@ -110,6 +113,15 @@ def test_a_file_that_differs_on_a_node_stops_the_job(tmp_path):
 
     assert outcome("a", 3) == outcome("missing everywhere", None) == Row(text="a")
     assert isinstance(outcome("a", 4), JobError) and isinstance(outcome("missing here", 3), JobError)
+
+
+def test_a_file_of_the_same_size_that_differs_on_a_node_stops_the_job(tmp_path):
+    (tmp_path / "a").write_text("123")
+    item = Item("a", sources=(str(tmp_path / "a"),))
+    ticket = Ticket(0, dataclasses.replace(item, fingerprint=Fingerprints(DEFAULT_LIMITS).take(item)), [3])
+    assert asyncio.run(Clerk(Answers(), beside(Desk(1))).outcome(ticket)) == Row(text="a")
+    (tmp_path / "a").write_text("456")
+    assert "missing or different" in str(asyncio.run(Clerk(Answers(), beside(Desk(1))).outcome(ticket)))
 
 
 def test_engines_that_die_as_they_load_stop_the_job():

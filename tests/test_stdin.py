@@ -1,7 +1,9 @@
 """`mirada ask` inside a shell's `while read` loop."""
 
+import json
 import os
 
+from mirada.cli.main import run
 from mirada.cli.question import read_question
 from mirada.core.limits import DEFAULT_LIMITS
 from tests.batching import pictures
@@ -28,3 +30,12 @@ def test_piped_text_beside_files_is_pointed_out(tmp_path, monkeypatch, capsys):
         monkeypatch.setattr("sys.stdin", file)
         assert asked(str(pictures(tmp_path, 1) / "00000.png")) == "b.png\n\nWhat?"
     assert "</dev/null" in capsys.readouterr().err
+
+
+def test_a_silent_pipe_is_among_the_answers_warnings(tiny_llama, monkeypatch, capsys):
+    monkeypatch.setattr("mirada.cli.stdin.WAIT_SECONDS", 0)
+    reading, writing = os.pipe()
+    with os.fdopen(reading) as file, os.fdopen(writing, "w"):
+        monkeypatch.setattr("sys.stdin", file)
+        assert run(["ask", "Hi", "--model", str(tiny_llama), "--max-tokens", "1", "--json"]) == 0
+    assert "nothing came on stdin" in json.loads(capsys.readouterr().out)["warnings"][0]

@@ -3,28 +3,27 @@
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from mirada.batch.records import Item, JobError, Json, Task
+from mirada.batch.shelf import File, naming
+from mirada.core.answer_length import with_length
 from mirada.core.errors import RequestError
 from mirada.core.limits import Limits
 from mirada.engine.transcription.records import TranscriptionOptions
+from mirada.media.document import Document
 from mirada.media.identify import identify
-from mirada.media.sources import Content
 
 DEFAULT_PROMPT = "Describe this in detail."
-DEFAULT_MAX_TOKENS = 1024
 _ASKS_FOR_SAMPLING = {"temperature", "top_p", "top_k", "min_p", "seed"}
 
 
-def messages_for(item: Item, task: Task, limits: Limits) -> list[Json]:
-    """Reads the start of each file, and fetches URLs. A part's content is a path or bytes."""
+def messages_for(item: Item, task: Task, files: Sequence[File]) -> list[Json]:
     if item.prompt is None and not item.sources:
         raise RequestError("it has neither a file nor a prompt")
     parts: list[Json] = []
-    for source in item.sources:
-        kind, content = identify(source, limits, check=False)
+    for kind, content in files:
         options = {"pages": item.page or task.pages, "dpi": task.dpi} if kind == "file" else {}
         parts.append({"type": kind, kind: content, **given(options)})
     parts.append({"type": "text", "text": DEFAULT_PROMPT if item.prompt is None else item.prompt})
@@ -40,23 +39,22 @@ def failure(finish_reason: str | None, stop_reason: object) -> str | None:
     return f"the answer was broken off: {stop_reason or finish_reason}" if finish_reason in ("error", "abort") else None
 
 
-def check_files(item: Item, limits: Limits) -> None:
-    """Decodes its pictures, and opens the rest."""
-    for name, source in zip(item.files, item.sources, strict=True):
-        try:
-            identify(source, limits)
-        except RequestError as error:
-            raise RequestError(f"{name}: " * (len(item.files) > 1) + str(error)) from None
+def check_files(item: Item, files: Sequence[File], limits: Limits) -> None:
+    """Decodes its pictures, and opens the rest. A document is open already."""
+    for name, (_, content) in zip(item.files, files, strict=True):
+        if not isinstance(content, Document):
+            with naming(name, len(files)):
+                identify(content, limits)
 
 
 @contextlib.asynccontextmanager
-async def explaining(item: Item, limits: Limits) -> AsyncIterator[None]:
+async def explaining(item: Item, files: Sequence[File], limits: Limits) -> AsyncIterator[None]:
     """A file of no known kind is sent as a video. If it is refused, this says what is really wrong with it."""
     try:
         yield
     except RequestError as error:
         if (error.field or "").startswith("messages["):
-            await asyncio.to_thread(check_files, item, limits)
+            await asyncio.to_thread(check_files, item, files, limits)
         raise
 
 
@@ -64,7 +62,7 @@ def sampling_for(task: Task) -> Json:
     """The likeliest tokens unless the user asked for sampling, so that a job does not depend on where it was cut."""
     own = task.sampling or {}
     greedy = {"temperature": 0} if _ASKS_FOR_SAMPLING.isdisjoint(own) else {}
-    return {"max_tokens": max(DEFAULT_MAX_TOKENS, own.get("min_tokens", 0)), **greedy, **own}
+    return greedy | with_length(own)
 
 
 def check_task(task: Task, transcribes: bool) -> None:
@@ -86,10 +84,6 @@ def recording_of(item: Item) -> str:
 
 def transcription_options(item: Item, task: Task) -> Json:
     return given({"prompt": item.prompt, "language": task.language, **(task.sampling or {})})
-
-
-def size_of(content: Content) -> int:
-    return len(content) if isinstance(content, bytes) else content.stat().st_size
 
 
 def given(fields: dict[str, Any]) -> Json:

@@ -1,13 +1,15 @@
 """A text file beside each input."""
 
+import contextlib
 import errno
 import os
 from collections import Counter
 from pathlib import Path
 
 from mirada.batch.folders import is_media
-from mirada.batch.output import replacing, stopping
 from mirada.batch.records import KEPT, Input, Item, Row
+from mirada.batch.tables import hash_text
+from mirada.batch.writing import replacing, stopping
 from mirada.core.checks import show
 from mirada.core.errors import RequestError
 
@@ -32,10 +34,17 @@ class Captions:
         path = self._places(item)[0]
         if self.overwrite or not os.path.lexists(path):
             return None
-        text = None
-        if path.is_file() and path.stat().st_size <= MAX_KEPT_BYTES:
-            text = path.read_text("utf-8-sig", "replace").strip()
-        return Row(text=text, finish_reason=KEPT, warnings=[f"{show(path.name)} exists, and was left as it is"])
+        warning = f"{show(path.name)} exists, and was left as it is"
+        return Row(text=_text_of(path), finish_reason=KEPT, warnings=[warning])
+
+    def withdraw(self, item: Item, text_hash: int) -> None:
+        """Deletes the caption of an answer that no longer holds, unless somebody has edited it."""
+        with contextlib.suppress(RequestError):
+            for path in self._places(item):
+                with stopping(path):
+                    text = _text_of(path)
+                    if text is not None and hash_text(text) == text_hash:
+                        path.unlink()
 
     def write(self, item: Item, text: str) -> None:
         path = self._places(item)[0]
@@ -77,3 +86,9 @@ class Captions:
                 raise RequestError(f"cannot list {show(str(folder))}: {error.strerror}") from None
             self._names[folder] = Counter(names) + Counter(name.rpartition(".")[0] for name in names)
         return self._names[folder]
+
+
+def _text_of(caption: Path) -> str | None:
+    if not caption.is_file() or caption.stat().st_size > MAX_KEPT_BYTES:
+        return None
+    return caption.read_bytes().decode("utf-8-sig", "replace").strip()

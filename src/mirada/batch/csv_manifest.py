@@ -16,7 +16,6 @@ _DELIMITERS = ",;\t|"
 
 
 def csv_records(lines: Iterator[str], columns: Columns) -> Iterator[Record]:
-    csv.field_size_limit(MAX_LINE)
     top = list(itertools.islice(lines, HEADER_LINES))
     above, delimiter = _find_header(top, columns)
     rest = itertools.chain(top[above:], lines)
@@ -41,6 +40,15 @@ def csv_records(lines: Iterator[str], columns: Columns) -> Iterator[Record]:
         raise JobError(f"{columns.name}, line {line}: a quote is not closed, or not doubled ({error})") from None
 
 
+def notes_on(lines: Iterator[str], columns: Columns) -> tuple[str, ...]:
+    """The header is found by a guess, and a wrong one would lose the rows above it."""
+    top = list(itertools.islice(lines, HEADER_LINES))
+    above, _ = _find_header(top, columns)
+    if not any(map(str.strip, top[:above])):
+        return ()
+    return (f"Line {above + 1} of {columns.name} is taken for the header, and what is above it is left out.",)
+
+
 def _repeats(header: list[str], cells: list[str]) -> bool:
     pairs = zip(header, cells, strict=False)
     return len(cells) >= len(header) and all(plain(name) == plain(cell) for name, cell in pairs)
@@ -48,6 +56,7 @@ def _repeats(header: list[str], cells: list[str]) -> bool:
 
 def _find_header(top: list[str], columns: Columns) -> tuple[int, str]:
     """The lines above it, and its delimiter. It is the line with the most names that mean something."""
+    csv.field_size_limit(MAX_LINE)
     filled = [(number, line[:HEADER_LENGTH]) for number, line in enumerate(top) if line.strip()]
     splits = [(number, delimiter, _cells(line, delimiter)) for number, line in filled for delimiter in _DELIMITERS]
     if not splits:

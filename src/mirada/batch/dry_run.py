@@ -10,6 +10,7 @@ from mirada.batch.flow import for_each
 from mirada.batch.job import blame
 from mirada.batch.jsonl_manifest import CHAT
 from mirada.batch.records import Input, Item, Json, Task
+from mirada.batch.shelf import Shelf
 from mirada.core.errors import RequestError
 from mirada.core.machine import usable_cores
 from mirada.core.settings import Settings
@@ -68,7 +69,7 @@ class DryRun:
 
         async def work(item: Item) -> None:
             try:
-                problem = await self._plan(item)
+                problem = await self._plan(item, given.shelf)
             except Exception as error:
                 problem = blame(error)
                 for total in (self.total, *self._under.values()):
@@ -91,7 +92,7 @@ class DryRun:
                 lines.append(f"With {BUDGET} {budget}: {cost}, and {under.failed} would fail.")
         return lines
 
-    async def _plan(self, item: Item) -> str | None:
+    async def _plan(self, item: Item, shelf: Shelf) -> str | None:
         limits = self._settings.limits
         if item.error:
             raise RequestError(item.error)
@@ -103,11 +104,13 @@ class DryRun:
             self._seconds += probe.samples / probe.rate
             self.total.items += 1
             return None
-        await asyncio.to_thread(asking.check_files, item, limits)
         if item.request:
-            body = item.request["body"]
-        else:
-            body = {"messages": await asyncio.to_thread(asking.messages_for, item, self._task, limits)}
+            return await self._count(item, item.request["body"])
+        async with shelf.lending(item.sources) as files:
+            await asyncio.to_thread(asking.check_files, item, files, limits)
+            return await self._count(item, {"messages": asking.messages_for(item, self._task, files)})
+
+    async def _count(self, item: Item, body: Json) -> str | None:
         plan = await self._planner.plan(item, body)
         media = sum(entry["tokens"] for entry in plan["media"])
         smaller = [plan if media <= budget else await self._within(item, body, budget) for budget in BUDGETS]

@@ -13,8 +13,10 @@ from pathlib import Path
 from mirada.batch.records import Input, Item, JobError, as_id
 from mirada.core.checks import show
 
-_IMAGES = "apng avif bmp gif heic heif ico j2k jfif jp2 jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp"
-_VIDEOS = "3gp avi flv m2ts m4v mkv mov mp4 mpeg mpg mts ogv ts webm wmv"
+_IMAGES = (
+    "apng avif avifs bmp gif heic heics heif heifs hif ico j2k jfif jp2 jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp"
+)
+_VIDEOS = "3g2 3gp asf avi dv flv ivf m2ts m4v mkv mov mp4 mpeg mpg mts mxf ogv ts vob webm wmv"
 _RECORDINGS = "aac aif aiff amr caf flac m4a m4b mka mp3 mpga oga ogg opus wav weba wma"
 _ENDINGS = tuple(f".{ending}" for ending in f"{_IMAGES} {_VIDEOS} {_RECORDINGS} pdf".split())
 

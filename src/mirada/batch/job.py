@@ -1,16 +1,22 @@
 """Runs a job: finds what is left to do, asks for it, and writes the rows. It does not know who answers."""
 
+import asyncio
 import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from mirada.batch.captions import Captions
+from mirada.batch.fingerprints import Fingerprints, sources_of
 from mirada.batch.flow import for_each
 from mirada.batch.output import Output
 from mirada.batch.records import KEPT, Input, Item, JobError, Json, Row, Task
 from mirada.batch.schema import Schema
-from mirada.core.checks import show
+from mirada.batch.survey import Survey
+from mirada.batch.tables import Done
+from mirada.core.answer_length import CUT_REASONS, find_cut, with_length
 from mirada.core.errors import CheckpointError, EngineStoppedError, MiradaError, RequestError
+
+MOST_PASSES = 4  # or a program that keeps emptying the output would keep the job going for ever
 
 
 class Answerer(Protocol):
@@ -29,15 +35,18 @@ class Tally:
     answered: int = 0
     failed: int = 0
     kept: int = 0
+    cut: int = 0
+    """Among the answered and the failed."""
 
     @property
     def left(self) -> int:
         return self.total - self.answered - self.failed - self.kept
 
-    def count(self, failed: bool, finish_reason: str | None) -> None:
-        self.failed += failed
-        self.kept += not failed and finish_reason == KEPT
-        self.answered += not failed and finish_reason != KEPT
+    def count(self, done: Done) -> None:
+        self.failed += done.failed
+        self.kept += not done.failed and done.finish_reason == KEPT
+        self.answered += not done.failed and done.finish_reason != KEPT
+        self.cut += done.finish_reason in CUT_REASONS
 
 
 class Job:
@@ -53,74 +62,87 @@ class Job:
         force: bool = False,
     ) -> None:
         """Reads the whole input and writes nothing, so that a refusal comes before the model loads."""
-        self._input, self._output, self._settings = given, output, settings
-        self._captions, self._force, self.tally = captions, force, Tally()
+        self._input = given
+        self._output = output
+        self._settings = settings
+        self._captions = captions
+        self._sampling = task.sampling or {}
         self._schema = None if task.schema is None else Schema(task.schema)
-        names = [name for name in settings | output.settings if settings.get(name) != output.settings.get(name)]
-        if names and all(done.failed for done in output.done.values()):
-            retry_failed = True  # there is no answer that the new ones could be mixed up with
-        elif names:
-            was, now = (show(source.get(names[0])) for source in (output.settings, settings))
-            self._changed(f"was made with the {names[0]} {was}, not {now}", "keeps its rows and goes on")
-        self._again = {name for name, done in output.done.items() if done.failed and retry_failed}
-        for item in given.items():
-            self.tally.total += 1
-            if (done := output.done.get(item.id)) and item.id not in self._again:
-                if self._is_stale(item):
-                    self._again.add(item.id)
-                else:
-                    self.tally.count(done.failed, done.finish_reason)
-        if not self.tally.total:
-            raise JobError("the manifest has no rows")
+        self._fingerprints = Fingerprints(given.shelf.limits)
+        self.survey = Survey(output, self._fingerprints, captions, force)
+        self.survey.check_settings(settings)
+        if retry_failed:
+            self.survey.retry(also_cut=not given.is_requests and with_length(self._sampling)["max_tokens"] is None)
+        self.survey.check_items(given.items(), bool(task.per_page))
+
+    @property
+    def tally(self) -> Tally:
+        """Counted from the output's rows, and not from what was sent there."""
+        tally = Tally(len(self.survey.ids))
+        for name in self.survey.ids:
+            if name in self._output.done and name not in self.survey.again:
+                tally.count(self._output.done[name])
+        return tally
 
     def tidy(self) -> None:
         """Records the settings, and takes out the rows that will be made again and a row that was cut short."""
-        self._output.begin(self._settings, self._again)
+        if self._captions:
+            # These go first, since a caption without its row would be kept as the user's own.
+            for item, text_hash in self.survey.stale_captions:
+                self._captions.withdraw(item, text_hash)
+        self._output.begin(self._settings, self.survey.again)
+        self.survey.again.clear()
 
     async def run(self, answerer: Answerer, on_row: Callable[[Row], None] = lambda row: None) -> None:
+        """Goes through the input again if rows have vanished from the output meanwhile."""
         self.tidy()
 
         async def work(item: Item) -> None:
             row = await self._row(answerer, item)
             row.id, row.files, row.page, row.input_hash = item.id, item.files, item.page, item.hash
             self._output.write(row)
-            self.tally.count(bool(row.error), row.finish_reason)
             on_row(row)
 
-        await for_each(self._left(), work, answerer.width)
-        self._output.sync()
+        for _ in range(MOST_PASSES):
+            await for_each(self._left(), work, answerer.width)
+            self._output.sync()
+            self._output.reopen()
+            if not self.tally.left:
+                return
 
     def _left(self) -> Iterator[Item]:
         return (item for item in self._input.items() if item.id not in self._output.done)
-
-    def _is_stale(self, item: Item) -> bool:
-        done = self._output.done[item.id]
-        if done.input_hash != item.hash:
-            if not done.failed:
-                self._changed(f"has an answer to another prompt or file for {show(item.id)}", "asks such items again")
-            return True
-        if self._captions is None or done.failed:
-            return False
-        return not self._captions.exists(item) or (self._captions.overwrite and done.finish_reason == KEPT)
-
-    def _changed(self, what: str, effect: str) -> None:
-        if not self._force:
-            raise JobError(f"{show(self._output.path.name)} {what}; choose another --output, or --force {effect}")
 
     async def _row(self, answerer: Answerer, item: Item) -> Row:
         row = Row()
         try:
             if item.error:
                 raise RequestError(item.error)
-            row = (self._captions and self._captions.kept(item)) or await answerer.answer(item)
-            if not row.error and row.finish_reason != KEPT:
-                if self._schema:
-                    self._schema.apply(row)
-                if self._captions and not row.error:
-                    self._captions.write(item, row.text or "")
+            if self._captions and (kept := self._captions.kept(item)):
+                return kept
+            # This comes before the answer, so that a file that changes meanwhile is asked about again by the next run.
+            if sources_of(item):
+                item = dataclasses.replace(item, fingerprint=await asyncio.to_thread(self._fingerprints.take, item))
+            row = await answerer.answer(item)
+            row.fingerprint = item.fingerprint
+            self._flag_cut(item, row)
+            if self._schema and not row.error:
+                self._schema.apply(row)
+            if self._captions and not row.error:
+                self._captions.write(item, row.text or "")
         except Exception as error:
             row.error = blame(error)
         return row
+
+    def _flag_cut(self, item: Item, row: Row) -> None:
+        """A part of an answer fails its row, unless the user set the limit. A whole request sets its own limits."""
+        cut = find_cut(row.finish_reason, (row.usage or {}).get("completion_tokens") or None, self._sampling)
+        if cut and item.request:
+            row.warnings.append(f"the answer was cut, with the finish_reason {row.finish_reason}")
+        elif cut:
+            row.warnings.append(cut.message)
+            if not cut.is_wanted:
+                row.error = cut.message
 
 
 def blame(error: Exception) -> str:

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 from mirada.batch import asking
 from mirada.batch.flow import Memory
-from mirada.batch.records import Item, JobError, Row, Task, usage
+from mirada.batch.records import Item, JobError, Json, Row, Task, usage
+from mirada.batch.shelf import Shelf, size_of
 from mirada.core.outputs import RequestOutput
 from mirada.core.sampling import SamplingParams
 from mirada.engine.async_llm import AsyncLLM
@@ -26,10 +27,11 @@ T = TypeVar("T")
 
 
 class LocalAnswerer(AsyncLLM):
-    def __init__(self, model: str, task: Task, **settings: Any) -> None:
+    def __init__(self, model: str, task: Task, shelf: Shelf | None = None, **settings: Any) -> None:
         # A job sees most files once, so this cache would only fill the memory.
         super().__init__(model, **{"mm_processor_cache_gb": 0, **settings})
         self._task, self._memory, self._begun = task, Memory(), itertools.count(1)
+        self._shelf = shelf or Shelf(self.settings.limits)
         self.width = RECORDINGS_AT_ONCE if self._layout.speech else 2 * self._most_running
         try:
             asking.check_task(task, bool(self._layout.speech))
@@ -51,8 +53,11 @@ class LocalAnswerer(AsyncLLM):
             await self.reset_prefix_cache()
         if self._layout.speech:
             return await self._transcribed(item)
-        async with asking.explaining(item, self.settings.limits):
-            output = await self._output(item)
+        async with (
+            self._shelf.lending(item.sources) as files,
+            asking.explaining(item, files, self.settings.limits),
+        ):
+            output = await self._output(asking.messages_for(item, self._task, files))
         answer, reader = output.outputs[0], self._replies.reader(output.prompt or "", ())
         pieces = [*reader.feed(answer.text), *reader.finish()]
         return Row(
@@ -65,17 +70,16 @@ class LocalAnswerer(AsyncLLM):
             timings=output.timings,
         )
 
-    async def _output(self, item: Item) -> RequestOutput:
+    async def _output(self, messages: list[Json]) -> RequestOutput:
         """As `chat`, but it waits for memory between planning the media and decoding it."""
 
         def plan() -> Draft:
-            chat = Chat(messages=asking.messages_for(item, self._task, self.settings.limits))
-            draft = self._prompts.draft(self._prompts.parse(chat))
+            draft = self._prompts.draft(self._prompts.parse(Chat(messages=messages)))
             if self._memory.is_full:
                 draft.shed()
             return draft
 
-        draft = await self._pooled(plan, any(map(is_web_url, item.sources)))
+        draft = await self._pooled(plan)
         async with self._memory.holding(draft.media_bytes):
             prompt, mailbox = await self._pooled(draft.finish), Mailbox()
             self._loop.submit([self._request(prompt, draft.timings, self._params, self._grammar, mailbox.put, 0)])
@@ -84,7 +88,7 @@ class LocalAnswerer(AsyncLLM):
     async def _transcribed(self, item: Item) -> Row:
         source, options = asking.recording_of(item), asking.transcription_options(item, self._task)
         content = await self._pooled(lambda: content_of(source, self.settings.limits), is_web_url(source))
-        async with self._memory.holding(FILE_TO_SAMPLES * asking.size_of(content)):
+        async with self._memory.holding(FILE_TO_SAMPLES * size_of(content)):
             [result] = [result async for result in self.transcribe(content, stream=False, **options)]
         used = usage(result.num_prompt_tokens, result.num_output_tokens) | {"seconds": result.duration}
         return Row(text=result.text, finish_reason="stop", warnings=result.warnings, usage=used, timings=result.timings)

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mirada.batch.job import Answerer
-from mirada.batch.records import JobError, Json, Task
+from mirada.batch.records import Input, JobError, Json, Task
+from mirada.batch.shelf import Shelf
 from mirada.core.extras import require_extra
 from mirada.core.settings import Settings
 
@@ -42,7 +43,10 @@ class Choice:
 class Model:
     """Loads no weights until `answerer` is entered."""
 
-    def __init__(self, choice: Choice, task: Task, is_requests: bool, server: "RemoteAnswerer | None") -> None:
+    def __init__(
+        self, choice: Choice, task: Task, is_requests: bool, server: "RemoteAnswerer | None", shelf: Shelf | None
+    ) -> None:
+        self._shelf = shelf
         self._choice, self._task, self._is_requests, self._server = choice, task, is_requests, server
         self.name = server.model if server else choice.model
 
@@ -72,7 +76,7 @@ class Model:
         else:
             from mirada.batch.local import LocalAnswerer
 
-            with LocalAnswerer(self.name, self._task, **self._choice.settings) as engine:
+            with LocalAnswerer(self.name, self._task, self._shelf, **self._choice.settings) as engine:
                 engine.width = self._choice.concurrency or engine.width
                 yield engine
 
@@ -90,10 +94,11 @@ class Model:
 
         logging.getLogger("mirada.server").setLevel(logging.WARNING)  # or each line would be logged
         with Service(self.name, ServerSettings(), **self._choice.settings) as service:
+            service.queues_downloads = False  # the job's own lines would fill the queue, and be refused with a 429
             transport = httpx.ASGITransport(create_app(service), raise_app_exceptions=False)
             async with contextlib.aclosing(Client("http://localhost", None, transport)) as client:
                 width = self._choice.concurrency or 2 * service._most_running
-                server = RemoteAnswerer(client, self._task, Settings(), width)
+                server = RemoteAnswerer(client, self._task, Settings(), width, Shelf())
                 await server.connect(None)
                 yield server
 
@@ -102,13 +107,13 @@ def _engine(
     name: str, task: Task, is_requests: bool, settings: Json, concurrency: int | None
 ) -> contextlib.AbstractAsyncContextManager[Answerer]:
     """One of a pool, in its actor."""
-    return Model(Choice(name, settings, concurrency=concurrency), task, is_requests, None).answerer()
+    return Model(Choice(name, settings, concurrency=concurrency), task, is_requests, None, None).answerer()
 
 
 @contextlib.asynccontextmanager
-async def open_model(choice: Choice, task: Task, is_requests: bool) -> AsyncIterator[Model]:
+async def open_model(choice: Choice, task: Task, given: Input) -> AsyncIterator[Model]:
     if choice.base_url is None:
-        yield Model(choice, task, is_requests, None)
+        yield Model(choice, task, given.is_requests, None, given.shelf)
         return
     from mirada.batch.client import Client
     from mirada.batch.remote import SENT_SETTINGS, RemoteAnswerer
@@ -117,6 +122,6 @@ async def open_model(choice: Choice, task: Task, is_requests: bool) -> AsyncIter
         raise JobError(f"--{unused[0].replace('_', '-')} does not apply to --base-url: it is the server's to set")
     async with contextlib.aclosing(Client(choice.base_url, choice.api_key)) as client:
         width = choice.concurrency or DEFAULT_CONCURRENCY
-        server = RemoteAnswerer(client, task, Settings.from_keywords(choice.settings), width)
+        server = RemoteAnswerer(client, task, Settings.from_keywords(choice.settings), width, given.shelf)
         await server.connect(choice.model)
-        yield Model(choice, task, is_requests, server)
+        yield Model(choice, task, given.is_requests, server, given.shelf)

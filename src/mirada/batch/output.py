@@ -1,21 +1,22 @@
-"""The output, which is also the record of what is done, and the job file beside it, which says how."""
+"""The output, which is also the record of what is done. Another program may change it at any time."""
 
 import contextlib
-import fcntl
-import json
 import logging
 import os
-import shutil
 import time
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from mirada.batch.records import VERSION, JobError, Json, Row
-from mirada.batch.tables import Csv, Done, JsonLines, Table, as_done, json_line
+from mirada.batch.job_file import JobFile, job_path
+from mirada.batch.records import JobError, Json, Row
+from mirada.batch.tables import Csv, Done, JsonLines, Table, as_done
+from mirada.batch.writing import append, replacing, stopping
 from mirada.core.checks import show
 
 SYNC_SECONDS = 1.0
+QUIET_SECONDS = 0.5  # without a change, after which another program is taken to have finished saving
+MOST_WAITS = 60
 
 logger = logging.getLogger(__name__)
 
@@ -27,96 +28,131 @@ def open_output(path: Path, is_requests: bool) -> Iterator["Output"]:
         raise JobError(f"--output must end in .jsonl or .csv, and {show(str(path))} does not")
     table = Csv() if path.suffix.lower() == ".csv" else JsonLines(is_requests)
     path = Path(os.path.realpath(path))
-    job = path.with_name(path.name + ".job")
     with contextlib.ExitStack() as stack:
         with stopping(path):
-            if path.exists() and not (path.is_file() and (job.exists() or not path.stat().st_size)):
+            if path.exists() and not (path.is_file() and (job_path(path).exists() or not path.stat().st_size)):
                 raise JobError(f"{show(str(path))} exists, and has no job file beside it; choose another --output")
             path.parent.mkdir(parents=True, exist_ok=True)
-            file = stack.enter_context(job.open("a+b", buffering=0))
-            _lock(file, show(str(path)))
-            output = Output(path, table, file, stack)
+            job = stack.enter_context(contextlib.closing(JobFile(path)))
+            output = stack.enter_context(contextlib.closing(Output(path, table, job)))
         yield output
 
 
-def _lock(job: BinaryIO, name: str) -> None:
-    try:
-        fcntl.flock(job, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise JobError(f"another job is writing {name}") from None
-    except OSError as error:  # Lustre, and NFS without its lock daemon
-        logger.warning("Warning: %s cannot be locked (%s); do not start this job twice at once.", name, error.strerror)
-
-
-@contextlib.contextmanager
-def stopping(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        kept = "the rows so far are kept, and the same command goes on from them"
-        raise JobError(f"cannot write {show(str(path))}: {error.strerror}; {kept}") from None
-
-
 class Output:
-    def __init__(self, path: Path, table: Table, job: BinaryIO, closing: contextlib.ExitStack) -> None:
-        self.path, self._table, self._job, self._closing = path, table, job, closing
-        self._name, self._synced = show(str(path)), 0.0
-        self.settings: Json = {}
-        """Those of the last run."""
-        self.done: dict[str, Done] = {}
-        self._size = self._job_size = 0
+    def __init__(self, path: Path, table: Table, job: JobFile) -> None:
+        self.path = path
+        self._table = table
+        self._job = job
+        self._name = show(str(path))
+        self._file: BinaryIO | None = None
+        self._closing = contextlib.ExitStack()
         self._failure: OSError | None = None
-        if path.exists() and path.stat().st_size:
-            self._read_job()
-            for record, name, done in self._records():
-                self._size += len(record)
-                if done:
-                    self.done[name] = done
-            if not self._size:
-                self._check_start()
+        self._synced = 0.0
+        self._dropped: Collection[str] = ()
+        self._state = _state_of(path)
+        """As this job last saw or left the file."""
+        if self._state[1]:
+            job.read()
+        self.settings = job.settings
+        """Those of the last run, until this one begins."""
+        self._fingerprints = dict(job.fingerprints)
+        self.done: dict[str, Done] = {}
+        self._read()
+
+    def close(self) -> None:
+        self._closing.close()
+
+    def adopt(self, name: str, fingerprint: str) -> None:
+        """Gives a row that has no fingerprint one. The job file keeps it, so that the row stays as it is."""
+        self._fingerprints[name] = fingerprint
 
     def begin(self, settings: Json, drop: Collection[str]) -> None:
         """Nothing is changed before this. `drop` are the rows that will be made again."""
-        with stopping(self.path):
-            if drop:
-                self._rewrite_without(drop)
-            if settings != self.settings:
-                self._job.truncate(self._job_size)
-                _append(self._job, json_line({"version": VERSION, "settings": settings}))
-                os.fsync(self._job.fileno())
-            self._file = self._closing.enter_context(self.path.open("ab", buffering=0))
-            self._file.truncate(self._size)
-            if not self._size:
-                _append(self._file, self._table.header())
+        self.settings = settings
+        self._dropped = set(drop)
+        for name in drop:
+            del self.done[name]
+        self.reopen()
 
     def write(self, row: Row) -> None:
         """After one failure nothing more is written: a part of that row may be left, and must stay the last."""
         with stopping(self.path):
             if self._failure:
                 raise self._failure
-            try:
-                _append(self._file, self._table.encode(row))
-            except OSError as error:
-                self._failure = error
-                raise
+            if _state_of(self.path) != self._state:
+                self.reopen()
+            if row.id in self.done:  # the other program has brought it back
+                return
+            self._append(self._table.encode(row))
+        self.done[row.id] = as_done(vars(row))[1]
+        if row.fingerprint and "fingerprint" not in self._table.columns:
+            self.adopt(row.id, row.fingerprint)
         if time.monotonic() > self._synced + SYNC_SECONDS:
             self.sync()
 
     def sync(self) -> None:
+        assert self._file
         with stopping(self.path):
             os.fsync(self._file.fileno())
         self._synced = time.monotonic()
 
-    def _read_job(self) -> None:
-        self._job.seek(0)
-        whole = b"".join(self._job.read().rpartition(b"\n")[:2])
+    def reopen(self) -> None:
+        """Goes on from the file that has the output's name now, so that `done` is what the user will find there."""
+        with stopping(self.path):
+            expected = self.done
+            size = self._read_at_rest()
+            self._job.follow()
+            # An editor that opened the file before a row was dropped saves that row again.
+            stale = {
+                name for name in self._dropped if name in self.done and not self.done[name].matches(expected.get(name))
+            }
+            if stale:
+                size = self._rewrite_without(stale)
+            self._fingerprints = {name: value for name, value in self._fingerprints.items() if name in self.done}
+            self._job.save(self.settings, self._fingerprints)
+            self.close()
+            self._file = self._closing.enter_context(self.path.open("ab", buffering=0))
+            self._file.truncate(size)
+            self._state = os.fstat(self._file.fileno()).st_ino, size
+            if not size:
+                self._append(self._table.header())
+
+    def _append(self, data: bytes) -> None:
+        assert self._file
         try:
-            last = json.loads(whole.splitlines()[-1])
-            version, self.settings, self._job_size = last["version"], dict(last.get("settings", {})), len(whole)
-        except (ValueError, LookupError, TypeError, RecursionError):
-            raise JobError(f"the job file of {self._name} is damaged; choose another --output") from None
-        if version != VERSION:
-            raise JobError(f"the job of {self._name} has version {show(version)}; this release reads up to {VERSION}")
+            append(self._file, data)
+        except OSError as error:
+            self._failure = error
+            raise
+        inode, size = self._state
+        self._state = inode, size + len(data)
+
+    def _read_at_rest(self) -> int:
+        """As `_read`, once nobody is in the middle of saving the file."""
+        if _state_of(self.path) != self._state:
+            logger.warning("Warning: another program has changed %s. Rows that it lacks are asked again.", self._name)
+        for _ in range(MOST_WAITS):
+            if _state_of(self.path) == self._state:
+                size = self._read()
+                if _state_of(self.path) == self._state:
+                    return size
+            self._state = _state_of(self.path)
+            time.sleep(QUIET_SECONDS)
+        raise JobError(f"another program keeps writing {self._name}; once it has stopped, the same command goes on")
+
+    def _read(self) -> int:
+        """Sets `done`, and gives the size of the whole records."""
+        self.done = {}
+        if not self._state[1]:
+            return 0
+        size = 0
+        for record, name, done in self._records():
+            size += len(record)
+            if done:
+                self.done[name] = done._replace(fingerprint=done.fingerprint or self._fingerprints.get(name, ""))
+        if not size:
+            self._check_start()
+        return size
 
     def _check_start(self) -> None:
         """With no whole record it will be emptied, so it must be one that a kill or a power cut left so."""
@@ -137,38 +173,19 @@ class Output:
                 cause = f"it has no {error}" if isinstance(error, KeyError) else error
                 raise JobError(f"cannot resume {self._name}: line {line} is not as it was written: {cause}") from None
 
-    def _rewrite_without(self, drop: Collection[str]) -> None:
+    def _rewrite_without(self, drop: Collection[str]) -> int:
+        """Gives the new size."""
         with replacing(self.path) as file:
             file.writelines(record for record, name, done in self._records() if not (done and name in drop))
-            self._size = file.tell()
+            size = file.tell()
         self.done = {name: done for name, done in self.done.items() if name not in drop}
+        return size
 
 
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """The file is either as it was or whole, whenever the process ends."""
-    draft = path.with_name(f".{path.name}.part")
+def _state_of(path: Path) -> tuple[int, int]:
+    """Its inode and size. An edit that changes neither disturbs no appending, and shows when the file is read again."""
     try:
-        draft.unlink(missing_ok=True)
-        with draft.open("xb") as file:
-            with contextlib.suppress(OSError):
-                shutil.copymode(path, draft)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
-
-
-def _append(file: BinaryIO, data: bytes) -> None:
-    """All of it or, on a full disk, none. A disk that copies on write may be too full even to take a part back."""
-    written = 0
-    try:
-        while written < len(data):
-            written += file.write(data[written:])
-    except OSError:
-        with contextlib.suppress(OSError):
-            file.truncate(file.seek(0, os.SEEK_END) - written)
-        raise
+        status = path.stat()
+    except FileNotFoundError:
+        return 0, 0
+    return status.st_ino, status.st_size

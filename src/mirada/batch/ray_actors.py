@@ -12,10 +12,12 @@ from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mirada.batch.fingerprints import Fingerprints
 from mirada.batch.job import Answerer, blame
 from mirada.batch.records import Item, JobError, Row
 from mirada.core.checks import show
 from mirada.core.errors import EngineStoppedError, MiradaError
+from mirada.core.limits import DEFAULT_LIMITS
 from mirada.engine.executors.ray_session import Surroundings
 
 TRIES_IN_COMPANY = 2
@@ -131,11 +133,14 @@ class Clerk:
 
     def __init__(self, answerer: Answerer, desk: Any) -> None:
         self._answerer, self._desk = answerer, desk
+        self._fingerprints = Fingerprints(DEFAULT_LIMITS)
         self._line, self._places = asyncio.Lock(), asyncio.Semaphore(answerer.width)
 
     async def outcome(self, ticket: Ticket) -> Row | Fatal | MiradaError:
-        for source, size in zip(ticket.item.sources, ticket.sizes, strict=True):
-            if size is not None and size != size_of(source):
+        item = ticket.item
+        changed = await asyncio.to_thread(self._fingerprints.changed, item, item.fingerprint) if item.sources else []
+        for source, size in zip(item.sources, ticket.sizes, strict=True):
+            if source in changed or (size is not None and size != size_of(source)):
                 where = f"{show(source)} is missing or different on {socket.gethostname()}"
                 return JobError(f"{where}: on Ray, every node needs the files at the same paths, or give URLs")
         tries, cause = await self._desk.begin.remote(ticket.number)

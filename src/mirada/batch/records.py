@@ -1,13 +1,17 @@
 """What a job is made of: a task, the items that it is done for, and a row for each."""
 
+import functools
 import hashlib
 import json
+import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from mirada.batch.shelf import Shelf
 from mirada.core.errors import MiradaError
+from mirada.media.stamp import Stamp
 
 VERSION = 1
 """Of rows and of the job file. Every later release must open all earlier ones: see docs/batch.md."""
@@ -50,8 +54,17 @@ class Item:
     """The `url` and `body` of a line in OpenAI's batch format."""
     error: str | None = None
     """Why it cannot be asked at all."""
+    fingerprint: str = ""
+    """Of its files just before it is asked."""
 
-    @property
+    def at_page(self, page: int | None) -> "Item":
+        """The same question about another page of its document, or about the whole."""
+        whole = self.id if self.page is None else split_id(self.id)[0]
+        other = replace(self, id=whole if page is None else f"{whole}#page={page}", page=page)
+        vars(other)["hash"] = self.hash  # it covers data URLs, so each page would hash the whole document again
+        return other
+
+    @functools.cached_property
     def hash(self) -> str:
         """Part of the format: another formula would make every earlier row look changed."""
         text = json.dumps([self.files, self.values, self.request], sort_keys=True, separators=(",", ":"))
@@ -68,11 +81,13 @@ class Input:
     model: str | None = None
     """The one that the first request names."""
     notes: tuple[str, ...] = ()
-    manifest: Path | None = None
+    manifest: Stamp | None = None
+    """As it was when it was read."""
+    shelf: Shelf = field(default_factory=Shelf)
 
     def is_read_from(self, path: Path) -> bool:
         try:
-            return self.manifest is not None and self.manifest.samefile(path)
+            return self.manifest is not None and self.manifest.path.samefile(path)
         except OSError:
             return False
 
@@ -94,6 +109,7 @@ class Row:
     usage: Json | None = None
     timings: Json | None = None
     input_hash: str = ""
+    fingerprint: str = ""
     response: Json | None = None
     """Only for OpenAI's batch format."""
 
@@ -101,6 +117,12 @@ class Row:
 def as_id(name: str) -> str:
     """A file's name need not be valid text, but an id must read back as it was written."""
     return name.encode(errors="backslashreplace").decode()
+
+
+def split_id(name: str) -> tuple[str, int | None]:
+    """The id of the whole document, and the page."""
+    match = re.fullmatch(r"(.*)#page=([1-9][0-9]{0,8})", name, re.DOTALL)
+    return (match[1], int(match[2])) if match else (name, None)
 
 
 def usage(prompt: int, completion: int) -> Json:

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import io
 import json
 import mimetypes
 from collections.abc import Sequence
@@ -14,23 +15,31 @@ from mirada.batch.client import Client, body_of, refusal
 from mirada.batch.flow import Memory
 from mirada.batch.jsonl_manifest import CHAT
 from mirada.batch.records import Item, JobError, Json, Row, Task
+from mirada.batch.shelf import Shelf, size_of
 from mirada.core.checks import check_setting, show
 from mirada.core.errors import RequestError
-from mirada.core.limits import Limits
 from mirada.core.settings import Settings
+from mirada.media.document import DEFAULT_DPI, Document
+from mirada.media.image import unheard
+from mirada.media.image_levels import Warn
 from mirada.media.sources import content_of, read_source
+from mirada.prompt.options import document_options
 
 SENT_SETTINGS = ("mm_processor_kwargs", "media_io_kwargs")
 COPIES = 4  # of a file that is being sent: as base64, as JSON and as bytes
+LOOP_CHECK = "repetition_detection"
 _JSON = {"content-type": "application/json"}
 _TRANSCRIPTIONS = "/v1/audio/transcriptions"
 
 
 class RemoteAnswerer:
-    def __init__(self, client: Client, task: Task, settings: Settings, width: int) -> None:
+    def __init__(self, client: Client, task: Task, settings: Settings, width: int, shelf: Shelf) -> None:
         self._client, self._task, self._limits, self.width = client, task, settings.limits, width
         self._options = asking.given({name: getattr(settings, name) for name in SENT_SETTINGS})
         self._memory = Memory()
+        self._shelf = shelf
+        self._dpi = document_options((settings.media_io_kwargs or {}).get("file")).get("dpi", DEFAULT_DPI)
+        self._takes_loop_check = True
 
     async def connect(self, model: str | None) -> None:
         """Without a model, takes the first that the server lists."""
@@ -47,17 +56,19 @@ class RemoteAnswerer:
             return await self._passed_on(item.request["url"], item.request["body"])
         if self.transcribes:
             return await self._transcribed(item)
-        messages = await asyncio.to_thread(asking.messages_for, item, self._task, self._limits)
-        body = {"messages": messages, **asking.sampling_for(self._task)}
+        body = asking.given(asking.sampling_for(self._task))
         if self._task.schema is not None:
             shape = {"name": "answer", "schema": self._task.schema}
             body["response_format"] = {"type": "json_schema", "json_schema": shape}
-        async with asking.explaining(item, self._limits):
-            reply = _accepted(await self._send(CHAT, body, messages[-1]["content"]))
+        async with self._shelf.lending(item.sources) as files, asking.explaining(item, files, self._limits):
+            body["messages"] = asking.messages_for(item, self._task, files)
+            found: list[str] = []
+            reply = _accepted(await self._chat(body, found.append))
         row = _row(reply)
         if row.finish_reason is None:
             raise RequestError(f"the server's reply has no answer: {show(reply)}")
         row.text, row.warnings = row.text or "", asking.warnings_for(item, reply.get("media") or [])
+        row.warnings += dict.fromkeys(found)
         return row
 
     async def plan(self, item: Item, body: Json) -> Json:
@@ -65,19 +76,58 @@ class RemoteAnswerer:
             raise JobError(f"--dry-run needs /v1/plan, which {self._client.name} lacks; plan with --model alone")
         return _accepted(await self._send("/v1/plan", body, () if item.request else body["messages"][-1]["content"]))
 
-    async def _send(self, route: str, body: Json, parts: Sequence[Json] = ()) -> httpx.Response:
+    async def _chat(self, body: Json, warn: Warn) -> httpx.Response:
+        """The check for loops is no field of OpenAI's, so a server that refuses it is asked without."""
+        parts = body["messages"][-1]["content"]
+        if self._takes_loop_check:
+            response = await self._send(CHAT, body, parts, warn)
+            if response.is_success or LOOP_CHECK not in response.text or LOOP_CHECK in (self._task.sampling or ()):
+                return response
+            self._takes_loop_check = False
+        return await self._send(CHAT, {name: body[name] for name in body if name != LOOP_CHECK}, parts, warn)
+
+    async def _send(self, route: str, body: Json, parts: Sequence[Json] = (), warn: Warn = unheard) -> httpx.Response:
         """`parts` are the last message's, if they hold files. Those are read only once there is memory for them."""
 
         def encode() -> bytes:
             fields = {**self._options, **body, "model": self.model}
             if parts:
-                content = [_on_the_wire(part, self._limits) for part in parts]
+                content = [self._on_the_wire(part, warn) for part in parts]
                 fields["messages"] = [*body["messages"][:-1], {"role": "user", "content": content}]
             return json.dumps(fields).encode()
 
-        size = sum(asking.size_of(part[part["type"]]) for part in parts if part["type"] != "text")
-        async with self._memory.holding(COPIES * size):
+        async with self._memory.holding(COPIES * sum(map(self._size_of, parts))):
             return await self._client.post(route, content=await asyncio.to_thread(encode), headers=_JSON)
+
+    def _size_of(self, part: Json) -> int:
+        if part["type"] == "text":
+            return 0
+        if part["type"] == "file" and self._task.per_page:
+            document: Document = part["file"]
+            width, height = document.probe().size(part["pages"], part.get("dpi", self._dpi))
+            self._limits.check("pixels", width * height, f"page {part['pages']} is {width}x{height}")
+            return 3 * width * height
+        return size_of(part[part["type"]])
+
+    def _on_the_wire(self, part: Json, warn: Warn) -> Json:
+        """The server may be another machine, so the file itself is sent. For a row about one page, that page is."""
+        kind = part["type"]
+        if kind == "text":
+            return part
+        content = part[kind]
+        if kind == "file" and self._task.per_page:
+            page = _drawn(content, part["pages"], part.get("dpi", self._dpi), warn)
+            return {"type": "image_url", "image_url": {"url": _data_url(page, "image/png")}}
+        if kind == "file":
+            return {
+                **part,
+                kind: {
+                    "file_data": _data_url(content.data, "application/pdf" if content.probe().is_pdf else "image/tiff")
+                },
+            }
+        named = mimetypes.guess_type(content)[0] if isinstance(content, Path) else None
+        url = _data_url(read_source(content, self._limits), named or "application/octet-stream")
+        return {"type": f"{kind}_url", f"{kind}_url": {"url": url}}
 
     async def _passed_on(self, route: str, body: Json) -> Row:
         response = await self._send(route, body)
@@ -91,26 +141,28 @@ class RemoteAnswerer:
         return row
 
     async def _transcribed(self, item: Item) -> Row:
-        content = await asyncio.to_thread(content_of, asking.recording_of(item), self._limits)
+        content = await self._shelf.in_thread(lambda: content_of(asking.recording_of(item), self._limits), item.sources)
         form = {"model": self.model, **asking.transcription_options(item, self._task)}
         form = {name.replace("max_tokens", "max_completion_tokens"): str(value) for name, value in form.items()}
-        async with self._memory.holding(asking.size_of(content)):
+        async with self._memory.holding(size_of(content)):
             file = Path(item.files[0]).name, await asyncio.to_thread(read_source, content, self._limits)
             reply = _accepted(await self._client.post(_TRANSCRIPTIONS, data=form, files={"file": file}))
         rest = {"warnings": reply.get("warnings", []), "timings": reply.get("timings")}
         return Row(text=reply["text"], finish_reason="stop", usage={"seconds": reply["usage"]["seconds"]}, **rest)
 
 
-def _on_the_wire(part: Json, limits: Limits) -> Json:
-    """The server may be another machine, so the file itself is sent."""
-    if (kind := part["type"]) == "text":
-        return part
-    named = mimetypes.guess_type(part[kind])[0] if isinstance(part[kind], Path) else None
-    data = base64.b64encode(read_source(part[kind], limits)).decode()
-    url = f"data:{named or 'application/octet-stream'};base64,{data}"
-    return (
-        {**part, kind: {"file_data": url}} if kind == "file" else {"type": f"{kind}_url", f"{kind}_url": {"url": url}}
-    )
+def _drawn(document: Document, page: int, dpi: float, warn: Warn) -> bytes:
+    """As a PNG, which keeps every pixel."""
+    probe = document.probe()
+    for warning in (*probe.warnings, *probe.sheets[page - 1].warnings):
+        warn(warning)
+    file = io.BytesIO()
+    document.draw(probe, page, dpi, warn).save(file, "PNG", compress_level=1)
+    return file.getvalue()
+
+
+def _data_url(data: bytes, media_type: str) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
 
 
 def _accepted(response: httpx.Response) -> Json:
@@ -121,6 +173,14 @@ def _accepted(response: httpx.Response) -> Json:
     return body
 
 
+def _why_incomplete(reply: Json) -> str | None:
+    """A reply of the Responses API has no finish reason, but says so if it was cut."""
+    if reply.get("status") != "incomplete":
+        return None
+    reason = (reply.get("incomplete_details") or {}).get("reason")
+    return {None: "repetition", "content_filter": "content_filter"}.get(reason, "length")
+
+
 def _row(reply: Json) -> Row:
     """From the first choice, where there is one."""
     choice = (reply.get("choices") or [{}])[0]
@@ -128,7 +188,7 @@ def _row(reply: Json) -> Row:
     return Row(
         text=message.get("content", choice.get("text")),
         reasoning=message.get("reasoning") or message.get("reasoning_content"),
-        finish_reason=choice.get("finish_reason"),
+        finish_reason=choice.get("finish_reason") or _why_incomplete(reply),
         error=asking.failure(choice.get("finish_reason"), choice.get("stop_reason")),
         usage=used and {name: used.get(name, 0) for name in ("prompt_tokens", "completion_tokens", "total_tokens")},
         timings=reply.get("timings"),

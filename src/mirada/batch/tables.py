@@ -20,9 +20,19 @@ class Done(NamedTuple):
     input_hash: str
     failed: bool
     finish_reason: str | None
+    fingerprint: str
+    text_hash: int
+    """Tells whether a caption is still the one that was written with this row."""
+
+    def matches(self, other: "Done | None") -> bool:
+        """Apart from the text, which the user may have corrected."""
+        return other is not None and self == other._replace(text_hash=self.text_hash)
 
 
 class Table(Protocol):
+    columns: list[str]
+    """The fields that it writes."""
+
     def header(self) -> bytes: ...
 
     def encode(self, row: Row) -> bytes: ...
@@ -35,7 +45,18 @@ class Table(Protocol):
 def as_done(fields: Json) -> tuple[str, Done]:
     if str(fields["version"]) != str(VERSION):
         raise ValueError(f"it has version {fields['version']}, and this release reads up to {VERSION}")
-    return str(fields["id"]), Done(fields["input_hash"], bool(fields["error"]), fields["finish_reason"])
+    return str(fields["id"]), Done(
+        input_hash=fields["input_hash"],
+        failed=bool(fields["error"]),
+        finish_reason=fields["finish_reason"] or None,
+        fingerprint=str(fields.get("fingerprint") or ""),
+        text_hash=hash_text(str(fields.get("text") or "")),
+    )
+
+
+def hash_text(text: str) -> int:
+    """It holds within one process only."""
+    return hash(text.strip())
 
 
 def json_line(value: Any) -> bytes:
@@ -46,6 +67,7 @@ def json_line(value: Any) -> bytes:
 class JsonLines:
     def __init__(self, as_openai: bool = False) -> None:
         self._as_openai = as_openai
+        self.columns = FIELDS
 
     def header(self) -> bytes:
         return b""
@@ -65,15 +87,15 @@ class JsonLines:
 
 class Csv:
     def __init__(self) -> None:
-        self._columns = FIELDS
+        self.columns = FIELDS
 
     def header(self) -> bytes:
-        return "\ufeff".encode() + _record(self._columns)  # without the mark, Excel does not read UTF-8
+        return "\ufeff".encode() + _record(self.columns)  # without the mark, Excel does not read UTF-8
 
     def encode(self, row: Row) -> bytes:
         fields = {name: getattr(row, name) for name in FIELDS}
         fields["json"] = None if row.json is None else json.dumps(row.json, ensure_ascii=False)
-        return _record(_cell(fields.get(name)) for name in self._columns)
+        return _record(_cell(fields.get(name)) for name in self.columns)
 
     def read(self, lines: Iterable[bytes]) -> Iterator[tuple[bytes, Json | None]]:
         """New rows will follow the header that is read here."""
@@ -92,10 +114,10 @@ class Csv:
         try:
             for number, cells in enumerate(csv.reader(text(), strict=True)):
                 if number == 0:
-                    self._columns = cells
+                    self.columns = cells
                     if not {"version", "id", "error", "finish_reason", "input_hash"} <= set(cells):
                         raise ValueError("its header was changed")
-                fields = {name: cell.removeprefix("'") for name, cell in zip(self._columns, cells, strict=False)}
+                fields = {name: cell.removeprefix("'") for name, cell in zip(self.columns, cells, strict=False)}
                 yield b"".join(taken), fields if number and any(cells) else None
                 taken.clear()
         except csv.Error as error:

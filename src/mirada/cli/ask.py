@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from mirada.cli.flags import DEFAULT_MODEL, Switch, check_settings, given, schema_from, with_flags
 from mirada.cli.question import Question, read_question
 from mirada.cli.terminal import harmless, note, progress
+from mirada.core.answer_length import find_cut, with_length
 from mirada.core.errors import MiradaError, SettingError
 from mirada.core.sampling import SamplingParams
 from mirada.core.settings import Settings
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
     from mirada.core.outputs import RequestOutput
     from mirada.engine.async_llm import AsyncLLM, Stream
 
-DEFAULT_MAX_TOKENS = 1024
 _ASKS_FOR_SAMPLING = {"temperature", "top_p", "top_k", "min_p", "seed"}
 _REQUEST_ID, _POLL_SECONDS = "ask", 0.1
 
@@ -46,7 +46,7 @@ def ask(
       cat notes.txt | mirada ask "Summarise this."
       cat photo.jpg | mirada ask "What is this?" - --json
 
-    The answer goes to stdout and has at most 1024 tokens, unless --max-tokens says otherwise. It takes the likeliest tokens, unless the checkpoint asks for sampling, or you do with --temperature, --top-p, --top-k, --min-p or --seed.
+    The answer goes to stdout and runs until it ends or loops, unless --max-tokens sets a limit. It takes the likeliest tokens, unless the checkpoint asks for sampling, or you do with --temperature, --top-p, --top-k, --min-p or --seed.
 
     Parameters
     ----------
@@ -72,14 +72,13 @@ def ask(
     import asyncio
 
     settings, sampling = given(Settings, flags), given(SamplingParams, flags)
-    sampling.setdefault("max_tokens", max(DEFAULT_MAX_TOKENS, sampling.get("min_tokens", 0)))
     # All that can be refused without the model is refused before the wait for it.
     if schema is not None:
         if "structured_outputs" in sampling:
             raise SettingError("--schema and --structured-outputs cannot go together")
         sampling["structured_outputs"] = {"json": schema_from(schema)}
     checked = check_settings(flags)
-    SamplingParams(**sampling)
+    SamplingParams(**with_length(sampling))
     asked = read_question(question, files, system, checked.limits, {"pages": pages, "dpi": dpi})
 
     started = time.perf_counter()
@@ -87,25 +86,28 @@ def ask(
 
     with AsyncLLM(model, **settings) as engine:
         note(f"Loaded in {time.perf_counter() - started:.1f} s.")
-        output = asyncio.run(_answer(engine, asked, _with_defaults(engine, sampling), json))
+        output = asyncio.run(_answer(engine, asked, sampling, json))
     if timings:
         for name, seconds in output.timings.items():
             note(f"{name:<24}{seconds:>9}" if name.startswith("num_") else f"{name:<24}{seconds:>9.3f} s")
     answer = output.outputs[0]
+    if answer.finish_reason == "error":
+        raise MiradaError(f"the answer was broken off: {answer.stop_reason}")
     if schema is not None and (answer.finish_reason != "stop" or isinstance(answer.stop_reason, str)):
         raise MiradaError("the answer was cut before its JSON was complete")
 
 
 def _with_defaults(engine: "AsyncLLM", sampling: dict[str, Any]) -> SamplingParams:
     samples = engine._defaults.samples or not _ASKS_FOR_SAMPLING.isdisjoint(sampling)
-    params = engine.get_default_sampling_params().clone(**(sampling if samples else {**sampling, "temperature": 0}))
+    greedy = {} if samples else {"temperature": 0}
+    params = engine.get_default_sampling_params().clone(**with_length(sampling), **greedy)
     # The engine's own seed is fixed, and would give every run the same answer.
     return params.clone(seed=random.getrandbits(63)) if params.seed is None else params
 
 
-async def _answer(engine: "AsyncLLM", asked: Question, params: SamplingParams, as_json: bool) -> "RequestOutput":
+async def _answer(engine: "AsyncLLM", asked: Question, sampling: dict[str, Any], as_json: bool) -> "RequestOutput":
     started = time.perf_counter()
-    outputs = engine.chat(asked.messages, params, _REQUEST_ID)
+    outputs = engine.chat(asked.messages, _with_defaults(engine, sampling), _REQUEST_ID)
     output = await _first(engine, outputs)
     first, early_tokens = time.perf_counter(), len(output.outputs[0].token_ids)
     named = zip(asked.files, output.media, strict=True)
@@ -115,14 +117,15 @@ async def _answer(engine: "AsyncLLM", asked: Question, params: SamplingParams, a
     if as_json:
         while not output.finished:
             output = await anext(outputs)
-        print(json_format.dumps(_record(output, warnings)), flush=True)
     else:
         output = await _write(output, outputs)
 
     tokens = len(output.outputs[0].token_ids)
-    if output.outputs[0].finish_reason == "length":
-        cause = "--max-tokens allows more" if tokens == params.max_tokens else "the context or the KV cache is full"
-        note(f"The answer was cut at {tokens} tokens: {cause}.")
+    if cut := find_cut(output.outputs[0].finish_reason, tokens, sampling):
+        warnings.append(cut.message)
+        note(f"Warning: {cut.message}.")
+    if as_json:
+        print(json_format.dumps(_record(output, [*asked.warnings, *warnings])), flush=True)
     rate = f" at {(tokens - early_tokens) / (time.perf_counter() - first):.0f} tokens/s" * (tokens > early_tokens)
     note(f"Prompt: {len(output.prompt_token_ids)} tokens in {first - started:.2f} s. Answer: {tokens} tokens{rate}.")
     return output

@@ -45,7 +45,7 @@ def batch(
     Example: mirada batch products.csv --prompt "Is this a {colour} {kind}?" --output answers.csv
     Example: mirada batch "scans/**/*.pdf" --per-page --prompt "Read this page." --dry-run
 
-    An answer has at most 1024 tokens and takes the likeliest ones, unless the sampling flags say otherwise.
+    An answer runs until it ends or loops, and takes the likeliest tokens, unless the sampling flags say otherwise.
 
     Parameters
     ----------
@@ -88,7 +88,7 @@ def batch(
     dry_run
         Write nothing, and say what the job would cost and which items would fail.
     retry_failed
-        Ask again for the rows that have an error.
+        Ask again for the rows that have an error, or were cut at a limit that this job does not have.
     force
         Resume although the prompt, the model or the input has changed.
     """

@@ -38,13 +38,16 @@ async def run(given: Input, task: Task, choice: Choice, wishes: Wishes) -> None:
         raise JobError("--captions needs files, and OpenAI's batch format has requests")
     for text in given.notes:
         note(text)
-    async with open_model(choice, task, given.is_requests) as model:
+    async with open_model(choice, task, given) as model:
         with open_output(path, given.is_requests) as output:
             settings = model.recorded() | {name: value for name, value in vars(task).items() if value is not None}
             settings["folder"] = os.path.relpath(given.root.resolve(), output.path.parent)
             captions = Captions(given, wishes.overwrite_captions) if wishes.captions else None
             job = Job(given, output, task, settings, captions, retry_failed=wishes.retry_failed, force=wishes.force)
-            tally, left = job.tally, job.tally.left
+            tally = job.tally
+            left = tally.left
+            for text in job.survey.notes():
+                note(text)
             if 0 < left < tally.total:
                 note(f"Resuming: {tally.total - left} of {tally.total} items are done.")
             if left:
@@ -56,7 +59,10 @@ async def run(given: Input, task: Task, choice: Choice, wishes: Wishes) -> None:
                 note(f"{left} items in {seconds:.1f} s, {left / seconds:.2f} a second.")
             else:
                 job.tidy()
-    _sum_up(tally, path)
+    if given.manifest and not given.manifest.holds():
+        name = show(given.manifest.path.name)
+        note(f"Warning: {name} has changed, and the rows answer it as it was. Run the job again to take that in.")
+    _sum_up(job.tally, path)
 
 
 async def plan(given: Input, task: Task, choice: Choice, settings: Settings) -> None:
@@ -65,7 +71,7 @@ async def plan(given: Input, task: Task, choice: Choice, settings: Settings) -> 
     for text in given.notes:
         note(text)
     total = sum(1 for _ in given.items())
-    async with open_model(choice, task, given.is_requests) as model:
+    async with open_model(choice, task, given) as model:
         dry_run = DryRun(model.planner(), task, settings)
         with _progress(total, 0) as advance:
 
@@ -94,7 +100,10 @@ def _reporter(advance: Callable[[], None]) -> Callable[[Row], None]:
 
 def _sum_up(tally: Tally, path: Path) -> None:
     kept = f", {tally.kept} captions kept (--overwrite-captions replaces them)" * bool(tally.kept)
-    summary = f"{tally.answered} answered, {tally.failed} failed{kept}. The rows are in {show(str(path))}."
+    cut = f" Answers that were cut short: {tally.cut}." if tally.cut else ""
+    summary = f"{tally.answered} answered, {tally.failed} failed{kept}.{cut} The rows are in {show(str(path))}."
+    if tally.left:
+        raise JobError(f"{summary} Another program has removed {tally.left} more; the same command asks for them.")
     if tally.failed:
         raise JobError(f"{summary} --retry-failed asks again for those that failed.")
     note(summary)

@@ -17,6 +17,8 @@ class Question:
     messages: list[dict[str, Any]]
     files: list[tuple[str, Any]]
     """The name and the content of each media item's file. A document's come once for each page."""
+    warnings: Sequence[str] = ()
+    """About stdin. They are on stderr already."""
 
     def check(self, limits: Limits) -> None:
         """If a file is at fault, this names it."""
@@ -37,7 +39,13 @@ def read_question(
     document = document_options(document)
     if (named := [text, *files].count(STDIN)) > 1:
         raise RequestError("stdin can be read only once, but - is given more often")
-    piped = read_stdin(limits) if named or is_piped() else b""
+    warnings: list[str] = []
+
+    def warn(warning: str) -> None:
+        warnings.append(warning)
+        note(f"Warning: {warning}")
+
+    piped = read_stdin(limits) if named or is_piped(warn) else b""
     if named and not piped:
         raise RequestError("stdin is empty")
     words = as_text(piped, limits)
@@ -47,7 +55,7 @@ def read_question(
         text = words
     elif words is not None:
         if words and files and not named:
-            note("Warning: the text on stdin goes before the question. In a `while read` loop, add </dev/null.")
+            warn("the text on stdin goes before the question. In a `while read` loop, add </dev/null.")
         text, files = f"{words}\n\n{text}" if words else text, [file for file in files if file != STDIN]
     elif not named:
         files = [*files, STDIN]
@@ -64,7 +72,7 @@ def read_question(
     if document and not any(part["type"] == "file" for part in parts):
         raise RequestError(f"--{next(iter(document))} is for a PDF or a TIFF of several pages, and no file is one")
     opening = [{"role": "system", "content": system}] if system else []
-    return Question([*opening, {"role": "user", "content": [*parts, {"type": "text", "text": text}]}], items)
+    return Question([*opening, {"role": "user", "content": [*parts, {"type": "text", "text": text}]}], items, warnings)
 
 
 def read_file(file: str, limits: Limits = DEFAULT_LIMITS, check: bool = True, content: Any = None) -> tuple[str, Any]:

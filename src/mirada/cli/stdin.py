@@ -5,8 +5,8 @@ import os
 import select
 import stat
 import sys
+from collections.abc import Callable
 
-from mirada.cli.terminal import note
 from mirada.core.errors import RequestError
 from mirada.core.limits import Limits
 
@@ -14,19 +14,19 @@ STDIN = "-"
 WAIT_SECONDS = 2.0
 
 
-def is_piped() -> bool:
+def is_piped(warn: Callable[[str], None]) -> bool:
     """Programs often hand down a pipe that nobody ever writes to, so the wait for one has an end."""
     try:
         mode = os.fstat(sys.stdin.fileno()).st_mode
     except (AttributeError, OSError, ValueError):  # it is closed, or stands for no file
         return False
     if stat.S_ISREG(mode) and os.lseek(sys.stdin.fileno(), 0, os.SEEK_CUR):  # as in `while read ...; done < list`
-        note("Warning: another program has begun to read stdin, so it is not read. Give - as a file to read the rest.")
+        warn("another program has begun to read stdin, so it is not read. Give - as a file to read the rest.")
         return False
     if not stat.S_ISFIFO(mode):
         return stat.S_ISREG(mode)
     if not (ready := bool(select.select([sys.stdin], [], [], WAIT_SECONDS)[0])):
-        note(f"Warning: nothing came on stdin in {WAIT_SECONDS:g} s, so it is not read. Give - as a file to wait.")
+        warn(f"nothing came on stdin in {WAIT_SECONDS:g} s, so it is not read. Give - as a file to wait.")
     return ready
 
 
