@@ -201,7 +201,7 @@ def test_tls_goes_by_the_name(network, tmp_path, monkeypatch):
             read_source(site.url("a.test", "/to/" + site.url("b.test")), allowed)
         assert asked == ["a.test"] * 3 + ["b.test"]
         site.left.clear()
-        with pytest.raises(TimeoutError):
+        with pytest.raises(LeftError):
             read_source(site.url("a.test", "/silent"), allowed, leaving(lambda: len(site.seen) == 3))
         assert site.left.wait(20)
 
@@ -285,7 +285,7 @@ def test_slow_pdfs_leave_their_places_to_downloads(site):
             assert not any(job.done() for job in slow)
         finally:
             ended.set()
-    assert all(isinstance(job.exception(), TimeoutError) for job in slow)
+    assert all(isinstance(job.exception(), LeftError) for job in slow)
 
 
 @pytest.mark.parametrize(("bound", "most"), [("MOST_BYTES_ASIDE", 10), ("MOST_ASIDE", 1)])
@@ -339,10 +339,14 @@ def test_a_stalled_download_leaves_its_place_and_needs_one_to_go_on(monkeypatch)
     assert stalled.result() is True
 
 
+class LeftError(Exception):
+    """The request is no longer wanted."""
+
+
 def leaving(when):
     def go_on():
         if when():
-            raise TimeoutError
+            raise LeftError
 
     return Downloads(go_on)
 
@@ -350,7 +354,7 @@ def leaving(when):
 @pytest.mark.parametrize("hosts", [None, ["a.test"]])
 @pytest.mark.parametrize("path", WAITS)
 def test_leaving_hangs_up(site, hosts, path):
-    with pytest.raises(TimeoutError):
+    with pytest.raises(LeftError):
         read_source(site.url("a.test", path), limits(hosts), leaving(lambda: site.seen))
     assert site.left.wait(20)
 
@@ -365,7 +369,7 @@ def test_a_slow_lookup_holds_nobody(site, network):
     network.answering.clear()
     with pytest.raises(RequestError, match="it takes longer than 1 s"):
         read_source(site.url("a.test"), limits(["a.test"], fetch_seconds=1))
-    with pytest.raises(TimeoutError):
+    with pytest.raises(LeftError):
         read_source(site.url("b.test"), limits(None), leaving(lambda: "b.test" in network.lookups))
     network.answering.set()
     for thread in threading.enumerate():
