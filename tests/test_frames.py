@@ -162,6 +162,13 @@ def test_frames_are_capped_as_by_the_makers_library(name, tmp_path):
     assert planned(long, full_hd, 60, cap_pixels_per_frame=False).size == (1932, 1092)
 
 
+def test_an_omni_models_frames_fit_its_context(tmp_path_factory):
+    folder = tiny_folder("qwen2_5_omni", tmp_path_factory)
+    for options in ({}, {"use_audio_in_video": True}, {"use_audio_in_video": False}):
+        plan = planned(folder, (1920, 1080), 60, max_video_tokens=32_768, **options)
+        assert plan.size == (812, 448)
+
+
 def test_cap_pixels_per_frame_equals_the_references(qwen, tmp_path):
     draw, reference = random.Random(0), processor(qwen).video_processor
     changed = 0

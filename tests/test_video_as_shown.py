@@ -11,6 +11,7 @@ from PIL import Image
 from mirada.core.errors import RequestError
 from mirada.core.limits import Limits
 from mirada.media import video_container
+from mirada.media.image import ImageItem
 from mirada.media.video import ProbeChanged, open_video
 from tests.clips import LOSSLESS, SIZE, clip, number_of, numbered, played, remuxed
 from tests.test_video_files import assert_plays, first_picture, numbers
@@ -247,7 +248,7 @@ def test_an_animated_picture_is_a_video(format, tail):
     frames = [numbered(n + 1) for n in range(4)]
     video = open_video(animation(format, frames, duration=[100, 200, 100, 2000], **SAVING[format]) + tail)
     assert (video.probe.times.tolist(), video.probe.duration) == ([0, 0.1, 0.3, 0.4], 2.4)
-    assert (video.probe.size, video.probe.warnings) == (SIZE, ())
+    assert (video.probe.size.width, video.probe.size.height, video.probe.warnings) == (*SIZE, ())
     assert numbers(video, [1, 1, 3]) == [2, 2, 4]
 
 
@@ -263,9 +264,12 @@ def test_an_apng_of_16_bits():
     assert (numbers(video), video.probe.warnings) == (list(range(9)), ())
 
 
-def test_a_heif_sequence_is_a_video():
+def test_a_heif_sequence_is_a_video_or_an_image():
     data = clip(30, 10, "mp4", "libx265", muxer={"brand": "msf1"}).replace(b"vide\0", b"pict\0")
     assert_plays(data, range(30), 10)
+    image = ImageItem(data)
+    assert (image.probe.size, number_of(image.decode())) == (SIZE, 0)
+    assert ["only one is used" in warning for warning in image.probe.warnings] == [True]
 
 
 def test_a_webp_keeps_to_the_limits():

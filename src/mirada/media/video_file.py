@@ -141,7 +141,7 @@ class VideoFile(VideoItem):
         check_duration(duration, self._limits)
         self._scan = scan
         warnings = self._display.warnings + (_CUT_OFF,) * (scan.cut_off or self._lacks_end)
-        self.probe = VideoProbe(self._display.size, times, duration, warnings=warnings)
+        self.probe = VideoProbe(self._display.size, times, duration, warnings=warnings, has_sound=self._has_sound)
 
     def _repair(self, decoder: Decoder, gap: Gap) -> None:
         if self._assumed:
@@ -169,4 +169,10 @@ class VideoFile(VideoItem):
         start, end = probe.times[kept[0]], np.append(probe.times, probe.duration)[kept[-1] + 1]
         warnings = probe.warnings + (DAMAGED,) * (DAMAGED not in probe.warnings)
         self._scan = dataclasses.replace(self._scan, stamps=self._scan.stamps[kept])
-        self.probe = VideoProbe(self._display.size, probe.times[kept] - start, float(end - start), warnings=warnings)
+        self.probe = dataclasses.replace(
+            probe,
+            size=self._display.size,
+            times=probe.times[kept] - start,
+            duration=float(end - start),
+            warnings=warnings,
+        )
