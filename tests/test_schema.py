@@ -50,6 +50,14 @@ def test_branches_that_can_share_a_tag_stay_exclusive(other):
     assert "oneOf" in enforceable(json.dumps(tagged(pet("cat"), other)), closed=False)
 
 
+def test_records_whose_keys_multiply_are_refused():
+    schema = {"type": "integer"}
+    for _ in range(40):
+        schema = {"propertyNames": {"enum": ["a", "b"]}, "additionalProperties": schema}
+    with pytest.raises(RequestError, match="too complex"):
+        enforceable(json.dumps(schema), closed=False)
+
+
 def test_unions_that_read_one_long_list_over_and_over_are_refused():
     many = {"$defs": {"a": pet(*range(2000))}, "anyOf": [tagged({"$ref": "#/$defs/a"})] * 1000}
     with pytest.raises(RequestError, match="too complex"):

@@ -3,7 +3,6 @@
 A `oneOf` that stays is judged by its restated branches: the grammar takes it only if those exclude one another.
 """
 
-import copy
 import functools
 import itertools
 import json
@@ -21,6 +20,7 @@ from mirada.core.lookaround import looks_around, plain_patterns
 
 MAX_SCHEMA_DEPTH = 64
 MOST_UNION_WORK = 500_000  # branches, tags and characters of references that are read
+MOST_COPIED = 500_000  # characters of schemas that are repeated for the keys of records
 MOST_OPTIONAL = 1000  # properties that may come next at one place. The work for a token grows with their square.
 FIELD = "structured_outputs.json"
 
@@ -65,11 +65,12 @@ def enforceable(text: str, closed: bool) -> Schema:
     if "x-guidance" in root:
         raise RequestError(f"{FIELD}: x-guidance is not supported; use whitespace_pattern", FIELD)
     partial, unions = _partial(root) if closed else set(), _TaggedUnions(root)
+    records = _Records()
     patterns = _Patterns()
     for schema in _schemas(root):
         _restate_decimals(schema)
         _restate_format(schema)
-        _restate_names(schema)
+        records.restate(schema)
         patterns.restate(schema)
         unions.restate(schema)
         for key in [key for key in schema if key in _REMARKS or key.startswith("x-")]:
@@ -239,27 +240,38 @@ def _restate_format(schema: Schema) -> None:
         schema.pop("format", None)
 
 
-def _restate_names(schema: Schema) -> None:
+class _Records:
     """A record, as zod and pydantic write one, has a rule for its keys. llguidance has no `propertyNames`."""
-    names = schema.get("propertyNames")
-    if not isinstance(names, dict) or names.get("type", "string") != "string":
-        return
-    rules = {key: rule for key, rule in names.items() if key not in ("type", "title", "description")}
-    values = schema.get("additionalProperties", {})
-    if rules and _lists_properties(schema):
-        return
-    match list(rules.items()):
-        case []:
-            pass
-        case [("enum", list(keys))] if all(isinstance(key, str) for key in keys):
-            if len(keys) * len(json.dumps(values)) > MOST_UNION_WORK:
-                return
-            schema.update(properties={key: copy.deepcopy(values) for key in keys}, additionalProperties=False)
-        case [("pattern", str(pattern))]:
-            schema.update(patternProperties={pattern: values}, additionalProperties=False)
-        case _:
+
+    def __init__(self) -> None:
+        self._copied = 0
+
+    def restate(self, schema: Schema) -> None:
+        names = schema.get("propertyNames")
+        if not isinstance(names, dict) or names.get("type", "string") != "string":
             return
-    del schema["propertyNames"]
+        rules = {key: rule for key, rule in names.items() if key not in ("type", "title", "description")}
+        values = schema.get("additionalProperties", {})
+        if rules and _lists_properties(schema):
+            return
+        match list(rules.items()):
+            case []:
+                pass
+            case [("enum", list(keys))] if all(isinstance(key, str) for key in keys):
+                schema.update(properties={key: self._copy(values) for key in keys}, additionalProperties=False)
+            case [("pattern", str(pattern))]:
+                schema.update(patternProperties={pattern: values}, additionalProperties=False)
+            case _:
+                return
+        del schema["propertyNames"]
+
+    def _copy(self, values: Any) -> Any:
+        """Records inside records multiply the copies."""
+        text = json.dumps(values)
+        self._copied += len(text)
+        if self._copied > MOST_COPIED:
+            raise RequestError(f"{FIELD} is too complex: its records have too many keys", FIELD)
+        return json.loads(text)
 
 
 class _Patterns:
