@@ -178,6 +178,14 @@ def test_a_private_ray_listens_on_loopback_and_ends_with_the_engine(tiny_smolvlm
         until(lambda: not machine.processes(), 30)
 
 
+def test_a_suspended_actor_is_noticed(tiny_smolvlm, question):
+    with two_machines() as (machine, _), engine(machine, tiny_smolvlm) as process:
+        assert ask(process, question[0]) == question[1]
+        [worker] = machine.processes("ray::WorkerActor")
+        os.kill(worker, signal.SIGSTOP)
+        assert "shard 0 is stuck" in ask(process, question[0])
+
+
 def test_workers_get_their_own_cards_and_a_silent_node_is_noticed():
     command = sys.executable, "-c", HANDLES, 3, "auto", OTHER
     with two_nodes("--num-gpus=2") as (head, other), running(head, *command) as process:
