@@ -1,4 +1,4 @@
-"""Answers race.py's requests with OpenVINO at its default precision. It runs in OpenVINO's own environment.
+"""Answers race.py's requests with OpenVINO. It runs in OpenVINO's own environment.
 
 Each line of stdin is a list of messages' contents and a number of tokens. The reply is a line of the prompts' lengths.
 """
@@ -30,14 +30,14 @@ def pictures_of(content: Content) -> list[Image.Image]:
 class GenAi:
     """OpenVINO's own engine, with continuous batching."""
 
-    def __init__(self, folder: Path, sees: bool) -> None:
+    def __init__(self, folder: Path, sees: bool, properties: dict[str, str]) -> None:
         import openvino
         import openvino_genai
 
         self._tensor, self._config, self._sees = openvino.Tensor, openvino_genai.GenerationConfig, sees
         scheduling = openvino_genai.SchedulerConfig()
         scheduling.cache_size = 2
-        self._pipeline = openvino_genai.ContinuousBatchingPipeline(folder, scheduling, "CPU")
+        self._pipeline = openvino_genai.ContinuousBatchingPipeline(folder, scheduling, "CPU", properties)
 
     def answer(self, contents: list[Content], tokens: int) -> list[int]:
         texts = ["".join(part.get("text", "<ov_genai_image_0>") for part in parts_of(one)) for one in contents]
@@ -50,12 +50,12 @@ class GenAi:
 class Optimum:
     """transformers' `generate` on OpenVINO, for the models that GenAI lacks."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, properties: dict[str, str]) -> None:
         from optimum.intel import OVModelForVisualCausalLM
         from transformers import AutoProcessor
 
         self._processor = AutoProcessor.from_pretrained(folder, padding_side="left")
-        self._model = OVModelForVisualCausalLM.from_pretrained(folder)
+        self._model = OVModelForVisualCausalLM.from_pretrained(folder, ov_config=properties)
 
     def answer(self, contents: list[Content], tokens: int) -> list[int]:
         turns = [[part if part["type"] == "text" else {"type": "image"} for part in parts_of(one)] for one in contents]
@@ -71,11 +71,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("library", choices=["genai", "optimum"])
     parser.add_argument("folder", type=Path, help="from `optimum-cli export openvino`")
+    parser.add_argument("properties", type=json.loads, help="OpenVINO's, as a JSON object")
     arguments = parser.parse_args()
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # the libraries print too
     sees = (arguments.folder / "openvino_vision_embeddings_model.xml").exists()
-    engine = GenAi(arguments.folder, sees) if arguments.library == "genai" else Optimum(arguments.folder)
+    if arguments.library == "genai":
+        engine = GenAi(arguments.folder, sees, arguments.properties)
+    else:
+        engine = Optimum(arguments.folder, arguments.properties)
     print(json.dumps({"sees": sees}), file=replies, flush=True)
     for line in sys.stdin:
         print(json.dumps(engine.answer(*json.loads(line))), file=replies, flush=True)

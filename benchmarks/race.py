@@ -44,8 +44,8 @@ class OpenVino(Client):
 
 
 @contextlib.contextmanager
-def openvino(python: str, library: str, folder: str) -> Iterator[OpenVino]:
-    command = [python, Path(__file__).with_name("openvino_worker.py"), library, folder]
+def openvino(python: str, properties: str, library: str, folder: str) -> Iterator[OpenVino]:
+    command = [python, Path(__file__).with_name("openvino_worker.py"), library, folder, properties]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as worker:
         yield OpenVino({"genai": "OpenVINO GenAI", "optimum": "OpenVINO, optimum-intel"}[library], worker)
 
@@ -58,6 +58,7 @@ def main() -> None:
     parser.add_argument("--genai", metavar="FOLDER", help="an export for OpenVINO GenAI; a text model skips the photo")
     parser.add_argument("--optimum", metavar="FOLDER", help="an export for OpenVINO through optimum-intel")
     parser.add_argument("--openvino-python", default=sys.executable, help="the Python that has those packages")
+    parser.add_argument("--openvino-properties", default="{}", metavar="JSON", help="in place of its defaults")
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--precision", choices=PRECISIONS, default="default")
     parser.add_argument("--label", required=True, help="names the model and the precision in the table")
@@ -73,7 +74,8 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         child = stack.enter_context(Child([arguments.model, *PRECISIONS[arguments.precision]]))
         servers = [Client(url, name=name) for name, url in [("Mirada", child.url), *arguments.server]]
-        libraries = [stack.enter_context(openvino(arguments.openvino_python, *export)) for export in exports.items()]
+        start = functools.partial(openvino, arguments.openvino_python, arguments.openvino_properties)
+        libraries = [stack.enter_context(start(*export)) for export in exports.items()]
         with_photo = [workload for workload in arguments.workloads if workload not in RATES]
         with_text = [workload for workload in arguments.workloads if workload in RATES]
         samples = measure([*servers, *(one for one in libraries if one.sees)], with_photo, arguments.repeats)

@@ -28,8 +28,8 @@ PERSON = {
 PEOPLE = {"type": "array", "items": PERSON, "minItems": 100}
 
 
-class Offline:
-    """Stands in for a `Client`."""
+class Offline(Client):
+    """Asks an `LLM` instead of a server."""
 
     def __init__(self, llm: LLM) -> None:
         self._llm = llm
