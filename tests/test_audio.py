@@ -112,7 +112,10 @@ ONE, REPLY, DUBBED, STEADY = voice(400, 0, 1, 4), voice(900, 2, 5), voice(1400, 
         ([ONE, REPLY], ("eng", "deu"), ONE, "track 1 (eng) is used, and 1 more left out"),
         ([REPLY, ONE], (Disposition.comment, Disposition.default), ONE, "track 2 is used, and 1 more left out"),
         ([ONE, DUBBED], (), ONE, "left out"),
-        ([ONE, -ONE], (), ONE, "left out"),
+        ([ONE, -ONE], (), ONE, None),
+        ([STEADY + ONE / 3, np.roll(STEADY + ONE / 3, 256) / 2], (), STEADY + ONE / 3, None),
+        ([STEADY, STEADY + REPLY / 10], (), STEADY + REPLY / 20, "are mixed"),
+        ([ONE, ONE + REPLY / 10], (), ONE, "left out"),
     ],
 )
 def test_tracks_are_mixed_unless_one_stands_in_for_another(tracks, labels, expected, warning):
@@ -123,8 +126,10 @@ def test_tracks_share_one_clock_and_one_limit():
     data = multitrack([tones(1), tones(1, pitch=900)], starts=(2, 0))
     expected = np.concatenate([tones(1, pitch=900), np.zeros(RATE), tones(1)]) / 2
     assert error(heard(data, "mixed"), expected) < 1e-4
+    first = np.concatenate([np.zeros(2 * RATE), tones(1)])
+    assert error(heard(data, "1 more left out", Limits(samples=3 * RATE // 2)), first) < 1e-4
     with pytest.raises(RequestError, match=r"media_limits\.samples"):
-        read_audio(data, RATE, Limits(samples=3 * RATE // 2))
+        read_audio(data, RATE, Limits(samples=RATE // 2))
 
 
 def test_what_the_model_cannot_hear_does_not_fold_back():

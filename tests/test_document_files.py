@@ -125,7 +125,8 @@ def test_text_that_needs_no_other_font_gives_no_warning():
     type3 = f"/Type /Font /Subtype /Type3 {drawing} /Encoding << /Differences [200 /g] >> /FirstChar 200 /Widths [900]"
     standard = "/Type /Font /Subtype /Type1 /BaseFont /Helvetica /Encoding /WinAnsiEncoding"
     hidden = by_glyph_numbers("\u0378", style="3 Tr")  # as the recognised text behind a scan is
-    for data in (written(standard, bytes(range(256)).hex()), written(type3, "c8", [glyph]), hidden):
+    tabbed = written(standard.replace("Helvetica", "ArialMT"), b"Total\t5\r\n".hex())
+    for data in (written(standard, bytes(range(256)).hex()), written(type3, "c8", [glyph]), hidden, tabbed):
         assert drawn_with_warnings(data)[1] == []
 
 

@@ -188,7 +188,23 @@ def test_a_doubtful_pixel_shape_is_left_alone():
         assert assert_shows(saved(Image.fromarray(LEVELS.astype(np.uint8)), dpi=dpi), LEVELS) == []
     data = saved(Image.new("L", (8, 8)), "JPEG").replace(b"\0\0\1\0\1", b"\0\0\2\0\1", 1)
     pixels, [warning] = seen(data)
-    assert pixels.shape == (8, 8, 3) and "2:1 without a unit" in warning
+    assert pixels.shape == (8, 8, 3) and "2 by 1" in warning
+
+
+@pytest.mark.parametrize("form", ["JPEG", "PNG", "BMP"])
+@pytest.mark.parametrize(
+    ("mode", "dpi", "warnings"),
+    [("RGB", (96, 93), 0), ("RGB", (300, 72), 1), ("RGB", (200, 100), 1), ("L", (72, 96), 1)],
+)
+def test_a_photo_or_screenshot_keeps_its_shape_as_in_browsers(form, mode, dpi, warnings):
+    data = saved(Image.fromarray(LEVELS.astype(np.uint8)).convert(mode), form, dpi=dpi)
+    assert len(assert_shows(data, np.asarray(Image.open(io.BytesIO(data)).convert("RGB")))) == warnings
+
+
+def test_a_fax_that_was_shrunk_in_place_is_stretched_the_same_way():
+    picture = Image.open(io.BytesIO(fax("TIFF", (204, 98))))
+    picture.thumbnail((102, 102))
+    assert ImageItem(picture).probe.size == (102, 102)
 
 
 def test_the_stretched_size_counts_against_the_limit():

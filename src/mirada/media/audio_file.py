@@ -23,9 +23,31 @@ _EXTRAS = Disposition.dub | Disposition.comment | Disposition.visual_impaired | 
 _STEP, _STEPS = 0.04, 12  # the seconds over which loudness is measured, and how many of those make a moment
 _SILENT, _FAINT = 3e-5, 3e-3  # loudness: that of the last bit of 16, and that of an open line
 _TOGETHER = 0.25  # two voices at once tend to overlap by more, and a voice and music by less
+_BAND_EDGES = np.geomspace(100, 3600, 13)  # in hertz
+# In a copy, no band of any moment is off by more than these shares of its own level and of the usual one together.
+_COPY_ERROR, _COPY_FLOOR = 0.25, 0.05
 
-Loudness = npt.NDArray[np.float64]
-"""[moments, steps]: the root mean square of each."""
+
+class _Outline(NamedTuple):
+    """A track's loudness, which is too coarse to show a codec's noise or delay."""
+
+    steps: npt.NDArray[np.float64]
+    """[moments, steps]: the root mean square of each."""
+    bands: npt.NDArray[np.float64]
+    """[moments, bands of frequencies]"""
+
+    def overlap(self, other: "_Outline") -> float:
+        """From 0 to 1: how much the loudness of two tracks swings in the same moments, as it does with syllables."""
+        moments = min(len(self.steps), len(other.steps))
+        shared = self.steps[:moments].std(axis=1) @ other.steps[:moments].std(axis=1)
+        return float(shared * _STEPS / np.linalg.norm(self.steps) / np.linalg.norm(other.steps))
+
+    def adds_to(self, other: "_Outline") -> bool:
+        """Whether anything in it rises above the other, once the two are about as loud."""
+        theirs = np.pad(other.bands, ((0, len(self.bands)), (0, 0)))[: len(self.bands)]
+        usual = np.sqrt(np.mean(theirs**2))
+        gain = np.sum(self.bands * theirs) / max(np.sum(theirs**2), _SILENT)
+        return bool((self.bands > gain * ((1 + _COPY_ERROR) * theirs + _COPY_FLOOR * usual)).any())
 
 
 class _Label(NamedTuple):
@@ -68,11 +90,11 @@ class AudioFile(AudioItem):
             check_length(0, values, limits)
             return track
 
-        used, silent = _choose(labels[:MAX_CHANNELS], read) if len(labels) > 1 else ({labels[0]: read(labels[0])}, [])
+        used, needless = _choose(labels[:MAX_CHANNELS], read) if len(labels) > 1 else ({labels[0]: read(labels[0])}, [])
         self._tracks = list(used.values())
         warnings = dict.fromkeys(warning for track in self._tracks for warning in track.probe.warnings)
-        if len(used) + len(silent) < len(streams) or len(used) > 1:
-            warnings[_report(list(used), len(streams) - len(silent))] = None
+        if len(used) + len(needless) < len(streams) or len(used) > 1:
+            warnings[_report(list(used), len(streams) - len(needless))] = None
         self.probe = AudioProbe(max(track.probe.samples for track in self._tracks), rate, tuple(warnings))
 
     def _blocks(self) -> Iterator[Block]:
@@ -106,10 +128,11 @@ def _label(place: int, stream: av.AudioStream) -> _Label:
 def _choose(
     labels: list[_Label], read: Callable[[_Label], AudioTrack]
 ) -> tuple[dict[_Label, AudioTrack], list[_Label]]:
-    """The tracks to mix, and those that have nothing to hear. A faint track never keeps another from being heard."""
+    """The tracks to mix, and those that are silent or copies. A faint track never keeps another from being heard."""
     used: dict[_Label, AudioTrack] = {}
     silent: dict[_Label, AudioTrack] = {}
-    loud: dict[_Label, Loudness] = {}
+    copies = []
+    loud: dict[_Label, _Outline] = {}
     failure = None
     for label in labels:
         if any(label.stands_in_for(other) for other in loud):
@@ -119,39 +142,46 @@ def _choose(
         except NoSound as cause:
             failure = cause
             continue
-        loudness = _loudness(track)
-        if loudness.max() <= _SILENT:
+        except RequestError:
+            if not loud:
+                raise
+            break  # the tracks have reached a limit, or one is damaged, which is no cause to refuse those before it
+        outline = _outline(track)
+        if outline.steps.max() <= _SILENT:
             silent[label] = track
-        elif not any(_overlap(loudness, other) > _TOGETHER for other in loud.values()):
+        elif not all(outline.adds_to(other) for other in loud.values()):
+            copies.append(label)
+        elif not any(outline.overlap(other) > _TOGETHER for other in loud.values()):
             used[label] = track
-            if loudness.max() > _FAINT:
-                loud[label] = loudness
+            if outline.steps.max() > _FAINT:
+                loud[label] = outline
     if not used and not silent:
         assert failure
         raise failure
     if not used:
         first = next(iter(silent))
         used[first] = silent.pop(first)
-    return used, list(silent)
+    return used, [*silent, *copies]
 
 
-def _loudness(track: AudioTrack) -> Loudness:
-    steps = [piece.std() for piece in track.in_pieces(round(_STEP * track.probe.rate))]
-    return np.pad(np.array(steps, np.float64), (0, _STEPS - len(steps) % _STEPS)).reshape(-1, _STEPS)
-
-
-def _overlap(one: Loudness, other: Loudness) -> float:
-    """From 0 to 1: how much the loudness of two tracks swings in the same moments, as it does with syllables."""
-    moments = min(len(one), len(other))
-    shared = one[:moments].std(axis=1) @ other[:moments].std(axis=1)
-    return float(shared * _STEPS / np.linalg.norm(one) / np.linalg.norm(other))
+def _outline(track: AudioTrack) -> _Outline:
+    size = _STEPS * round(_STEP * track.probe.rate)
+    edges = np.searchsorted(np.fft.rfftfreq(size, 1 / track.probe.rate), _BAND_EDGES)
+    taper = np.hanning(size)
+    steps = []
+    bands = []
+    for piece in track.in_pieces(size):
+        moment = np.pad(piece - piece.mean(), (0, size - len(piece)))
+        steps.append(moment.reshape(_STEPS, -1).std(axis=1, dtype=np.float64))
+        bands.append(np.sqrt(np.add.reduceat(abs(np.fft.rfft(moment * taper)) ** 2, edges)[:-1]))
+    return _Outline(np.array(steps), np.array(bands))
 
 
 def _report(used: list[_Label], tracks: int) -> str:
-    """`tracks` counts those that may have sound."""
+    """`tracks` counts those that may have sound of their own."""
     names = ", ".join(map(str, sorted(used)))
     heard = f"audio tracks {names} are mixed" if len(used) > 1 else f"audio track {names} is used"
     if tracks == len(used):
         return heard
-    causes = "another language, a commentary, a voice at the same time, or one that does not decode"
+    causes = "another language, a commentary, a voice at the same time, damage, or the media limits"
     return f"{heard}, and {tracks - len(used)} more left out: {causes}"

@@ -23,6 +23,8 @@ _SIDEWAYS = (_T.TRANSPOSE, _T.ROTATE_270, _T.TRANSVERSE, _T.ROTATE_90)
 # Less than the first is rounding. No scanner or fax goes past the second, but a field that was left at 1 does.
 _LEAST_STRETCH = 1.02
 _MOST_STRETCH = 8
+_LEAST_TO_MENTION = 1.1  # a screen's own resolution often differs a little across and down
+_FAX_DPI = {98, 100, 196, 200, 203, 204, 391, 400, 406, 408}
 
 
 @dataclass(frozen=True)
@@ -70,23 +72,25 @@ def _with_square_pixels(image: Image.Image, turn: Image.Transpose | None) -> Sha
         stretched = Size(round(width * max(1, aspect)), round(height * max(1, 1 / aspect)))
         warning = f"the image's pixels are not square, so its {width}x{height} were stretched to the true shape"
         return Shape(stretched, turn, (warning,))
-    across, down = image.info.get("aspect") or image.info.get("jfif_density") or (1, 1)
-    # Without a unit, FFmpeg writes the ratio one way round and PNG's specification reads it the other.
-    warning = f"the image states a pixel shape of {across}:{down} without a unit, which is ignored, as in browsers"
-    return Shape(Size(width, height), turn, (warning,) if _is_oblong(across / down) else ())
+    stated = image.info.get("dpi") or image.info.get("aspect") or image.info.get("jfif_density")
+    across, down = stated or (1, 1)
+    warning = f"the image states a resolution of {across:.0f} by {down:.0f}, but its pixels are shown square"
+    return Shape(Size(width, height), turn, (warning,) if _is_oblong(across / down, _LEAST_TO_MENTION) else ())
 
 
 def _pixel_aspect(image: Image.Image) -> float:
     """A pixel's width over its height."""
     if tags := getattr(image, "tag_v2", None):
         aspect = float(tags[ExifTags.Base.YResolution]) / float(tags[ExifTags.Base.XResolution])
-        turned = image.width != tags[ExifTags.Base.ImageWidth]
+        turned = (image.width > image.height) != (tags[ExifTags.Base.ImageWidth] > tags[ExifTags.Base.ImageLength])
         return 1 / aspect if turned else aspect
     if sides := image.info.get("pixel_aspect_ratio"):  # of a HEIC
         return float(sides[0] / sides[1])
+    # In other formats browsers ignore the resolution, and it is mostly a leftover. A converted fax is the exception.
     across, down = image.info.get("dpi", (1, 1))
-    return float(down / across)
+    is_fax = image.mode in ("1", "L", "P") and {round(across), round(down)} <= _FAX_DPI
+    return float(down / across) if is_fax else 1
 
 
-def _is_oblong(aspect: float) -> bool:
-    return _LEAST_STRETCH <= max(aspect, 1 / aspect) <= _MOST_STRETCH
+def _is_oblong(aspect: float, least: float = _LEAST_STRETCH) -> bool:
+    return least <= max(aspect, 1 / aspect) <= _MOST_STRETCH

@@ -39,6 +39,7 @@ _STAND_INS = (_CJK_FONT, b"DejaVu Sans Book", b"Liberation Sans", b"Arial Unicod
 _STANDARD_FONT = re.compile(r"(Helvetica|Times|Courier)(-\w+)?|Symbol|ZapfDingbats")
 _USER_UNIT = re.compile(rb"/UserUnit\s+(\d+\.?\d*)")  # PDFium neither applies it nor tells of it
 _NO_CHARACTER = "\uffff"
+_STRAY_BLANKS = (9, 10, 13)  # tabs and line ends, which programs leave in their text and no encoding defines
 
 
 class _Fonts(pdfium.PdfSysfontBase):  # type: ignore[misc]
@@ -174,9 +175,11 @@ def _lost_characters(page: Any) -> dict[str, int]:
     used: dict[int | None, tuple[Any, set[int | None]]] = {}
     with contextlib.closing(page.get_textpage()) as text:
         for index in range(text.count_chars()):
+            code = raw.FPDFText_GetUnicode(text, index)
             # Where the file does not say which character a glyph is, only its own font would draw the right one.
-            code = None if raw.FPDFText_HasUnicodeMapError(text, index) else raw.FPDFText_GetUnicode(text, index)
-            if code is not None and not _may_be_missing(code):
+            if raw.FPDFText_HasUnicodeMapError(text, index) and code not in _STRAY_BLANKS:
+                code = None
+            elif not _may_be_missing(code):
                 continue
             run = raw.FPDFText_GetTextObject(text, index)
             if run and raw.FPDFTextObj_GetTextRenderMode(run) != raw.FPDF_TEXTRENDERMODE_INVISIBLE:
@@ -184,9 +187,8 @@ def _lost_characters(page: Any) -> dict[str, int]:
                 used.setdefault(ctypes.cast(font, ctypes.c_void_p).value, (font, set()))[1].add(code)
     lost: Counter[str] = Counter()
     for font, codes in used.values():
-        if not raw.FPDFFont_GetIsEmbedded(font) and (
-            data := _font_file(font)
-        ):  # a Type 3 font has none, and needs none
+        # A Type 3 font has no file, and needs none.
+        if not raw.FPDFFont_GetIsEmbedded(font) and (data := _font_file(font)):
             draws = _glyph_test(font, data)
             name = _font_name(font)
             if _STANDARD_FONT.fullmatch(name):  # a code that it does not define is a blank in every viewer
