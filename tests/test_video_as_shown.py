@@ -119,6 +119,52 @@ def test_a_brief_change_of_size_is_found_by_decoding():
     assert (video.probe.size, video.probe.warnings, numbers(video)) == ((128, 96), (), [7] * 100)
 
 
+def flv_pictures(data, delay):
+    """The tags that hold the codec's header and the frames, so many milliseconds later."""
+    at, tags = 13, []
+    while at < len(data):
+        tag = data[at : at + 15 + int.from_bytes(data[at + 1 : at + 4])]
+        at += len(tag)
+        if tag[0] == 9 and tag[12] != 2:
+            tags.append(tag[:4] + (int.from_bytes(tag[4:7]) + delay).to_bytes(3) + tag[7:])
+    return b"".join(tags)
+
+
+@pytest.mark.parametrize(("format", "count"), [("flv", 150), ("mp4", 150), ("mp4", 600)])
+def test_a_new_codec_header_holds_for_all_later_frames(format, count):
+    """The header is not repeated among the frames. The longest clip is probed by its index."""
+    sizes = [SIZE, (96, 72)]
+    first, second = (
+        clip([numbered(lap * count + n, size) for n in range(count)], format="flv") for lap, size in enumerate(sizes)
+    )
+    data = first[:13] + flv_pictures(first, 0) + flv_pictures(second, 100 * count)
+    with av.open(io.BytesIO(data)) as source, av.open(file := io.BytesIO(), "w", format) as out:
+        stream = out.add_stream_from_template(source.streams.video[0])
+        for packet in source.demux():
+            if packet.size:
+                packet.stream = stream
+                packet.duration = 100
+                out.mux(packet)
+    video = open_video(data if format == "flv" else file.getvalue())
+    assert (video.probe.size, video.probe.warnings) == (sizes[1], ())
+    for places in ([count + 100], [0, 100, count + 60, 2 * count - 1]):
+        assert numbers(video, places) == places
+
+
+def test_a_palette_holds_for_all_later_frames():
+    palette = np.zeros((256, 4), np.uint8)
+    palette[:, 0] = palette[1] = 255  # all are opaque, and the second is white
+    indices = [np.asarray(numbered(n).convert("L")) // 255 for n in range(60)]
+    frames = [av.VideoFrame.from_ndarray((frame, palette), "pal8") for frame in indices]
+    assert numbers(open_video(clip(frames, 10, "avi", "rawvideo", pix_fmt="pal8")), [9, 59]) == [9, 59]
+
+
+@pytest.mark.parametrize(("alpha", "shown"), [(0, 0), (100, 155)])
+def test_an_avis_fourth_byte_is_transparency_only_if_it_is_used(alpha, shown):
+    frames = [av.VideoFrame.from_ndarray(np.asarray(black(alpha)), "rgba")] * 2
+    assert first_picture(clip(frames, 10, "avi", "rawvideo", pix_fmt="bgra")).getpixel((9, 9)) == (shown,) * 3
+
+
 def test_the_shape_of_pixels_may_change():
     def broadcast(aspect):
         def prepare(stream):
@@ -201,6 +247,12 @@ def test_two_fields_are_one_frame(format, mixed):
     assert [picture.getpixel((8, 8))[0] for picture in pictures(video)] == pytest.approx(greys, abs=2)
 
 
+def test_interlaced_frames_that_speed_up_are_not_taken_for_fields():
+    times = [n / 5 for n in range(20)] + [4 + n / 25 for n in range(10)]
+    video = open_video(clip(30, 25, "matroska", times=times, options={"flags": "+ildct"}))
+    assert (video.probe.times.tolist(), numbers(video)) == (pytest.approx(times), list(range(30)))
+
+
 def test_movement_is_deinterlaced_and_still_detail_is_kept():
     def field(number):
         pixels = np.zeros((48, 64), np.uint8)
@@ -250,6 +302,15 @@ def test_an_animated_picture_is_a_video(format, tail):
     assert (video.probe.times.tolist(), video.probe.duration) == ([0, 0.1, 0.3, 0.4], 2.4)
     assert (video.probe.size.width, video.probe.size.height, video.probe.warnings) == (*SIZE, ())
     assert numbers(video, [1, 1, 3]) == [2, 2, 4]
+
+
+@pytest.mark.parametrize("oddity", ["a stray byte", "a last comment"])
+def test_an_odd_gif_plays_as_a_plain_one(oddity):
+    data = animation("GIF", [numbered(n + 1) for n in range(4)], duration=100)
+    last = data.rindex(b"!\xf9\x04")
+    odd = data[:last] + b"\0" + data[last:] if oddity == "a stray byte" else data[:-1] + b"!\xfe\x02hi\0;"
+    for video in map(open_video, (data, odd)):
+        assert (numbers(video), video.probe.duration, video.probe.warnings) == ([1, 2, 3, 4], 0.4, ())
 
 
 @pytest.mark.parametrize("format", ["PNG", "WEBP", "AVIF"])

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import io
 import os
+import re
 import socket
 from fractions import Fraction
 
@@ -101,6 +102,45 @@ def test_a_long_matroska_file_that_is_cut_or_damaged_is_probed_as_by_its_packets
     for probe, full in zip(quick, (open_video(data).probe for data in files), strict=True):
         assert 200 < len(full.times) < 600
         assert (probe.times.tolist(), probe.warnings) == (full.times.tolist(), full.warnings)
+
+
+@pytest.mark.parametrize(
+    ("format", "codec", "pix_fmt", "mark"),
+    [
+        ("gif", "gif", "rgb8", b"!\xf9\x04"),
+        ("apng", "apng", "rgb24", b"\0\0\0\x1afcTL"),
+        ("yuv4mpegpipe", "rawvideo", "yuv420p", b"FRAME\n"),
+    ],
+)
+def test_a_frame_of_zeros_loses_none_in_silence(format, codec, pix_fmt, mark):
+    data = clip(12, 10, format, codec, pix_fmt=pix_fmt)
+    start, end = [found.start() for found in re.finditer(mark, data)][6:8]
+    video = open_video(data[:start] + bytes(end - start) + data[end:])
+    assert video.probe.warnings
+    assert settle(video, len(video.probe.times))[1][:6] == list(range(6))
+
+
+def test_a_hole_that_ends_the_reading_gives_a_warning():
+    data = clip(60, format="mpegts")
+    middle = len(data) // 376 * 188
+    assert open_video(data[:middle] + bytes(188 * 1000) + data[middle:]).probe.warnings
+
+
+@pytest.mark.parametrize(
+    ("format", "codec", "muxer"),
+    [
+        ("flv", "flv", {"flvflags": "no_duration_filesize"}),
+        ("ivf", "libvpx", {}),
+        ("yuv4mpegpipe", "rawvideo", {}),
+        ("mpegts", "libx264", {"mpegts_m2ts_mode": "1"}),
+    ],
+)
+def test_junk_after_the_end_is_no_cut(format, codec, muxer):
+    data = clip(12, 10, format, codec, muxer=muxer)
+    for junk in (b"\n", bytes(7), b"A comment that was added.\n", np.random.default_rng(0).bytes(3000)):
+        video = open_video(data + junk)
+        assert (settle(video, 12)[1], video.probe.warnings) == (list(range(12)), ())
+    assert open_video(data[:-9]).probe.warnings
 
 
 def test_a_damaged_start_is_passed_over():

@@ -1,6 +1,8 @@
 """Tells from a container's own structure that its end is missing. FFmpeg reads such a file without a word."""
 
+import itertools
 import os
+import re
 from collections.abc import Callable
 from typing import BinaryIO
 
@@ -13,6 +15,7 @@ _PIPED = 2**32 - 1  # the size that a RIFF file states when its writer could not
 _BOXES = b"ftyp styp moov moof mdat free skip wide uuid sidx meta emsg prft".split()
 _ASF_OBJECTS = tuple(map(bytes.fromhex, ("3026b2758e66cf11", "3626b2758e66cf11")))  # the header, and the data
 _ELEMENTS = (0x1A45DFA3, CLUSTER, 0xE7, 0xA3, 0xA0, 0xBF, 0xEC)  # the header, and what a cluster holds
+_FLV_TAG = re.compile(rb"[\x08\x09\x12](?=(...)....\0\0\0)", re.DOTALL)  # its kind, size, time and stream
 
 Length = Callable[[bytes], int]
 """Of the piece that starts with these bytes, header included; 0 if they start none, or it states no length."""
@@ -45,10 +48,10 @@ def _little(data: bytes) -> int:
     return int.from_bytes(data, "little")
 
 
-def _overruns(file: BinaryIO, at: int, length_of: Length) -> bool:
+def _overruns(file: BinaryIO, at: int, length_of: Length, most: int = _MOST_PIECES) -> bool:
     """Whether the pieces that follow each other from `at` need more than the file has."""
     size = _size(file)
-    for _ in range(_MOST_PIECES):
+    for _ in range(min(most, _MOST_PIECES)):
         if at >= size or not (length := length_of(_header(file, at))):
             break
         at += length
@@ -117,23 +120,42 @@ def _transport_stream(file: BinaryIO) -> bool:
     for step, whole in ((188, 188), (192, 188), (204, 204)):
         lengths = [length for length in range(1, step + 1) if set(tail[length - 1 :: step]) == {0x47}]
         if lengths:
-            return whole not in lengths
+            return max(lengths) < whole
     return False
 
 
-def _flv(file: BinaryIO) -> bool:
+def _flv_tag_ends(file: BinaryIO, at: int) -> bool:
     """Each tag is followed by its length, to which some writers do not add its header."""
-    end, length = _size(file) - 4, int.from_bytes(_tail(file, 4))
+    end = max(0, at - 4)
+    length = int.from_bytes(_read(file, end, 4))
     starts = [start for start in (end - length, end - length - 11) if start >= 0]
-    return not any(start + 11 + int.from_bytes(_read(file, start + 1, 3)) == end for start in starts)
+    return any(start + 11 + int.from_bytes(_read(file, start + 1, 3)) == end for start in starts)
+
+
+def _flv(file: BinaryIO) -> bool:
+    """A tag starts where another ends, and needs more than the file has. Anything else there is junk."""
+    if _flv_tag_ends(file, _size(file)):
+        return False
+    tail = _tail(file, _LONG_TAIL)
+    base = _size(file) - len(tail)
+    tags = itertools.islice(_FLV_TAG.finditer(tail), _MOST_PIECES)
+    unfinished = (tag for tag in tags if tag.start() + 11 + int.from_bytes(tag[1]) > len(tail))
+    return any(_flv_tag_ends(file, base + tag.start()) for tag in unfinished)
+
+
+def _ivf(file: BinaryIO) -> bool:
+    """What follows the number of frames that the header states is junk."""
+    stated = _little(_read(file, 24, 4))
+    return _overruns(file, 32, lambda head: 12 + _little(head[:4]), stated or _MOST_PIECES)
 
 
 def _y4m(file: BinaryIO) -> bool:
-    """All frames have one size."""
+    """All frames have one size, so the last is cut if it is shorter than the first."""
     first = _read(file, 0, 1024).find(b"\nFRAME\n") + 1
     tail = _tail(file, _LONG_TAIL)
     last = len(tail) - tail.rfind(b"FRAME\n")
-    return first > 0 and last <= len(tail) and _read(file, first + last, 6) not in (b"FRAME\n", b"")
+    has_several = first > 0 and last <= len(tail) and first + last < _size(file)
+    return has_several and b"FRAME\n" not in _read(file, first + 6, last)
 
 
 _JUDGES: dict[str, Callable[[BinaryIO], bool]] = {
@@ -142,9 +164,9 @@ _JUDGES: dict[str, Callable[[BinaryIO], bool]] = {
     "w64": lambda file: _overruns(file, 0, _wave64),
     "asf": lambda file: _overruns(file, 0, _asf_object),
     "mxf": lambda file: _overruns(file, 0, _mxf_triplet),
-    "ivf": lambda file: _overruns(file, 32, lambda head: 12 + _little(head[:4])),
     "mpeg": lambda file: _from_last(file, b"\0\0\1\xba", _mpeg_packet),
     "apng": lambda file: b"IEND" not in _tail(file),
+    "ivf": _ivf,
     "matroska": _matroska,
     "ogg": _ogg,
     "mpegts": _transport_stream,

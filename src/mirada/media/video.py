@@ -24,7 +24,7 @@ def open_video(item: Any, limits: Limits = DEFAULT_LIMITS, go_on: Callable[[], N
     if not is_source(item):
         raise RequestError(f"a video is a path, URL, bytes or (frames, metadata), not {type(item).__name__}")
     content = content_of(item, limits, Downloads(go_on))
-    if needs_pillow(content, limits):
+    if needs_pillow(content, limits, go_on):
         return Animation(content, limits, go_on)
     from mirada.media.video_file import VideoFile  # imports av, which is slow
 

@@ -2,8 +2,8 @@
 
 import io
 import itertools
-import os
 from collections.abc import Callable, Iterator, Sequence
+from typing import BinaryIO
 
 import numpy as np
 
@@ -16,16 +16,50 @@ from mirada.media.sources import Content, open_file, read_source
 from mirada.media.video_item import DAMAGED, STILL, VideoItem, check_count, check_duration
 
 _UNSTATED_MILLISECONDS = 100  # as in a browser
+_EXTENSION, _FRAME, _END, _STRAY = b"!", b",", b";", b"\0"  # the first byte of a GIF's block
+_MOST_STRAYS = 8  # a frame is longer, so a run of more zeros may once have been one
 
 
-def needs_pillow(content: Content, limits: Limits) -> bool:
-    """A WebP, a PNG of 16 bits, or a GIF that does not stop at its end mark."""
+def needs_pillow(content: Content, limits: Limits, go_on: Callable[[], None]) -> bool:
+    """A WebP, a PNG of 16 bits, or a GIF with a stray byte, with damage, or with more than an end mark at its end."""
     with open_file(content, limits) as file:
         head = file.read(25)
         if head.startswith(b"GIF8"):
-            file.seek(-2, os.SEEK_END)
-            return file.read() != b"\0;"
+            blocks = _gif_blocks(file, go_on)
+            return _STRAY in blocks or not blocks.endswith(_FRAME + _END) or bool(file.read(1))
     return head[8:15] == b"WEBPVP8" or (head.startswith(b"\x89PNG") and head[24:] == bytes([16]))
+
+
+def _gif_blocks(file: BinaryIO, go_on: Callable[[], None]) -> bytes:
+    """The first byte of each block, up to the end mark or to a byte that starts no block."""
+
+    def skip_palette(flags: bytes) -> None:
+        if flags >= b"\x80":
+            file.read(6 << flags[0] % 8)
+
+    file.seek(0)
+    skip_palette(file.read(13)[10:11])
+    blocks = bytearray()
+    while not blocks.endswith(_STRAY * _MOST_STRAYS):
+        kind = file.read(1)
+        blocks += kind
+        if kind == _STRAY:
+            continue
+        if kind == _FRAME:
+            skip_palette(file.read(9)[8:])
+        elif kind != _EXTENSION:
+            break
+        file.read(1)
+        go_on()
+        while size := int.from_bytes(file.read(1)):
+            go_on()
+            file.read(size)
+    return bytes(blocks)
+
+
+def _has_lost_blocks(gif: bytes, go_on: Callable[[], None]) -> bool:
+    """Pillow passes over whatever is no block, without a word."""
+    return not _gif_blocks(io.BytesIO(gif), go_on).endswith((_EXTENSION, _FRAME, _END))
 
 
 class Animation(VideoItem):
@@ -43,6 +77,8 @@ class Animation(VideoItem):
         self._load(image, 0)
         size = Size(*self._shown(image).size)
         lengths, whole = self._milliseconds(image)
+        if image.format == "GIF":
+            whole = whole and not _has_lost_blocks(self._data, go_on)
         ends = np.cumsum(lengths) / 1000
         check_duration(ends[-1], limits)
         self.probe = VideoProbe(size, np.append(0, ends[:-1]), float(ends[-1]), warnings=() if whole else (DAMAGED,))

@@ -7,6 +7,7 @@ from fractions import Fraction
 
 import av
 from av.container import InputContainer
+from av.packet import PacketSideData
 from av.stream import Disposition
 
 from mirada.core.errors import RequestError
@@ -41,6 +42,10 @@ class Track:
     """The container's, where it overrides that of the frames."""
     damaged: bool = False
     """Whether FFmpeg has found fault with anything that was read or decoded."""
+    stopped: bool = False
+    """Whether an error has ended the reading before the end of the file."""
+    new_header: PacketSideData | None = None
+    """The codec's header, if it has changed on the way, as in joined clips or a recorded broadcast."""
 
     def is_format(self, *names: str) -> bool:
         return is_format(self.container, *names)
@@ -51,10 +56,16 @@ class Track:
             for packet in self.container.demux(self.stream):
                 self.go_on()
                 self.damaged |= packet.is_corrupt
+                # FFmpeg hands a new header over once, with a packet that may never be decoded.
+                if packet.has_sidedata("new_extradata"):
+                    self.new_header = packet.get_sidedata("new_extradata")
+                elif self.new_header is not None and packet.is_keyframe:
+                    packet.set_sidedata(self.new_header)
                 if packet.size:
                     yield packet
-        except READ_ERRORS:
+        except READ_ERRORS as error:
             self.damaged = True
+            self.stopped = isinstance(error, av.FFmpegError)
             rule_out_memory()
 
     def seek(self, stamp: int) -> bool:

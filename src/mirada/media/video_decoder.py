@@ -161,7 +161,7 @@ class Decoder:
         back = 1
         while key > 0:
             track = self._track or self._reopen()
-            if _seeks_exactly(track):
+            if self._scan.seekable and _seeks_exactly(track):
                 self._seek_before(track, int(self._scan.keys[key]))
             elif back > 1:
                 self._lead += back // 2

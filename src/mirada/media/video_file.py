@@ -32,8 +32,9 @@ LOCAL_REPAIRS = 2
 """After so many, the whole file is decoded once, which is slow but leaves nothing to find."""
 
 _NOTHING = "the video is damaged or cut off: no frame decodes"
-_CUT_OFF = "the video is cut off: its file ends too early, and the frames that remain are used"
+_CUT_OFF = "the video is cut off: its file cannot be read to the end, and the frames up to there are used"
 _TIMED_FRAMES = 16  # are decoded at the start of a file whose packets do not tell how its frames are timed
+_SLOWEST_INTERLACED = 24  # frames a second
 
 
 class VideoFile(VideoItem):
@@ -90,7 +91,8 @@ class VideoFile(VideoItem):
         first = next(start, None)
         if first is None or stream.time_base is None:
             raise RequestError(_NOTHING)
-        self._display = Display(first, self._limits)
+        self._display = Display(first, self._limits, track.is_format("avi"))
+        self._has_palette = first.frame.format.has_palette
         self._first, self._tick = first.frame.pts, stream.time_base
         self._alpha_track = track.alpha_track()
         # For a bare stream, the container's rates are FFmpeg's default.
@@ -110,7 +112,9 @@ class VideoFile(VideoItem):
         """In ticks. It is measured, since the header of a stream of fields may give the rate of those."""
         if self._raw:
             return round(1 / (self._rates[0] * self._tick))
-        return min(np.diff(np.unique(stamps)).tolist(), default=None)
+        periods = np.diff(np.unique(stamps)).tolist()
+        # At a variable rate, these first frames may all be slow ones, and later frames would pass for fields.
+        return min(*periods, round(1 / (_SLOWEST_INTERLACED * self._tick))) if periods else None
 
     def _scan_packets(self) -> Scan:
         with self._open_track() as track:
@@ -131,7 +135,8 @@ class VideoFile(VideoItem):
         stamps = scan.stamps if first is None else scan.stamps[np.searchsorted(scan.stamps, first) :]
         if not len(stamps):
             raise RequestError(_NOTHING)
-        scan = dataclasses.replace(scan, stamps=stamps)
+        # A palette comes with one packet and holds for those after it, so no later frame is a place to start.
+        scan = dataclasses.replace(scan, stamps=stamps, keys=scan.keys[:0] if self._has_palette else scan.keys)
         if self._period:
             scan = in_frames(scan, self._period)
         if self._raw:

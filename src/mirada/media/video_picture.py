@@ -30,8 +30,10 @@ _UPRIGHT = {
 class Display:
     """A screen that is as wide and as high as any frame that it was fitted to."""
 
-    def __init__(self, first: Decoded, limits: Limits) -> None:
+    def __init__(self, first: Decoded, limits: Limits, spare_alpha: bool) -> None:
+        """With `spare_alpha`, the format does not say whether a pixel's fourth byte is in use. If not, it is 0."""
         self._limits = limits
+        self._spare_alpha = spare_alpha
         self._orientation = _orientation(first.frame)
         self._flat = self._stretched(first)
         hdr = first.frame.color_trc in (PQ, HLG)
@@ -52,7 +54,10 @@ class Display:
         return grown != before
 
     def picture(self, decoded: Decoded, converter: VideoReformatter) -> Picture:
-        picture = _rgb(decoded, converter).resize(self._stretched(decoded), Image.Resampling.BICUBIC)
+        picture = _coloured(decoded, converter)
+        if self._spare_alpha and picture.getbbox(alpha_only=True) is None:
+            picture = picture.convert("RGB")
+        picture = to_rgb(picture).resize(self._stretched(decoded), Image.Resampling.BICUBIC)
         if picture.size != self._flat:  # the size changed in mid-stream
             picture = _fitted(picture, self._flat)
         turn = _UPRIGHT.get(self._orientation)
@@ -73,7 +78,7 @@ def _orientation(frame: av.VideoFrame) -> tuple[bool, bool, bool]:
     return (True, b < 0, c < 0) if abs(b) > abs(a) else (False, a < 0, d < 0)
 
 
-def _rgb(decoded: Decoded, converter: VideoReformatter) -> Picture:
+def _coloured(decoded: Decoded, converter: VideoReformatter) -> Picture:
     frame = decoded.frame
     picture = _converted(frame, converter)
     if frame.color_trc in (PQ, HLG):
@@ -83,7 +88,7 @@ def _rgb(decoded: Decoded, converter: VideoReformatter) -> Picture:
         full = ColorRange.JPEG
         alpha = decoded.alpha.reformat(format="gray", src_color_range=full, dst_color_range=full, threads=1)
         picture.putalpha(Image.fromarray(alpha.to_ndarray()).resize(picture.size))
-    return to_rgb(picture)
+    return picture
 
 
 def _converted(frame: av.VideoFrame, converter: VideoReformatter) -> Picture:

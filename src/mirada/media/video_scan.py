@@ -38,6 +38,8 @@ class Scan:
     cut_off: bool = False
     survey: tuple[Packet, ...] = ()
     """A few keyframes from all over the clip, with the last and without the first."""
+    seekable: bool = True
+    """False if a seek could pass over a change of the codec's header."""
 
 
 def scan_index(track: Track) -> Scan | None:
@@ -164,10 +166,14 @@ def scan_packets(track: Track, by_order: bool) -> Scan:
                 latest, hold = stamp, packet.duration or 0
     if cut_off and len(stamps) > 1:
         stamps.pop()
+    cut_off = cut_off or track.stopped
+    if track.is_format("ivf", "yuv4mpegpipe") and len(stamps) == track.stream.duration:
+        cut_off = False  # every frame is there, and FFmpeg took the junk after them for one more
     # An AVI's header also counts the empty frames at its end, so an index that lists what was read overrules it.
     as_indexed = track.is_format("avi") and read == indexed
     cut_off = cut_off or (len(keys) > 0 and not as_indexed and _promises_more(track, read, keys[-1], latest + hold))
-    return Scan(np.unique(np.asarray(stamps)), np.unique(np.asarray(keys)), hold, counted, cut_off, passing.survey())
+    shown, starts = np.unique(np.asarray(stamps)), np.unique(np.asarray(keys))
+    return Scan(shown, starts, hold, counted, cut_off, passing.survey(), seekable=track.new_header is None)
 
 
 def guesses_stamps(track: Track) -> bool:
