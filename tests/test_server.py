@@ -166,6 +166,19 @@ def test_nulls_and_fields_that_ask_for_nothing_are_accepted(served):
     assert served.post(**nulls, **idle).json()["choices"] == served.post().json()["choices"]
 
 
+def test_a_hint_for_caching_is_ignored_at_every_level(served):
+    hint = {"cache_control": {"type": "ephemeral"}}
+    assert served.post(**hint).json()["choices"] == served.post().json()["choices"]
+
+    def tokens(extra):
+        message = {"role": "user", "content": [{"type": "input_text", "text": "Hello", **extra}], **extra}
+        tool = {"type": "function", "name": "f", **extra}
+        response = served.sdk.responses.create(input=[message], tools=[tool], max_output_tokens=1, extra_body=extra)
+        return response.usage.input_tokens
+
+    assert tokens(hint) == tokens({})
+
+
 def test_store_is_ignored_and_verbosity_goes_to_the_template(tiny_llama):
     template = "{{ verbosity }} {{ messages[0].content }}"
     with serving(tiny_llama, chat_template=template) as served:

@@ -100,7 +100,7 @@ class ChatBody(Conversation, GenerationBody):
     ignored: ClassVar[tuple[str, ...]] = (
         *GenerationBody.ignored,
         *("store", "metadata", "safety_identifier", "service_tier", "prediction", "stream_reasoning"),
-        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_control"),
     )
     refused: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         **GenerationBody.refused,

@@ -48,7 +48,7 @@ class FunctionTool(Body):
     parameters: _Schema | None = None
     strict: bool | None = None
 
-    ignored = ("output_schema", "defer_loading", "async")
+    ignored = ("output_schema", "defer_loading", "async", "cache_control")
     refused: ClassVar[Mapping[str, tuple[Any, ...]]] = {"allowed_callers": (["direct"],)}
 
 
@@ -116,6 +116,7 @@ class ResponsesBody(AsInChat):
     ignored: ClassVar[tuple[str, ...]] = (
         *("store", "stream_options", "max_tool_calls", "user", "safety_identifier", "service_tier", "storage_routing"),
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "request_id", "session_id"),
+        "cache_control",
     )
     refused: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         **dict.fromkeys(("previous_response_id", "conversation", "prompt", "background_options", "moderation"), ()),

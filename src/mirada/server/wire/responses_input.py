@@ -71,7 +71,7 @@ class InputMessage(Body):
     status: Literal["in_progress", "completed", "incomplete"] | None = None
     """If the last item is an assistant's message that is not completed, the answer continues it."""
 
-    ignored = ("id", "phase")
+    ignored = ("id", "phase", "cache_control")
 
 
 class _OfFunction(Body):
