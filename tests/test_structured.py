@@ -19,10 +19,12 @@ import tokenizers
 from mirada import LLM, AsyncLLM, RepetitionDetectionParams, SamplingParams, StructuredOutputsParams
 from mirada.core.errors import CheckpointError, RequestError
 from mirada.engine import grammar, grammar_trial
+from mirada.engine.lark import as_lark
 from mirada.engine.repetition import Repetition
 from mirada.runner import sampler
 from mirada.scheduler.lookup import PromptLookup
 from tests.driving import metric
+from tests.test_bare_calls import allows
 
 Short = Annotated[str, pydantic.Field(max_length=5)]
 Small = Annotated[int, pydantic.Field(ge=0, le=99)]
@@ -256,6 +258,21 @@ def test_schemas_as_zod_writes_them_are_enforced(llm, field):
     schema = record(to={"type": "string"} | field)
     for text in texts(llm, {"json": schema}):
         jsonschema.validate(json.loads(text), schema)
+
+
+@pytest.mark.parametrize(
+    ("name", "longest", "longer"),
+    [
+        ("email", "a" * 64 + "@b.c", "a" * 65 + "@b.c"),
+        ("email", "a@" + "b." * 125 + "cc", "a@" + "b." * 125 + "ccc"),
+        ("hostname", "b." * 126 + "c", "b." * 126 + "cc"),
+    ],
+    ids=["local part", "address", "hostname"],
+)
+def test_a_format_keeps_to_the_lengths_of_its_standard(name, longest, longer):
+    lark = as_lark(StructuredOutputsParams(json={"type": "string", "format": name}))
+    assert allows(lark, json.dumps(longest))
+    assert not allows(lark, json.dumps(longer))
 
 
 def optional(count, prefix="p"):

@@ -35,6 +35,11 @@ _REMARKS = ("discriminator", "deprecated", "example")
 # These say how a value is stored or shown, and nothing of its spelling.
 _HINTS = ("password", "binary", "path", "file-path", "directory-path", "int32", "int64", "float", "double")
 _FORMATS = ("date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid")  # llguidance's
+# llguidance holds these to their syntax, but not to the lengths of RFC 5321, section 4.5.3.1, and RFC 1035.
+_FORMAT_LENGTHS: dict[str, Schema] = {
+    "email": {"maxLength": 254, "pattern": "^[^@]{1,64}@"},
+    "hostname": {"maxLength": 253},
+}
 _UUIDS = tuple(f"uuid{version}" for version in range(1, 9))
 _DECIMAL_START = r"^(?!^[-+.]*$)[+-]?0*"  # of the patterns that pydantic 2.12 gives a Decimal
 
@@ -238,6 +243,8 @@ def _restate_format(schema: Schema) -> None:
         schema.update(format="uuid", pattern=f"^.{{14}}{schema['format'][-1]}.{{4}}[89ab]")
     elif name in _HINTS or (has_pattern and name not in _FORMATS):
         schema.pop("format", None)
+    elif isinstance(name, str) and name in _FORMAT_LENGTHS and schema.get("allOf", []) == parts:
+        schema["allOf"] = [*parts, dict(_FORMAT_LENGTHS[name])]
 
 
 class _Records:
