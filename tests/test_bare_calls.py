@@ -72,7 +72,7 @@ def test_a_response_format_can_stand_beside_calls():
     assert not allows(grammar, CALL.replace("1", "3"))
 
 
-@pytest.mark.parametrize("parser", ["hermes", "glm45", "llama3_json"])
+@pytest.mark.parametrize("parser", ["hermes", "glm45", "qwen3_coder", "llama3_json"])
 def test_a_strict_tool_binds_its_calls_and_nothing_else(parser):
     replies = ReplyFormat(TOOL_FORMATS[parser], None)
     write, grammar = replies.tools.write, replies.strict_grammar(TOOLS, parallel=True)
@@ -86,7 +86,7 @@ def test_a_strict_tool_binds_its_calls_and_nothing_else(parser):
     assert replies.strict_grammar(TOOLS[1:], parallel=True) is None
 
 
-@pytest.mark.parametrize("parser", ["hermes", "glm45", "llama3_json"])
+@pytest.mark.parametrize("parser", ["hermes", "glm45", "qwen3_coder", "llama3_json"])
 def test_whatever_is_read_as_a_strict_call_is_valid(parser):
     replies, rng, count = ReplyFormat(TOOL_FORMATS[parser], None), random.Random(0), 0
     start = matcher(replies.strict_grammar(TOOLS, parallel=True))

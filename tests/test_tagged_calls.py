@@ -9,12 +9,16 @@ import numpy as np
 import pytest
 
 from mirada.core.errors import RequestError
+from mirada.core.settings import Settings
 from mirada.families.glm4v.layout import Glm4vLayout
 from mirada.families.replies import Arguments, Call, Content, Reasoning
+from mirada.prompt.frontend import Frontend
+from tests.listings import PUBLISHED, needs_published
 from tests.test_replies import splits
 from tests.test_tool_grammar import END, TOKENIZER, A, B, Trip
 
 FORMAT = Glm4vLayout.replies
+QWEN = FORMAT.override("qwen3_coder", "none")
 TEXT, COUNT = {"type": "string"}, {"type": "integer"}
 
 
@@ -79,6 +83,39 @@ def test_an_answer_comes_apart_alike_for_every_split(text, expected):
         assert read(chunks) == expected, chunks
 
 
+def qwen_call(name="f", **written):
+    pairs = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in written.items())
+    return f"<tool_call>\n<function={name}>\n{pairs}</function>\n</tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("text", "content", "calls"),
+    [
+        (f"Yes.\n\n{qwen_call(a=12, n=3)}\n{qwen_call('go')}", "Yes.", [F, ("go", "{}")]),
+        (qwen_call(a=12, n=3).replace("\n", ""), "", [F]),
+        (qwen_call(a="\n  x > <b>\n"), "", [("f", r'{"a": "\n  x > <b>\n"}')]),
+        (qwen_call(a="", list='["</parameter>"]'), "", [("f", '{"a": "", "list": ["</parameter>"]}')]),
+        (qwen_call(a=12, n=3).partition("ction>\n</tool")[0], "", [F]),
+        (qwen_call(a="Rome").partition("ameter>")[0], "", [("f", '{"a": "Rome')]),
+        (qwen_call("other", a=1), None, []),
+        ("<tool_call>\n<function=go", None, []),
+        (CALL, None, []),
+    ],
+)
+def test_so_does_one_in_qwens_tags(text, content, calls):
+    for chunks in splits(text):
+        assert read(chunks, form=QWEN) == ("", text if content is None else content, calls), chunks
+
+
+@needs_published
+def test_a_call_that_qwens_template_writes_is_read_back(tiny_llama):
+    front = Frontend(str(tiny_llama), Settings(chat_template=str(PUBLISHED / "Qwen3.5-27B" / "chat_template.jinja")))
+    arguments = {"a": " 1\n", "n": 2, "list": [None]}
+    called = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+    text = front.tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}, called], tokenize=False)
+    assert read([text], form=front.replies)[2] == [("f", json.dumps(arguments))]
+
+
 def test_no_markup_depends_on_the_split():
     rng = random.Random(0)
     bits = [*FORMAT.markers, "<tool_call>f\n", *(f"<arg_key>{key}</arg_key><arg_value>" for key in ("a", "list"))] * 2
@@ -128,8 +165,8 @@ def test_the_schema_gives_a_value_its_type(schema, written, value):
     assert arguments == json.dumps({"a": value})
 
 
-def matcher(tools, parallel=False):
-    grammar = FORMAT.tools.grammar(tools, parallel) + '\n%llguidance {"no_forcing": true}'
+def matcher(tools, parallel=False, form=FORMAT):
+    grammar = form.tools.grammar(tools, parallel) + '\n%llguidance {"no_forcing": true}'
     found = llguidance.LLMatcher(TOKENIZER, grammar, log_level=0)
     assert not found.is_error(), found.get_error()
     return found
@@ -151,6 +188,9 @@ def allows(text, tools, parallel=False):
         ({"$ref": "#/$defs/Count"}, ["-12"], ["1.5", "a"]),
         ({"type": "array", "items": {"$ref": "#/$defs/Text"}}, ['["a", "b"]'], ["[1]"]),
         (TEXT | {"format": "date"}, ['"2024-02-03"'], ['"today"']),
+        (TEXT | {"pattern": r"^(?!a)(?!.*c)\w+$"}, ['"ba"'], ['"ab"', '"bc"', '"b-"']),
+        (TEXT | {"format": "email", "pattern": "^a", "maxLength": 5}, ['"a@b.c"'], ['"b@b.c"', '"aa@b.c"']),
+        ({"anyOf": [{"enum": ["a"]}, TEXT | {"pattern": "^(?!a)(?!b).$"}]}, ["a", '"c"'], ['"a"', '"b"', '"cc"']),
         ({"anyOf": [TEXT, COUNT | {"minimum": 5}]}, ["a", "7"], ["3"]),
         ({"anyOf": [TEXT, {"type": "null"}]}, ["null", "nul", "1"], []),
     ],
@@ -184,16 +224,17 @@ SCHEMAS = {
 }
 
 
-def test_whatever_the_grammar_allows_is_read_as_a_valid_call():
+@pytest.mark.parametrize("form", [FORMAT, QWEN], ids=["glm", "qwen"])
+def test_whatever_the_grammar_allows_is_read_as_a_valid_call(form):
     rng, tools, seen = random.Random(0), tools_of(**SCHEMAS), set()
-    start = matcher(tools)
+    start = matcher(tools, form=form)
     for _ in range(100):
         found, written = start.deep_copy(), []
         while END not in written[-1:]:
             allowed = np.unpackbits(np.frombuffer(found.compute_bitmask(), np.uint8), bitorder="little")
             written.append(rng.choice(np.flatnonzero(allowed).tolist()))
             assert found.consume_token(written[-1]), found.get_error()
-        _, content, [(name, arguments)] = read([bytes(written[:-1]).decode()], tools)
+        _, content, [(name, arguments)] = read([bytes(written[:-1]).decode()], tools, form)
         assert not content
         jsonschema.validate(json.loads(arguments), SCHEMAS[name])
         seen.add(name)

@@ -16,6 +16,7 @@ from mirada.families.qwen2_vl.layout import LOW_DETAIL_PIXELS, Options
 from mirada.families.qwen3_vl.layout import Qwen3VlLayout
 from mirada.families.replies import ReplyFormat
 from mirada.families.replies.tagged_calls import TaggedCalls
+from mirada.families.replies.tags import GLM_TAGS
 from mirada.layers.config import DecoderConfig
 
 IMAGE, START, END = "<|image|>", "<|begin_of_image|>", "<|end_of_image|>"
@@ -28,7 +29,7 @@ class Glm4vLayout(Qwen3VlLayout):
     media_tokens = (IMAGE, VIDEO)
     markers = (START, END, VIDEO_START, VIDEO_END)
     shown_tokens = ("<|begin_of_box|>", "<|end_of_box|>")
-    replies = ReplyFormat(TaggedCalls(), thinks_unasked=True, answer=("<answer>", "</answer>"))
+    replies = ReplyFormat(TaggedCalls(GLM_TAGS), thinks_unasked=True, answer=("<answer>", "</answer>"))
 
     video_pixels = (112 * 112, 2 * 30000 * 28 * 28)
     video_mean: ClassVar[list[float]] = CLIP_MEAN

@@ -11,11 +11,13 @@ from mirada.families.replies.calls import Tool, ToolFormat
 from mirada.families.replies.json_calls import JsonCalls
 from mirada.families.replies.stream import Content, Parser, Piece, Stream
 from mirada.families.replies.tagged_calls import TaggedCalls
+from mirada.families.replies.tags import GLM_TAGS, QWEN_TAGS
 from mirada.families.replies.thinking import Thinking
 
 TOOL_FORMATS: Mapping[str, ToolFormat] = {
     **dict.fromkeys(("hermes", "qwen", "qwen25", "qwen3_json", "ernie45"), JsonCalls()),
-    **dict.fromkeys(("glm45", "glm47", "glm"), TaggedCalls()),
+    **dict.fromkeys(("glm45", "glm47", "glm"), TaggedCalls(GLM_TAGS)),
+    **dict.fromkeys(("qwen3_coder", "qwen3_xml"), TaggedCalls(QWEN_TAGS)),
     **dict.fromkeys(("llama3_json", "llama3"), BareCalls()),
 }
 THINKING_FORMATS: Mapping[str, Thinking | None] = {

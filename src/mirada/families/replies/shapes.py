@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from mirada.core.checks import show
+from mirada.core.checks import is_int, show
 from mirada.core.schema import MAX_SCHEMA_DEPTH, Schema, resolved
 
 TYPES = ("string", "integer", "number", "boolean", "null", "object", "array")
 _REMARKS = frozenset(("title", "description", "default", "examples", "$schema", "$comment", "$defs", "definitions"))
 
 _STEP = 100
+_GROWING = ("enum", "properties", "required", "allOf")
 _TYPE_OF = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null", list: "array"}
 
 
@@ -34,11 +35,11 @@ def type_of(value: Any) -> str:
 
 
 def shapes(schema: Any, root: Schema, budget: Budget) -> list[Schema]:
-    """Alternatives with no reference or combination at their top. Each has a `type`, which is a list that may be
-    empty, and an `enum` for a `const`. The schema may be malformed."""
+    """Alternatives with no reference or combination at their top, but for an `allOf` of further patterns. Each has a
+    `type`, which is a list that may be empty, and an `enum` for a `const`. The schema may be malformed."""
 
     def paid(shape: Schema) -> Schema:
-        budget.spend(_STEP + len(shape) + sum(len(shape.get(key, ())) for key in ("enum", "properties", "required")))
+        budget.spend(_STEP + len(shape) + sum(len(shape.get(key, ())) for key in _GROWING))
         return shape
 
     def flatten(part: Any, depth: int) -> list[Schema]:
@@ -110,6 +111,10 @@ def _both(one: Schema, other: Schema) -> Schema:
         elif key == "properties":
             twice = {name: {"allOf": [first[name], second[name]]} for name in first.keys() & second.keys()}
             both[key] = {**first, **second, **twice}
+        elif key in ("pattern", "allOf"):
+            both["allOf"] = [*one.get("allOf", ()), *other.get("allOf", ()), {"pattern": one["pattern"]}]
+        elif key == "maxLength" and is_int(first) and is_int(second):
+            both[key] = min(first, second)
         elif first != second:
             raise TooInvolved(f"two values of {key} that apply together")
     return both

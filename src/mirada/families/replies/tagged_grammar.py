@@ -9,7 +9,7 @@ from mirada.core.errors import RequestError
 from mirada.core.schema import Schema
 from mirada.families.replies.calls import ONE_LINE, Tool, arguments_schema, literal
 from mirada.families.replies.shapes import Budget, TooInvolved, is_quoted, property_of, referred, shapes
-from mirada.families.replies.tags import CALL_END, KEY, KEY_END, VALUE, VALUE_END
+from mirada.families.replies.tags import Tags
 
 WORK = 16 << 20
 
@@ -18,23 +18,24 @@ _ON_ALL_KEYS = (
     *("dependencies", "dependentRequired", "dependentSchemas", "enum", "not", "if"),
 )
 _FIRST_CHARACTERS = {"integer": r"\-0-9", "number": r"\-0-9", "boolean": "tf", "object": r"\{", "array": r"\["}
-_END = literal(VALUE_END + "\n")
 
 
-def tagged_rules(tools: Sequence[Tool]) -> list[str]:
+def tagged_rules(tools: Sequence[Tool], tags: Tags) -> list[str]:
     """The rule `opened`, for what follows a call's opening, and those that it needs."""
-    rules, functions = _Rules(), []
+    rules, functions = _Rules(tags), []
     for function in (tool["function"] for tool in tools):
         try:
-            functions.append(literal(function["name"] + "\n") + " " + rules.arguments(arguments_schema(function)))
+            functions.append(literal(tags.head(function["name"])) + " " + rules.arguments(arguments_schema(function)))
         except TooInvolved as error:
             cause = f"cannot be enforced in this model's calls, as they have {error}"
             raise RequestError(f"tools: the parameters of {show(function['name'])} {cause}", "tools") from None
-    return [f"opened: ({' | '.join(functions)}) {literal(CALL_END)}", *rules.lines()]
+    return [f"opened: ({' | '.join(functions)}) {literal(tags.tail)}", *rules.lines()]
 
 
 class _Rules:
-    def __init__(self) -> None:
+    def __init__(self, tags: Tags) -> None:
+        self._tags = tags
+        self._end = literal(tags.after_value)
         self._names: dict[str, str] = {}
         self._budget = Budget(WORK)
 
@@ -62,11 +63,11 @@ class _Rules:
         names, parts = [*shape.get("properties", {}) | required], []
         for name in names:
             if (schema := property_of(shape, name)) is not False or name in required:
-                key = literal(f"{KEY}{name}{KEY_END}\n{VALUE}")
+                key = literal(self._tags.key + name + self._tags.after_key)
                 parts.append(f"({key} {self._value(schema, root)})" + "?" * (name not in required))
         if (others := shape.get("additionalProperties", "properties" not in shape)) is not False:
-            unlisted = r"/[^<\s]([^<\n]*[^<\s])?/" + (f" & ~({' | '.join(map(literal, names))})" if names else "")
-            key = self._name(f"{literal(KEY)} ({unlisted}) " + literal(f"{KEY_END}\n{VALUE}"), "KEY")
+            unlisted = r"/[^<>\s]([^<>\n]*[^<>\s])?/" + (f" & ~({' | '.join(map(literal, names))})" if names else "")
+            key = self._name(f"{literal(self._tags.key)} ({unlisted}) {literal(self._tags.after_key)}", "KEY")
             parts.append(f"({key} {self._value(others, root)})*")
         return " ".join(parts) or '""'
 
@@ -89,16 +90,18 @@ class _Rules:
         least, most = shape.get("minLength", 0), shape.get("maxLength", "")
         if not (is_int(least) and least >= 0 and (most == "" or (is_int(most) and most >= least))):
             raise TooInvolved("lengths that no string has")
+        closing = self._tags.value_end
         if "enum" in shape:
-            texts = (value for value in shape["enum"] if isinstance(value, str) and VALUE_END not in value)
+            texts = (value for value in shape["enum"] if isinstance(value, str) and closing not in value)
             fitting = (text for text in texts if least <= len(text) <= shape.get("maxLength", len(text)))
-            return [literal(f"{text}{VALUE_END}\n") for text in fitting]
-        tag = VALUE_END.replace("/", r"\/")
+            return [literal(text + self._tags.after_value) for text in fitting]
+        tag = closing.replace("/", r"\/")
         text = f"/(?s:.{{{least},{most}}})/ & ~/(?s:.*{tag}.*)/" + (rf" & ~/\s*[{taken}](?s:.*)/" if taken else "")
-        return [self._name(f"({text}) {_END}", "TEXT")]
+        return [self._name(f"({text}) {self._end}", "TEXT")]
 
     def _json(self, schema: Schema, root: Schema) -> str:
-        return f"{self._name('%json ' + json.dumps(_standalone(schema, root) | {'x-guidance': ONE_LINE}))} {_END}"
+        text = json.dumps(_standalone(schema, root) | {"x-guidance": ONE_LINE})
+        return f"{self._name('%json ' + text)} {self._end}"
 
 
 def _standalone(schema: Schema, root: Schema) -> Schema:
