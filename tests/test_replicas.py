@@ -182,6 +182,7 @@ def test_a_request_that_is_aborted_as_its_replica_dies_ends(llm):
         llm.loops[0].fail("its worker has gone")
         llm._loop.abort(one)
     assert heard.get().outputs[0].finish_reason == "abort"
+    assert routed(llm) == [1, 1]  # a counter that fell would be taken for a restart
 
 
 def test_metrics_are_merged_and_exported(llm):

@@ -80,7 +80,6 @@ class _Replica:
         """The loop has died, so the rest of its account no longer matters."""
         assert isinstance(request.listener, _Stay)
         request.listener = request.listener.listener
-        self.routed -= 1
 
     def offer(self) -> Offer:
         while self.ended:
@@ -135,6 +134,7 @@ class Replicas:
                     except EngineStoppedError:
                         for request in share:
                             replica.give_back(request)
+                        replica.routed -= len(share)
                         requests += share
 
     def abort(self, request: Request) -> None:
