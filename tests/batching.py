@@ -63,7 +63,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if status := self.server.gate():
             return self._reply(status, {"error": {"message": "not now"}})
         if len(files) < len(media) or not all(b"IEND" in file for file in files):
-            return self._reply(400, {"error": {"message": "a bad picture"}})
+            return self._reply(400, {"error": {"message": "a bad picture"}, "input": list(body)})
         message = {"content": self.server.say(text["text"], files)}
         return self._reply(200, {"choices": [{"message": message, "finish_reason": self.server.ending}]})
 

@@ -542,6 +542,22 @@ def test_a_recorded_job_of_version_1_resumes_whole_and_notices_later_changes(bat
     assert texts(output) == {"a": digest(picture("a")), "b": old, "c": digest(picture(2)), "d": digest(picture("d"))}
 
 
+def test_new_rows_of_a_csv_of_version_1_are_watched_though_their_job_stopped(batch, server, tmp_path, monkeypatch):
+    monkeypatch.setattr("mirada.batch.output.SYNC_SECONDS", 0)
+    folder = pictures(tmp_path / "in", 4)
+    (tmp_path / "out.csv").write_bytes(VERSION_1["out.csv"].encode())
+    (tmp_path / "out.csv.job").write_text('{"version": 1, "settings": {"model": "mock", "folder": "in"}}\n')
+    server.gate = lambda: 503 if len(server.asked) > 2 else None
+    assert "HTTP 503" in batch("in", "--output", "out.csv", "--concurrency", 1)[1]
+    assert (tmp_path / "out.csv.job").read_text().count("00000.png") == 1
+    server.gate = lambda: None
+    for number in range(3):
+        (folder / f"{number:05}.png").write_bytes(picture(f"new {number}"))
+    assert batch("in", "--output", "out.csv")[0] == 0
+    check_complete(tmp_path / "out.csv", folder)
+    assert batch("in", "--output", "out.csv")[0] == 0 and not server.asked
+
+
 @pytest.mark.parametrize("ending", ["length", "repetition", "content_filter"])
 def test_a_part_of_an_answer_fails_its_row_and_is_no_caption(batch, server, tmp_path, ending):
     folder = pictures(tmp_path / "in", 1)
@@ -578,3 +594,9 @@ def test_a_server_that_refuses_the_check_for_loops_is_asked_without(batch, serve
     server.unknown_fields = {"repetition_detection"}
     assert batch("in", "--output", "out.jsonl")[0] == 0
     check_complete(tmp_path / "out.jsonl", folder)
+
+
+def test_a_refusal_that_quotes_its_request_leaves_the_check_for_loops_on(batch, server, tmp_path):
+    pictures(tmp_path / "in", 3, broken=(1, 0))
+    assert "1 answered, 2 failed" in batch("in", "--output", "out.jsonl", "--concurrency", 1)[1]
+    assert "repetition_detection" in server.asked[-1]

@@ -29,6 +29,7 @@ class JobFile:
         """Those of the last run."""
         self.fingerprints: dict[str, str] = {}
         """By id, for the rows that have no field for theirs."""
+        self._unsaved: dict[str, str] = {}
 
     def close(self) -> None:
         self._file.close()
@@ -37,27 +38,33 @@ class JobFile:
         self._file.seek(0)
         whole = b"".join(self._file.read().rpartition(b"\n")[:2])
         try:
-            last = json.loads(whole.splitlines()[-1])
-            version = last["version"]
-            self.settings = dict(last.get("settings", {}))
-            self.fingerprints = {name: str(value) for name, value in dict(last.get("fingerprints", {})).items()}
-        except (ValueError, LookupError, TypeError, RecursionError):
+            lines = [json.loads(line) for line in whole.splitlines() if line.strip()]
+            version = lines[-1]["version"]
+            self.settings = dict(lines[-1].get("settings", {}))
+            for line in lines:
+                self.fingerprints |= {name: str(value) for name, value in line.get("fingerprints", {}).items()}
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise JobError(f"the job file of {self._name} is damaged; choose another --output") from None
         if version != VERSION:
             raise JobError(f"the job of {self._name} has version {show(version)}; this release reads up to {VERSION}")
         self._size = len(whole)
 
-    def save(self, settings: Json, fingerprints: dict[str, str]) -> None:
-        if self._size and (settings, fingerprints) == (self.settings, self.fingerprints):
+    def adopt(self, name: str, fingerprint: str) -> None:
+        self.fingerprints[name] = fingerprint
+        self._unsaved[name] = fingerprint
+
+    def save(self, settings: Json) -> None:
+        """A line has only the fingerprints that are new, so that the file grows no faster than the output."""
+        if self._size and settings == self.settings and not self._unsaved:
             return
         fields = {"version": VERSION, "settings": settings}
-        line = json_line(fields | {"fingerprints": fingerprints} if fingerprints else fields)
+        line = json_line(fields | {"fingerprints": self._unsaved} if self._unsaved else fields)
         self._file.truncate(self._size)
         append(self._file, line)
         os.fsync(self._file.fileno())
         self._size += len(line)
         self.settings = settings
-        self.fingerprints = dict(fingerprints)
+        self._unsaved = {}
 
     def follow(self) -> None:
         """Locks the file that has the name now, if the one that was locked has been deleted or replaced."""
@@ -67,10 +74,12 @@ class JobFile:
         self._file.close()
         self._file = self._open()
         self._size = 0
+        self._unsaved = dict(self.fingerprints)
         if self._path.stat().st_size:
             self.read()
             if self.settings != own:
                 raise JobError(f"another job has taken the place of {self._name}; choose another --output")
+        self.fingerprints |= self._unsaved  # those in an older copy of the file may be out of date
 
     def _open(self) -> BinaryIO:
         file = self._path.open("a+b", buffering=0)

@@ -55,7 +55,6 @@ class Output:
             job.read()
         self.settings = job.settings
         """Those of the last run, until this one begins."""
-        self._fingerprints = dict(job.fingerprints)
         self.done: dict[str, Done] = {}
         self._read()
 
@@ -64,7 +63,7 @@ class Output:
 
     def adopt(self, name: str, fingerprint: str) -> None:
         """Gives a row that has no fingerprint one. The job file keeps it, so that the row stays as it is."""
-        self._fingerprints[name] = fingerprint
+        self._job.adopt(name, fingerprint)
 
     def begin(self, settings: Json, drop: Collection[str]) -> None:
         """Nothing is changed before this. `drop` are the rows that will be made again."""
@@ -94,6 +93,7 @@ class Output:
         assert self._file
         with stopping(self.path):
             os.fsync(self._file.fileno())
+            self._job.save(self.settings)
         self._synced = time.monotonic()
 
     def reopen(self) -> None:
@@ -108,8 +108,7 @@ class Output:
             }
             if stale:
                 size = self._rewrite_without(stale)
-            self._fingerprints = {name: value for name, value in self._fingerprints.items() if name in self.done}
-            self._job.save(self.settings, self._fingerprints)
+            self._job.save(self.settings)
             self.close()
             self._file = self._closing.enter_context(self.path.open("ab", buffering=0))
             self._file.truncate(size)
@@ -149,7 +148,7 @@ class Output:
         for record, name, done in self._records():
             size += len(record)
             if done:
-                self.done[name] = done._replace(fingerprint=done.fingerprint or self._fingerprints.get(name, ""))
+                self.done[name] = done._replace(fingerprint=done.fingerprint or self._job.fingerprints.get(name, ""))
         if not size:
             self._check_start()
         return size

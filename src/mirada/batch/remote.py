@@ -83,8 +83,10 @@ class RemoteAnswerer:
             response = await self._send(CHAT, body, parts, warn)
             if response.is_success or LOOP_CHECK not in response.text or LOOP_CHECK in (self._task.sampling or ()):
                 return response
+        response = await self._send(CHAT, {name: body[name] for name in body if name != LOOP_CHECK}, parts, warn)
+        if response.is_success:  # or the refusal had another cause, and only quoted the request
             self._takes_loop_check = False
-        return await self._send(CHAT, {name: body[name] for name in body if name != LOOP_CHECK}, parts, warn)
+        return response
 
     async def _send(self, route: str, body: Json, parts: Sequence[Json] = (), warn: Warn = unheard) -> httpx.Response:
         """`parts` are the last message's, if they hold files. Those are read only once there is memory for them."""
