@@ -12,6 +12,8 @@ import pytest
 
 from mirada import LLM, AsyncLLM, MiradaError
 from mirada.cli.main import run
+from mirada.engine.transcription.answer import Answer
+from mirada.engine.transcription.languages import LanguageSearch
 from mirada.engine.transcription.stretch import windows
 from mirada.engine.transcription.tasks import in_order
 from mirada.media.audio import read_audio
@@ -148,6 +150,30 @@ def test_each_phrase_is_heard_in_its_own_language(llm, monkeypatch, change):
     assert result.text == " ".join(f"Tone {number}." for number in range(12)) and not result.warnings
     assert [segment.language for segment in result.segments] == ["de"] * change + ["en"] * (12 - change)
     assert result.language == "de"
+
+
+@pytest.mark.parametrize(
+    ("odds", "logprobs", "expected"),
+    [
+        ([{"fr": 0.55}, {"en": 0.85}], [{"fr": -1.43, "en": -1.39}, {"fr": -1.3, "en": -0.4}], ["fr", "en"]),
+        ([{"fr": 0.6}, {"en": 0.4, "fr": 0.15}], [{"fr": -0.9, "en": -1.2}, {"fr": None, "en": -0.9}], ["fr"]),
+        ([{"fr": 0.6}, {"en": 0.7, "fr": 0.02}], [{"fr": -0.9, "en": -1.2}, {"fr": None, "en": -0.9}], ["fr", "en"]),
+    ],
+    ids=["a near tie in the text", "a loop in a likely language", "a loop in an unlikely one"],
+)
+def test_a_language_is_chosen_by_its_odds_and_its_text_together(odds, logprobs, expected):
+    """Each list has an entry for either half of the window. None stands for an answer that loops."""
+
+    async def detect(half):
+        return odds[half.start > 0]
+
+    async def answer(half, language):
+        logprob = logprobs[half.start > 0][language]
+        return Answer(["words"], True, False, logprob is None, 0, logprob or 0, 1, 0, {})
+
+    [window] = windows(tones([(0.2, 3.5), (4.5, 7.5)]), RATE, 30)
+    runs = asyncio.run(LanguageSearch(detect, answer).runs(window, "fr", {"fr": 0.4, "en": 0.3}))
+    assert [run.language for run in runs] == expected
 
 
 def test_a_given_language_is_kept_with_a_warning_if_it_seems_wrong(llm, monkeypatch):

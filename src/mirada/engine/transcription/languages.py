@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from mirada.engine.transcription.answer import Answer
@@ -13,6 +13,8 @@ RIVAL, CLOSE_RIVAL = 0.05, 0.25  # another language's probability, as a share of
 LIKELY, CERTAIN = 0.25, 0.9  # probabilities, which no speech competes for too
 SHORTEST_PIECE, LONG_PIECE = 2.0, 12.0  # seconds; the language of less than the first is a guess
 MOST_CUTS = 4  # one within another
+ODDS_WEIGHT = 0.25  # of a language's log probability, beside the mean logprob of its text
+LEAST_ODDS = 1e-3
 
 Odds = dict[str, float]
 """The probabilities of the likeliest languages."""
@@ -38,8 +40,11 @@ def has_rival(language: str, odds: Odds, share: float = RIVAL) -> bool:
 
 @dataclass(frozen=True)
 class LanguageSearch:
+    """For one window."""
+
     detect: Callable[[Stretch], Awaitable[Odds]]
     answer: Callable[[Stretch, str], Awaitable[Answer]]
+    _scores: dict[tuple[Stretch, str], float] = field(default_factory=dict)
 
     async def runs(self, window: Stretch, usual: str, odds: Odds) -> list[Run]:
         """Parts the window into stretches of one language each. With one language, that is the window as it is."""
@@ -49,7 +54,7 @@ class LanguageSearch:
             if likeliest(piece.odds) not in spoken and await self._is_foreign(piece, usual):
                 spoken.append(likeliest(piece.odds))
 
-        labelled = [Run(piece.stretch, await self._language_of(piece, spoken)) for piece in pieces]
+        labelled = [Run(piece.stretch, await self._language_of(piece, spoken, ODDS_WEIGHT)) for piece in pieces]
         runs = []
         for language, group in itertools.groupby(labelled, lambda run: run.language):
             stretches = [run.stretch for run in group]
@@ -74,18 +79,29 @@ class LanguageSearch:
         return pieces
 
     async def _is_foreign(self, piece: _Piece, usual: str) -> bool:
+        """An accent or noise misleads the detection, so a new language must also give the better text."""
         language = likeliest(piece.odds)
-        return piece.odds[language] >= LIKELY and await self._language_of(piece, [usual, language]) == language
+        if piece.odds[language] < LIKELY or await self._language_of(piece, [usual, language], 0) != language:
+            return False
+        # The model loops in the right language too, so that alone does not decide between close rivals.
+        is_close = piece.odds.get(usual, 0) > CLOSE_RIVAL * piece.odds[language]
+        return not is_close or await self._score(piece.stretch, usual) > -math.inf
 
-    async def _language_of(self, piece: _Piece, languages: list[str]) -> str:
-        """An accent or noise misleads the detection, so in doubt it is the one whose text the model is surest of."""
+    async def _language_of(self, piece: _Piece, languages: list[str], odds_weight: float) -> str:
+        """Unless the detection is certain, it is the one whose text the model is surest of."""
         if len(languages) == 1:
             return languages[0]
         for language in languages:
             if piece.odds.get(language, 0) > CERTAIN and piece.stretch.seconds > 2 * SHORTEST_PIECE:
                 return language
-        return likeliest({language: _score(await self.answer(piece.stretch, language)) for language in languages})
+        scores = {}
+        for language in languages:
+            detected = math.log(max(piece.odds.get(language, 0), LEAST_ODDS))
+            scores[language] = await self._score(piece.stretch, language) + odds_weight * detected
+        return likeliest(scores)
 
-
-def _score(answer: Answer) -> float:
-    return answer.avg_logprob if answer.phrases and not answer.loops else -math.inf
+    async def _score(self, stretch: Stretch, language: str) -> float:
+        if (stretch, language) not in self._scores:
+            answer = await self.answer(stretch, language)
+            self._scores[stretch, language] = answer.avg_logprob if answer.phrases and not answer.loops else -math.inf
+        return self._scores[stretch, language]

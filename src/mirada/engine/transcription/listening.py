@@ -63,7 +63,6 @@ class Listener:
         self._usual = self.language
         """Each window is heard in this language first."""
         self._detecting = asyncio.Lock()
-        self._search = LanguageSearch(self._detect, self._answer)
 
     async def segments(self, window: Stretch) -> list[Segment]:
         """Windows must be begun in order, so that the first with a clear language makes it the usual one."""
@@ -97,7 +96,7 @@ class Listener:
         attempt = replace(attempt, suspected=attempt.suspected or is_invented)
         if attempt.searches and may_be_speech and has_rival(language, answer.languages):
             attempt = replace(attempt, searches=False)
-            runs = await self._search.runs(window, language, answer.languages)
+            runs = await LanguageSearch(self._detect, self._answer).runs(window, language, answer.languages)
             if runs != [Run(window, language)]:
                 heard = [await self._hear(run.stretch, replace(attempt, language=run.language)) for run in runs]
                 return [segment for segments in heard for segment in segments]
