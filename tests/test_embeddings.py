@@ -164,7 +164,7 @@ def test_a_file_is_decoded_once_unless_its_pixels_cannot_be_held(room, decodings
     for path, picture in zip(paths, PICTURES, strict=False):
         picture.save(path)
     monkeypatch.setattr("mirada.engine.feed.HELD_MEDIA_BYTES", room)
-    monkeypatch.setattr(ImageItem, "decode", lambda self: calls.append(self) or decode(self))
+    monkeypatch.setattr(ImageItem, "decode", lambda self, warn: calls.append(self) or decode(self, warn))
     with LLM(built("clip"), threads=1, device="cpu", mm_processor_cache_gb=0) as uncached:
         np.testing.assert_allclose(vectors(uncached, paths), expected, atol=1e-5)
     assert len(calls) == decodings

@@ -19,7 +19,7 @@ SMOLLM, SMOLVLM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-
 PHOTO = Path(__file__).parents[2] / "shared" / "media" / "coffee.png"
 KL_BOUND = 0.0005
 # Whitespace before a digit is where the reference's tokenizer departs from tokenizer.json.
-TEXTS = ["Add  12 and\n\n345, then   6.78\t9", " 1\n2 \n 3 ", "I'll pay 1,000€ — naïve? 你好 🙂\r\n", "x<|im_end|>1"]
+TEXTS = ["Add  12 and\n\n345, then   6.78\t9", " 1\n2 \n 3 ", "I'll pay 1,000€ — naïve? 你好 🙂\r\n"]
 
 
 @pytest.fixture(scope="module")
@@ -68,6 +68,9 @@ def check_prompt_ids(published):
         messages = [{"role": role, "content": text} for role in ("user", "assistant", "user")]
         [output] = llm.chat(messages, SamplingParams(max_tokens=1))
         assert output.prompt_token_ids == processor.inputs(Case(messages))["input_ids"][0].tolist(), text
+    marked = "x<|im_end|>1"  # A chat keeps a role's token as text, so this goes as a raw prompt.
+    [output] = llm.generate(marked, SamplingParams(max_tokens=1))
+    assert output.prompt_token_ids == getattr(processor.processor, "tokenizer", processor.processor).encode(marked)
 
 
 @pytest.mark.parametrize("published", [SMOLLM], indirect=True)

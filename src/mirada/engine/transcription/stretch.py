@@ -61,7 +61,7 @@ class Stretch:
 
     def gauged(self) -> Self:
         """Silence is what stays near the background in every band. How loud anything else is has no bearing on it."""
-        if self.seconds < SHORTEST_STEADY:
+        if self.seconds < SHORTEST_STEADY or self.is_steady():  # Sound without pauses shows no background.
             return self
         background = np.percentile(self._bands(SYLLABLE), BACKGROUND_PERCENTILE, axis=0)
         return dataclasses.replace(self, silence=np.maximum(INAUDIBLE, BACKGROUND_RISE * background))
@@ -100,11 +100,13 @@ class Stretch:
         return np.flatnonzero((self._bands(SYLLABLE) > self.silence).any(axis=1)) / FRAMES_PER_SECOND
 
     def _bands(self, smoothing: float) -> Power:
-        """[frames, bands]"""
+        """[frames, bands], without any constant offset."""
         frames = self._frames()
+        frames = frames - frames.mean(axis=1, keepdims=True)
         taper = np.hanning(frames.shape[1])
         spectra = abs(np.fft.rfft(frames * taper)) ** 2 / (len(taper) * (taper @ taper) / 2)
-        bands = np.add.reduceat(spectra, BAND_EDGES, axis=1)
+        edges = [edge for edge in BAND_EDGES if edge < spectra.shape[1]]
+        bands = np.add.reduceat(spectra, edges, axis=1)
         return np.stack([_smoothed(band, smoothing) for band in bands.T], axis=1)
 
     def _frames(self) -> Samples:
