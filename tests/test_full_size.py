@@ -76,7 +76,7 @@ def test_it_loads_within_its_size_and_answers(name, folder, tmp_path_factory):
     with serving(folder) as (url, peak):
         seconds = time.perf_counter() - started
         print(f"\n{name}: ready in {seconds:.1f} s; weights {loaded:,}, runtime {runtime:,}, peak {peak:,} bytes")
-        assert loaded < peak < 1.3 * loaded + runtime
+        assert 12 / 16 * loaded < peak < 1.3 * loaded + runtime  # the weights are kept in 12 bits
         assert ask(url, "image", picture.getvalue())["tokens"] == 80
         video = ask(url, "video", clip([numbered(number, (160, 96)) for number in range(20)], 10))
         assert (video["tokens"], video["timestamps"]) == (30, [0, 0.6, 1.3, 1.9])

@@ -18,7 +18,7 @@ from mirada.core.limits import Limits
 from mirada.media.sources import open_file
 from mirada.media.stamp import Stamp
 
-REMEMBERED_FILES = 4096
+REMEMBERED_FILES = 1024
 _UNKNOWN = "none"  # for a URL, or a file that cannot be read
 _DIGITS = 16
 _MEDIA_KEYS = ("url", "path", "image", "video", "audio", "file", "image_url", "video_url", "audio_url", "file_url")
