@@ -37,8 +37,9 @@ TEXTS = [
     "Café, cafe\u0301 and Ångström: I'LL pay 1,234.50€",
     "你好，世界。こんにちは 안녕 🙂",
     "  two  spaces\t\r\n\n 12\n3 <",
-    "<tool_call>x</tool_call><|im_end|>1",
+    "<tool>x</tool><|end|>1",
 ]
+MARKED = "<tool_call>x</tool_call><|im_end|>1"
 
 
 class Listed:
@@ -112,6 +113,13 @@ def test_prompts_equal_the_references(name, tmp_path):
             assert grids == expected[f"{kind}_grid_thw"].tolist()
         data = {kind: [part[kind]] * kinds.count(kind) for kind, part in (("image", image), ("video", video))}
         assert ours.build({"prompt_token_ids": ids, "multi_modal_data": data}).token_ids == ids
+    # The template's markup keeps its ids in a raw prompt, and is text in a user's message.
+    assert ours.build(MARKED).token_ids == theirs.tokenizer.encode(MARKED)
+    typed, plain = (ours.build(Chat(messages=[user(text)])).token_ids for text in (MARKED, "x"))
+    assert theirs.tokenizer.decode(typed) == theirs.apply_chat_template([user(MARKED)], add_generation_prompt=True)
+    markup = {token for text, token in theirs.tokenizer.get_added_vocab().items() if text in theirs.chat_template}
+    assert theirs.tokenizer.convert_tokens_to_ids("<|im_end|>") in markup
+    assert [token for token in typed if token in markup] == [token for token in plain if token in markup]
 
 
 def test_qwen3s_template(tmp_path):
