@@ -17,13 +17,14 @@ endif()
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
-file(GLOB SOURCES CONFIGURE_DEPENDS csrc/*.cpp)
+file(GLOB_RECURSE SOURCES CONFIGURE_DEPENDS csrc/*.cpp)
 
 # One module per instruction set, so that the linker cannot hand one set's inline functions to another.
 function(add_kernels isa)
   set(name _kernels_${isa})
   nanobind_add_module(${name} NOMINSIZE ${SOURCES})
   target_compile_features(${name} PRIVATE cxx_std_17)
+  target_include_directories(${name} PRIVATE csrc)
   target_compile_definitions(${name} PRIVATE MIRADA_ISA=${isa} MIRADA_ISA_HEADER="isa/${isa}.h" MIRADA_MODULE_NAME=${name})
   # Only the fused multiply-adds that the source spells out: results must not depend on inlining.
   target_compile_options(${name} PRIVATE -Wall -ffp-contract=off -fno-math-errno ${ARGN})

@@ -9,7 +9,7 @@
 #include <optional>
 
 #include "kernels.h"
-#include "processor.h"
+#include "runtime/processor.h"
 
 namespace nb = nanobind;
 
@@ -52,6 +52,8 @@ Heads heads_of(const Array<float, 3>& array) {
   require(steps_by(array, 2, 1) && steps_by(array, 1, size(array, 2)), "the heads of a row must be contiguous");
   return {array.data(), size(array, 0), size(array, 1), size(array, 2), array.stride(0)};
 }
+
+Range range_of(double low, double high) { return {float(low), float(high)}; }
 
 bool alike(const Heads& a, const Heads& b) { return a.rows == b.rows && a.heads == b.heads && a.dim == b.dim; }
 
@@ -159,9 +161,15 @@ class Kernels {
 
   void linear(Array<const float, 2> x, const OwnedMatrix& matrix, Activation activation, bool accumulate,
               Array<float, 2> out) {
-    require(size(x, 1) == matrix.view.inputs && has_shape(out, {size(x, 0), matrix.view.outputs}),
-            "linear: x is [rows, inputs] and out is [rows, outputs]");
-    submit(MIRADA_ISA::linear, rows_of(x), matrix.view, activation, accumulate, rows_of(out));
+    product(x, {}, matrix, {activation, accumulate ? Combine::add : Combine::overwrite}, out);
+  }
+
+  void clamped_linear(Array<const float, 2> x, const OwnedMatrix& matrix, double input_low, double input_high,
+                      double output_low, double output_high, Activation activation, bool multiplying,
+                      Array<float, 2> out) {
+    require(matrix.view.parts == 1, "clamped_linear: the matrix must not be gated");
+    product(x, range_of(input_low, input_high), matrix,
+            {activation, multiplying ? Combine::multiply : Combine::overwrite, range_of(output_low, output_high)}, out);
   }
 
   void route(Array<const float, 2> logits, bool renormalise, bool sigmoid, std::optional<Floats> bias, double gain,
@@ -192,8 +200,23 @@ class Kernels {
     submit(MIRADA_ISA::norm, heads_of(x), weight.data(), bias ? bias->data() : nullptr, eps, heads_of(out));
   }
 
-  void add(Array<const float, 2> x, Array<float, 2> to) { put(x, true, to); }
-  void copy(Array<const float, 2> x, Array<float, 2> to) { put(x, false, to); }
+  void add(Array<const float, 2> x, Array<float, 2> to) { put(x, Activation::none, Combine::add, to); }
+  void copy(Array<const float, 2> x, Array<float, 2> to) { put(x, Activation::none, Combine::overwrite, to); }
+  void activate(Array<float, 2> x, Activation activation) {
+    put(Array<const float, 2>(x), activation, Combine::overwrite, x);
+  }
+
+  void multiply(Array<float, 2> x, Array<const float, 2> by, Activation activation) {
+    Rows<const float> factors = rows_of(by);
+    require((factors.count == size(x, 0) || factors.count == 1) && (factors.width == size(x, 1) || factors.width == 1),
+            "multiply: the factors have the shape of x, or one row, or one column");
+    if (factors.count == 1) factors.stride = 0;
+    submit(MIRADA_ISA::put, factors, activation, Combine::multiply, rows_of(x));
+  }
+
+  void scale_and_clamp(Array<float, 2> x, double factor, double low, double high) {
+    submit(MIRADA_ISA::scale_and_clamp, rows_of(x), factor, range_of(low, high));
+  }
 
   void rotary_table(Array<const float, 2> positions, Floats frequencies, Ints axes, Array<float, 2> table) {
     require(axes.size() == frequencies.size() && has_shape(table, {size(positions, 1), 2 * size(axes, 0)}),
@@ -216,7 +239,7 @@ class Kernels {
 
   void paged_attention(Array<float, 3> queries, AnyDense pages, Ints starts, Ints lengths,
                        Array<const int32_t, 2> blocks, int64_t block_size, bool causal, double scale, int64_t window,
-                       Array<float, 3> out) {
+                       Array<float, 3> out, std::optional<Ints> ahead) {
     const Cache cache = cache_of(pages, size(queries, 2));
     require(alike(heads_of(queries), heads_of(out)) && size(queries, 1) % cache.heads == 0,
             "paged_attention: queries, cache and out must agree in size");
@@ -225,8 +248,11 @@ class Kernels {
     require(block_size > 0 && block_size <= INT32_MAX && block_size % kPage == 0,
             "paged_attention: block_size must be a multiple of 16 that fits 32 bits");
     require(window >= 0, "paged_attention: window must not be negative");
-    submit(MIRADA_ISA::paged_attention, heads_of(queries), cache,
-           Sequences{starts.data(), lengths.data(), rows_of(blocks), block_size, causal}, scale, window, heads_of(out));
+    require(!ahead || (causal && size(*ahead, 0) == size(queries, 0)),
+            "paged_attention: ahead must have a number for each row, and needs causal attention");
+    Sequences sequences{starts.data(), lengths.data(), rows_of(blocks), block_size, causal};
+    if (ahead) sequences.ahead = ahead->data();
+    submit(MIRADA_ISA::paged_attention, heads_of(queries), cache, sequences, scale, window, heads_of(out));
   }
 
   void attention(Array<float, 3> queries, Array<float, 3> keys, Array<float, 3> values, Ints starts, double scale,
@@ -239,6 +265,43 @@ class Kernels {
            heads_of(out));
   }
 
+  void gated_delta_net(Array<const float, 2> qkv, Array<const float, 2> gate, Array<const float, 2> beta,
+                       Array<const float, 2> step, Dense<const float, 2> convolution, Floats decay_rates,
+                       Floats step_bias, Floats gain, double eps, int64_t key_heads, int64_t key_dim,
+                       Array<float, 2> slots, Ints starts, Array<const int32_t, 2> sources, Ints targets,
+                       Array<float, 2> out) {
+    const int64_t rows = size(qkv, 0), heads = size(decay_rates, 0), dim = size(gain, 0), taps = size(convolution, 0);
+    require(key_heads > 0 && heads >= key_heads && heads % key_heads == 0 && key_dim > 0 && key_dim <= kMostDim &&
+                dim > 0 && taps > 0,
+            "gated_delta_net: sizes must be positive, with whole groups of value heads");
+    const DeltaNet net{key_heads,          key_dim,          heads,       dim,       taps, convolution.data(),
+                       decay_rates.data(), step_bias.data(), gain.data(), float(eps)};
+    require(size(convolution, 1) == net.channels() && size(step_bias, 0) == heads && size(slots, 1) == net.state_size(),
+            "gated_delta_net: the weights and the states must agree in size");
+    require(size(qkv, 1) == net.channels() && has_shape(gate, {rows, heads * dim}) && has_shape(beta, {rows, heads}) &&
+                has_shape(step, {rows, heads}) && has_shape(out, {rows, heads * dim}),
+            "gated_delta_net: the inputs and out must agree with the weights in size");
+    require(size(starts, 0) == size(sources, 0) + 1 && size(sources, 1) > 0 && size(targets, 0) == rows,
+            "gated_delta_net: each sequence needs a start and a source, and each row a target");
+    submit(MIRADA_ISA::gated_delta_net, net, DeltaInputs{rows_of(qkv), rows_of(gate), rows_of(beta), rows_of(step)},
+           States{rows_of(slots), starts.data(), rows_of(sources), targets.data()}, rows_of(out));
+  }
+
+  void causal_convolution(Array<const float, 2> x, Array<const float, 2> taps, Array<float, 2> out) {
+    require(size(taps, 0) > 0 && size(taps, 1) == size(x, 1) && has_shape(out, {size(x, 0), size(x, 1)}),
+            "causal_convolution: x, taps and out must agree in size");
+    submit(MIRADA_ISA::causal_convolution, rows_of(x), rows_of(taps), rows_of(out));
+  }
+
+  void local_attention(Array<float, 3> queries, Array<float, 3> keys, Array<float, 3> values, Array<float, 3> relative,
+                       double cap, Array<float, 3> out) {
+    const Heads q = heads_of(queries), r = heads_of(relative);
+    require(alike(q, heads_of(keys)) && alike(q, heads_of(values)) && alike(q, heads_of(out)) && r.rows > 0 &&
+                r.heads == q.heads && r.dim == q.dim,
+            "local_attention: queries, keys, values, relative and out must agree in size");
+    submit(MIRADA_ISA::local_attention, q, heads_of(keys), heads_of(values), r, cap, heads_of(out));
+  }
+
   void sample(Array<const float, 2> logits, Array<const double, 2> settings, Dense<int64_t, 1> tokens) {
     require(size(logits, 1) > 0 && has_shape(settings, {size(logits, 0), 5}) && size(tokens, 0) == size(logits, 0),
             "sample: settings are [rows, 5] and tokens are [rows]");
@@ -246,9 +309,16 @@ class Kernels {
   }
 
  private:
-  void put(Array<const float, 2> x, bool adding, Array<float, 2> to) {
+  void product(Array<const float, 2> x, Range range, const OwnedMatrix& matrix, Epilogue epilogue,
+               Array<float, 2> out) {
+    require(size(x, 1) == matrix.view.inputs && has_shape(out, {size(x, 0), matrix.view.outputs}),
+            "linear: x is [rows, inputs] and out is [rows, outputs]");
+    submit(MIRADA_ISA::linear, rows_of(x), range, matrix.view, epilogue, rows_of(out));
+  }
+
+  void put(Array<const float, 2> x, Activation activation, Combine combine, Array<float, 2> to) {
     require(has_shape(to, {size(x, 0), size(x, 1)}), "add, copy: both must have one shape");
-    submit(MIRADA_ISA::put, rows_of(x), adding, rows_of(to));
+    submit(MIRADA_ISA::put, rows_of(x), activation, combine, rows_of(to));
   }
 
   template <class Call>
@@ -296,7 +366,8 @@ void define_module(nb::module_& module) {
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
-      .value("quick_gelu", Activation::quick_gelu);
+      .value("quick_gelu", Activation::quick_gelu)
+      .value("sigmoid", Activation::sigmoid);
   nb::enum_<Format>(module, "Format")
       .value("float32", Format::float32)
       .value("int16", Format::int16)
@@ -324,16 +395,23 @@ void define_module(nb::module_& module) {
   define(kernels, "pack", &Kernels::pack);
   define(kernels, "embed", &Kernels::embed);
   define(kernels, "linear", &Kernels::linear);
+  define(kernels, "clamped_linear", &Kernels::clamped_linear);
   define(kernels, "route", &Kernels::route);
   define(kernels, "experts", &Kernels::experts);
   define(kernels, "norm", &Kernels::norm);
   define(kernels, "add", &Kernels::add);
   define(kernels, "copy", &Kernels::copy);
+  define(kernels, "activate", &Kernels::activate);
+  define(kernels, "multiply", &Kernels::multiply);
+  define(kernels, "scale_and_clamp", &Kernels::scale_and_clamp);
   define(kernels, "rotary_table", &Kernels::rotary_table);
   define(kernels, "rotate", &Kernels::rotate);
   define(kernels, "store_kv", &Kernels::store_kv);
   define(kernels, "paged_attention", &Kernels::paged_attention);
   define(kernels, "attention", &Kernels::attention);
+  define(kernels, "gated_delta_net", &Kernels::gated_delta_net);
+  define(kernels, "causal_convolution", &Kernels::causal_convolution);
+  define(kernels, "local_attention", &Kernels::local_attention);
   define(kernels, "sample", &Kernels::sample);
 }
 

@@ -2,10 +2,11 @@
 // from a buffer, since those change between replays.
 #pragma once
 
+#include <cmath>
 #include <stdexcept>
 
-#include "pool.h"
-#include "simd.h"
+#include "runtime/pool.h"
+#include "simd/simd.h"
 
 namespace MIRADA_ISA {
 
@@ -31,9 +32,18 @@ struct Heads {
 // The rows of `width` values that make a task worth handing to another thread.
 inline int64_t row_grain(int64_t width) { return 1 + 8192 / (width + 1); }
 
-// ---- pack.cpp and linear.cpp
+enum class Activation { none, silu, gelu, gelu_tanh, quick_gelu, sigmoid };
 
-enum class Activation { none, silu, gelu, gelu_tanh, quick_gelu };
+// What a result does to the value in its place.
+enum class Combine { overwrite, add, multiply };
+
+// What values are clamped to.
+struct Range {
+  float low = -INFINITY, high = INFINITY;
+  bool clamps() const { return low > -INFINITY || high < INFINITY; }
+};
+
+// ---- pack.cpp and linear.cpp
 
 // How weights are stored, and what they are multiplied with. formats.h has the layouts.
 enum class Format {
@@ -103,9 +113,16 @@ struct Grid {
 template <class T>
 void pack(Pool& pool, Rows<const T> source, const Grid* grid, const Matrix& matrix, int64_t part, int64_t first);
 void embed(Pool& pool, const Matrix& table, const int32_t* ids, Rows<float> out);
-// out = activation(x W + bias), times the second part's product if there is one; added to out if `accumulate`.
-void linear(Pool& pool, Rows<const float> x, const Matrix& matrix, Activation activation, bool accumulate,
-            Rows<float> out);
+
+// What becomes of x W + bias: it is clamped, activated, multiplied by the second part's if there is one, and stored.
+struct Epilogue {
+  Activation activation;
+  Combine combine = Combine::overwrite;
+  Range range = {};
+};
+
+// The product reads x as if it were clamped to `range`.
+void linear(Pool& pool, Rows<const float> x, Range range, const Matrix& matrix, Epilogue epilogue, Rows<float> out);
 
 // ---- experts.cpp
 
@@ -133,8 +150,12 @@ void experts(Pool& pool, Rows<const float> x, Experts experts, Activation activa
 
 // Normalises each head. With a bias it is a layer norm; without, the mean is left in.
 void norm(Pool& pool, Heads x, const float* weight, const float* bias, float eps, Heads out);
-// Adds x to `to`, or without `adding` overwrites it.
-void put(Pool& pool, Rows<const float> x, bool adding, Rows<float> to);
+
+// ---- elementwise.cpp
+
+// Combines activation(x) with `to`, which may be x itself. A row of x with one value serves a whole row of `to`.
+void put(Pool& pool, Rows<const float> x, Activation activation, Combine combine, Rows<float> to);
+void scale_and_clamp(Pool& pool, Rows<float> x, float factor, Range range);
 
 // ---- rotary.cpp
 
@@ -161,7 +182,8 @@ struct Sequences {
   const int32_t* lengths;
   Rows<const int32_t> blocks;
   int64_t block_size;
-  bool causal;  // if not, each row sees all `length` tokens
+  bool causal;                     // if not, each row sees all `length` tokens
+  const int32_t* ahead = nullptr;  // for each row, how many of the rows after it it sees too
 };
 
 void store_kv(Pool& pool, Heads keys, Heads values, const int32_t* slots, const Cache& cache);
@@ -171,6 +193,42 @@ void paged_attention(Pool& pool, Heads queries, const Cache& cache, const Sequen
 // Every row attends to all rows of its segment, starts[s] to starts[s + 1].
 void attention(Pool& pool, Heads queries, Heads keys, Heads values, const int32_t* starts, int64_t segments,
                float scale, bool integer, Heads out);
+
+// ---- delta_net.cpp
+
+// A state is [value_heads, key_dim, value_dim], and then the convolution's last inputs, [taps - 1, channels].
+struct DeltaNet {
+  int64_t key_heads, key_dim, value_heads, value_dim, taps;
+  const float* convolution;              // [taps, channels]
+  const float *decay_rates, *step_bias;  // [value_heads]
+  const float* norm;                     // [value_dim]
+  float eps;
+
+  int64_t channels() const { return 2 * key_heads * key_dim + value_heads * value_dim; }
+  int64_t state_size() const { return value_heads * key_dim * value_dim + (taps - 1) * channels(); }
+};
+
+struct DeltaInputs {
+  Rows<const float> qkv, gate, beta, step;
+};
+
+// Sequence s has the rows starts[s] to starts[s + 1], and goes on from slot sources[s][0]. The state after row r is
+// kept in slot targets[r]. A negative source is a state of zeros, and a negative target keeps nothing.
+struct States {
+  Rows<float> slots;
+  const int32_t* starts;
+  Rows<const int32_t> sources;
+  const int32_t* targets;
+};
+
+void gated_delta_net(Pool& pool, const DeltaNet& net, const DeltaInputs& inputs, const States& states, Rows<float> out);
+
+// ---- conformer.cpp
+
+// Each channel on its own. The last tap weighs the row itself, and there are zeros before the first row.
+void causal_convolution(Pool& pool, Rows<const float> x, Rows<const float> taps, Rows<float> out);
+// Row i sees row i - d for each row d of `relative`, which is added to that key. Scores are soft-capped.
+void local_attention(Pool& pool, Heads queries, Heads keys, Heads values, Heads relative, float cap, Heads out);
 
 // ---- sample.cpp
 

@@ -1,7 +1,7 @@
 // AVX-512 with Intel's tile unit. Its eight registers each hold 16 rows of 64 bytes.
 #pragma once
 
-#include "avx512.h"
+#include "isa/avx512.h"
 
 #define MIRADA_HAS_AMX
 

@@ -21,7 +21,7 @@ constexpr bool kWinograd = false;  // on Intel's chips, adding and multiplying s
 #endif
 }  // namespace MIRADA_ISA
 
-#include "../vectors.h"
+#include "simd/vectors.h"
 
 namespace MIRADA_ISA {
 

@@ -8,4 +8,4 @@ constexpr int kWeightLocality = 0;  // the weights then push less of the host's 
 constexpr bool kWinograd = true;    // four vector pipes add, and two of them multiply
 }  // namespace MIRADA_ISA
 
-#include "avx512.h"
+#include "isa/avx512.h"

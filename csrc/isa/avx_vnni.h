@@ -3,7 +3,7 @@
 
 #define MIRADA_HAS_VNNI
 
-#include "avx2.h"
+#include "isa/avx2.h"
 
 namespace MIRADA_ISA {
 

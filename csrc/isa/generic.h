@@ -10,7 +10,7 @@ constexpr int kWeightLocality = 3;  // of prefetched weights, as __builtin_prefe
 constexpr bool kWinograd = false;   // whether the chip has pipes that add, beside those that multiply
 }  // namespace MIRADA_ISA
 
-#include "../vectors.h"
+#include "simd/vectors.h"
 
 namespace MIRADA_ISA {
 

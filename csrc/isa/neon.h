@@ -12,7 +12,7 @@ constexpr int kWeightLocality = 3;
 constexpr bool kWinograd = false;
 }  // namespace MIRADA_ISA
 
-#include "../vectors.h"
+#include "simd/vectors.h"
 
 namespace MIRADA_ISA {
 

@@ -1,6 +1,6 @@
 // Packing a matrix, and reading its rows back.
-#include "formats.h"
-#include "quantise.h"
+#include "matmul/formats.h"
+#include "simd/quantise.h"
 
 namespace MIRADA_ISA {
 namespace {

@@ -7,8 +7,8 @@
 // A word is a float, or two 16-bit integers that are neighbours on the axis that a product sums over.
 #pragma once
 
-#include "quantise.h"
-#include "tile.h"
+#include "simd/quantise.h"
+#include "simd/tile.h"
 
 namespace MIRADA_ISA {
 

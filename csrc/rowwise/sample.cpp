@@ -3,7 +3,7 @@
 #include <limits>
 #include <numeric>
 
-#include "functions.h"
+#include "simd/functions.h"
 
 namespace MIRADA_ISA {
 namespace {

@@ -46,6 +46,7 @@ struct Operand {
   int64_t index_of(int64_t row, int64_t step) const { return step / kChunk * rows + row; }
 };
 
-Operand operand_of(Pool& pool, Rows<const float> x, const Packing& packing);
+// Of x, clamped to `range`.
+Operand operand_of(Pool& pool, Rows<const float> x, const Packing& packing, Range range = {});
 
 }  // namespace MIRADA_ISA

@@ -1,8 +1,9 @@
-#include "operand.h"
+#include "matmul/operand.h"
 
-#include "formats.h"
-#include "quantise.h"
-#include "winograd.h"
+#include "matmul/formats.h"
+#include "simd/functions.h"
+#include "simd/quantise.h"
+#include "simd/winograd.h"
 
 namespace MIRADA_ISA {
 namespace {
@@ -69,18 +70,25 @@ void split_row(const Chunk* chunk, int64_t depth, Chunk* to, int64_t stride) {
 
 }  // namespace
 
-Operand operand_of(Pool& pool, Rows<const float> x, const Packing& packing) {
-  const int64_t count = ceil_div(packing.depth, kChunk) * x.count, room = round_up(packing.padded, kRotated);
+Operand operand_of(Pool& pool, Rows<const float> x, const Packing& packing, Range range) {
+  const int64_t count = ceil_div(packing.depth, kChunk) * x.count, room = 2 * round_up(packing.padded, kRotated);
   const bool splits = uses_amx(packing.format, x.count) && packing.format != Format::bytes;
   const int64_t all = (splits ? 2 : 1) * count + (kHasAmx ? kAmxRows : 0);  // the unit reads past the last row
   float* buffers = pool.operands.take<float>(pool.threads() * room + all * kChunkStride + x.count);
   Chunk* chunks = reinterpret_cast<Chunk*>(buffers + pool.threads() * room);
   float* scales = reinterpret_cast<float*>(chunks + all);
   pool.run(x.count, row_grain(x.width), [&](int64_t begin, int64_t end, int thread) {
-    float* rotated = buffers + thread * room;
+    float *rotated = buffers + thread * room, *clamped = rotated + room / 2;
     for (int64_t row = begin; row < end; ++row) {
-      if (packing.rotated) rotate_blocks(x[row], x.width, packing.padded, rotated);
-      const float* values = packing.rotated ? rotated : x[row];
+      const float* values = x[row];
+      if (range.clamps()) {
+        for (int64_t i = 0; i < x.width; i += kLanes) store(clamped + i, clamp(load(values + i, x.width - i), range));
+        values = clamped;
+      }
+      if (packing.rotated) {
+        rotate_blocks(values, x.width, packing.padded, rotated);
+        values = rotated;
+      }
       const int64_t width = packing.rotated ? packing.padded : x.width;
       if (packing.format == Format::float32)
         scales[row] = as_floats(values, width, packing.depth, chunks + row, x.count);

@@ -1,4 +1,4 @@
-// The exponential and the activation functions, on vectors.
+// The exponential, the activation functions and other small formulas, on vectors.
 #pragma once
 
 #include "kernels.h"
@@ -49,9 +49,32 @@ MIRADA_INLINE Vec activate(Activation kind, Vec x) {
       return times_sigmoid(x, x * multiply_add(x * x, splat(0.044715f * 1.59576912f), splat(1.59576912f)));
     case Activation::quick_gelu:
       return times_sigmoid(x, x * 1.702f);
+    case Activation::sigmoid:
+      return times_sigmoid(splat(1.f), x);
     default:
       return x;
   }
+}
+
+// NaN stays NaN.
+MIRADA_INLINE Vec clamp(Vec x, Range range) {
+  const Vec low = splat(range.low), high = splat(range.high), raised = low > x ? low : x;
+  return high < raised ? high : raised;
+}
+
+MIRADA_INLINE void store_combined(Combine combine, float* to, Vec v, int64_t count) {
+  if (combine == Combine::add) v += load(to, count);
+  if (combine == Combine::multiply) v *= load(to, count);
+  store(to, v, count);
+}
+
+// The sum of so many rows of x, each times its row of `weights`, in the first `count` lanes.
+MIRADA_INLINE Vec convolved(const float* x, int64_t x_stride, const float* weights, int64_t weight_stride, int64_t taps,
+                            int64_t count) {
+  Vec sum{};
+  for (int64_t tap = 0; tap < taps; ++tap)
+    sum = multiply_add(load(x + tap * x_stride, count), load(weights + tap * weight_stride, count), sum);
+  return sum;
 }
 
 }  // namespace MIRADA_ISA

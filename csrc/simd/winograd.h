@@ -7,7 +7,7 @@
 // pairs (0, 1), (3, 4) and (6, 7) go this way and steps 2 and 5 are plain, which keeps both kinds of pipe busy.
 #pragma once
 
-#include "tile.h"
+#include "simd/tile.h"
 
 namespace MIRADA_ISA {
 

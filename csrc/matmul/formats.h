@@ -13,7 +13,7 @@
 #pragma once
 
 #include "kernels.h"
-#include "tile.h"
+#include "simd/tile.h"
 
 namespace MIRADA_ISA {
 

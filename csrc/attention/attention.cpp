@@ -3,7 +3,7 @@
 // Keys are reduced in fixed spans by absolute position. Each span gives a partial result that depends on
 // nothing outside it, and partials are merged in order. A query therefore gets the same bits in a prefill,
 // in a decode step, and when its spans are spread over threads.
-#include "span.h"
+#include "attention/span.h"
 
 namespace MIRADA_ISA {
 namespace {
@@ -25,7 +25,8 @@ struct Task {
 template <class Word>
 class Attention {
  public:
-  Attention(Heads queries, const Cache& cache, int64_t block_size, float scale, int64_t window, bool causal, Heads out)
+  Attention(Heads queries, const Cache& cache, int64_t block_size, float scale, int64_t window, bool causal,
+            const int32_t* ahead, Heads out)
       : queries_(queries),
         out_(out),
         pages_(cache),
@@ -34,6 +35,7 @@ class Attention {
         width_(pages_.padded + kPage),
         window_(window),
         causal_(causal),
+        ahead_(ahead),
         scale_(scale * kLog2E) {}
 
   void add(int64_t first_row, int64_t rows, int64_t keys_of_first_row, const int32_t* blocks, int64_t first_page) {
@@ -97,10 +99,10 @@ class Attention {
     QueryFacts* facts;
   };
 
-  // In the whole sequence.
+  // In the whole sequence. Neither bound falls from one query to the next.
   Seen seen_by(const Task& task, int64_t query) const {
-    const int64_t end = task.keys_of_first_row + (causal_ ? (task.first_query + query) / group_ : 0);
-    return {window_ ? std::max<int64_t>(0, end - window_) : 0, end};
+    const int64_t row = causal_ ? (task.first_query + query) / group_ : 0, end = task.keys_of_first_row + row;
+    return {window_ ? std::max<int64_t>(0, end - window_) : 0, ahead_ ? end + ahead_[task.first_row + row] : end};
   }
 
   float* row_of(const Heads& heads, const Task& task, int64_t query) const {
@@ -171,6 +173,7 @@ class Attention {
   const Pages<Word> pages_;
   const int64_t group_, block_pages_, width_, window_;
   const bool causal_;
+  const int32_t* const ahead_;
   const float scale_;
   std::vector<Task> tasks_;
   int64_t spans_ = 0, tallest_ = 0;
@@ -179,6 +182,12 @@ class Attention {
 void check_starts(const int32_t* starts, int64_t count, int64_t rows) {
   require(starts[0] == 0 && starts[count] == rows && std::is_sorted(starts, starts + count + 1),
           "attention: starts must rise from 0 to the number of rows");
+}
+
+void check_ahead(const int32_t* ahead, int64_t rows) {
+  for (int64_t row = 0, last = 0; row < rows; last = row + ahead[row], ++row)
+    require(row + ahead[row] >= std::max(row, last) && row + ahead[row] < rows,
+            "paged_attention: a row must see as far as the one before it, and no further than its sequence's last");
 }
 
 }  // namespace
@@ -204,7 +213,8 @@ void paged_attention(Pool& pool, Heads queries, const Cache& cache, const Sequen
   check_starts(sequences.starts, sequences.blocks.count, queries.rows);
   const int64_t cache_blocks = cache.pages * kPage / sequences.block_size;
   with_word(cache.integer, [&](auto word) {
-    Attention<decltype(word)> job(queries, cache, sequences.block_size, scale, window, sequences.causal, out);
+    Attention<decltype(word)> job(queries, cache, sequences.block_size, scale, window, sequences.causal,
+                                  sequences.ahead, out);
     for (int64_t s = 0; s < sequences.blocks.count; ++s) {
       const int64_t rows = sequences.starts[s + 1] - sequences.starts[s], length = sequences.lengths[s];
       if (rows == 0) continue;
@@ -215,6 +225,7 @@ void paged_attention(Pool& pool, Heads queries, const Cache& cache, const Sequen
       for (int64_t i = 0; i < used; ++i)
         require(sequences.blocks[s][i] >= 0 && sequences.blocks[s][i] < cache_blocks,
                 "paged_attention: block outside the cache");
+      if (sequences.ahead) check_ahead(sequences.ahead + sequences.starts[s], rows);
       job.add(sequences.starts[s], rows, first_keys, sequences.blocks[s], 0);
     }
     job.run(pool);
@@ -247,7 +258,7 @@ void attention(Pool& pool, Heads queries, Heads keys, Heads values, const int32_
         }
       }
     });
-    Attention<decltype(word)> job(queries, cache, kPage, scale, 0, false, out);
+    Attention<decltype(word)> job(queries, cache, kPage, scale, 0, false, nullptr, out);
     for (int64_t s = 0; s < segments; ++s)
       job.add(starts[s], starts[s + 1] - starts[s], starts[s + 1] - starts[s], nullptr, first_pages[s]);
     job.run(pool);

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <type_traits>
 
-#include "simd.h"
+#include "simd/simd.h"
 
 namespace MIRADA_ISA {
 

@@ -5,8 +5,8 @@
 #include <limits>
 #include <numeric>
 
-#include "functions.h"
-#include "product.h"
+#include "simd/functions.h"
+#include "matmul/product.h"
 
 namespace MIRADA_ISA {
 namespace {
@@ -26,7 +26,7 @@ void multiply_groups(Pool& pool, const std::vector<Group>& groups, Rows<const fl
   pool.run(groups.size() * panels, grain, [&](int64_t begin, int64_t end, int thread) {
     for_each_block(begin, end, panels, [&](int64_t index, int64_t from, int64_t to) {
       const Group& group = groups[index];
-      const Product product{operand, matrices[group.expert], activation, false, out};
+      const Product product{operand, matrices[group.expert], {activation}, out};
       product.run(group.first, group.count, from, to, workspaces[thread]);
     });
   });

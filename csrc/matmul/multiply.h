@@ -2,9 +2,9 @@
 // them with the panel's first piece. Sums are 32-bit integers for the formats that read as int16, and else floats.
 #pragma once
 
-#include "formats.h"
-#include "operand.h"
-#include "winograd.h"
+#include "matmul/formats.h"
+#include "matmul/operand.h"
+#include "simd/winograd.h"
 
 namespace MIRADA_ISA {
 

@@ -1,11 +1,11 @@
-#include "product.h"
+#include "matmul/product.h"
 
 #include <optional>
 
-#include "functions.h"
-#include "multiply.h"
+#include "simd/functions.h"
+#include "matmul/multiply.h"
 #ifdef MIRADA_HAS_AMX
-#include "multiply_amx.h"
+#include "matmul/multiply_amx.h"
 #endif
 
 namespace MIRADA_ISA {
@@ -26,7 +26,7 @@ Lookahead paced(const void* from, const Piece& sized, int64_t octets) {
 }
 
 // Calls body with the activation as a compile-time constant.
-template <Activation Kind = Activation::quick_gelu, class Body>
+template <Activation Kind = Activation::sigmoid, class Body>
 MIRADA_INLINE void with_activation(Activation kind, const Body& body) {
   if constexpr (Kind != Activation::none)
     if (kind != Kind) return with_activation<static_cast<Activation>(static_cast<int>(Kind) - 1)>(kind, body);
@@ -163,10 +163,12 @@ void Product::run_streams(int64_t first, int64_t count, int64_t panel, int64_t g
 // `sums` are [count, kPanel] for the first part, and those of the second are `part_gap` words further on.
 void Product::finish(int64_t first, int64_t count, int64_t panel, const int32_t* sums, int64_t part_gap) const {
   const bool floats = matrix.format == Format::float32 || matrix.format == Format::bytes;
-  const bool gated = matrix.parts == 2, adding = accumulate;
+  const bool gated = matrix.parts == 2, clamps = epilogue.range.clamps();
+  const Range range = epilogue.range;
+  const Combine combine = epilogue.combine;
   const float* row_scales = x.scales + first;
   const int64_t stride = out.stride;
-  with_activation(activation, [&](auto kind) MIRADA_INLINED {
+  with_activation(epilogue.activation, [&](auto kind) MIRADA_INLINED {
     for (int64_t column = 0; column < kPanel; column += kLanes) {
       const int64_t at = panel * matrix.parts * kPanel + column, left = matrix.outputs - panel * kPanel - column;
       const Vec scales[] = {load(matrix.scales + at), load(matrix.scales + at + gated * kPanel)};
@@ -177,10 +179,9 @@ void Product::finish(int64_t first, int64_t count, int64_t panel, const int32_t*
           const IntVec sum = load(sums + part * part_gap + row * kPanel + column);
           return multiply_add((floats ? Vec(sum) : to_float(sum)) * scales[part], splat(row_scales[row]), bias[part]);
         };
-        Vec y = activate(kind(), value(0));
+        Vec y = activate(kind(), clamps ? clamp(value(0), range) : value(0));
         if (gated) y *= value(1);
-        if (adding) y += load(to, left);
-        store(to, y, left);
+        store_combined(combine, to, y, left);
       }
     }
   });

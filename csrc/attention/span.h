@@ -3,9 +3,9 @@
 
 #include <limits>
 
-#include "functions.h"
-#include "pages.h"
-#include "winograd.h"
+#include "simd/functions.h"
+#include "attention/pages.h"
+#include "simd/winograd.h"
 
 namespace MIRADA_ISA {
 

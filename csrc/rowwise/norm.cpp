@@ -37,11 +37,4 @@ void norm(Pool& pool, Heads x, const float* weight, const float* bias, float eps
   });
 }
 
-void put(Pool& pool, Rows<const float> x, bool adding, Rows<float> to) {
-  pool.run(x.count, row_grain(x.width), [&](int64_t begin, int64_t end, int) {
-    for (int64_t row = begin; row < end; ++row)
-      for (int64_t i = 0; i < x.width; ++i) to[row][i] = adding ? to[row][i] + x[row][i] : x[row][i];
-  });
-}
-
 }  // namespace MIRADA_ISA

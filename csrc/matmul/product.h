@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "operand.h"
+#include "matmul/operand.h"
 
 namespace MIRADA_ISA {
 
@@ -26,8 +26,7 @@ struct Lookahead;
 struct Product {
   Operand x;
   const Matrix& matrix;
-  Activation activation;
-  bool accumulate;
+  Epilogue epilogue;
   Rows<float> out;
 
   // At most kBlockRows rows from `first` on, times the panels from `begin` to `end`.

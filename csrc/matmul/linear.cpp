@@ -1,7 +1,7 @@
 // One matrix product, shared out among the threads.
 #include <algorithm>
 
-#include "product.h"
+#include "matmul/product.h"
 
 namespace MIRADA_ISA {
 namespace {
@@ -18,10 +18,9 @@ int64_t block_rows(const Matrix& matrix, int64_t rows, int threads) {
 
 }  // namespace
 
-void linear(Pool& pool, Rows<const float> x, const Matrix& matrix, Activation activation, bool accumulate,
-            Rows<float> out) {
+void linear(Pool& pool, Rows<const float> x, Range range, const Matrix& matrix, Epilogue epilogue, Rows<float> out) {
   if (x.count == 0) return;
-  const Product product{operand_of(pool, x, matrix), matrix, activation, accumulate, out};
+  const Product product{operand_of(pool, x, matrix, range), matrix, epilogue, out};
   const int64_t rows = x.count, panels = matrix.panels(), block = block_rows(matrix, rows, pool.threads());
   const int64_t grain = Product::panel_grain(matrix, std::min(block, rows));
   Workspace* workspaces = pool.spare.take<Workspace>(pool.threads());

@@ -4,7 +4,7 @@
 // sums are exact, and bytes are scaled in the same order as in multiply.h, so a row has the same bits on either unit.
 #pragma once
 
-#include "multiply.h"
+#include "matmul/multiply.h"
 
 namespace MIRADA_ISA {
 
