@@ -1,8 +1,8 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-# The folder is listed too, so that deleting a file rebuilds the kernels.
-SOURCES := pyproject.toml CMakeLists.txt csrc $(wildcard csrc/* csrc/isa/*)
+# The folders are listed too, so that deleting a file rebuilds the kernels.
+SOURCES := pyproject.toml CMakeLists.txt csrc $(wildcard csrc/* csrc/*/*)
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check --constraint $(VENV)/pins.txt --editable
 
 .PHONY: demo test browser long gpu lint

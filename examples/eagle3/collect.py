@@ -17,7 +17,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from mirada.core.settings import Settings
+from mirada.core.config.settings import Settings
 from mirada.ops.interface import Batch
 from mirada.ops.select import select_ops
 from mirada.prompt.frontend import Frontend
@@ -47,7 +47,7 @@ def talks(name: str) -> Iterator[tuple[Tensor, Tensor]]:
     front, ops = Frontend(name, Settings()), select_ops(Settings(device="cpu"))
     ops.claim_thread()
     decoder, tokenizer = load_model(front, Settings(), ops)[0].decoder, front.tokenizer
-    count = decoder.config.layers
+    count = len(decoder.config.layers)
     states = decoder.tap((2, count // 2, count - 3, count), STREAMS)
     caches = [ops.new_cache(kind, STREAMS * LENGTH) for kind in decoder.cache_kinds]
     turn = tokenizer.apply_chat_template(

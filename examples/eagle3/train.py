@@ -19,6 +19,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from mirada.checkpoint.files import Checkpoint
+from mirada.checkpoint.weight_files import weight_files
 
 DRAFT_VOCABULARY, TOKENS_PER_UPDATE, RATE, HELD_OUT = 6144, 2500, 0.02, 40
 SECOND_DRAFT_FROM = 0.6  # of the time: from then on it also learns to go on from its own state
@@ -84,7 +85,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=35, help="of work on all cores")
     arguments = parser.parse_args()
     checkpoint, talks = Checkpoint(arguments.model), read_talks(arguments.talks)
-    target = {name: tensor for file in checkpoint.weight_files() for name, tensor in load_file(file).items()}
+    target = {name: tensor for file in weight_files(checkpoint) for name, tensor in load_file(file).items()}
     embedding, final_gain = (target[f"model.{name}.weight"].float() for name in ("embed_tokens", "norm"))
     counts = torch.cat([ids for ids, _ in talks]).bincount(minlength=len(embedding))
     kept, width = counts.topk(min(DRAFT_VOCABULARY, len(counts))).indices.sort().values, embedding.shape[1]

@@ -4,14 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mirada.core.engine_args import EngineArgs
+    from mirada.core.config.engine_args import EngineArgs
     from mirada.core.errors import EngineStoppedError, MiradaError, RequestError
     from mirada.core.outputs import CompletionOutput, EmbeddingOutput, EmbeddingRequestOutput, Logprob, RequestOutput
     from mirada.core.sampling import SamplingParams
     from mirada.core.structured import RepetitionDetectionParams, StructuredOutputsParams
-    from mirada.engine.async_llm import AsyncLLM
-    from mirada.engine.llm import LLM
-    from mirada.engine.transcription.records import Segment, Transcription
+    from mirada.tasks.async_llm import AsyncLLM
+    from mirada.tasks.llm import LLM
+    from mirada.tasks.transcription.records import Segment, Transcription
 
 __version__: str
 
@@ -36,15 +36,15 @@ __all__ = [
 ]
 
 _HOMES = {
-    "LLM": "engine.llm",
-    "AsyncLLM": "engine.async_llm",
-    "EngineArgs": "core.engine_args",
+    "LLM": "tasks.llm",
+    "AsyncLLM": "tasks.async_llm",
+    "EngineArgs": "core.config.engine_args",
     "SamplingParams": "core.sampling",
     **dict.fromkeys(("EngineStoppedError", "MiradaError", "RequestError"), "core.errors"),
     **dict.fromkeys(("CompletionOutput", "Logprob", "RequestOutput"), "core.outputs"),
     **dict.fromkeys(("EmbeddingOutput", "EmbeddingRequestOutput"), "core.outputs"),
     **dict.fromkeys(("RepetitionDetectionParams", "StructuredOutputsParams"), "core.structured"),
-    **dict.fromkeys(("Segment", "Transcription"), "engine.transcription.records"),
+    **dict.fromkeys(("Segment", "Transcription"), "tasks.transcription.records"),
 }
 
 

@@ -8,11 +8,11 @@ from mirada.checkpoint.files import Checkpoint
 from mirada.core.checks import check_request
 from mirada.core.media import ImageProbe, MediaPlan, Size, Unit
 from mirada.families.base import Layout
-from mirada.families.llama.config import read_decoder
-from mirada.families.pixels import read_patch
+from mirada.families.parts.text.llama import read_llama
+from mirada.families.parts.vision.pixels import image_processor, read_patch
 from mirada.layers.config import ACTIVATIONS, MlpConfig, VisionConfig
 
-MOST_ELONGATED = 200  # the picture is scaled before it is cropped, so its shape decides the memory that takes
+MOST_ELONGATED = 200  # The picture is scaled before it is cropped, so its shape decides the memory that takes.
 
 
 class LlavaLayout(Layout):
@@ -20,8 +20,10 @@ class LlavaLayout(Layout):
     media_tokens = ("<image>",)
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        config, processor = checkpoint.config, checkpoint.processor("image_processor", "preprocessor_config.json")
-        text, tower = config.section("text_config"), config.section("vision_config")
+        config = checkpoint.config
+        processor = image_processor(checkpoint)
+        text = config.section("text_config")
+        tower = config.section("vision_config")
         # A variant that this code does not implement is refused, never loaded wrongly.
         text.require(text.get("model_type") == "llama", "model_type", "llama")
         tower.require(tower.get("model_type") == "clip_vision_model", "model_type", "clip_vision_model")
@@ -33,7 +35,7 @@ class LlavaLayout(Layout):
         for key, value in usual.items():
             config.require(config.get(key, value) == value, key, str(value))
 
-        self.decoder = read_decoder(text)
+        self.decoder = read_llama(text)
         self.side = tower.count("image_size")
         activation = tower.choice("hidden_act", ACTIVATIONS, "quick_gelu")
         hidden = tower.count("intermediate_size")
@@ -73,5 +75,6 @@ class LlavaLayout(Layout):
         for picture in pictures:
             width, height = (self.side * length // min(picture.size) for length in picture.size)
             pixels = np.asarray(picture.resize((width, height), Image.Resampling.BICUBIC))
-            top, left = (height - self.side) // 2, (width - self.side) // 2
+            top = (height - self.side) // 2
+            left = (width - self.side) // 2
             yield Unit(pixels[None, top : top + self.side, left : left + self.side].copy(), plan.tokens)

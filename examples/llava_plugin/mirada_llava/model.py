@@ -9,21 +9,22 @@ from mirada.layers.config import MlpConfig
 from mirada.layers.decoder import Decoder
 from mirada.layers.loader import Loader
 from mirada.layers.model import Encoding, Model
-from mirada.layers.vision import PatchEmbedding, VisionTower
+from mirada.layers.towers.vision import PatchEmbedding, VisionTower
 from mirada_llava.layout import LlavaLayout
 
 
 class Llava(Model):
     def __init__(self, loader: Loader, layout: LlavaLayout) -> None:
         self.decoder = Decoder(loader.at("language_model"), layout.decoder, "model")
-        clip, vision = loader.at("vision_tower.vision_model", "vision_tower"), layout.vision
+        clip = loader.at("vision_tower.vision_model", "vision_tower")
+        vision = layout.vision
         self._embed = PatchEmbedding(clip, "embeddings.patch_embedding", vision, bias=False)
         self._first = clip.constant("embeddings.class_embedding", vision.width)
         self._positions = clip.constant("embeddings.position_embedding.weight", 1 + layout.tokens, vision.width)
         self._norm = Norm(clip.at("pre_layrnorm"), vision.width, vision.eps, centred=True)
         self._tower = VisionTower(clip.at("encoder.layers"), vision)
-        self._depth = vision.layers - 1  # the features come from the last block but one
-        Norm(clip.at("post_layernorm"), vision.width, vision.eps, centred=True)  # unused, but no tensor may be left
+        self._depth = vision.layers - 1  # The features come from the last block but one.
+        clip.skip("post_layernorm")  # LLaVA does not use it, and a tensor that is left over is an error.
         width = layout.decoder.width
         mlp = MlpConfig(hidden=width, activation="gelu", bias=True, up="linear_1", down="linear_2", gate=None)
         self._project = Mlp(loader.at("multi_modal_projector"), mlp, vision.width, width)

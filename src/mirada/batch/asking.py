@@ -6,17 +6,17 @@ import dataclasses
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
+from mirada.batch.file_cache import File, naming_file
 from mirada.batch.records import Item, JobError, Json, Task
-from mirada.batch.shelf import File, naming
 from mirada.core.answer_length import with_length
+from mirada.core.config.limits import Limits
 from mirada.core.errors import RequestError
-from mirada.core.limits import Limits
-from mirada.engine.transcription.records import TranscriptionOptions
-from mirada.media.document import Document
+from mirada.core.sampling import asks_for_sampling
+from mirada.media.document.item import Document
 from mirada.media.identify import identify
+from mirada.tasks.transcription.records import TranscriptionOptions
 
 DEFAULT_PROMPT = "Describe this in detail."
-_ASKS_FOR_SAMPLING = {"temperature", "top_p", "top_k", "min_p", "seed"}
 
 
 def messages_for(item: Item, task: Task, files: Sequence[File]) -> list[Json]:
@@ -25,9 +25,10 @@ def messages_for(item: Item, task: Task, files: Sequence[File]) -> list[Json]:
     parts: list[Json] = []
     for kind, content in files:
         options = {"pages": item.page or task.pages, "dpi": task.dpi} if kind == "file" else {}
-        parts.append({"type": kind, kind: content, **given(options)})
+        parts.append({"type": kind, kind: content, **without_none(options)})
     parts.append({"type": "text", "text": DEFAULT_PROMPT if item.prompt is None else item.prompt})
-    return [*([{"role": "system", "content": task.system}] if task.system else []), {"role": "user", "content": parts}]
+    messages: list[Json] = [{"role": "system", "content": task.system}] if task.system else []
+    return [*messages, {"role": "user", "content": parts}]
 
 
 def warnings_for(item: Item, media: list[Json]) -> list[str]:
@@ -43,7 +44,7 @@ def check_files(item: Item, files: Sequence[File], limits: Limits) -> None:
     """Decodes its pictures, and opens the rest. A document is open already."""
     for name, (_, content) in zip(item.files, files, strict=True):
         if not isinstance(content, Document):
-            with naming(name, len(files)):
+            with naming_file(name, len(files)):
                 identify(content, limits)
 
 
@@ -61,7 +62,7 @@ async def explaining(item: Item, files: Sequence[File], limits: Limits) -> Async
 def sampling_for(task: Task) -> Json:
     """The likeliest tokens unless the user asked for sampling, so that a job does not depend on where it was cut."""
     own = task.sampling or {}
-    greedy = {"temperature": 0} if _ASKS_FOR_SAMPLING.isdisjoint(own) else {}
+    greedy = {} if asks_for_sampling(own) else {"temperature": 0}
     return greedy | with_length(own)
 
 
@@ -83,8 +84,8 @@ def recording_of(item: Item) -> str:
 
 
 def transcription_options(item: Item, task: Task) -> Json:
-    return given({"prompt": item.prompt, "language": task.language, **(task.sampling or {})})
+    return without_none({"prompt": item.prompt, "language": task.language, **(task.sampling or {})})
 
 
-def given(fields: dict[str, Any]) -> Json:
+def without_none(fields: dict[str, Any]) -> Json:
     return {name: value for name, value in fields.items() if value is not None}

@@ -10,7 +10,7 @@ HELD_BYTES = 512 << 20
 T = TypeVar("T")
 
 
-async def for_each(items: Iterator[T], work: Callable[[T], Awaitable[None]], width: int) -> None:
+async def for_each(items: Iterator[T], work: Callable[[T], Awaitable[None]], max_in_flight: int) -> None:
     """Takes an item only when there is room for it. The first exception ends all the work, and is raised."""
 
     async def worker() -> None:
@@ -19,18 +19,19 @@ async def for_each(items: Iterator[T], work: Callable[[T], Awaitable[None]], wid
 
     try:
         async with asyncio.TaskGroup() as group:
-            for _ in range(width):
+            for _ in range(max_in_flight):
                 group.create_task(worker())
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
 
 
-class Memory:
+class MemoryBudget:
     """Lets many small files in at once, or a few large ones. There is always room for one."""
 
     def __init__(self) -> None:
         self._held = 0
-        self._line, self._freed = asyncio.Lock(), asyncio.Event()
+        self._line = asyncio.Lock()
+        self._freed = asyncio.Event()
 
     @property
     def is_full(self) -> bool:

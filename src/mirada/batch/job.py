@@ -5,22 +5,22 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
-from mirada.batch.captions import Captions
-from mirada.batch.fingerprints import Fingerprints, sources_of
 from mirada.batch.flow import for_each
-from mirada.batch.output import Output
+from mirada.batch.output.captions import Captions
+from mirada.batch.output.file import OutputFile
+from mirada.batch.output.fingerprints import Fingerprints, sources_of
+from mirada.batch.output.resume import ResumePlan
+from mirada.batch.output.tables import StoredRow
 from mirada.batch.records import KEPT, Input, Item, JobError, Json, Row, Task
 from mirada.batch.schema import Schema
-from mirada.batch.survey import Survey
-from mirada.batch.tables import Done
 from mirada.core.answer_length import CUT_REASONS, find_cut, with_length
 from mirada.core.errors import CheckpointError, EngineStoppedError, MiradaError, RequestError
 
-MOST_PASSES = 4  # or a program that keeps emptying the output would keep the job going for ever
+MOST_PASSES = 4  # Without a limit, a program that keeps emptying the output would keep the job going for ever.
 
 
 class Answerer(Protocol):
-    width: int
+    max_in_flight: int
     """How many items at once keep it busy."""
 
     async def answer(self, item: Item) -> Row:
@@ -28,32 +28,36 @@ class Answerer(Protocol):
 
 
 @dataclasses.dataclass
-class Tally:
-    """Of the input's items, in this run and earlier ones."""
+class RowCounts:
+    """Counts the input's items, over this run and earlier ones."""
 
     total: int = 0
     answered: int = 0
     failed: int = 0
     kept: int = 0
     cut: int = 0
-    """Among the answered and the failed."""
+    """These are also counted among the answered or the failed."""
 
     @property
     def left(self) -> int:
         return self.total - self.answered - self.failed - self.kept
 
-    def count(self, done: Done) -> None:
-        self.failed += done.failed
-        self.kept += not done.failed and done.finish_reason == KEPT
-        self.answered += not done.failed and done.finish_reason != KEPT
-        self.cut += done.finish_reason in CUT_REASONS
+    def count(self, done: StoredRow) -> None:
+        if done.failed:
+            self.failed += 1
+        elif done.finish_reason == KEPT:
+            self.kept += 1
+        else:
+            self.answered += 1
+        if done.finish_reason in CUT_REASONS:
+            self.cut += 1
 
 
 class Job:
     def __init__(
         self,
-        given: Input,
-        output: Output,
+        job_input: Input,
+        output: OutputFile,
         task: Task,
         settings: Json,
         captions: Captions | None = None,
@@ -62,36 +66,36 @@ class Job:
         force: bool = False,
     ) -> None:
         """Reads the whole input and writes nothing, so that a refusal comes before the model loads."""
-        self._input = given
+        self._input = job_input
         self._output = output
         self._settings = settings
         self._captions = captions
         self._sampling = task.sampling or {}
         self._schema = None if task.schema is None else Schema(task.schema)
-        self._fingerprints = Fingerprints(given.shelf.limits)
-        self.survey = Survey(output, self._fingerprints, captions, force)
-        self.survey.check_settings(settings)
+        self._fingerprints = Fingerprints(job_input.file_cache.limits)
+        self.resume = ResumePlan(output, self._fingerprints, captions, force)
+        self.resume.check_settings(settings)
         if retry_failed:
-            self.survey.retry(also_cut=not given.is_requests and with_length(self._sampling)["max_tokens"] is None)
-        self.survey.check_items(given.items(), bool(task.per_page))
+            self.resume.retry(also_cut=not job_input.is_requests and with_length(self._sampling)["max_tokens"] is None)
+        self.resume.check_items(job_input.items(), bool(task.per_page))
 
     @property
-    def tally(self) -> Tally:
+    def counts(self) -> RowCounts:
         """Counted from the output's rows, and not from what was sent there."""
-        tally = Tally(len(self.survey.ids))
-        for name in self.survey.ids:
-            if name in self._output.done and name not in self.survey.again:
-                tally.count(self._output.done[name])
-        return tally
+        counts = RowCounts(len(self.resume.ids))
+        for name in self.resume.ids:
+            if name in self._output.done and name not in self.resume.again:
+                counts.count(self._output.done[name])
+        return counts
 
     def tidy(self) -> None:
         """Records the settings, and takes out the rows that will be made again and a row that was cut short."""
         if self._captions:
             # These go first, since a caption without its row would be kept as the user's own.
-            for item, text_hash in self.survey.stale_captions:
+            for item, text_hash in self.resume.stale_captions:
                 self._captions.withdraw(item, text_hash)
-        self._output.begin(self._settings, self.survey.again)
-        self.survey.again.clear()
+        self._output.begin(self._settings, self.resume.again)
+        self.resume.again.clear()
 
     async def run(self, answerer: Answerer, on_row: Callable[[Row], None] = lambda row: None) -> None:
         """Goes through the input again if rows have vanished from the output meanwhile."""
@@ -99,15 +103,18 @@ class Job:
 
         async def work(item: Item) -> None:
             row = await self._row(answerer, item)
-            row.id, row.files, row.page, row.input_hash = item.id, item.files, item.page, item.hash
+            row.id = item.id
+            row.files = item.files
+            row.page = item.page
+            row.input_hash = item.hash
             self._output.write(row)
             on_row(row)
 
         for _ in range(MOST_PASSES):
-            await for_each(self._left(), work, answerer.width)
+            await for_each(self._left(), work, answerer.max_in_flight)
             self._output.sync()
             self._output.reopen()
-            if not self.tally.left:
+            if not self.counts.left:
                 return
 
     def _left(self) -> Iterator[Item]:
@@ -118,7 +125,8 @@ class Job:
         try:
             if item.error:
                 raise RequestError(item.error)
-            if self._captions and (kept := self._captions.kept(item)):
+            kept = self._captions.kept(item) if self._captions else None
+            if kept:
                 return kept
             # This comes before the answer, so that a file that changes meanwhile is asked about again by the next run.
             if sources_of(item):
@@ -131,7 +139,7 @@ class Job:
             if self._captions and not row.error:
                 self._captions.write(item, row.text or "")
         except Exception as error:
-            row.error = blame(error)
+            row.error = item_error(error)
         return row
 
     def _flag_cut(self, item: Item, row: Row) -> None:
@@ -145,7 +153,7 @@ class Job:
                 row.error = cut.message
 
 
-def blame(error: Exception) -> str:
+def item_error(error: Exception) -> str:
     """An item's error. One that nobody foresaw is the item's too, or that item would stop every run."""
     if isinstance(error, JobError | EngineStoppedError | CheckpointError):
         raise error

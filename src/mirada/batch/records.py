@@ -9,12 +9,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from mirada.batch.shelf import Shelf
+from mirada.batch.file_cache import FileCache
 from mirada.core.errors import MiradaError
-from mirada.media.stamp import Stamp
+from mirada.media.fetch.stamp import Stamp
 
 VERSION = 1
-"""Of rows and of the job file. Every later release must open all earlier ones: see docs/batch.md."""
+"""The version of rows and of the job file. Later releases must open earlier ones: see docs/reference/formats.md."""
 KEPT = "kept"
 """The finish reason of a row whose caption was there already."""
 
@@ -43,7 +43,7 @@ class Task:
 class Item:
     id: str
     files: tuple[str, ...] = ()
-    """As the input names them."""
+    """Its files, as the input names them."""
     sources: tuple[str, ...] = ()
     """The same, as paths or URLs that can be opened."""
     prompt: str | None = None
@@ -55,13 +55,13 @@ class Item:
     error: str | None = None
     """Why it cannot be asked at all."""
     fingerprint: str = ""
-    """Of its files just before it is asked."""
+    """The fingerprint of its files just before it is asked."""
 
     def at_page(self, page: int | None) -> "Item":
         """The same question about another page of its document, or about the whole."""
         whole = self.id if self.page is None else split_id(self.id)[0]
         other = replace(self, id=whole if page is None else f"{whole}#page={page}", page=page)
-        vars(other)["hash"] = self.hash  # it covers data URLs, so each page would hash the whole document again
+        vars(other)["hash"] = self.hash  # The hash covers data URLs, so each page would hash the whole document again.
         return other
 
     @functools.cached_property
@@ -82,8 +82,8 @@ class Input:
     """The one that the first request names."""
     notes: tuple[str, ...] = ()
     manifest: Stamp | None = None
-    """As it was when it was read."""
-    shelf: Shelf = field(default_factory=Shelf)
+    """The manifest's stamp when it was read."""
+    file_cache: FileCache = field(default_factory=FileCache)
 
     def is_read_from(self, path: Path) -> bool:
         try:
@@ -111,7 +111,7 @@ class Row:
     input_hash: str = ""
     fingerprint: str = ""
     response: Json | None = None
-    """Only for OpenAI's batch format."""
+    """It is written only for OpenAI's batch format."""
 
 
 def as_id(name: str) -> str:

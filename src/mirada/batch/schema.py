@@ -9,7 +9,8 @@ _SHOWN = 200
 
 class Schema:
     def __init__(self, schema: Json) -> None:
-        import jsonschema  # type: ignore[import-untyped]  # slow, and most jobs have no schema
+        # The import is slow, and most jobs have no schema.
+        import jsonschema  # type: ignore[import-untyped]
         from referencing import Registry
 
         kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
@@ -17,7 +18,7 @@ class Schema:
             kind.check_schema(schema)
         except jsonschema.SchemaError as error:
             raise JobError(f"--schema is not valid at {error.json_path}: {error.message[:_SHOWN]}") from None
-        self._validator = kind(schema, registry=Registry())  # an empty registry fetches nothing
+        self._validator = kind(schema, registry=Registry())  # An empty registry fetches nothing.
 
     def apply(self, row: Row) -> None:
         """Sets its `json` or its `error`."""
@@ -25,8 +26,9 @@ class Schema:
             value = json.loads(row.text or "")
             json.dumps(value, allow_nan=False)
         except (ValueError, RecursionError):
-            cut = ": it was cut short, and --max-tokens allows more" * (row.finish_reason == "length")
-            row.error = f"the answer is not JSON{cut}"
+            row.error = "the answer is not JSON"
+            if row.finish_reason == "length":
+                row.error += ": it was cut short, and --max-tokens allows more"
             return
         if fault := next(self._validator.iter_errors(value), None):
             row.error = f"the answer does not fit the schema at {fault.json_path}: {fault.message[:_SHOWN]}"

@@ -30,26 +30,37 @@ class Config:
         return Config(value, f"{self.path}{key}.")
 
     def over(self, defaults: Mapping[str, Any]) -> "Config":
-        return Config({**defaults, **{key: value for key, value in self.values.items() if key in self}}, self.path)
+        """With these values wherever the file has none."""
+        present = {key: value for key, value in self.values.items() if key in self}
+        return Config({**defaults, **present}, self.path)
+
+    def replace(self, changes: Mapping[str, Any]) -> "Config":
+        """With these values, whatever the file says."""
+        return Config({**self.values, **changes}, self.path)
 
     def count(self, key: str, default: int | None = None) -> int:
-        check.integer(self.path + key, value := self.get(key, default), 1, 2**31)
+        value = self.get(key, default)
+        check.integer(self.path + key, value, 1, 2**31)
         return int(value)
 
     def number(self, key: str, default: float | None = None) -> float:
-        check.number(self.path + key, value := self.get(key, default))
+        value = self.get(key, default)
+        check.number(self.path + key, value)
         return float(value)
 
     def positive(self, key: str, default: float | None = None) -> float:
-        check.positive(self.path + key, value := self.get(key, default))
+        value = self.get(key, default)
+        check.positive(self.path + key, value)
         return float(value)
 
     def flag(self, key: str, default: bool | None = None) -> bool:
-        check.flag(self.path + key, value := self.get(key, default))
+        value = self.get(key, default)
+        check.flag(self.path + key, value)
         return bool(value)
 
     def choice(self, key: str, meanings: Mapping[str, Any], default: str | None = None) -> Any:
-        check.choice(self.path + key, value := self.get(key, default), meanings)
+        value = self.get(key, default)
+        check.choice(self.path + key, value, meanings)
         return meanings[value]
 
     def integers(self, key: str, default: list[int] | None = None) -> tuple[int, ...]:

@@ -13,7 +13,8 @@ from typing import Any
 from mirada.core.checks import show
 from mirada.core.errors import CheckpointError
 
-_NO_ROOM = tuple(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)))  # the Xet client gives only these words
+# The Xet client gives no error number, only these words.
+_NO_ROOM = tuple(os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
 _STARTED = time.time()
 
 
@@ -26,7 +27,8 @@ def cached(name: str, revision: str | None, patterns: list[str]) -> Path | None:
         repository = _repository(name)
         revision = revision or "main"
         reference = repository / "refs" / revision
-        folder = repository / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision)
+        commit = reference.read_text().strip() if reference.is_file() else revision
+        folder = repository / "snapshots" / commit
         wanted = _matches(folder, patterns)
         return folder if wanted and all((folder / file).is_file() for file in wanted) else None
     return None
@@ -39,25 +41,30 @@ def newest(name: str, revision: str | None, patterns: list[str]) -> Path:
     if folder and folder.name == revision:
         return folder
     commit, silent = _ask(name, revision)
-    return folder if folder and folder.name == commit else _download(name, revision, patterns, silent)
+    if folder and folder.name == commit:
+        return folder
+    return _download(name, revision, patterns, silent)
 
 
 def complete(name: str, folder: Path, files: list[str], progress: bool) -> None:
     """Adds to a snapshot those of the files that the hub has."""
     sizes = _matches(folder, files)
-    if not (lacking := [file for file in (files if sizes is None else sizes) if not (folder / file).exists()]):
+    on_the_hub = files if sizes is None else list(sizes)
+    lacking = [file for file in on_the_hub if not (folder / file).exists()]
+    if not lacking:
         return
     if progress:
         size = f" ({sum(sizes[file] for file in lacking) / 1e9:.2f} GB)" if sizes else ""
         print(f"Downloading the weights of {name}{size}", file=sys.stderr)
     commit = folder.name
-    _download(name, commit, lacking, silent=_ask(name, commit)[1], bar=progress and sys.stderr.isatty())
+    _, silent = _ask(name, commit)
+    _download(name, commit, lacking, silent, bar=progress and sys.stderr.isatty())
 
 
 def remedy(path: Path) -> str:
     """To follow a message about a damaged file. The client never looks again at one that is in its cache."""
     in_cache = path.parent.parent.name == "snapshots" and path.parents[2].name.startswith("models--")
-    return f"; delete {path.resolve()}, and it is downloaded again" * in_cache
+    return f"; delete {path.resolve()}, and it is downloaded again" if in_cache else ""
 
 
 def _remove_partial_files(name: str) -> None:
@@ -70,7 +77,7 @@ def _remove_partial_files(name: str) -> None:
         from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
 
         lock = repository.parent / ".locks" / repository.name / f"{partial.name.partition('.')[0]}.lock"
-        with contextlib.suppress(OSError), WeakFileLock(lock, timeout=0.1):  # a timeout is an OSError too
+        with contextlib.suppress(OSError), WeakFileLock(lock, timeout=0.1):  # A timeout is an OSError too.
             if partial.stat().st_mtime < _STARTED:
                 partial.unlink()
 
@@ -89,7 +96,8 @@ def _matches(folder: Path, patterns: list[str]) -> dict[str, int] | None:
     """With their sizes, from the client's list of a snapshot's files. None if it has made none."""
     try:
         listed = json.loads((folder.parents[1] / "trees" / f"{folder.name}.json").read_bytes())["files"]
-        files = (file for pattern in patterns for file in fnmatch.filter(listed, pattern) if "/" not in file)
+        at_the_top = [file for file in listed if "/" not in file]
+        files = (file for pattern in patterns for file in fnmatch.filter(at_the_top, pattern))
         return {file: int(listed[file]["size"]) for file in files}
     except (OSError, ValueError, LookupError, TypeError):
         return None
@@ -97,11 +105,12 @@ def _matches(folder: Path, patterns: list[str]) -> dict[str, int] | None:
 
 def _ask(name: str, revision: str | None) -> tuple[str | None, bool]:
     """The revision's commit, and whether the hub is silent. `snapshot_download` would wait for ever for its answer."""
-    from huggingface_hub import constants, model_info  # slow to import, and not needed for a local folder
+    # The client is slow to import, and a local folder does not need it.
+    from huggingface_hub import constants, model_info
 
     try:
         return model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT).sha, False
-    except Exception as error:  # the client's HTTP library differs between its versions
+    except Exception as error:  # The client's HTTP library differs between its versions.
         return None, "Timeout" in type(error).__name__
 
 
@@ -114,7 +123,9 @@ def _download(name: str, revision: str | None, patterns: list[str], silent: bool
         """The client's own switch is for the whole process."""
 
         def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | ({} if bar else {"disable": True}))  # type: ignore[no-untyped-call]
+            if not bar:
+                options["disable"] = True
+            super().__init__(*arguments, **options)  # type: ignore[no-untyped-call]
 
     missing = f"model {show(name)} is not a folder here"
     try:
@@ -134,7 +145,7 @@ def _download(name: str, revision: str | None, patterns: list[str], silent: bool
         raise CheckpointError(f"model {show(name)} has no revision {show(revision)}") from None
     except errors.RepositoryNotFoundError:
         raise CheckpointError(f"{missing}, and the hub does not know it (a private one needs HF_TOKEN)") from None
-    except Exception as error:  # the hub client lets its HTTP library's errors through
+    except Exception as error:  # The client lets its HTTP library's errors through.
         cause = "the hub does not answer" if silent else str(error.__cause__ or error).strip().partition("\n")[0]
         if any(words in cause for words in _NO_ROOM) or getattr(error, "errno", None) in (errno.EACCES, errno.EROFS):
             problem = f"model {show(name)} cannot be saved in {_cache_folder()}: {cause}"

@@ -1,17 +1,18 @@
-"""Two other ways to read an encoder's tensors."""
+"""Two other ways to read an encoder's tensors: not at all, and with a hash of them."""
 
 import hashlib
 
 import torch
 from torch import Tensor
 
-from mirada.checkpoint.codes import AnyMatrix, FourBit, Fp8
+from mirada.checkpoint.formats.codes import AnyMatrix, FourBit, Fp8
 from mirada.checkpoint.weights import Weights
 
 
 class _View(Weights):
     def __init__(self, weights: Weights) -> None:
-        self._weights, self.names = weights, weights.names
+        self._weights = weights
+        self.names = weights.names
 
     def shape(self, name: str) -> tuple[int, ...] | None:
         return self._weights.shape(name)
@@ -44,11 +45,13 @@ class Fingerprinted(_View):
         matrix = self._weights.read_matrix(name, shape)
         if isinstance(matrix, Fp8):
             self._hash(name, shape, matrix.codes, matrix.scales)
+        elif isinstance(matrix, FourBit):
+            self._hash(name, shape, matrix.values)
         else:
-            self._hash(name, shape, matrix.values if isinstance(matrix, FourBit) else matrix)
+            self._hash(name, shape, matrix)
         return matrix
 
     def _hash(self, name: str, shape: tuple[int, ...], *tensors: Tensor) -> None:
         for tensor in tensors:
             self.digest.update(repr((name, shape, str(tensor.dtype))).encode())
-            self.digest.update(tensor.contiguous().view(torch.uint8).numpy().data)
+            self.digest.update(tensor.contiguous().flatten().view(torch.uint8).numpy().data)

@@ -1,25 +1,20 @@
-"""Where tensors come from: safetensors files, read one tensor at a time, or a random generator."""
+"""Where a model's tensors come from: a checkpoint's files, read one tensor at a time, or a random generator."""
 
 import math
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-import safetensors
 import torch
 from torch import Tensor
 
-from mirada.checkpoint.codes import AnyMatrix, FourBit, Fp8, cut, groups_of, unpack_awq
-from mirada.checkpoint.hub import remedy
-from mirada.checkpoint.quantization import Awq, Block, Scheme
-from mirada.checkpoint.safetensors_file import SafetensorsFile, damage_of
-from mirada.checkpoint.torch_file import TorchFile
+from mirada.checkpoint.formats.base import Quantization, TensorFile, repeated
+from mirada.checkpoint.formats.codes import AnyMatrix, cut, groups_of
+from mirada.checkpoint.tensors import StoredTensors
+from mirada.checkpoint.weight_files import open_file
 from mirada.core.errors import CheckpointError
-
-SCALES = "_scale_inv"  # after an FP8 tensor's name. Despite the name, they multiply.
-_AWQ_PARTS = ("qweight", "qzeros", "scales")  # in place of "weight"
 
 
 class Weights(ABC):
@@ -42,7 +37,8 @@ class Weights(ABC):
 
     def read_part(self, name: str, shape: tuple[int, ...], rows: slice, columns: slice, *index: int) -> AnyMatrix:
         """Of a matrix, or of the one at `index` in a stack of them."""
-        return cut(self.read(name, shape)[index] if index else self.read_matrix(name, shape), rows, columns)
+        matrix = self.read(name, shape)[index] if index else self.read_matrix(name, shape)
+        return cut(matrix, rows, columns)
 
     def read_integers(self, name: str, shape: tuple[int, ...]) -> Tensor:
         return torch.zeros(shape, dtype=torch.int64)
@@ -55,174 +51,96 @@ class Weights(ABC):
 
 
 class StoredWeights(Weights):
-    """A tensor is FP8 if it has scales beside it, and AWQ if it is stored as a `qweight`. The configs' lists of
-    unquantised layers are not reliable."""
-
-    def __init__(self, file_of: Mapping[str, Any], scheme: Scheme = None) -> None:
+    def __init__(self, file_of: Mapping[str, TensorFile], quantization: Quantization | None = None) -> None:
         """`file_of` gives the open file of each tensor."""
-        self._file_of, self._scheme, self.group = file_of, scheme, _group_of(scheme)
-        self.names = file_of.keys()
-        # Old checkpoints store the rotary frequencies, which the reference recomputes too.
-        self._unread = {name for name in self.names if not name.endswith(".inv_freq")}
+        self._tensors = StoredTensors(file_of)
+        self._quantization = quantization
+        self.names = self._tensors.names
+        self.group = quantization.block[1] if quantization else 1
 
     @classmethod
-    def open(cls, paths: list[Path], scheme: Scheme = None) -> Self:
-        file_of: dict[str, Any] = {}
+    def open(cls, paths: list[Path], quantization: Quantization | None = None) -> Self:
+        file_of: dict[str, TensorFile] = {}
         for path in paths:
-            try:
-                file = TorchFile(path) if path.suffix == ".bin" else SafetensorsFile(path)
-            except (safetensors.SafetensorError, OSError) as error:
-                raise CheckpointError(f"{path.name} is damaged: {damage_of(path) or error}{remedy(path)}") from None
-            if repeated := file_of.keys() & file.keys():
-                raise CheckpointError(f"tensor {min(repeated)} is stored twice: in {path.name} and in another shard")
-            file_of.update(dict.fromkeys(file.keys(), file))
-        return cls(file_of, scheme)
+            file = open_file(path)
+            twice = file_of.keys() & file.names()
+            if twice:
+                raise CheckpointError(f"tensor {min(twice)} is stored twice: in {path.name} and in another shard")
+            file_of.update(dict.fromkeys(file.names(), file))
+        return cls(file_of, quantization)
 
     def shape(self, name: str) -> tuple[int, ...] | None:
-        return self._file_of[name].shape(name) if name in self.names else None
+        return self._tensors.shape(name)
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        return _checked(name, self._raw(name, shape))
+        return self._tensors.read_floats(name, shape)
 
     def read_matrix(self, name: str, shape: tuple[int, ...]) -> AnyMatrix:
-        if len(shape) == 2 and self._is_awq(name):
-            return self._awq(name, shape)
-        if len(shape) == 2 and (block := self._block_of(name)):
-            return self._fp8(name, shape, block)
+        quantization = self._quantization
+        if quantization and len(shape) == 2 and quantization.holds(self._tensors, name, shape):
+            return quantization.read(self._tensors, name, shape)
         return self.read(name, shape)
 
     def read_part(self, name: str, shape: tuple[int, ...], rows: slice, columns: slice, *index: int) -> AnyMatrix:
         """Reads no more than the blocks that the part touches."""
-        awq = not index and self._is_awq(name)
-        if not (block := (8, self.group) if awq else self._block_of(name)):
-            return _checked(name, self._raw(name, shape, *index, rows, columns))
-        blocks = groups_of(rows, block[0]), groups_of(columns, block[1])
-        matrix = self._awq(name, shape, *blocks) if awq else self._fp8(name, shape, block, *index, *blocks)
-        starts = blocks[0].start * block[0], blocks[1].start * block[1]
-        return cut(matrix, *(slice(s.start - at, s.stop - at) for s, at in zip((rows, columns), starts, strict=True)))
+        quantization = self._quantization
+        if not quantization or not quantization.holds(self._tensors, name, shape):
+            return self._tensors.read_floats(name, shape, *index, rows, columns)
+        height, width = quantization.block
+        part: tuple[int | slice, ...] = (*index, groups_of(rows, height), groups_of(columns, width))
+        blocks = quantization.read(self._tensors, name, shape, *part)
+        return cut(blocks, _from_its_first_block(rows, height), _from_its_first_block(columns, width))
 
     def read_integers(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if (tensor := self._raw(name, shape)).dtype not in (torch.int32, torch.int64):
+        tensor = self._tensors.read(name, shape)
+        if tensor.dtype not in (torch.int32, torch.int64):
             raise CheckpointError(f"tensor {name} is {tensor.dtype}, but must hold integers")
         return tensor.long()
 
     def skip(self, name: str) -> None:
-        self._unread -= {name, name + SCALES, *_awq_names(name)}
+        self._tensors.skip([name])
+        if self._quantization:
+            self._tensors.skip(self._quantization.stored_names(name))
 
     def check_all_read(self) -> None:
-        if self._unread:
-            more = f" and {len(self._unread) - 1} more" * (len(self._unread) > 1)
-            raise CheckpointError(
-                f"the checkpoint has tensor {min(self._unread)}{more}, but its config has no use for it"
-            )
+        unread = self._tensors.unread
+        if unread:
+            more = f" and {len(unread) - 1} more" if len(unread) > 1 else ""
+            raise CheckpointError(f"the checkpoint has tensor {min(unread)}{more}, but its config has no use for it")
 
-    def _block_of(self, name: str) -> Block | None:
-        return self._scheme if isinstance(self._scheme, tuple) and name + SCALES in self.names else None
 
-    def _is_awq(self, name: str) -> bool:
-        return isinstance(self._scheme, Awq) and _awq_names(name)[0] in self.names
-
-    def _fp8(self, name: str, shape: tuple[int, ...], block: Block, *part: Any) -> Fp8:
-        """The last two of `part` count blocks."""
-        blocks = (math.ceil(size / step) for size, step in zip(shape[-2:], block, strict=True))
-        codes = self._raw(name, shape, *part[:-2], *map(_spanned, part[-2:], block, shape[-2:]))
-        return _checked_fp8(name, Fp8(codes, self._raw(name + SCALES, (*shape[:-2], *blocks), *part), block))
-
-    def _awq(self, name: str, shape: tuple[int, ...], *part: slice) -> FourBit:
-        """`part` counts words of outputs, and groups of inputs."""
-        (outputs, inputs), group, (codes, zeros, scales) = shape, self.group, _awq_names(name)
-        if outputs % 8 or inputs % group:
-            raise CheckpointError(f"tensor {codes} cannot hold {list(shape)} in words of 8 and groups of {group}")
-
-        def read(tensor: str, per_group: int, per_word: int) -> Tensor:
-            stored = inputs // group * per_group, outputs // 8 * per_word
-            return self._raw(tensor, stored, *map(_spanned, part[::-1], (per_group, per_word), stored))
-
-        words = read(codes, group, 1), read(zeros, 1, 1)
-        for tensor, values in zip((codes, zeros), words, strict=True):
-            if values.dtype != torch.int32:
-                raise CheckpointError(f"tensor {tensor} is {values.dtype}, but AWQ packs into int32")
-        return unpack_awq(*words, _checked(scales, read(scales, 1, 8)))
-
-    def _raw(self, name: str, shape: tuple[int, ...], *part: int | slice) -> Tensor:
-        if (stored := self.shape(name)) is None:
-            raise CheckpointError(f"the checkpoint lacks tensor {name}")
-        if stored != shape:
-            raise CheckpointError(f"tensor {name} is {list(stored)}, but the config makes it {list(shape)}")
-        try:
-            tensor: Tensor = self._file_of[name].read(name, *part)
-        except (safetensors.SafetensorError, OSError) as error:
-            raise CheckpointError(f"tensor {name} cannot be read: {error}") from None
-        self._unread.discard(name)
-        return tensor
+def _from_its_first_block(span: slice, size: int) -> slice:
+    start = span.start % size
+    return slice(start, start + span.stop - span.start)
 
 
 class RandomWeights(Weights):
-    """Depends on the seed and the tensor's name alone."""
+    """A tensor depends on the seed and its name alone."""
 
-    _PERIOD = 1_000_003  # drawing billions of numbers would take minutes; a prime, so that rows do not repeat
-    _FP8_SPREAD = 64  # the codes' standard deviation, a seventh of the largest
+    # Drawing billions of numbers would take minutes, so fewer are repeated. With a prime, no two rows are the same.
+    _PERIOD = 1_000_003
 
-    def __init__(self, seed: int, scheme: Scheme = None) -> None:
-        """With an FP8 `scheme`, the projections of attention and of MLPs are FP8, as in published checkpoints."""
-        self.group = _group_of(scheme)
-        self._block = scheme if isinstance(scheme, tuple) else None
+    def __init__(self, seed: int, quantization: Quantization | None = None) -> None:
+        """The projections of attention and of MLPs are quantised, as in published checkpoints."""
+        self.group = quantization.block[1] if quantization else 1
+        self._quantization = quantization
         self._noise = torch.randn(self._PERIOD, generator=torch.Generator().manual_seed(seed % 2**63))
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        noise, gain = self._draw(name, shape), float(not name.endswith("bias"))
-        noise = gain + 0.1 * noise if len(shape) == 1 else noise / math.sqrt(math.prod(shape[1:]))
-        return self._repeated(noise.bfloat16(), shape)
+        noise = self._noise_for(name, shape)
+        if len(shape) == 1:
+            mean = 0.0 if name.endswith("bias") else 1.0
+            values = mean + 0.1 * noise
+        else:
+            values = noise / math.sqrt(math.prod(shape[1:]))
+        return repeated(values.bfloat16(), shape)
 
-    def read_matrix(self, name: str, shape: tuple[int, ...]) -> Tensor | Fp8:
-        if not self._block or not name.endswith("_proj.weight"):
-            return self.read(name, shape)
-        codes = (self._draw(name, shape) * self._FP8_SPREAD).to(torch.float8_e4m3fn).view(torch.uint8)
-        blocks = [math.ceil(size / step) for size, step in zip(shape, self._block, strict=True)]
-        scales = torch.full(blocks, 1 / (self._FP8_SPREAD * math.sqrt(shape[1])))
-        return Fp8(self._repeated(codes, shape).view(torch.float8_e4m3fn), scales, self._block)
+    def read_matrix(self, name: str, shape: tuple[int, ...]) -> AnyMatrix:
+        if self._quantization and name.endswith(("_proj.weight", "in_proj_qkv.weight", "in_proj_z.weight")):
+            matrix = self._quantization.random_matrix(self._noise_for(name, shape), shape)
+            if matrix is not None:
+                return matrix
+        return self.read(name, shape)
 
-    def _draw(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def _noise_for(self, name: str, shape: tuple[int, ...]) -> Tensor:
         return self._noise.roll(zlib.crc32(name.encode()) % self._PERIOD)[: math.prod(shape)]
-
-    def _repeated(self, period: Tensor, shape: tuple[int, ...]) -> Tensor:
-        count = math.prod(shape)
-        return period.repeat(math.ceil(count / self._PERIOD))[:count].view(shape)
-
-
-def _group_of(scheme: Scheme) -> int:
-    return scheme.group if isinstance(scheme, Awq) else scheme[1] if scheme else 1
-
-
-def _spanned(groups: slice, size: int, total: int) -> slice:
-    return slice(groups.start * size, min(total, groups.stop * size))
-
-
-def _awq_names(name: str) -> list[str]:
-    return [name.removesuffix("weight") + part for part in _AWQ_PARTS]
-
-
-def _checked(name: str, tensor: Tensor) -> Tensor:
-    if tensor.dtype == torch.float8_e4m3fn:
-        raise CheckpointError(f"tensor {name} is {tensor.dtype}, which needs {name + SCALES} and an FP8 config")
-    if not tensor.is_floating_point() or tensor.dtype.itemsize < 2:
-        raise CheckpointError(f"tensor {name} is {tensor.dtype}, a quantisation that is not supported")
-    if not tensor.is_meta and not _is_finite(tensor):
-        raise CheckpointError(f"tensor {name} is damaged: it holds values that are not finite")
-    return tensor
-
-
-def _checked_fp8(name: str, matrix: Fp8) -> Fp8:
-    if matrix.codes.dtype != torch.float8_e4m3fn:
-        raise CheckpointError(f"tensor {name} has FP8 scales, but is not a matrix of FP8 values")
-    if not matrix.codes.is_meta and not matrix.is_finite():
-        raise CheckpointError(f"tensor {name} is damaged: it holds values that are not finite")
-    return matrix
-
-
-def _is_finite(tensor: Tensor) -> bool:
-    """By its bits, in NumPy: PyTorch's threads would go on spinning on the cores that pack the weights."""
-    signed = {2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.dtype.itemsize]
-    high, low = torch.tensor([torch.inf, -torch.inf], dtype=tensor.dtype).view(signed).numpy()
-    bits, unsigned = tensor.view(signed).numpy(), f"u{tensor.dtype.itemsize}"
-    return bool(bits.max(initial=0) < high and bits.view(unsigned).max(initial=0) < low.view(unsigned))

@@ -20,18 +20,21 @@ def undotted(arguments: list[str]) -> list[str]:
         if argument == "--":
             rest = itertools.chain([argument], rest)
             break
-        if not (match := _DOTTED.fullmatch(argument)):
+        match = _DOTTED.fullmatch(argument)
+        if not match:
             plain.append(argument)
             continue
-        text = next(rest, None) if match[3] is None else match[3]
-        if text is None or (match[3] is None and text.startswith("--")):
-            raise SettingError(f"{show(argument)} needs a value")
-        *path, key = (match[1].replace("_", "-") + match[2]).split(".")
+        flag, keys, text = match.groups()
+        if text is None:
+            text = next(rest, None)
+            if text is None or text.startswith("--"):
+                raise SettingError(f"{show(argument)} needs a value")
+        *path, key = (flag.replace("_", "-") + keys).split(".")
         place = dicts
         for name in path:
             place = place.setdefault(name, {}) if isinstance(place, dict) else place
         if not isinstance(place, dict) or key in place:
-            raise SettingError(f"{show(match[1] + match[2])} is given twice")
+            raise SettingError(f"{show(flag + keys)} is given twice")
         place[key] = _value(text)
     try:
         return [*plain, *(f"{flag}={json.dumps(value)}" for flag, value in dicts.items()), *rest]

@@ -5,29 +5,35 @@ import dataclasses
 import inspect
 import itertools
 import json
-import types
 import typing
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 from cyclopts import Group, Parameter
 
 from mirada.core.checks import show
+from mirada.core.config.fields import plain_type, union_members
+from mirada.core.config.settings import Settings
 from mirada.core.errors import SettingError
-from mirada.core.settings import Settings
 from mirada.core.structured import MAX_CONSTRAINT_LENGTH
 
 Command = TypeVar("Command", bound=Callable[..., None])
 Switch = Annotated[bool, Parameter(negative=())]
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-_SHORT = {  # vLLM's
+_SHORT_NAMES = {
     "tensor_parallel_size": "-tp",
     "pipeline_parallel_size": "-pp",
     "data_parallel_size": "-dp",
     "enable_expert_parallel": "-ep",
 }
+
+
+class _Flag(NamedTuple):
+    name: str
+    kind: Any
+    default: Any
 
 
 def with_flags(
@@ -36,12 +42,15 @@ def with_flags(
     """The command takes them as `**flags`, and picks out those that the user gave with `given`."""
 
     def decorate(command: Command) -> Command:
-        group, signature, texts = Group.create_ordered(title), inspect.signature(command), docstrings(source)
-        parameters = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
-        for field in dataclasses.fields(source):
-            if field.name not in without:
-                default = f" [default: {field.default}]" if show_defaults and field.default is not None else ""
-                parameters.append(_flag(field, group, texts[field.name] + default))
+        group = Group.create_ordered(title)
+        signature = inspect.signature(command)
+        texts = docstrings(source)
+        texts |= {flag.name: f"Has no effect. {flag.reason}" for flag in getattr(source, "ignored_flags", ())}
+        parameters = [one for one in signature.parameters.values() if one.kind is not one.VAR_KEYWORD]
+        for flag in _flags_of(source):
+            if flag.name not in without:
+                default = f" [default: {flag.default}]" if show_defaults and flag.default is not None else ""
+                parameters.append(_parameter(flag, group, texts[flag.name] + default))
         command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return command
@@ -50,15 +59,17 @@ def with_flags(
 
 
 def given(source: type[Any], flags: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        field.name: _from_json(field.name, value) if typing.get_origin(_kind(field)) is dict else value
-        for field in dataclasses.fields(source)
-        if (value := flags.get(field.name)) is not None
-    }
+    """The flags of that dataclass that the user gave, as keywords."""
+    keywords = {}
+    for flag in _flags_of(source):
+        value = flags.get(flag.name)
+        if value is not None:
+            keywords[flag.name] = _from_json(flag.name, value) if typing.get_origin(flag.kind) is dict else value
+    return keywords
 
 
 def check_settings(flags: Mapping[str, Any]) -> Settings:
-    """As the engine will, but without the wait for it."""
+    """Checks them as the engine will, but without the wait for it."""
     return Settings.from_keywords(given(Settings, flags))
 
 
@@ -66,7 +77,7 @@ def schema_from(text_or_path: str) -> dict[str, Any]:
     """The value of --schema: a JSON schema, or the path of a file that holds one."""
     text: str | bytes = text_or_path
     if not text_or_path.lstrip().startswith(("{", "[")):
-        most = 16 * MAX_CONSTRAINT_LENGTH  # a file may be indented, and in UTF-16
+        most = 16 * MAX_CONSTRAINT_LENGTH  # A file may be indented, and in UTF-16.
         try:
             with Path(text_or_path).expanduser().open("rb") as file:
                 text = file.read(most + 1)
@@ -75,40 +86,46 @@ def schema_from(text_or_path: str) -> dict[str, Any]:
             raise SettingError(f"--schema {show(text_or_path)} is neither JSON nor a readable file: {cause}") from None
         if len(text) > most:
             raise SettingError(f"--schema {show(text_or_path)} has more than {most} bytes")
-    if not isinstance(schema := _from_json("schema", text), dict):
+    schema = _from_json("schema", text)
+    if not isinstance(schema, dict):
         raise SettingError(f"--schema must be a JSON object, not {show(schema)}")
     return schema
 
 
 def as_arguments(flags: Mapping[str, Any]) -> list[str]:
     """The command line that would give these `flags`."""
-    repeated = {name: value if isinstance(value, list) else [value] for name, value in flags.items()}
-    return [f"{_spelling(name)}={value}" for name, values in repeated.items() for value in values if value is not None]
+    arguments = []
+    for name, value in flags.items():
+        if value is not None:
+            values = value if isinstance(value, list) else [value]
+            arguments += [f"{flag_spelling(name)}={one}" for one in values]
+    return arguments
 
 
-def _kind(field: dataclasses.Field[Any]) -> Any:
-    union = typing.get_args(field.type) if isinstance(field.type, types.UnionType) else (field.type,)
-    return [option for option in union if option is not types.NoneType][-1]  # of `str | list[str]`, the list
+def _flags_of(source: type[Any]) -> list[_Flag]:
+    flags = []
+    for field in dataclasses.fields(source):
+        # A flag has one type, so of a union such as `str | list[str]` it takes the last and most general member.
+        kind = union_members(plain_type(field.type))[-1]
+        flags.append(_Flag(field.name, kind, field.default))
+    return flags + [_Flag(flag.name, flag.kind, flag.default) for flag in getattr(source, "ignored_flags", ())]
 
 
-def _flag(field: dataclasses.Field[Any], group: Group, text: str) -> inspect.Parameter:
-    kind = _kind(field)
+def _parameter(flag: _Flag, group: Group, text: str) -> inspect.Parameter:
+    kind: Any = flag.kind
     if typing.get_origin(kind) is dict:
-        kind, text = str, f"{text} As JSON."
+        kind = str
+        text += " As JSON."
     elif typing.get_origin(kind) is list:
         text += " Repeat the flag for more."
-    flag = Parameter(
-        name=_spelling(field.name), alias=_SHORT.get(field.name), help=text, group=group, negative_iterable=()
+    options = Parameter(
+        name=flag_spelling(flag.name), alias=_SHORT_NAMES.get(flag.name), help=text, group=group, negative_iterable=()
     )
-    return _parameter(field.name, kind, flag)
+    annotation = Annotated[kind | None, options]
+    return inspect.Parameter(flag.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
-def _parameter(name: str, kind: Any, flag: Parameter) -> inspect.Parameter:
-    annotation = Annotated[kind | None, flag]
-    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-
-
-def _spelling(name: str) -> str:
+def flag_spelling(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
@@ -116,7 +133,7 @@ def _from_json(name: str, text: str | bytes) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise SettingError(f"{_spelling(name)} is not valid JSON: {error}") from None
+        raise SettingError(f"{flag_spelling(name)} is not valid JSON: {error}") from None
 
 
 def docstrings(source: type[Any]) -> dict[str, str]:

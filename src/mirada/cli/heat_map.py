@@ -1,6 +1,7 @@
 """The experts' load as text or as a picture. A cell is an expert's tokens over the mean of its layer."""
 
 import bisect
+import math
 from collections.abc import Iterator
 
 from PIL import Image, ImageDraw, ImageFont
@@ -9,19 +10,29 @@ from mirada.core.expert_record import ExpertRecord
 
 _BOUNDS = (0.5, 1, 2, 4)
 _LEGEND = ("none", "under 0.5", "0.5 to 1", "1 to 2", "2 to 4", "4 or more")
-_BLOCKS, _LETTERS = " ·░▒▓█", " .:+*#"
+_BLOCKS = " ·░▒▓█"
+_LETTERS = " .:+*#"
 _COLOURS = ("#ffffff", "#fff3c4", "#fed976", "#fd8d3c", "#d7191c", "#4d0019")
 _SCALE = "Tokens over the layer's mean:"
-_LABEL, _BUSIEST = 7, 14
-_LEFT, _TOP, _MARGIN, _LEAST_WIDTH, _MOST_SIDE = 70, 84, 16, 800, 1536
+_LABEL = 7
+_BUSIEST = 14
+_LEFT = 70
+_TOP = 84
+_MARGIN = 16
+_LEAST_WIDTH = 800
+_MOST_SIDE = 1536
 
 
 def lines(record: ExpertRecord, width: int, encoding: str) -> Iterator[str]:
     """Where the experts outnumber the columns, a column shows the busiest of several."""
-    shades, rows = _BLOCKS if encoding.lower().startswith("utf") else _LETTERS, _rows(record)
-    count, room = len(rows[0][1]), max(16, width - _LABEL - _BUSIEST)
-    group, repeat = -(-count // room), max(1, min(4, room // count))
-    firsts, tick = range(0, count, group), 8 if repeat == 1 else 4 if repeat < 4 else 1
+    shades = _BLOCKS if encoding.lower().startswith("utf") else _LETTERS
+    rows = _rows(record)
+    count = len(rows[0][1])
+    columns = max(16, width - _LABEL - _BUSIEST)
+    group = math.ceil(count / columns)  # This many experts share a column.
+    repeat = max(1, min(4, columns // count))  # An expert takes this many columns.
+    firsts = range(0, count, group)
+    tick = {1: 8, 2: 4, 3: 4, 4: 1}[repeat]
     yield _title(record)
     yield _SCALE
     yield "  " + "  ".join(f"[{shade}] {meaning}" for shade, meaning in zip(shades, _LEGEND, strict=True))
@@ -37,10 +48,13 @@ def lines(record: ExpertRecord, width: int, encoding: str) -> Iterator[str]:
 
 
 def picture(record: ExpertRecord) -> Image.Image:
-    rows, font = _rows(record), ImageFont.load_default(13)
+    rows = _rows(record)
+    font = ImageFont.load_default(13)
     count = len(rows[0][1])
-    wide, high = (max(1, min(most, _MOST_SIDE // cells)) for most, cells in ((48, count), (24, len(rows))))
-    right, bottom = _LEFT + count * wide, _TOP + len(rows) * high
+    wide = max(1, min(48, _MOST_SIDE // count))
+    high = max(1, min(24, _MOST_SIDE // len(rows)))
+    right = _LEFT + count * wide
+    bottom = _TOP + len(rows) * high
     image = Image.new("RGB", (max(right + _MARGIN, _LEAST_WIDTH), bottom + _MARGIN), "white")
     cells = Image.frombytes("P", (count, len(rows)), bytes(_level(share) for _, shares in rows for share in shares))
     cells.putpalette(bytes.fromhex("".join(_COLOURS).replace("#", "")))
@@ -67,7 +81,8 @@ def picture(record: ExpertRecord) -> Image.Image:
 
 
 def _rows(record: ExpertRecord) -> list[tuple[str, list[float]]]:
-    several, rows = any(pool for _, pool in record.loads), []
+    several = any(pool for _, pool in record.loads)
+    rows = []
     for (layer, pool), load in sorted(record.loads.items()):
         mean = sum(load) / len(load) or 1
         rows.append((f"{layer}.{pool}" if several else str(layer), [tokens / mean for tokens in load]))
@@ -75,7 +90,8 @@ def _rows(record: ExpertRecord) -> list[tuple[str, list[float]]]:
 
 
 def _title(record: ExpertRecord) -> str:
-    name, loads = " ".join(record.model.split())[-200:], list(record.loads.values())
+    name = " ".join(record.model.split())[-200:]
+    loads = list(record.loads.values())
     layers = len({layer for layer, _ in record.loads})
     title = f"{name}: {layers} layers of {len(loads[0])} experts, chosen {sum(map(sum, loads)):,} times"
     return title.encode(errors="replace").decode()

@@ -16,7 +16,8 @@ _EXAMPLES = (
     'mirada batch photos/ --prompt "Describe it." --output captions.jsonl',
     "mirada serve HuggingFaceTB/SmolVLM-256M-Instruct",
 )
-_COLUMN, _LEAST_WIDTH = 30, 60
+_COLUMN = 30
+_LEAST_WIDTH = 60
 
 
 def overview(commands: Iterable[Callable[..., Any]]) -> str:
@@ -63,9 +64,9 @@ def _facts(argument: Argument) -> Iterator[str]:
 
 def _row(name: str, text: str, column: int = _COLUMN) -> str:
     start = f"  {name} ".ljust(column)
-    return (
-        _wrapped(text, start, column) if len(start) == column else f"  {name}\n{_wrapped(text, ' ' * column, column)}"
-    )
+    if len(start) == column:
+        return _wrapped(text, start, column)
+    return f"  {name}\n" + _wrapped(text, " " * column, column)
 
 
 def _wrapped(text: str, start: str = "", indent: int = 0) -> str:

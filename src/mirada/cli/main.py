@@ -2,7 +2,6 @@
 
 import gc
 import importlib
-import itertools
 import logging
 import signal
 import sys
@@ -19,16 +18,16 @@ if TYPE_CHECKING:
     from cyclopts import App
 
 COMMANDS = ("ask", "plan", "batch", "transcribe", "serve", "bench", "verify", "experts")
-_DISGUISE = "\0-"  # no real argument has a NUL
+_DISGUISE = "\0-"  # No real argument has a NUL.
 
 
 def main() -> None:
     exit_on_signals()
-    gc.set_threshold(50_000)  # imports make many objects and no garbage
+    gc.set_threshold(50_000)  # Imports make many objects and no garbage.
     guard_streams()
     _log_to_stderr()
     status = run(sys.argv[1:])
-    gc.freeze()  # or the interpreter would search every module for cycles on its way out
+    gc.freeze()  # Otherwise the interpreter would search every module for cycles on its way out.
     sys.exit(status)
 
 
@@ -40,13 +39,13 @@ def run(arguments: list[str]) -> int:
 
     first = next(iter(arguments), None)
     try:
-        if not arguments or not {"--help", "-h"}.isdisjoint(itertools.takewhile("--".__ne__, arguments)):
+        if not arguments or _asks_for_help(arguments):
             print(help_for(_command(first)) if first in COMMANDS else overview(map(_command, COMMANDS)))
         else:
             _call(first, arguments)
         sys.stdout.flush()
     except CycloptsError as error:
-        message = str(error).replace(_DISGUISE, "-")  # it quotes whole values
+        message = str(error).replace(_DISGUISE, "-")  # The message quotes whole values, however long.
         note(f"mirada: {message}" if len(message) < 400 else f"mirada: {message[:200]}...{message[-200:]}")
         return 2
     except MiradaError as error:
@@ -55,6 +54,11 @@ def run(arguments: list[str]) -> int:
         note(f"mirada: {error}")
         return 1
     return 0
+
+
+def _asks_for_help(arguments: list[str]) -> bool:
+    flags = arguments[: arguments.index("--")] if "--" in arguments else arguments
+    return "--help" in flags or "-h" in flags
 
 
 def _call(first: str | None, arguments: list[str]) -> None:
@@ -67,7 +71,9 @@ def _call(first: str | None, arguments: list[str]) -> None:
 
 
 def _undisguised(value: Any) -> Any:
-    return list(map(_undisguised, value)) if isinstance(value, list) else "-" if value == _DISGUISE else value
+    if isinstance(value, list):
+        return list(map(_undisguised, value))
+    return "-" if value == _DISGUISE else value
 
 
 def _app(first: str | None) -> "App":
@@ -76,13 +82,13 @@ def _app(first: str | None) -> "App":
     import mirada
 
     app = App(name="mirada", version=lambda: str(mirada.__version__))
-    for name in [first] if first in COMMANDS else COMMANDS:  # making a command's flags takes time
+    for name in [first] if first in COMMANDS else COMMANDS:  # Making a command's flags takes time.
         app.command(_command(name))
     return app
 
 
 def _command(name: str) -> Callable[..., Any]:
-    command: Callable[..., Any] = getattr(importlib.import_module(f"mirada.cli.{name}"), name)
+    command: Callable[..., Any] = getattr(importlib.import_module(f"mirada.cli.commands.{name}"), name)
     return command
 
 

@@ -20,7 +20,7 @@ def exit_on_signals() -> None:
 
 @contextlib.contextmanager
 def before_exit(act: Callable[[], object]) -> Iterator[None]:
-    """For what must not outlive the process, since a signal runs no `finally`."""
+    """Runs `act` on a signal, for what must not outlive the process, since a signal runs no `finally`."""
     _last_acts.append(act)
     try:
         yield

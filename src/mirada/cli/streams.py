@@ -17,7 +17,8 @@ class OutputLost(MiradaError):
 
 def guard_streams() -> None:
     """From here on, a failure of stdout raises OutputLost once. One of stderr loses the message, and stops no work."""
-    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:  # or the next file opened would take a closed one's place
+    # Closed streams are filled, or the next file to be opened would take the place of one.
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(spare, True)
     os.close(spare)
     sys.stdout = _text(_Stream(1, "w", closefd=False), sys.stdout, "replace")
@@ -30,7 +31,7 @@ class _Stream(io.FileIO):
     def write(self, data: Any, /) -> int:
         if not self._lost:
             try:
-                while (written := super().write(data)) is None:  # the parent made its pipe non-blocking
+                while (written := super().write(data)) is None:  # The parent has made its pipe non-blocking.
                     select.select([], [self], [])
                 return written
             except OSError as error:

@@ -31,7 +31,7 @@ def progress(unit: str) -> Iterator[Callable[[str, float, float | None], None]]:
 
     columns = "{task.description}", BarColumn(), "{task.fields[count]}", TimeElapsedColumn()
     bar = Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4, redirect_stdout=False)
-    with before_exit(bar.stop), bar:  # it hides the cursor
+    with before_exit(bar.stop), bar:  # The bar hides the cursor, so it must be stopped even on a signal.
         task = bar.add_task("", total=None, count="")
 
         def show(activity: str, done: float, total: float | None) -> None:

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 ENDLESS_TOKENS = 1024
-"""For an answer that ignores the model's end token, and so never finishes."""
+"""The limit for an answer that ignores the model's end token, and so never finishes."""
 # A short pattern is found through its multiples. So it takes 1,024 tokens of nothing but repeats to stop an answer,
 # and the empty rows of a form or the dots of a table of contents go on.
 LOOP = {"min_pattern_size": 256, "max_pattern_size": 1024, "min_count": 4}

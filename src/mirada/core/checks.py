@@ -10,8 +10,8 @@ from typing import Any, TypeGuard
 
 from mirada.core.errors import MiradaError, RequestError, SettingError
 
-MOST_SHOWN = 400  # characters
-_LARGEST = 1e300  # of any number, so that it can be made a float and spelt
+MOST_SHOWN_CHARACTERS = 400
+_LARGEST = 1e300  # A larger number could not always be made a float, or be written in a message.
 
 
 def is_int(value: object) -> TypeGuard[int]:
@@ -21,12 +21,14 @@ def is_int(value: object) -> TypeGuard[int]:
 def show(value: object) -> str:
     """A user's value as it may stand in a message: short, quoted, on one line."""
     short = reprlib.Repr()
-    short.maxstring, short.maxother, short.maxlevel = 200, 200, 3
+    short.maxstring = 200
+    short.maxother = 200
+    short.maxlevel = 3
     try:
-        text = re.sub(r"\n\s*", " ", short.repr(value))  # an array is spelt in several lines
-    except ValueError:  # Python spells no integer of thousands of digits
+        text = re.sub(r"\n\s*", " ", short.repr(value))  # An array is written in several lines.
+    except ValueError:  # Python refuses to write an integer of thousands of digits.
         return f"a very long {type(value).__name__}"
-    return text if len(text) <= MOST_SHOWN else text[:MOST_SHOWN] + "..."
+    return text if len(text) <= MOST_SHOWN_CHARACTERS else text[:MOST_SHOWN_CHARACTERS] + "..."
 
 
 class Checks:
@@ -40,15 +42,20 @@ class Checks:
             raise self._refusal(f"{name} must be {wanted}, not {show(value)}", name)
 
     def integer(self, name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> None:
-        valid = is_int(value) and abs(int(value)) <= _LARGEST and least <= value <= most
-        self.that(valid, name, "an integer" + _span(least, most), value)
+        if not (is_int(value) and abs(int(value)) <= _LARGEST and least <= value <= most):
+            self.that(False, name, "an integer" + _span(least, most), value)
 
     def number(self, name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> None:
-        self.that(_is_finite(value) and least <= value <= most, name, "a number" + _span(least, most), value)
+        if not (_is_finite(value) and least <= value <= most):
+            self.that(False, name, "a number" + _span(least, most), value)
 
     def positive(self, name: str, value: Any, most: float = math.inf) -> None:
-        limit = f" and at most {most}" if most < math.inf else ""
-        self.that(_is_finite(value) and 0 < value <= most, name, "a number above 0" + limit, value)
+        if not (_is_finite(value) and 0 < value <= most):
+            limit = f" and at most {most}" if most < math.inf else ""
+            self.that(False, name, "a number above 0" + limit, value)
+
+    def string(self, name: str, value: object) -> None:
+        self.that(isinstance(value, str), name, "a string", value)
 
     def flag(self, name: str, value: object) -> None:
         self.that(isinstance(value, bool), name, "true or false", value)
@@ -57,6 +64,7 @@ class Checks:
         self.that(isinstance(value, str) and value in choices, name, "one of " + ", ".join(choices), value)
 
     def names(self, kind: str, given: Iterable[object], known: Collection[str]) -> None:
+        """Refuses a name that is not known, and suggests the nearest. `kind` is a word such as "setting"."""
         for name in given:
             if name not in known:
                 field = name[:100] if isinstance(name, str) else show(name)
@@ -88,6 +96,10 @@ def depth_of(root: dict[str, Any]) -> int:
     depth = 0
     level: list[Any] = [root]
     while level:
-        children = (child for parent in level for child in (parent.values() if isinstance(parent, dict) else parent))
-        depth, level = depth + 1, [child for child in children if isinstance(child, dict | list)]
+        depth += 1
+        parents = level
+        level = []
+        for parent in parents:
+            children = parent.values() if isinstance(parent, dict) else parent
+            level += [child for child in children if isinstance(child, dict | list)]
     return depth

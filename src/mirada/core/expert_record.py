@@ -8,13 +8,16 @@ from pathlib import Path
 from typing import Any, Self
 
 from mirada.core.checks import check_setting as check
-from mirada.core.checks import is_int, show
+from mirada.core.checks import show
 from mirada.core.errors import SettingError
 
-FORMAT, VERSION = "mirada.expert_record", 1
+FORMAT = "mirada.expert_record"
+VERSION = 1
 MOST_BYTES = 16 << 20
 MOST_EXPERTS = 4096
-_MOST_LAYERS, _MOST_POOLS, _MOST_TOKENS = 1024, 4, 2**63 - 1
+_MOST_LAYERS = 1024
+_MOST_POOLS = 4
+_MOST_TOKENS = 2**63 - 1
 
 
 @dataclass(frozen=True)
@@ -36,10 +39,12 @@ class ExpertRecord:
 
     def check_fits(self, pools: Iterable[tuple[int, int]], experts: int) -> None:
         """`pools` are those of the whole model. Its name may differ, since a record also suits a quantised copy."""
-        own, misfit = set(pools), f"the expert record of {show(self.model)} does not fit this model"
+        own = set(pools)
+        misfit = f"the expert record of {show(self.model)} does not fit this model"
         for layer, pool in sorted(own ^ self.loads.keys()):
             owner = "the model" if (layer, pool) in own else "the record"
-            raise SettingError(f"{misfit}: only {owner} has experts in layer {layer}" + f", pool {pool}" * bool(pool))
+            place = f"layer {layer}, pool {pool}" if pool else f"layer {layer}"
+            raise SettingError(f"{misfit}: only {owner} has experts in {place}")
         for load in self.loads.values():
             if len(load) != experts:
                 raise SettingError(f"{misfit}: it has {len(load)} experts in a layer, and the model has {experts}")
@@ -48,11 +53,13 @@ class ExpertRecord:
     def _from_json(cls, root: Any) -> Self:
         if not isinstance(root, dict) or root.get("format") != FORMAT:
             raise SettingError("it is not a reply of /dump_expert_distribution_record")
-        version, model, pools = root.get("version"), root.get("model"), root.get("pools")
+        version = root.get("version")
+        model = root.get("model")
+        pools = root.get("pools")
         check.integer("version", version, 1)
         if version != VERSION:
             raise SettingError(f"it has version {show(version)} and this release reads {VERSION}; upgrade Mirada")
-        check.that(isinstance(model, str), "model", "a string", model)
+        check.string("model", model)
         check.that(isinstance(pools, list) and pools, "pools", "a list that is not empty", pools)
         loads: dict[tuple[int, int], list[int]] = {}
         for index, entry in enumerate(root["pools"]):
@@ -89,6 +96,5 @@ def _pool(name: str, entry: Any) -> tuple[tuple[int, int], list[int]]:
     listed = isinstance(load, list) and 0 < len(load) <= MOST_EXPERTS
     check.that(listed, f"{name}.tokens", f"a list of 1 to {MOST_EXPERTS} counts", load)
     for count in load:
-        if not (is_int(count) and 0 <= count <= _MOST_TOKENS):
-            check.integer(f"each of {name}.tokens", count, 0, _MOST_TOKENS)
+        check.integer(f"each of {name}.tokens", count, 0, _MOST_TOKENS)
     return (entry["layer"], entry["pool"]), load

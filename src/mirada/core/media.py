@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
-import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
+
+from mirada.core.utils.cores import content_digest
 
 Pixels = npt.NDArray[np.uint8]
 Samples = npt.NDArray[np.float32]
@@ -99,6 +100,11 @@ class MediaPlan:
     def first_unit_tokens(self) -> int:
         return self.tokens // self.units
 
+    @property
+    def resizes(self) -> tuple[Size, ...]:
+        """The sizes that a picture is brought to, one after another."""
+        return (self.size,)
+
     def report(self) -> dict[str, Any]:
         """The public fields that apply to this item, as JSON values."""
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(MediaPlan)}
@@ -127,6 +133,11 @@ class Encoded:
         return sum(part.nbytes for part in self.parts)
 
 
+UnitModality = Literal["image", "audio", "text"]
+"""Which of a model's encoders reads a unit. The frames of a video count as images."""
+_UNIT_AXES: dict[UnitModality, int] = {"image": 4, "audio": 2, "text": 1}
+
+
 @dataclass(frozen=True, eq=False)
 class Unit:
     """The smallest piece of an item that the encoder computes on its own."""
@@ -140,25 +151,30 @@ class Unit:
     encoded: Encoded | None = None
     """Its output, where that is already known. Holding it here pins it, so `data` may then be NO_PIXELS."""
     known_key: bytes | None = None
+    modality: UnitModality = "image"
+    """What `data` holds. A unit that carries only its output has no need to say."""
+
+    def __post_init__(self) -> None:
+        if self.data.size and self.data.ndim != _UNIT_AXES[self.modality]:
+            raise ValueError(f"a unit of modality {self.modality!r} cannot have data of shape {self.data.shape}")
 
     @functools.cached_property
     def key(self) -> bytes:
         """Equal keys give equal encoder output, on the same weights."""
-        if self.known_key:
-            return self.known_key
+        return self.known_key or self.digest(in_parts=False)
+
+    def digest(self, in_parts: bool) -> bytes:
         arrays = self.encoded.parts if self.encoded else (self.data,)
-        digest = hashlib.sha256(repr(([(a.shape, a.dtype.str) for a in arrays], self.tokens, self.salt)).encode())
-        for array in arrays:
-            digest.update(np.ascontiguousarray(array).data)
-        return digest.digest()
+        description = [(array.shape, array.dtype.str) for array in arrays], self.tokens, self.salt
+        return content_digest(description, [np.ascontiguousarray(array).data for array in arrays], in_parts)
 
     @property
     def is_text(self) -> bool:
-        return self.data.ndim == 1
+        return self.modality == "text"
 
     @property
     def is_sound(self) -> bool:
-        return self.data.ndim == 2
+        return self.modality == "audio"
 
     @property
     def nbytes(self) -> int:

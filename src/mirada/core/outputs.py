@@ -56,7 +56,7 @@ class RequestOutput:
 @dataclass
 class EmbeddingOutput:
     embedding: list[float]
-    """Of length 1, so that the product of two is their cosine."""
+    """It has length 1, so that the product of two is their cosine."""
 
     @property
     def hidden_size(self) -> int:

@@ -43,7 +43,7 @@ class Prompt:
     token_ids: list[int]
     positions: Positions
     placements: tuple[Placement, ...] = ()
-    """In order of start, without overlap."""
+    """They are in the order of their starts, and do not overlap."""
     media: tuple[MediaPlan, ...] = ()
     text: str | None = None
     cache_salt: str | None = None
@@ -51,6 +51,17 @@ class Prompt:
     """For each unit's key, the first item of `media` that has it."""
     context: Unit | None = None
     """What a decoder with cross-attention sees from the side."""
+    spans: tuple[range, ...] = ()
+    """The runs of tokens that see each other, in order."""
+
+    def spans_between(self, start: int, end: int) -> tuple[range, ...]:
+        """The spans with a token in [start, end)."""
+        first = bisect.bisect_right(self.spans, start, key=lambda span: span.stop)
+        return self.spans[first : bisect.bisect_left(self.spans, end, key=lambda span: span.start)]
+
+    def span_across(self, cut: int) -> range | None:
+        """The span with tokens both before this index and from it on."""
+        return next(iter(self.spans_between(cut, cut)), None)
 
     def placed_between(self, start: int, end: int) -> tuple[Placement, ...]:
         """The placements with a token in [start, end)."""

@@ -1,42 +1,44 @@
 """How a request chooses its tokens and when it stops."""
 
 import dataclasses
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from mirada.core.checks import check_request as check
 from mirada.core.checks import is_int
+from mirada.core.config.fields import Count, Positive, Range, check_fields
 from mirada.core.structured import RepetitionDetectionParams, StructuredOutputsParams, checked_copy
 
 MAX_N = 128
 MAX_LOGPROBS = 20
-MAX_PHRASES = 128  # stop strings, and bad words
+MAX_PHRASES = 128  # This bounds the stop strings, and also the bad words.
 MAX_PHRASE_LENGTH = 1024
 
 
 @dataclass(kw_only=True)
 class SamplingParams:
-    n: int = 1
+    n: Annotated[int, Range(1, MAX_N)] = 1
     """How many answers to give."""
-    temperature: float = 1.0
+    temperature: Annotated[float, Range(0, 1e6)] = 1.0
     """0 takes the likeliest token; higher values flatten the distribution."""
-    top_p: float = 1.0
+    top_p: Annotated[float, Positive(1)] = 1.0
     """Keep the likeliest tokens that together reach this probability."""
-    top_k: int = 0
+    top_k: Annotated[int, Range(-1, 2**31)] = 0
     """Keep this many of the likeliest tokens; 0 or -1 keeps all."""
-    min_p: float = 0.0
+    min_p: Annotated[float, Range(0, 1)] = 0.0
     """Drop tokens less likely than this share of the likeliest."""
-    seed: int | None = None
+    seed: Annotated[int, Range(-(2**63), 2**64 - 1)] | None = None
     """Makes sampling repeatable, whatever else is in the batch. -1 is no seed."""
-    presence_penalty: float = 0.0
+    presence_penalty: Annotated[float, Range(-2, 2)] = 0.0
     """Subtracted from the logit of each token that is already in the answer."""
-    frequency_penalty: float = 0.0
+    frequency_penalty: Annotated[float, Range(-2, 2)] = 0.0
     """Subtracted from a token's logit for each time it is in the answer."""
-    repetition_penalty: float = 1.0
+    repetition_penalty: Annotated[float, Range(1e-6, 1e6)] = 1.0
     """Above 1, makes tokens of the prompt and the answer less likely."""
-    max_tokens: int | None = 16
+    max_tokens: Count | None = 16
     """Most tokens in an answer; None goes on to the end of the context."""
-    min_tokens: int = 0
+    min_tokens: Annotated[int, Range(0)] = 0
     """The answer does not stop before it has this many tokens."""
     stop: str | list[str] | None = None
     """Strings that end the answer."""
@@ -44,9 +46,9 @@ class SamplingParams:
     """Tokens that end the answer, besides the model's own."""
     ignore_eos: bool = False
     """Go on past the model's end token."""
-    logprobs: int | None = None
+    logprobs: Annotated[int, Range(0, MAX_LOGPROBS)] | None = None
     """Report the chosen token's logprob and this many of the likeliest, before penalties and temperature."""
-    prompt_logprobs: int | None = None
+    prompt_logprobs: Annotated[int, Range(0, MAX_LOGPROBS)] | None = None
     """The same for each token of the prompt."""
     skip_special_tokens: bool = True
     """Leave special tokens out of the text."""
@@ -64,25 +66,18 @@ class SamplingParams:
     """End an answer that loops: max_pattern_size, min_pattern_size and min_count."""
 
     def __post_init__(self) -> None:
-        check.integer("n", self.n, 1, MAX_N)
-        check.number("temperature", self.temperature, 0, 1e6)
-        check.positive("top_p", self.top_p, 1)
-        check.integer("top_k", self.top_k, -1, 2**31)
-        check.number("min_p", self.min_p, 0, 1)
-        check.number("presence_penalty", self.presence_penalty, -2, 2)
-        check.number("frequency_penalty", self.frequency_penalty, -2, 2)
-        check.number("repetition_penalty", self.repetition_penalty, 1e-6, 1e6)
-        if self.seed is not None:
-            check.integer("seed", self.seed, -(2**63), 2**64 - 1)
-            self.seed = None if self.seed == -1 else self.seed
-        if self.max_tokens is not None:
-            check.integer("max_tokens", self.max_tokens, 1)
+        self._normalise_collections()
+        check_fields(self, check)
         check.integer("min_tokens", self.min_tokens, 0, self.max_tokens or 2**31)
-        for name in ("logprobs", "prompt_logprobs"):
-            if getattr(self, name) is not None:
-                check.integer(name, getattr(self, name), 0, MAX_LOGPROBS)
-        for name in ("ignore_eos", "skip_special_tokens", "include_stop_str_in_output"):
-            check.flag(name, getattr(self, name))
+        if self.seed == -1:
+            self.seed = None
+
+    def clone(self, **changes: Any) -> Self:
+        """A checked copy that shares nothing with this one."""
+        return dataclasses.replace(self, **changes)
+
+    def _normalise_collections(self) -> None:
+        """Checks the fields that may be given in several forms, and keeps a copy of each in one form."""
         self.stop = _phrases("stop", self.stop)
         self.bad_words = _phrases("bad_words", self.bad_words)
         self.stop_token_ids = _distinct("stop_token_ids", [] if self.stop_token_ids is None else self.stop_token_ids)
@@ -91,18 +86,25 @@ class SamplingParams:
             check.that(self.allowed_token_ids, "allowed_token_ids", "at least one token", self.allowed_token_ids)
         if self.logit_bias is not None:
             self.logit_bias = _biases(self.logit_bias)
-        if (shape := self.structured_outputs) is not None:
-            self.structured_outputs = checked_copy(StructuredOutputsParams, "structured_outputs", shape)
-        if (loops := self.repetition_detection) is not None:
-            self.repetition_detection = checked_copy(RepetitionDetectionParams, "repetition_detection", loops)
+        if self.structured_outputs is not None:
+            self.structured_outputs = checked_copy(
+                StructuredOutputsParams, "structured_outputs", self.structured_outputs
+            )
+        if self.repetition_detection is not None:
+            self.repetition_detection = checked_copy(
+                RepetitionDetectionParams, "repetition_detection", self.repetition_detection
+            )
 
-    def clone(self, **changes: Any) -> Self:
-        """A checked copy that shares nothing with this one."""
-        return dataclasses.replace(self, **changes)
+
+def asks_for_sampling(names: Iterable[str]) -> bool:
+    """Whether any of these fields would mean nothing if the likeliest token were always taken."""
+    return any(name in ("temperature", "top_p", "top_k", "min_p", "seed") for name in names)
 
 
 def _phrases(name: str, given: Any) -> list[str]:
-    phrases = [] if given is None else [given] if isinstance(given, str) else given
+    if given is None:
+        return []
+    phrases = [given] if isinstance(given, str) else given
     check.that(
         isinstance(phrases, list | tuple)
         and len(phrases) <= MAX_PHRASES

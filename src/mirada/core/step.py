@@ -15,26 +15,36 @@ from mirada.core.sampling import SamplingParams
 Mask = npt.NDArray[np.uint8]
 """A set of tokens: token t is bit t % 8 of byte t // 8."""
 AWAITED = -1
-"""Stands for the token that the step before draws, if that step's result is not in yet."""
+"""Stands for the token that the step before samples, if that step's result is not in yet."""
 
 
 @dataclass(slots=True)
-class Draw:
-    """How to choose the token after a chunk. What depends on earlier tokens is complete only once they are all in."""
+class SampleSpec:
+    """How to sample one token. What depends on earlier tokens is complete only once they are all in."""
 
     params: SamplingParams
     uniform: float
-    """The sequence's next random number, in [0, 1)."""
+    """The random number for this place in the answer, in [0, 1)."""
     seen: set[int]
     """The tokens of the prompt and the answer, if there is a repetition penalty."""
     generated: Counter[int]
+    """The tokens of the answer, if there is a frequency or presence penalty."""
     banned: list[int]
     mask: Mask | None = None
     """The tokens that a constraint allows; there is at least one."""
     pooled_from: int | None = None
-    """If the allowed tokens from this id on are together likelier than any other one, one of them is drawn."""
+    """If the allowed tokens from this id on are together likelier than any other one, one of them is sampled."""
     final: bool = False
-    """Whether the chunk's later draws are void, even if this one confirms the draft."""
+    """Whether the chunk's later samples are void, even if this one confirms the draft."""
+
+
+class PromptScoring(NamedTuple):
+    """Prompt tokens whose logprobs are wanted. Token i is scored from the row of token i - 1."""
+
+    indices: range
+    token_ids: list[int]
+    alternatives: int
+    """How many of the likeliest tokens to report beside each."""
 
 
 @dataclass(slots=True)
@@ -42,43 +52,43 @@ class Chunk:
     """A run of one sequence's tokens. A prefill, a part of one, and a decode step differ only in length."""
 
     sequence: int
+    """The sequence's id."""
     start: int
+    """The index of the first token in the sequence."""
     token_ids: list[int]
     """The last may be AWAITED."""
-    positions: Floats
-    """[axes, tokens]"""
-    blocks: list[int]
-    placements: tuple[Placement, ...]
-    draw: Draw | None
-    scored: range
-    """Indices of the prompt tokens whose logprobs are wanted. Token i is scored from the row of token i - 1."""
-    scored_ids: list[int]
-    alternatives: int
-    """How many of the likeliest tokens to report beside each scored one."""
-    side_blocks: list[int] = field(default_factory=list)
-    """Those of the sequence's sliding layers, or of its context. No model has both."""
-    later: list[Draw] = field(default_factory=list)
-    """The chunk ends in as many drafted tokens. `draw` is then for the row before them, and these for theirs."""
+    tables: list[list[int]]
+    """The sequence's blocks in each cache group, in the order of `Budgets.caches`."""
+    samples: list[SampleSpec]
+    """One for each of the last rows: none in the middle of a prompt, else one, and one more for each draft."""
+    position_offset: float = 0
+    """Unless `positions` is given, a token's rotary position is its index plus this, on every axis."""
+    positions: Floats | None = None
+    """[axes, tokens], for a prefill."""
+    placements: tuple[Placement, ...] = ()
+    scoring: PromptScoring | None = None
     following: int | None = None
     """The prompt's next token, if a draft head needs it. The placements then cover that one too."""
+    spans: tuple[range, ...] = ()
+    """The runs of tokens that see each other. All end within the chunk; the first may begin in a cached prefix."""
 
     @property
     def end(self) -> int:
         return self.start + len(self.token_ids)
 
     @property
-    def draws(self) -> list[Draw]:
-        """One for each of its last rows."""
-        return [self.draw, *self.later] if self.draw else []
+    def num_drafts(self) -> int:
+        return len(self.samples) - 1 if self.samples else 0
 
     @property
     def drafts(self) -> list[int]:
-        return self.token_ids[len(self.token_ids) - len(self.later) :]
+        """The speculative tokens that the chunk ends in."""
+        return self.token_ids[len(self.token_ids) - self.num_drafts :]
 
     def keep_drafts(self, drafts: list[int]) -> None:
-        """In place of those that it has, which may be more."""
-        self.token_ids[len(self.token_ids) - len(self.later) :] = drafts
-        self.positions, self.later = self.positions[:, : len(self.token_ids)], self.later[: len(drafts)]
+        """Puts these in place of the drafts that it has, which may be more."""
+        self.token_ids[len(self.token_ids) - self.num_drafts :] = drafts
+        del self.samples[1 + len(drafts) :]
 
 
 class Context(NamedTuple):
@@ -91,8 +101,9 @@ class Context(NamedTuple):
 @dataclass(slots=True)
 class Step:
     chunks: list[Chunk] = field(default_factory=list)
+    """Those of streams come first, and then those of prefills."""
     contexts: list[Context] = field(default_factory=list)
-    """To be written before the chunks run."""
+    """These are written before the chunks run."""
     least_chance: float = 0
     """A draft head fills the chunks' drafts, and stops where it gives them less of a chance than this."""
     encode: list[Unit] = field(default_factory=list)
@@ -115,7 +126,7 @@ class ChunkResult:
     logprobs: list[Logprobs] = field(default_factory=list)
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
     embedding: Floats | None = None
-    """In place of tokens, from a model that has no decoder."""
+    """What a model without a decoder gives in place of tokens."""
 
 
 @dataclass(slots=True)
@@ -125,5 +136,7 @@ class StepResult:
     """The size in bytes of each unit's output that was finished."""
     failed: dict[bytes, str] = field(default_factory=dict)
     """Why a unit could not be encoded."""
+    broken: dict[int, str] = field(default_factory=dict)
+    """By sequence, why its token is nonsense."""
     encoder_seconds: float = 0
     decoder_seconds: float = 0

@@ -4,13 +4,15 @@ import dataclasses
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from mirada.core.checks import check_request as check
+from mirada.core.config.fields import Range, check_fields, field_names
 from mirada.core.errors import RequestError
-from mirada.core.schema import model_schema
+from mirada.core.schema.restate import model_schema
 
-MAX_CONSTRAINT_LENGTH = 1 << 18  # characters of a schema, a regex, a grammar, or all choices together
+MAX_CONSTRAINT_LENGTH = 1 << 18
+"""The most characters in a schema, a regex, a grammar, or all choices together."""
 MAX_PATTERN_SIZE = 4096
 
 KINDS = ("json", "regex", "choice", "grammar", "json_object")
@@ -27,7 +29,7 @@ class StructuredOutputsParams:
     regex: str | None = None
     choice: list[str] | None = None
     grammar: str | None = None
-    """In Lark's syntax or GBNF."""
+    """A grammar in Lark's syntax or in GBNF."""
     json_object: bool | None = None
     """Any JSON object."""
     disable_any_whitespace: bool = False
@@ -42,18 +44,15 @@ class StructuredOutputsParams:
     def __post_init__(self) -> None:
         if self.structural_tag is not None:
             raise RequestError("structured_outputs.structural_tag is not supported; use grammar", "structural_tag")
-        for name in ("disable_any_whitespace", "disable_additional_properties"):
-            check.flag(f"structured_outputs.{name}", getattr(self, name))
-        if self.json_object is not None:
-            check.flag("structured_outputs.json_object", self.json_object)
-            self.json_object = self.json_object or None
+        check_fields(self, check, "structured_outputs.")
+        self.json_object = self.json_object or None
         kinds = [kind for kind in KINDS if getattr(self, kind) is not None]
         check.that(len(kinds) == 1, "structured_outputs", "exactly one of " + ", ".join(KINDS), kinds)
         if self.json is not None:
             self.json = _schema_text(self.json)
         if self.choice is not None:
-            valid = isinstance(self.choice, list | tuple) and all(isinstance(one, str) for one in self.choice)
-            check.that(valid and self.choice, "structured_outputs.choice", "a list of strings", self.choice)
+            all_strings = all(isinstance(choice, str) for choice in self.choice)
+            check.that(self.choice and all_strings, "structured_outputs.choice", "a list of strings", self.choice)
             self.choice = list(self.choice)
             _check_text("choice", "|".join(self.choice))
         for name in ("regex", "grammar", "whitespace_pattern"):
@@ -69,29 +68,28 @@ class StructuredOutputsParams:
 class RepetitionDetectionParams:
     """Ends an answer whose last tokens are one pattern, `min_count` times over."""
 
-    max_pattern_size: int = 0
-    """In tokens; 0 turns the check off."""
+    max_pattern_size: Annotated[int, Range(0, MAX_PATTERN_SIZE)] = 0
+    """It is counted in tokens, and 0 turns the check off."""
     min_pattern_size: int = 0
     min_count: int = 0
 
     def __post_init__(self) -> None:
-        check.integer("repetition_detection.max_pattern_size", self.max_pattern_size, 0, MAX_PATTERN_SIZE)
+        check_fields(self, check, "repetition_detection.")
         check.integer("repetition_detection.min_pattern_size", self.min_pattern_size, 0, self.max_pattern_size)
         check.integer("repetition_detection.min_count", self.min_count, 2 if self.max_pattern_size else 0, 2**31)
 
 
 def checked_copy(kind: type[T], name: str, given: Any) -> T:
-    """Of an instance, or of a dict of its fields, in which null means absent."""
+    """A copy of an instance, or an instance made from a dict of its fields, in which null means absent."""
     if isinstance(given, kind):
         return dataclasses.replace(given)
     check.that(isinstance(given, Mapping), name, f"a {kind.__name__} or a dict of its fields", given)
-    check.names(f"{name} field", given, [field.name for field in dataclasses.fields(kind)])
+    check.names(f"{name} field", given, field_names(kind))
     return kind(**{key: value for key, value in given.items() if value is not None})
 
 
-def _check_text(name: str, text: Any) -> None:
+def _check_text(name: str, text: str) -> None:
     name = f"structured_outputs.{name}"
-    check.that(isinstance(text, str), name, "a string", text)
     check.that(len(text) <= MAX_CONSTRAINT_LENGTH, name, f"at most {MAX_CONSTRAINT_LENGTH} characters long", len(text))
     try:
         text.encode()

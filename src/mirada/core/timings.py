@@ -13,17 +13,19 @@ T = TypeVar("T")
 
 
 def rounded(times: Mapping[str, float]) -> dict[str, float]:
-    """To microseconds. Further digits are noise, and would double the size of a short reply."""
+    """Rounds to microseconds. Further digits are noise, and would double the size of a short reply."""
     return {name: round(seconds, 6) for name, seconds in times.items()}
 
 
 class Timings:
     def __init__(self) -> None:
-        self._arrival = self._since = time.perf_counter()
+        self._arrival = time.perf_counter()
+        self._since = self._arrival
         self._first_token: float | None = None
         self._preparing: dict[str, float] = dict.fromkeys(get_args(Preparing), 0.0)
         self._stage: Preparing | None = None
-        self.encoder = self.prefill = 0.0
+        self.encoder = 0.0
+        self.prefill = 0.0
         self.encoder_calls = 0
 
     @contextlib.contextmanager
@@ -55,8 +57,10 @@ class Timings:
 
     def report(self) -> dict[str, float]:
         """Time before the first token that was not spent on this request counts as queueing."""
-        now, preparing = time.perf_counter(), rounded(self._preparing)
-        first, prepared = self._first_token or now, sum(preparing.values())
+        now = time.perf_counter()
+        preparing = rounded(self._preparing)
+        first = self._first_token or now
+        prepared = sum(preparing.values())
         times = {
             **preparing,
             "preprocessor_total_time": prepared,
@@ -69,8 +73,11 @@ class Timings:
         return rounded(times)
 
     def _switch(self, stage: Preparing | None) -> Preparing | None:
-        now, previous = time.perf_counter(), self._stage
+        """Charges the time so far to the stage that was running, and returns that stage."""
+        now = time.perf_counter()
+        previous = self._stage
         if previous:
             self._preparing[previous] += now - self._since
-        self._stage, self._since = stage, now
+        self._stage = stage
+        self._since = now
         return previous

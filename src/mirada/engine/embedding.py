@@ -1,64 +1,86 @@
-"""An embedding goes through the step loop as a request's one answer, which has a vector and no tokens."""
+"""The task of embedding a prompt. Its one answer has a vector and no tokens."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+import random
+from collections.abc import Iterator, Mapping
+from typing import Any, cast
 
 import numpy as np
 
 from mirada.core.checks import check_request as check
 from mirada.core.errors import RequestError
-from mirada.core.outputs import CompletionOutput, EmbeddingOutput, EmbeddingRequestOutput, RequestOutput
+from mirada.core.outputs import EmbeddingOutput, EmbeddingRequestOutput
 from mirada.core.prompt import Floats
 from mirada.core.sampling import SamplingParams
 from mirada.core.step import ChunkResult
-from mirada.engine.completion import Completion
+from mirada.engine.request import EngineTask, Request
 from mirada.families.base import Layout
 from mirada.families.embedding import EmbeddingLayout
+from mirada.output.answer import AnswerBuilder
 from mirada.prompt.embedding import TRUNCATE
-from mirada.prompt.options import present
+from mirada.prompt.media.options import present
+from mirada.scheduler.sequence import Sequence
 
-EMBED = SamplingParams(max_tokens=1, seed=0)
-"""Stands where a request has its parameters, and says that it is for an embedding."""
-
-
-@dataclass
-class _Embedded(CompletionOutput):
-    vector: Floats | None = None
+# The scheduler asks every sequence how it samples, although nothing is sampled for an embedding.
+_UNUSED_PARAMS = SamplingParams(max_tokens=1)
+_UNUSED_RANDOM = random.Random(0)
 
 
-class Embedding(Completion):
-    _vector: Floats | None = None
+class _VectorBuilder(AnswerBuilder):
+    def __init__(self, sequence: Sequence) -> None:
+        super().__init__(sequence)
+        self.vector: Floats | None = None
 
     def add(self, result: ChunkResult) -> int:
-        self._vector, self.finish_reason = result.embedding, "stop"
+        self.vector = result.embedding
+        self.finish("stop")
         return 0
 
-    def output(self) -> CompletionOutput:
-        return _Embedded(0, "", [], finish_reason=self.finish_reason, vector=self._vector)
 
+class EmbedTask(EngineTask[EmbeddingRequestOutput]):
+    def __init__(self, layout: Layout, model_name: str) -> None:
+        """Raises unless the model embeds."""
+        if not isinstance(layout, EmbeddingLayout):
+            problem = f"{model_name} cannot embed: it is not an embedding model, and generates text"
+            raise RequestError(problem, "model")
+        self.layout = layout
 
-def as_embedding(output: RequestOutput) -> EmbeddingRequestOutput:
-    [answer] = output.outputs
-    if not isinstance(answer, _Embedded) or answer.vector is None:
-        raise RequestError("the request was aborted before it had an embedding")
-    if not np.isfinite(answer.vector).all():  # on a GPU, nobody has looked yet
-        raise RequestError("the encoder's output is not finite")
-    vector = EmbeddingOutput(answer.vector.tolist())
-    return EmbeddingRequestOutput(output.request_id, vector, output.prompt_token_ids, output.media, output.timings)
+    def truncation(self, truncate_prompt_tokens: Any, tokenization_kwargs: Mapping[str, Any] | None) -> Any:
+        """The most tokens to keep of a text, from any of vLLM's ways to say so."""
+        options = present("tokenization_kwargs", tokenization_kwargs)
+        check.names("key of tokenization_kwargs", options, (TRUNCATE, "truncation", "max_length", "padding"))
+        # Padding is the model's, and may only be confirmed.
+        if self.layout.pads:
+            padding = options.get("padding", "max_length")
+            check.that(padding == "max_length", "padding", "'max_length', as this model was trained", padding)
+        if truncate_prompt_tokens is not None:
+            return truncate_prompt_tokens
+        if TRUNCATE in options:
+            return options[TRUNCATE]
+        if options.get("truncation") in (None, False, "do_not_truncate"):
+            return None
+        return options.get("max_length", -1)
 
+    def new_answers(
+        self, request: Request[EmbeddingRequestOutput], sequence_ids: Iterator[int], seeds: random.Random
+    ) -> list[AnswerBuilder]:
+        sequence = Sequence(next(sequence_ids), request.prompt, _UNUSED_PARAMS, _UNUSED_RANDOM, request.priority)
+        sequence.max_length = len(sequence.tokens) + 1
+        return [_VectorBuilder(sequence)]
 
-def embedding_layout(layout: Layout, name: str) -> EmbeddingLayout:
-    if not isinstance(layout, EmbeddingLayout):
-        raise RequestError(f"{name} cannot embed: it is not an embedding model, and generates text", "model")
-    return layout
+    def output(self, request: Request[EmbeddingRequestOutput]) -> EmbeddingRequestOutput | RequestError:
+        vector = cast("_VectorBuilder", request.answers[0]).vector
+        if vector is None:
+            return self.aborted_output(request.id)
+        # On a GPU, this is the first time that the values are in main memory, where they can be checked.
+        if not np.isfinite(vector).all():
+            return RequestError("the encoder's output is not finite")
+        return EmbeddingRequestOutput(
+            request_id=request.id,
+            outputs=EmbeddingOutput(vector.tolist()),
+            prompt_token_ids=request.prompt.token_ids,
+            media=request.media_report(),
+            timings=request.final_timings,
+        )
 
-
-def truncation(layout: EmbeddingLayout, given: Any, tokenization_kwargs: Mapping[str, Any] | None) -> Any:
-    """`truncate_prompt_tokens`, in any of vLLM's spellings. Padding is the model's, and may only be confirmed."""
-    options = present("tokenization_kwargs", tokenization_kwargs)
-    check.names("key of tokenization_kwargs", options, (TRUNCATE, "truncation", "max_length", "padding"))
-    harmless = not layout.pads or options.get("padding", "max_length") == "max_length"
-    check.that(harmless, "padding", "'max_length', as this model was trained", options.get("padding"))
-    cuts = options.get("truncation") not in (None, False, "do_not_truncate")
-    return options.get(TRUNCATE, options.get("max_length", -1) if cuts else None) if given is None else given
+    def aborted_output(self, request_id: str) -> RequestError:
+        return RequestError("the request was aborted before it had an embedding")

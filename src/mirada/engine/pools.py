@@ -2,39 +2,46 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import Literal, TypeVar
 
-from mirada.media.document import looks_like_pdf
-from mirada.media.urls import is_web_url
-from mirada.media.waiting import PLACES, WaitingPool
-from mirada.prompt.items import MediaInput
+from mirada.core.utils.machine import usable_cores
+from mirada.media.document.item import looks_like_pdf
+from mirada.media.fetch.urls import is_web_url
+from mirada.media.fetch.waiting import PERMITS, WaitingPool
+from mirada.prompt.media.items import MediaInput
+
+MOST_MEDIA_THREADS = 8
 
 T = TypeVar("T")
 
+PoolName = Literal["decoding", "documents", "downloads"]
 
-class Waits(NamedTuple):
-    """What a piece of work may wait for."""
 
-    downloads: bool
-    documents: bool
+def pool_for(media: Sequence[MediaInput]) -> PoolName:
+    """The pool for a prompt with this media, by the longest wait that it may bring."""
+    sources = [item.data for item in media] + [item.sound.data for item in media if item.sound]
+    if any(map(is_web_url, sources)):
+        return "downloads"
+    if any(map(looks_like_pdf, sources)):
+        return "documents"
+    return "decoding"
 
-    @classmethod
-    def of(cls, media: Sequence[MediaInput]) -> "Waits":
-        sources = [item.data for item in media] + [item.sound.data for item in media if item.sound]
-        return cls(any(map(is_web_url, sources)), any(map(looks_like_pdf, sources)))
+
+def decoding_threads() -> int:
+    return min(MOST_MEDIA_THREADS, 2 * usable_cores())
 
 
 class MediaPools:
-    def __init__(self, threads: int) -> None:
-        self._plain = ThreadPoolExecutor(threads, "mirada-media")
-        self._documents = ThreadPoolExecutor(PLACES, "mirada-media-pdf")
-        self._downloads = WaitingPool()
+    def __init__(self) -> None:
+        self._pools: dict[PoolName, ThreadPoolExecutor] = {
+            "decoding": ThreadPoolExecutor(decoding_threads(), "mirada-media"),
+            "documents": ThreadPoolExecutor(PERMITS, "mirada-media-pdf"),
+            "downloads": WaitingPool(),
+        }
 
-    def submit(self, work: Callable[[], T], downloads: bool, documents: bool) -> Future[T]:
-        if downloads:
-            return self._downloads.submit(work)
-        return (self._documents if documents else self._plain).submit(work)
+    def submit(self, work: Callable[[], T], pool: PoolName) -> Future[T]:
+        return self._pools[pool].submit(work)
 
     def close(self) -> None:
-        for pool in (self._plain, self._documents, self._downloads):
+        for pool in self._pools.values():
             pool.shutdown(wait=False)

@@ -5,57 +5,68 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from mirada.core.errors import EngineStoppedError, MiradaError, RequestError
 from mirada.core.media import Encoded
-from mirada.core.outputs import RequestOutput
 from mirada.engine.loop import CLOSED, StepLoop
 from mirada.engine.metrics import Gauge, Metric, merged, routing_metrics
 from mirada.engine.request import Listener, Request
-from mirada.engine.routing import Needs, Offer, choose, weight
+from mirada.engine.routing import CacheKeys, ReplicaState, choose, load_of
 from mirada.scheduler.budgets import Budgets
 
 # These bound the time that routing takes on the caller's thread. The scheduler reuses the blocks' keys.
 MOST_BLOCKS = 256
 MOST_UNITS = 16
 
-MOST_REPLICAS_LOST = 3  # under one request, which may be what stops them
+MOST_REPLICAS_LOST = 3
+"""A request is refused once so many replicas have stopped under it, since it may be what stops them."""
 
-_Move = Callable[[Request, "_Replica", EngineStoppedError], None]
+_Reroute = Callable[[Request[Any], "_Replica", EngineStoppedError], None]
 
 
-@dataclass(eq=False)
-class _Stay:
-    """A request's time on a replica. It stands in for the listener, to hear of the end."""
+class _Footprint(NamedTuple):
+    """What an open request adds to its replica."""
 
-    replica: "_Replica"
-    request: Request | None
-    listener: Listener
-    move: _Move
     sequences: int
     prompt_tokens: int
     keys: list[bytes]
+    """Of the blocks and units that the replica will have cached."""
 
-    def __call__(self, outcome: RequestOutput | MiradaError) -> None:
+
+@dataclass(eq=False)
+class _RoutedListener:
+    """Stands in for a request's listener while the request is on a replica, to hear of its end."""
+
+    replica: "_Replica"
+    request: Request[Any] | None
+    footprint: _Footprint
+    original: Listener[Any]
+    reroute: _Reroute
+
+    def __call__(self, outcome: Any) -> None:
         request = self.request
         if isinstance(outcome, MiradaError) or outcome.finished:
-            self.replica.ended.append((self.sequences, self.prompt_tokens, self.keys))
-            self.request = None  # the two refer to each other, and the request holds pixels
+            self.replica.ended.append(self.footprint)
+            # The two refer to each other, and the request's pixels must not wait for the garbage collector.
+            self.request = None
         if request and isinstance(outcome, EngineStoppedError) and str(outcome) != CLOSED:
-            self.move(request, self.replica, outcome)
+            self.reroute(request, self.replica, outcome)
         else:
-            self.listener(outcome)
+            self.original(outcome)
 
 
 class _Replica:
-    """A loop, and the account of its open requests."""
+    """A loop, and the sum of its open requests' footprints."""
 
     def __init__(self, loop: StepLoop[Any]) -> None:
-        self.loop, self.routed = loop, 0
-        self.ended: deque[tuple[int, int, list[bytes]]] = deque()  # so that the loop's thread needs no lock
-        self._sequences = self._prompt_tokens = 0
-        self._coming: Counter[bytes] = Counter()
+        self.loop = loop
+        self.routed = 0
+        self.ended: deque[_Footprint] = deque()
+        """The loop's thread leaves them here for the router to subtract, and so needs no lock."""
+        self._sequences = 0
+        self._prompt_tokens = 0
+        self._expected_keys: Counter[bytes] = Counter()
 
     @property
     def alive(self) -> bool:
@@ -65,36 +76,36 @@ class _Replica:
             return False
         return True
 
-    def take(self, request: Request, needs: Needs, move: _Move) -> None:
-        keys = [*needs.blocks, *needs.units]
-        stay = _Stay(
-            self, request, request.listener, move, len(request.unfinished), len(request.prompt.token_ids), keys
-        )
-        request.listener = stay
+    def assign(self, request: Request[Any], keys: CacheKeys, reroute: _Reroute) -> None:
+        footprint = _Footprint(len(request.unfinished), len(request.prompt.token_ids), [*keys.blocks, *keys.units])
+        request.listener = _RoutedListener(self, request, footprint, request.listener, reroute)
         self.routed += 1
-        self._sequences += stay.sequences
-        self._prompt_tokens += stay.prompt_tokens
-        self._coming.update(keys)
+        self._sequences += footprint.sequences
+        self._prompt_tokens += footprint.prompt_tokens
+        self._expected_keys.update(footprint.keys)
 
-    def give_back(self, request: Request) -> None:
-        """The loop has died, so the rest of its account no longer matters."""
-        assert isinstance(request.listener, _Stay)
-        request.listener = request.listener.listener
+    def unassign(self, request: Request[Any]) -> None:
+        """This is only for a loop that has died, whose load no longer matters."""
+        assert isinstance(request.listener, _RoutedListener)
+        request.listener = request.listener.original
 
-    def offer(self) -> Offer:
+    def state(self) -> ReplicaState:
         while self.ended:
-            sequences, prompt_tokens, keys = self.ended.popleft()
-            self._sequences -= sequences
-            self._prompt_tokens -= prompt_tokens
-            for key in keys:
-                if others := self._coming.pop(key) - 1:
-                    self._coming[key] = others
+            self._subtract(self.ended.popleft())
         full = self._sequences >= self.loop.scheduler.budgets.sequences
-        return Offer(weight(self._sequences, self._prompt_tokens), full, self._holds)
+        return ReplicaState(load_of(self._sequences, self._prompt_tokens), full, self._holds)
+
+    def _subtract(self, footprint: _Footprint) -> None:
+        self._sequences -= footprint.sequences
+        self._prompt_tokens -= footprint.prompt_tokens
+        for key in footprint.keys:
+            self._expected_keys[key] -= 1
+            if not self._expected_keys[key]:
+                del self._expected_keys[key]
 
     def _holds(self, key: bytes) -> bool:
         scheduler = self.loop.scheduler
-        return key in self._coming or key in scheduler.encoder or scheduler.pool.find(key) is not None
+        return key in self._expected_keys or key in scheduler.encoder or scheduler.caches.has_prefix(key)
 
 
 class Replicas:
@@ -110,84 +121,99 @@ class Replicas:
 
     def metrics(self) -> list[Metric]:
         """What a dead replica counted stays in the totals, but its gauges are stale."""
-        alive = [replica.alive for replica in self._replicas]
-        readings = [
-            metric
-            for replica, live in zip(self._replicas, alive, strict=True)
-            for metric in replica.loop.metrics()
-            if live or not isinstance(metric, Gauge)
-        ]
-        return merged(readings) + routing_metrics(sum(alive), [replica.routed for replica in self._replicas])
+        live = self._live()
+        readings = []
+        for replica in self._replicas:
+            for metric in replica.loop.metrics():
+                if replica in live or not isinstance(metric, Gauge):
+                    readings.append(metric)
+        return merged(readings) + routing_metrics(len(live), [replica.routed for replica in self._replicas])
 
     def output_of(self, key: bytes) -> Encoded | None:
-        return next(filter(None, (replica.loop.output_of(key) for replica in self._replicas if replica.alive)), None)
+        for replica in self._live():
+            if output := replica.loop.output_of(key):
+                return output
+        return None
 
-    def submit(self, requests: Sequence[Request]) -> None:
+    def submit(self, requests: Sequence[Request[Any]]) -> None:
         """Those that go to the same replica are scheduled together."""
-        self.check_health()  # before the lock, which a fork may have left taken
+        # This comes before the lock, which a fork may have left taken.
+        self.check_health()
         with self._lock:
             while requests:
-                shares, requests = self._route(requests), []
-                for replica, share in shares.items():
-                    try:
-                        replica.loop.submit(share)
-                    except EngineStoppedError:
-                        for request in share:
-                            replica.give_back(request)
-                        replica.routed -= len(share)
-                        requests += share
+                requests = self._submit_to_live(requests)
 
-    def abort(self, request: Request) -> None:
-        with self._lock:  # it may be on its way to another replica
-            request.abandoned = True
-            if isinstance(stay := request.listener, _Stay):
-                stay.replica.loop.abort(request)
+    def abort(self, request: Request[Any]) -> None:
+        # The lock waits for a request that is on its way to another replica.
+        with self._lock:
+            request.aborted = True
+            listener = request.listener
+            if isinstance(listener, _RoutedListener):
+                listener.replica.loop.abort(request)
 
     def stop(self) -> None:
         for replica in self._replicas:
             replica.loop.stop()
 
-    def _move(self, request: Request, stopped: _Replica, error: EngineStoppedError) -> None:
-        """Its answers go on from the tokens that they have, as after a pre-emption."""
+    def _live(self) -> list[_Replica]:
+        return [replica for replica in self._replicas if replica.alive]
+
+    def _submit_to_live(self, requests: Sequence[Request[Any]]) -> list[Request[Any]]:
+        """Returns the requests whose replica died between being chosen and being given them."""
+        refused = []
+        for replica, share in self._route(requests).items():
+            try:
+                replica.loop.submit(share)
+            except EngineStoppedError:
+                for request in share:
+                    replica.unassign(request)
+                replica.routed -= len(share)
+                refused += share
+        return refused
+
+    def _route(self, requests: Sequence[Request[Any]]) -> dict[_Replica, list[Request[Any]]]:
+        live = self._live()
+        if not live:
+            self.check_health()
+        shares: dict[_Replica, list[Request[Any]]] = {}
+        for request in requests:
+            # The first of equal replicas is chosen, so this makes them take turns.
+            live.sort(key=lambda replica: replica.routed)
+            keys = cache_keys(request, live[0].loop.scheduler.budgets)
+            chosen = live[choose(keys, [replica.state() for replica in live])]
+            chosen.assign(request, keys, self._reroute)
+            shares.setdefault(chosen, []).append(request)
+        return shares
+
+    def _reroute(self, request: Request[Any], stopped: _Replica, error: EngineStoppedError) -> None:
+        """The request's answers go on from the tokens that they have, as after a pre-emption."""
         with self._lock:
-            stopped.give_back(request)
-            running = stopped.loop.scheduler.running
-            request.replicas_lost += any(completion.sequence in running for completion in request.unfinished)
-            for completion in request.unfinished:
-                completion.sequence.start_over(scored=len(completion.prompt_logprobs))
+            stopped.unassign(request)
+            if any(answer.sequence in stopped.loop.scheduler.running for answer in request.unfinished):
+                request.replicas_lost += 1
+            for answer in request.unfinished:
+                answer.start_over()
             try:
                 self.check_health()
                 if request.replicas_lost >= MOST_REPLICAS_LOST:
-                    raise RequestError(
-                        f"{request.replicas_lost} replicas stopped while computing this request: {error}"
-                    )
+                    problem = f"{request.replicas_lost} replicas stopped while computing this request: {error}"
+                    raise RequestError(problem)
                 self.submit([request])
             except EngineStoppedError:
                 request.listener(error)
             except RequestError as refusal:
                 request.listener(refusal)
-            if request.abandoned:
+            if request.aborted:
                 self.abort(request)
 
-    def _route(self, requests: Sequence[Request]) -> dict[_Replica, list[Request]]:
-        if not (live := [replica for replica in self._replicas if replica.alive]):
-            self.check_health()
-        shares: dict[_Replica, list[Request]] = {}
-        for request in requests:
-            live.sort(key=lambda replica: replica.routed)  # equals take turns
-            needs = _needs(request, live[0].loop.scheduler.budgets)
-            chosen = live[choose(needs, [replica.offer() for replica in live])]
-            chosen.take(request, needs, self._move)
-            shares.setdefault(chosen, []).append(request)
-        return shares
 
-
-def _needs(request: Request, budgets: Budgets) -> Needs:
-    prompt, size = request.prompt, budgets.block_size
+def cache_keys(request: Request[Any], budgets: Budgets) -> CacheKeys:
+    prompt = request.prompt
     sequence = request.unfinished[0].sequence
-    count = sequence.skippable // size if budgets.prefix_caching and budgets.blocks else 0
-    blocks = [sequence.block_key(index, size) for index in range(min(count, MOST_BLOCKS))]
+    size = budgets.block_size
+    count = sequence.skippable // size if budgets.prefix_caching else 0
+    blocks = sequence.block_keys(min(count, MOST_BLOCKS), size)
     units = [prompt.context] if prompt.context else [placement.unit for placement in prompt.placements]
-    units = [unit for unit in units if not unit.encoded]
-    sample = units[:: math.ceil(len(units) / MOST_UNITS) or 1]
-    return Needs(count * size, blocks, size, [unit.key for unit in sample])
+    to_encode = [unit.key for unit in units if not unit.encoded]
+    stride = max(1, math.ceil(len(to_encode) / MOST_UNITS))
+    return CacheKeys(count * size, blocks, size, to_encode[::stride])

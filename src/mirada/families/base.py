@@ -9,11 +9,12 @@ import numpy as np
 import numpy.typing as npt
 
 from mirada.checkpoint.files import Checkpoint
+from mirada.core.errors import RequestError
 from mirada.core.media import AudioProbe, ImageProbe, MediaPlan, Placement, Samples, Unit, VideoProbe
 from mirada.core.prompt import Positions
-from mirada.families.replies import ReplyFormat
 from mirada.layers.config import DecoderConfig
-from mirada.media.image import Picture
+from mirada.media.image.item import Picture
+from mirada.output.replies import ReplyFormat
 
 BREAK = str(secrets.randbelow(9 * 10**29) + 10**29)
 """In an item's expansion, it keeps the text on its two sides from merging into one token. No user can type it."""
@@ -28,6 +29,10 @@ class PlacedItem(NamedTuple):
     placements: Sequence[Placement]
 
 
+PrecomputedItem = tuple[MediaPlan, list[Unit]]
+"""An item that a user has already processed or encoded."""
+
+
 @dataclass(frozen=True)
 class VideoAsImages:
     """The message that stands for a video where the reference takes none: each frame an image, after a label."""
@@ -39,7 +44,10 @@ class VideoAsImages:
 
 
 class Layout:
-    """A family's sizes, prompt tokens and positions. The defaults describe a model that takes text only."""
+    """A family's sizes, prompt tokens and positions. The defaults describe a model that takes text only.
+
+    A plan's repr is part of its key in the disk cache. Renaming a plan's class or field loses the stored entries.
+    """
 
     decoder: DecoderConfig
 
@@ -55,23 +63,26 @@ class Layout:
     """Special tokens that carry meaning in an answer, such as those around a box, and are never skipped."""
     replies: ClassVar[ReplyFormat] = ReplyFormat()
     """How the family writes tool calls and thinking."""
+    needs_bos: ClassVar[bool] = False
+    """Whether the model answers badly unless a prompt begins with exactly one BOS token."""
 
     most_items: ClassVar[Mapping[str, int]] = {}
     """For each modality of which the model takes only so many in a prompt."""
     output_parts = 1
     """The encoder's embeddings, and one more for each of its additions."""
-    precomputed: ClassVar[str | None] = None
-    """`module:Class` of a `Precomputed`, if the family takes processed pixels and embeddings."""
+    longest_span = 0
+    """Where a decoder has `bidirectional_images`: the most tokens of one image or frame, under any options."""
     video_as_images: ClassVar[VideoAsImages | None] = None
     """Only `mirada verify` reads it."""
+
+    mtp_prefix: ClassVar[str | None] = None
+    """The name under which the family's checkpoints keep an `MtpHead`, if they do."""
 
     sample_rate = 16_000
     """Of the sound that the model hears."""
     cross_attends = False
     """Whether the decoder attends to a prompt's one unit from the side. Its item then takes no tokens."""
 
-    divisible = True
-    """Whether its model uses the shared `Decoder`, which can be divided among devices."""
     embeds = False
     """Whether it is an `EmbeddingLayout`, which has no `decoder`."""
     speech: ClassVar[str | None] = None
@@ -86,6 +97,11 @@ class Layout:
     @property
     def context_length(self) -> int:
         return self.decoder.context
+
+    @property
+    def span_tokens(self) -> int:
+        """The most tokens that see each other, and so must be in one step. It is 0 where all attention is causal."""
+        return self.longest_span if not self.embeds and self.decoder.bidirectional_images else 0
 
     @property
     def vocabulary_size(self) -> int:
@@ -145,3 +161,7 @@ class Layout:
     def positions(self, length: int, items: Sequence[PlacedItem]) -> Positions:
         """For a prompt of `length` tokens, on as many axes as the decoder's rotary reads."""
         return Positions.consecutive(length)
+
+    def read_precomputed(self, modality: str, given: Mapping[str, Any]) -> list[PrecomputedItem]:
+        """The items in a user's dict of processed pixels, features or embeddings."""
+        raise RequestError("this model takes no processed pixels or embeddings")

@@ -17,7 +17,6 @@ class EmbeddingLayout(Layout):
     """A prompt is one unit. Its tokens say what it costs, and its output is one row."""
 
     embeds = True
-    divisible = False
     dimensions: int
     pads = False
     """Whether every text is padded to the context."""

@@ -40,19 +40,24 @@ def _built_in(architecture: str, layout: str, model: str, *aliases: str) -> Fami
 
 
 BUILT_IN = (
-    _built_in("LlamaForCausalLM", "llama.layout:LlamaLayout", "llama.model:Llama"),
+    _built_in("LlamaForCausalLM", "llama.layout:LlamaLayout", "parts.text.model:TextModel"),
     _built_in("Idefics3ForConditionalGeneration", "smolvlm.layout:SmolVlmLayout", "smolvlm.model:SmolVlm"),
-    _built_in("Qwen2ForCausalLM", "qwen2.layout:Qwen2Layout", "llama.model:Llama"),
-    _built_in("Qwen3ForCausalLM", "qwen3.layout:Qwen3Layout", "llama.model:Llama"),
-    _built_in("Qwen3MoeForCausalLM", "qwen3.layout:Qwen3MoeLayout", "llama.model:Llama"),
+    _built_in("SmolVLMForConditionalGeneration", "smolvlm.layout:SmolVlm2Layout", "smolvlm.model:SmolVlm"),
+    _built_in("Qwen2ForCausalLM", "qwen2.layout:Qwen2Layout", "parts.text.model:TextModel"),
+    _built_in("Qwen3ForCausalLM", "qwen3.layout:Qwen3Layout", "parts.text.model:TextModel"),
+    _built_in("Qwen3MoeForCausalLM", "qwen3.layout:Qwen3MoeLayout", "parts.text.model:TextModel"),
     _built_in("Qwen2VLForConditionalGeneration", "qwen2_vl.layout:Qwen2VlLayout", "qwen2_vl.model:Qwen2Vl"),
-    _built_in("Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl.layout:Qwen25VlLayout", "qwen2_vl.model:Qwen2Vl"),
+    _built_in("Qwen2_5_VLForConditionalGeneration", "qwen2_5_vl.layout:Qwen25VlLayout", "qwen2_5_vl.model:Qwen25Vl"),
     _built_in("Qwen3VLForConditionalGeneration", "qwen3_vl.layout:Qwen3VlLayout", "qwen3_vl.model:Qwen3Vl"),
-    _built_in("Qwen3VLMoeForConditionalGeneration", "qwen3_vl.layout:Qwen3VlMoeLayout", "qwen3_vl.model:Qwen3Vl"),
+    _built_in("Qwen3VLMoeForConditionalGeneration", "qwen3_vl.layout:load_moe_layout", "qwen3_vl.model:Qwen3Vl"),
+    _built_in("Qwen3_5ForConditionalGeneration", "qwen3_5.layout:Qwen35Layout", "qwen3_5.model:Qwen35"),
+    _built_in("Qwen3_5MoeForConditionalGeneration", "qwen3_5.layout:load_moe_layout", "qwen3_5.model:Qwen35"),
+    _built_in("Qwen3_5ForCausalLM", "qwen3_5.layout:Qwen35TextLayout", "qwen3_5.model:Qwen35Text"),
+    _built_in("Qwen3_5MoeForCausalLM", "qwen3_5.layout:load_moe_text_layout", "qwen3_5.model:Qwen35Text"),
     _built_in(
         "Qwen2_5OmniForConditionalGeneration",
         "qwen2_5_omni.layout:Qwen25OmniLayout",
-        "qwen2_5_omni.model:Thinker",
+        "qwen2_5_omni.model:Qwen25Omni",
         "Qwen2_5OmniThinkerForConditionalGeneration",
         "Qwen2_5OmniModel",
     ),
@@ -74,9 +79,15 @@ BUILT_IN = (
         "glm4v.model:Glm4v",
         "Glm46VForConditionalGeneration",
     ),
-    _built_in("Glm4vMoeForConditionalGeneration", "glm4v.layout:Glm4vMoeLayout", "glm4v.model:Glm4v"),
+    _built_in("Glm4vMoeForConditionalGeneration", "glm4v.layout:load_moe_layout", "glm4v.model:Glm4v"),
     _built_in("KeyeVL1_5ForConditionalGeneration", "keye.layout:KeyeLayout", "keye.model:Keye"),
     _built_in("NVILALiteForConditionalGeneration", "vila.layout:VilaLayout", "vila.model:Vila"),
+    _built_in("Gemma3ForConditionalGeneration", "gemma3.layout:Gemma3Layout", "gemma3.model:Gemma3"),
+    _built_in("Gemma4ForConditionalGeneration", "gemma4.layout:load_layout", "gemma4.model:Gemma4"),
+    _built_in("Gemma4UnifiedForConditionalGeneration", "gemma4.layout:load_unified_layout", "gemma4.model:Gemma4"),
+    _built_in("Gemma3ForCausalLM", "gemma3.text:Gemma3TextLayout", "parts.text.model:TextModel"),
+    _built_in("Gemma4ForCausalLM", "gemma4.text:Gemma4TextLayout", "gemma4.decoder:Gemma4Text"),
+    _built_in("Gemma4UnifiedForCausalLM", "gemma4.text:Gemma4TextLayout", "gemma4.decoder:Gemma4Text"),
     _built_in("Gemma3nForCausalLM", "gemma3n.layout:Gemma3nTextLayout", "gemma3n.model:Gemma3nText"),
     _built_in("Gemma3nForConditionalGeneration", "gemma3n.layout:Gemma3nLayout", "gemma3n.model:Gemma3n"),
     _built_in("WhisperForConditionalGeneration", "whisper.layout:WhisperLayout", "whisper.model:Whisper"),
@@ -94,19 +105,21 @@ def families() -> dict[str, Family]:
             if not isinstance(family, Family):
                 raise TypeError(f"{entry.value} is not a Family")
             found.append(family)
-        except Exception as error:  # one broken package must not take the other families with it
+        except Exception as error:  # One broken package must not take the other families with it.
             logger.warning("The family %s cannot be loaded: %s: %s", entry.name, type(error).__name__, error)
     return {family.architecture: family for family in found}
 
 
 def family_of(checkpoint: Checkpoint) -> Family:
-    known = families()
-    supported = "supported: " + ", ".join(sorted(known))
-    known = {alias: family for family in known.values() for alias in family.aliases} | known
+    by_architecture = families()
+    supported = "supported: " + ", ".join(sorted(by_architecture))
+    by_alias = {alias: family for family in by_architecture.values() for alias in family.aliases}
+    known = by_alias | by_architecture
     if not checkpoint.config.values:
         raise CheckpointError(f"{checkpoint.name} has no config.json; {supported}")
     named = checkpoint.config.get("architectures")
-    for architecture in named if isinstance(named, list) else [checkpoint.config.get("model_type")]:
+    candidates = named if isinstance(named, list) else [checkpoint.config.get("model_type")]
+    for architecture in candidates:
         if isinstance(architecture, str) and architecture in known:
             return known[architecture]
     raise CheckpointError(f"{checkpoint.name} has the unsupported architecture {show(named)}; {supported}")

@@ -38,6 +38,8 @@ class Speech(ABC):
     """Codes, by the token that follows `opening`. Empty if there is only one language."""
     translates: bool
     """Into English."""
+    takes_earlier_text: bool
+    """Whether a prompt can hold text that came before the window."""
     opening: int
     """The prompt token after which the model says what it hears: a language, or `no_speech`."""
     no_speech: int

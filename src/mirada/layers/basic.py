@@ -1,6 +1,7 @@
 """The small layers that towers and decoders are made of."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from mirada.ops.interface import NormWeights, Ops, Projection
 
 
 class Linear:
+    """One product, whose outputs are those of all the `projections` side by side."""
+
     def __init__(
         self,
         ops: Ops,
@@ -19,7 +22,8 @@ class Linear:
         activation: Activation | None = None,
         gate: Projection | None = None,
     ) -> None:
-        self._ops, self.activation = ops, activation
+        self._ops = ops
+        self.activation = activation
         self.matrix = ops.pack(projections, gate)
 
     @classmethod
@@ -27,6 +31,7 @@ class Linear:
         return cls(loader.ops, [loader.projection(name, outputs, *inputs, bias=bias)])
 
     def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+        """[rows, inputs] -> [rows, outputs], which is added to `add_to` in place if that is given."""
         return self._ops.linear(x, self.matrix, self.activation, add_to)
 
 
@@ -35,34 +40,59 @@ class Norm:
 
     def __init__(self, loader: Loader, width: int, eps: float, centred: bool = False) -> None:
         self._ops = loader.ops
-        self.weights = NormWeights(
-            loader.constant("weight", width), loader.constant("bias", width) if centred else None, eps
-        )
+        weight = loader.tensor("weight", width)
+        if loader.norm_offset:
+            # In 16 bits, the sum would lose the last digits of a small weight.
+            weight = weight.to(loader.ops.device, torch.float32) + loader.norm_offset
+        else:
+            weight = loader.ops.constant(weight)
+        bias = loader.constant("bias", width) if centred else None
+        self.weights = NormWeights(weight, bias, eps)
 
     def __call__(self, x: Tensor) -> Tensor:
+        """[rows, width] or [rows, heads, width] -> the same."""
         return self._ops.norm(x, *self.weights)
+
+
+class MlpWeights(NamedTuple):
+    gate: Projection | None
+    up: Projection
+    down: Projection
+
+
+def read_mlp(loader: Loader, config: MlpConfig, inputs: int, outputs: int) -> MlpWeights:
+    """Under tensor parallelism, only this device's share of the hidden channels is read."""
+    hidden = config.hidden
+    own = loader.share(hidden)
+    gate: Projection | None = None
+    if config.gate != config.up:
+        if config.gate:
+            gate = loader.projection(config.gate, hidden, inputs, bias=config.bias, rows=own)
+        up = loader.projection(config.up, hidden, inputs, bias=config.bias, rows=own)
+    elif loader.place.shards.count == 1:
+        both = loader.projection(config.up, 2 * hidden, inputs, bias=config.bias)
+        gate = both.rows(torch.arange(hidden))
+        up = both.rows(torch.arange(hidden, 2 * hidden))
+    else:
+        after_gate = slice(hidden + own.start, hidden + own.stop)
+        gate = loader.projection(config.up, 2 * hidden, inputs, bias=config.bias, rows=own)
+        up = loader.projection(config.up, 2 * hidden, inputs, bias=config.bias, rows=after_gate)
+    if loader.role == "decoder":
+        loader = loader.with_role("decoder_down")
+    down = loader.projection(config.down, outputs, hidden, bias=config.bias, columns=own)
+    return MlpWeights(gate, up, down)
 
 
 class Mlp:
     """Under tensor parallelism it gives this device's part of a sum."""
 
     def __init__(self, loader: Loader, config: MlpConfig, inputs: int, outputs: int | None = None) -> None:
-        hidden, own = config.hidden, loader.share(config.hidden)
-        gate: Projection | None
-        if config.gate == config.up and loader.place.shards.count == 1:
-            both = loader.projection(config.up, 2 * hidden, inputs, bias=config.bias)
-            gate, up = map(both.rows, torch.arange(2 * hidden).chunk(2))
-        else:
-            before = hidden * (config.gate == config.up)
-            shape, after = (before + hidden, inputs), slice(before + own.start, before + own.stop)
-            gate = loader.projection(config.gate, *shape, bias=config.bias, rows=own) if config.gate else None
-            up = loader.projection(config.up, *shape, bias=config.bias, rows=after)
-        self.up = Linear(loader.ops, [up], config.activation, gate)
-        loader = loader.with_role("decoder_down") if loader.role == "decoder" else loader
-        down = loader.projection(config.down, outputs or inputs, hidden, bias=config.bias, columns=own)
-        self.down = Linear(loader.ops, [down])
+        weights = read_mlp(loader, config, inputs, outputs or inputs)
+        self.up = Linear(loader.ops, [weights.up], config.activation, weights.gate)
+        self.down = Linear(loader.ops, [weights.down])
 
     def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+        """[rows, inputs] -> [rows, outputs]"""
         return self.down(self.up(x), add_to)
 
 

@@ -1,133 +1,196 @@
-"""The text decoder that families share. Its forward pass is recorded, so it uses ops and views and nothing else.
+"""The decoder of every family: an embedding, the layers that the family supplies, and a head.
 
-On several devices it holds the layers of its stage, and its share of each.
+What all models need is here, once: the layers of a pipeline stage, the wiring of caches and rotary tables, and taps.
+A pass is recorded for replay, so it computes with `Ops` and views alone.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from mirada.layers.attention import Attention
-from mirada.layers.basic import Mlp, Norm, Rotary
-from mirada.layers.config import DecoderConfig
-from mirada.layers.experts import MixtureOfExperts, pool_table
+from mirada.layers.basic import Norm, Rotary
+from mirada.layers.config import CrossAttentionConfig, DecoderConfig, RotaryConfig
+from mirada.layers.experts import pool_table
+from mirada.layers.layer import DecoderLayer, Layer, LayerInputs
 from mirada.layers.loader import Loader
-from mirada.layers.model import AnyDecoder
-from mirada.layers.vocabulary import load_ends
+from mirada.layers.mixers.base import Mixer, MixerInputs
+from mirada.layers.stages import layers_by_stage
+from mirada.layers.stream import ResidualStream
+from mirada.layers.vocabulary import EmbeddingAndHead
 from mirada.ops.interface import Batch, Cache
-from mirada.ops.place import Travel
+from mirada.ops.place import Pausable
+from mirada.scheduler.caches.base import CacheKind
 
 
-class DecoderLayer:
-    def __init__(self, loader: Loader, config: DecoderConfig, index: int, mixture: type[MixtureOfExperts]) -> None:
-        self._ops, self._shards = loader.ops, loader.place.shards
-        self._attention_norm = Norm(loader.at("input_layernorm"), config.width, config.eps)
-        self.attention = Attention(loader.at("self_attn"), config, config.window * (index in config.windowed_layers))
-        self._mlp_norm = Norm(loader.at("post_attention_layernorm"), config.width, config.eps)
-        self._output_norms = [Norm(loader.at(name), config.width, config.eps) for name in config.output_norms or ()]
-        self.mlp: Mlp | MixtureOfExperts
-        if config.experts and index in config.experts.layers:
-            self.mlp = mixture(loader.at("mlp"), config.experts, config.width, index)
-        else:
-            self.mlp = Mlp(loader.at("mlp"), config.mlp, config.width)
-
-    def __call__(self, x: Tensor, rotary: Tensor, pools: Tensor | None, cache: Cache, batch: Batch) -> Travel:
-        """In place."""
-        attended = self.attention(self._attention_norm(x), rotary, cache, batch)
-        direct = self._shards.count == 1 and not self._output_norms  # so that products can add to x themselves
-        if direct:
-            normed = self._ops.add_and_norm(attended, self.attention.out.matrix, x, self._mlp_norm.weights)
-        else:
-            normed = self._mlp_norm(self._add(self.attention.out(attended), x, 0))
-        if isinstance(self.mlp, Mlp):
-            part = self.mlp(normed, x if direct else None)
-        else:
-            part = x if direct else torch.zeros_like(x)
-            yield from self.mlp(normed, part, pools)
-        if not direct:
-            self._add(part, x, 1)
-
-    def _add(self, part: Tensor, to: Tensor, norm: int) -> Tensor:
-        whole = self._shards.sum(part)
-        return self._ops.add(self._output_norms[norm](whole) if self._output_norms else whole, to=to)
+class _Wiring(NamedTuple):
+    mixer: Mixer
+    cache_index: int
+    rotary: Rotary | None
 
 
-class Decoder(AnyDecoder):
+class Decoder:
     def __init__(
-        self, loader: Loader, config: DecoderConfig, *body: str, mixture: type[MixtureOfExperts] = MixtureOfExperts
+        self,
+        loader: Loader,
+        config: DecoderConfig,
+        *body: str,
+        layer: Callable[[Loader, DecoderConfig, int], Layer] = DecoderLayer,
+        stream: ResidualStream | None = None,
     ) -> None:
         """`body` is the name, in each of its spellings, that the layers are under. The head is beside it."""
-        loader = loader.for_decoder()
-        self.config, self._ops, self._place = config, loader.ops, loader.place
-        inner, place = loader.with_role("decoder").at(*body), loader.place
-        self._embedding, self._head = load_ends(inner, loader, config)
-        self._tokens = place.shards.share(config.vocabulary)
-        self._rotary = Rotary(loader.ops, config.rotary)
-        own = range(config.layers)[place.stages.share(config.layers)]
-        self._layers = {n: DecoderLayer(inner.at(f"layers.{n}"), config, n, mixture) for n in own}
-        if others := [f"layers.{n}" for n in range(config.layers) if n not in own]:
-            inner.skip(*others)
-        experts = config.experts
-        self._pools = pool_table(loader.ops, experts, config.vocabulary) if experts and experts.second_pool else None
-        self._norm = Norm(inner.at("norm"), config.width, config.eps)
+        outer = loader.for_decoder().with_norm_offset(config.norm_offset)
+        inner = outer.with_role("decoder").at(*body)
+        self.config = config
+        self._ops = outer.ops
+        self._place = outer.place
+        self._stream = stream or ResidualStream(config.width)
+        self._vocabulary = EmbeddingAndHead(inner, outer, config)
+
+        stages = self._place.stages
+        own = layers_by_stage(config, stages.count)[stages.index]
+        self._layers = {index: layer(inner.at(f"layers.{index}"), config, index) for index in own}
+        inner.skip(*(f"layers.{index}" for index in range(len(config.layers)) if index not in own))
+        self._norm = Norm(inner.at(config.final_norm_name), config.width, config.eps, config.centred)
+
+        self.cache_kinds: list[CacheKind] = []
+        """One for each of the `caches` that a pass takes. A mixer that reads another's cache adds none."""
+        self._rotaries: dict[RotaryConfig, Rotary] = {}
+        self._wirings: list[_Wiring] = []
+        self._wire_mixers()
+
+        self.pools = {name: pool for one in self._layers.values() for name, pool in one.pools.items()}
+        self._pool_table = None
+        if config.experts and config.experts.second_pool:
+            self._pool_table = pool_table(self._ops, config.experts, config.vocabulary)
+
+        self._tail = config.tail
+        self._has_tail = bool(self._tail) and self._place.is_last and config.experts is None
+
         self.tapped: Tensor | None = None
         self._taps: list[tuple[int, Tensor]] = []
-        self.cache_kinds = [layer.attention.cache_kind for layer in self._layers.values()]
-        mixtures = [layer.mlp for layer in self._layers.values() if isinstance(layer.mlp, MixtureOfExperts)]
-        self.pools = {name: pool for mlp in mixtures for name, pool in mlp.pools.items()}
-        self.recordable = place.shards.count == 1 and not place.spread and not (config.output_norms and experts)
+
+    def _wire_mixers(self) -> None:
+        """Finds each mixer's cache and rotary. Mixers with the same rotary share its table."""
+        first_cache_of: dict[int, int] = {}
+        for index, layer in self._layers.items():
+            for mixer in layer.mixers:
+                if mixer.config.shares_cache_of is None:
+                    cache_index = len(self.cache_kinds)
+                    self.cache_kinds.append(mixer.cache_kind)
+                else:
+                    cache_index = first_cache_of[mixer.config.shares_cache_of]
+                first_cache_of.setdefault(index, cache_index)
+                rotary = mixer.config.rotary
+                if rotary and rotary not in self._rotaries:
+                    self._rotaries[rotary] = Rotary(self._ops, rotary)
+                self._wirings.append(_Wiring(mixer, cache_index, self._rotaries[rotary] if rotary else None))
+
+    @property
+    def takes_draft_head(self) -> bool:
+        """A head reads plain states, and keeps its keys and values in the blocks of a text-only sequence."""
+        has_context = any(isinstance(mixer, CrossAttentionConfig) for mixer in self.config.mixers)
+        return self._stream.width == self.config.width and not has_context
+
+    @property
+    def can_skip_tail(self) -> bool:
+        """The tail stores nothing, so a row that gives no logits can leave it out. But taps want every row, and experts
+        may have to work for other replicas."""
+        return self._has_tail and not self._taps
 
     def tap(self, layers: Sequence[int], rows: int) -> Tensor:
-        """[rows, layers * width], where each later pass leaves the inputs of those layers. Before any is recorded."""
-        self.tapped = states = self._ops.constant(torch.zeros(rows, len(layers) * self.config.width))
-        self._taps = list(zip(layers, states.split(self.config.width, dim=1), strict=True))
-        return states
+        """[rows, layers * width], where every later pass leaves the inputs of those layers.
+
+        It must be called before any pass is recorded.
+        """
+        self.tapped = self._ops.constant(torch.zeros(rows, len(layers) * self.config.width))
+        self._taps = list(zip(layers, self.tapped.split(self.config.width, dim=1), strict=True))
+        return self.tapped
+
+    def store_context(self, encoded: Tensor, caches: Sequence[Cache], batch: Batch) -> None:
+        """Writes the keys and values of the encoder's output, [context rows, width], to the batch's slots."""
+        for mixer, cache_index, _ in self._wirings:
+            mixer.store_context(encoded, caches[cache_index], batch)
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        """Zeros on a stage that takes its input from the one before."""
-        if not self._embedding:
-            return torch.zeros(len(token_ids), self.config.width, dtype=self._ops.dtype, device=self._ops.device)
-        if self._place.shards.count == 1:
-            return self._ops.embed(self._embedding.matrix, token_ids)
-        nearest = token_ids.clamp(self._tokens.start, self._tokens.stop - 1)
-        x = self._ops.embed(self._embedding.matrix, nearest - self._tokens.start)
-        return self._place.shards.sum(x.masked_fill_((nearest != token_ids)[:, None], 0))
+        """[rows] -> [rows, the stream's width]. It is all zeros on a stage that needs no embeddings."""
+        if not self._vocabulary.has_embedding:
+            return self._ops.zeros(len(token_ids), self._stream.width)
+        return self._stream.from_embeddings(self._vocabulary.embed(token_ids), token_ids)
 
-    def __call__(self, x: Tensor, caches: Sequence[Cache], batch: Batch, additions: Sequence[Tensor] = ()) -> Tensor:
-        for _ in self.run(x, caches, batch, additions):
+    def __call__(
+        self, x: Tensor, caches: Sequence[Cache], batch: Batch, additions: Sequence[Tensor] = (), tail: bool = True
+    ) -> Tensor:
+        """`run`, without pauses. It returns x."""
+        for _ in self.run(x, caches, batch, additions, tail=tail):
             pass
         return x
 
+    def through_tail(self, x: Tensor, caches: Sequence[Cache], batch: Batch) -> Tensor:
+        """Completes, in place, some rows of a pass that left the tail out. `batch` describes just those rows."""
+        inputs = self._layer_inputs(caches, batch)
+        for index in self._tail:
+            for _ in self._layers[index](x, inputs):
+                pass
+        return x
+
     def run(
-        self, x: Tensor, caches: Sequence[Cache], batch: Batch, additions: Sequence[Tensor] = (), first_row: int = 0
-    ) -> Travel:
-        """In place, on the step's rows from `first_row` on."""
-        rotary = self._rotary.table(batch.positions)
-        pools = (
-            None if self._pools is None or batch.token_ids is None else self._ops.embed(self._pools, batch.token_ids)
-        )
-        for (index, layer), cache in zip(self._layers.items(), caches, strict=True):
-            self._hand_out(x, index, first_row)
-            yield from layer(x, rotary, pools, cache, batch)
+        self,
+        x: Tensor,
+        caches: Sequence[Cache],
+        batch: Batch,
+        additions: Sequence[Tensor] = (),
+        first_row: int = 0,
+        tail: bool = True,
+    ) -> Pausable[None]:
+        """Takes x, [rows, the stream's width], through this stage's layers in place.
+
+        Its rows are those of the step from `first_row` on. `additions` have its shape, and are added after the model's
+        first layers, one each. Without `tail`, the pass ends before `DecoderConfig.tail`.
+        """
+        if self._place.is_first:
+            self._stream.before_layers(x, batch)
+        inputs = self._layer_inputs(caches, batch)
+        for index, layer in self._layers.items():
+            if not tail and index in self._tail:
+                break
+            self._fill_taps(x, index, first_row)
+            yield from layer(x, inputs)
             if index < len(additions):
                 self._ops.add(additions[index], to=x)
-        self._hand_out(x, self.config.layers, first_row)  # a later stage overwrites it
+        self._fill_taps(x, len(self.config.layers), first_row)  # A later stage overwrites this one.
 
-    def serve_others(self) -> Travel:
+    def serve_others(self) -> Pausable[None]:
         """A pass without rows, in which this device's experts work for the other replicas."""
         for pool in self.pools.values():
             yield from pool.serve_others(self.config.width)
 
     def logits(self, x: Tensor) -> Tensor:
-        """On a stage before the last there are none."""
-        return self.head(self._norm(x)) if self._head else x[:, :0]
+        """Some rows of a pass's result -> [rows, vocabulary]. A stage before the last gives no columns."""
+        if not self._place.is_last:
+            return x[:, :0]
+        return self.head(self.final_state(x))
+
+    def final_state(self, x: Tensor) -> Tensor:
+        """Some rows of a pass's result -> [rows, width], as the head takes them."""
+        return self._norm(self._stream.after_layers(x))
 
     def head(self, normed: Tensor) -> Tensor:
-        assert self._head
-        return self._place.shards.join(self._head(normed), self.config.vocabulary)
+        """[rows, width] -> [rows, vocabulary]"""
+        return self._vocabulary.logits(normed)
 
-    def _hand_out(self, x: Tensor, layer: int, first_row: int) -> None:
-        for tapped, states in self._taps:
-            if tapped == layer:
+    def _layer_inputs(self, caches: Sequence[Cache], batch: Batch) -> LayerInputs:
+        tables = {rotary: rotary.table(batch.positions) for rotary in self._rotaries.values()}
+        mixers = {
+            mixer: MixerInputs(caches[cache_index], batch.of(mixer.cache_kind), tables[rotary] if rotary else None)
+            for mixer, cache_index, rotary in self._wirings
+        }
+        if self._pool_table is None or batch.token_ids is None:
+            return LayerInputs(mixers, None)
+        return LayerInputs(mixers, self._ops.embed(self._pool_table, batch.token_ids))
+
+    def _fill_taps(self, x: Tensor, layer: int, first_row: int) -> None:
+        for tapped_layer, states in self._taps:
+            if tapped_layer == layer:
                 self._ops.copy(x, to=states[first_row : first_row + x.shape[0]])

@@ -6,12 +6,13 @@ from typing import Self
 
 from torch import Tensor
 
-from mirada.checkpoint.codes import AnyMatrix, FourBit
+from mirada.checkpoint.formats.codes import AnyMatrix, FourBit
 from mirada.checkpoint.weights import Weights
-from mirada.ops.interface import Grid, Ops, Projection, Role
+from mirada.ops.interface import Int4Grid, Ops, Projection, Role
 from mirada.ops.place import WHOLE, Place
 
-MOST_UNEVEN = 1.15  # the largest share over the mean, up to which a cut follows the groups of quantised weights
+# Shares follow the groups of quantised weights, unless the largest would then exceed the mean by this factor.
+MOST_UNEVEN = 1.15
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,13 @@ class Loader:
     decoder: "Loader | None" = None
     """The loader for the decoder's tensors, where the encoder's are treated differently."""
     role: Role | None = None
+    """Given to the projections that it reads."""
     place: Place = WHOLE
+    norm_offset: float = 0.0
+    """Added to the stored weight of each `Norm` that it reads."""
+
+    def with_norm_offset(self, offset: float) -> Self:
+        return dataclasses.replace(self, norm_offset=offset)
 
     def with_role(self, role: Role | None) -> Self:
         return dataclasses.replace(self, role=role)
@@ -31,54 +38,78 @@ class Loader:
         return dataclasses.replace(self.decoder or self, prefix=self.prefix)
 
     def at(self, *spellings: str) -> Self:
-        """A loader for the tensors under a name. Of several spellings, the first that the checkpoint uses."""
+        """A loader for the tensors under a name. Of several spellings, it takes the first that the checkpoint uses."""
         prefixes = [f"{self.prefix}{spelling}." for spelling in spellings]
-        used = (prefix for prefix in prefixes if any(name.startswith(prefix) for name in self.weights.names))
-        return dataclasses.replace(self, prefix=next(used, prefixes[0]) if len(prefixes) > 1 else prefixes[0])
+        if len(prefixes) > 1:
+            for prefix in prefixes:
+                if any(name.startswith(prefix) for name in self.weights.names):
+                    return dataclasses.replace(self, prefix=prefix)
+        return dataclasses.replace(self, prefix=prefixes[0])
+
+    def within(self, name: str | None) -> Self:
+        """`at` that name, or this loader itself if there is none."""
+        return self if name is None else self.at(name)
 
     def has(self, name: str) -> bool:
         return self.prefix + name in self.weights.names
 
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        return self.weights.shape(self.prefix + name)
+
     def skip(self, *parts: str) -> None:
         """Leaves out on purpose, unread, any tensors that have these names or are under them."""
+        if not parts:
+            return
         under = tuple(f"{self.prefix}{part}." for part in parts)
         for name in self.weights.names:
             if name.startswith(self.prefix) and f"{name}.".startswith(under):
                 self.weights.skip(name)
 
-    def shape(self, name: str) -> tuple[int, ...] | None:
-        return self.weights.shape(self.prefix + name)
-
-    def tensor(self, name: str, *shape: int) -> Tensor:
-        return self.weights.read(self.prefix + name, shape)
-
     def share(self, hidden: int) -> slice:
         """This device's channels of an MLP."""
         shards = self.place.shards
         largest = max(share.stop - share.start for share in shards.shares(hidden, self.weights.group))
-        return shards.share(hidden, self.weights.group if largest <= MOST_UNEVEN * hidden / shards.count else 1)
+        if largest <= MOST_UNEVEN * hidden / shards.count:
+            return shards.share(hidden, self.weights.group)
+        return shards.share(hidden)
 
-    def part(self, name: str, shape: tuple[int, ...], rows: slice, columns: slice, *index: int) -> AnyMatrix:
-        return self.weights.read_part(self.prefix + name, shape, rows, columns, *index)
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        """As it is stored, in main memory."""
+        return self.weights.read(self.prefix + name, shape)
 
     def constant(self, name: str, *shape: int) -> Tensor:
+        """As the operations take it."""
         return self.ops.constant(self.tensor(name, *shape))
+
+    def number(self, name: str) -> float:
+        """The value of a tensor of shape [1]. It is 1 where only the tensors' shapes are known."""
+        tensor = self.tensor(name, 1)
+        return 1.0 if tensor.is_meta else float(tensor)
+
+    def part(self, name: str, shape: tuple[int, ...], rows: slice, columns: slice, *index: int) -> AnyMatrix:
+        """Of a matrix, or of the one at `index` in a stack of them."""
+        return self.weights.read_part(self.prefix + name, shape, rows, columns, *index)
 
     def projection(
         self, name: str, outputs: int, *inputs: int, bias: bool, rows: slice | None = None, columns: slice | None = None
     ) -> Projection:
         """A convolution over whole patches is a projection too, of its flattened `inputs`.
 
-        Of devices that divide the `columns`, and so add their results up, the first has the bias.
+        Devices that divide the `columns` add their results up, so only the first of them gets the bias.
         """
-        whole = slice(0, outputs), slice(0, inputs[0])
-        rows, columns = rows or whole[0], columns or whole[1]
-        if (rows, columns) == whole:
+        all_rows = slice(0, outputs)
+        all_columns = slice(0, inputs[0])
+        rows = rows or all_rows
+        columns = columns or all_columns
+        if rows == all_rows and columns == all_columns:
             weight = self.weights.read_matrix(f"{self.prefix}{name}.weight", (outputs, *inputs))
         else:
             weight = self.part(f"{name}.weight", (outputs, *inputs), rows, columns)
         offsets = self.tensor(f"{name}.bias", outputs)[rows] if bias else None
-        offsets = None if columns.start else offsets
+        if columns.start > 0:
+            offsets = None
         if isinstance(weight, FourBit):
-            return Projection(weight.values, offsets, Grid(weight.steps, weight.floors, weight.group), self.role)
-        return Projection(weight.flatten(1) if isinstance(weight, Tensor) else weight, offsets, role=self.role)
+            return Projection(weight.values, offsets, Int4Grid(weight.steps, weight.floors, weight.group), self.role)
+        if isinstance(weight, Tensor):
+            weight = weight.flatten(1)
+        return Projection(weight, offsets, role=self.role)

@@ -1,6 +1,10 @@
-"""Reads a decoder's embedding and head, or under tensor parallelism this device's share of the tokens."""
+"""A decoder's embedding and head. Under tensor parallelism, each device has those of a share of the tokens."""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from mirada.layers.basic import Linear
 from mirada.layers.config import DecoderConfig
@@ -8,35 +12,99 @@ from mirada.layers.loader import Loader
 from mirada.ops.interface import Projection
 
 
-def load_vocabulary(
-    inner: Loader, outer: Loader, config: DecoderConfig, head_name: str = "lm_head"
-) -> tuple[Linear, Linear]:
-    """The embedding and the head."""
-    table, *head = (_read_table(*source, config) for source in _tables(inner, outer, config, head_name))
-    embedding = Linear(inner.ops, [table])
-    shared = not head or (config.tied and torch.equal(head[0].weight, table.weight))
-    return embedding, embedding if shared else Linear(inner.ops, head)
+class TokenShare:
+    """This device's rows of a table that has a row for each token."""
+
+    def __init__(self, loader: Loader, tokens: int) -> None:
+        self._ops = loader.ops
+        self._shards = loader.place.shards
+        self._tokens = tokens
+        self.rows = self._shards.share(tokens)
+
+    def look_up(self, token_ids: Tensor, read_rows: Callable[[Tensor], Tensor]) -> Tensor:
+        """[rows] -> [rows, width], from the whole table. `read_rows` takes indices into this device's share."""
+        if self._shards.count == 1:
+            return read_rows(token_ids)
+        indices = self._ops.empty(len(token_ids), dtype=torch.int32)
+        self._ops.in_place(self._find_nearest, indices, token_ids)
+        return self._ops.in_place(self._sum_own, read_rows(indices), token_ids)
+
+    def join(self, own: Tensor) -> Tensor:
+        """[rows, this device's tokens] -> [rows, all tokens]"""
+        if self._shards.count == 1:
+            return own
+        return self._ops.in_place(self._gather, self._ops.empty(len(own), self._tokens), own)
+
+    def _find_nearest(self, indices: Tensor, token_ids: Tensor) -> None:
+        torch.clamp(token_ids - self.rows.start, 0, self.rows.stop - self.rows.start - 1, out=indices)
+
+    def _sum_own(self, x: Tensor, token_ids: Tensor) -> None:
+        elsewhere = (token_ids < self.rows.start) | (token_ids >= self.rows.stop)
+        self._shards.sum(x.masked_fill_(elsewhere[:, None], 0))
+
+    def _gather(self, whole: Tensor, own: Tensor) -> None:
+        whole.copy_(self._shards.join(own, self._tokens))
 
 
-def load_ends(inner: Loader, outer: Loader, config: DecoderConfig) -> tuple[Linear | None, Linear | None]:
-    """Of those, what this stage needs."""
-    place = inner.place
-    if place.is_last and (place.is_first or place.drafts):
-        return load_vocabulary(inner, outer, config)
-    sources = _tables(inner, outer, config, "lm_head")
-    for loader, name in sources:
-        loader.skip(name)
-    embedding = Linear(inner.ops, [_read_table(*sources[0], config)]) if place.is_first else None
-    return embedding, Linear(inner.ops, [_read_table(*sources[-1], config)]) if place.is_last else None
+class _StoredTable(NamedTuple):
+    loader: Loader
+    name: str
 
 
-def _tables(inner: Loader, outer: Loader, config: DecoderConfig, head_name: str) -> list[tuple[Loader, str]]:
-    """As in the reference, tied ones may be stored as either, or as both and differ."""
-    sources = [(inner, "embed_tokens"), (outer, head_name)]
-    stored = [(loader, name) for loader, name in sources if loader.has(f"{name}.weight")]
-    return (stored or sources[:1]) if config.tied else sources
+class EmbeddingAndHead:
+    """The first stage holds the embedding, and the last the head. A draft head needs the embedding there too."""
+
+    def __init__(self, inner: Loader, outer: Loader, config: DecoderConfig) -> None:
+        """`inner` reads under the decoder's body, and `outer` beside it."""
+        self._ops = inner.ops
+        self._config = config
+        self._share = TokenShare(inner, config.vocabulary)
+        place = inner.place
+        self.has_embedding = place.is_first or (place.is_last and place.drafts)
+
+        tables = _stored_tables(inner, outer, config)
+        for table in tables:
+            table.loader.skip(table.name)  # Any that this stage does not read are another's.
+        if self.has_embedding and place.is_last:
+            self._load_both(tables)
+        elif self.has_embedding:
+            self._embedding = Linear(self._ops, [self._read(tables[0])])
+        elif place.is_last:
+            self._head = Linear(self._ops, [self._read(tables[-1])])
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        """[rows] -> [rows, width]"""
+        x = self._share.look_up(token_ids, self._embed_own)
+        scale = self._config.embedding_scale
+        return x if scale == 1 else self._ops.scale(x, scale)
+
+    def logits(self, normed: Tensor) -> Tensor:
+        """[rows, width] -> [rows, vocabulary]"""
+        logits = self._share.join(self._head(normed))
+        cap = self._config.logit_cap
+        return logits if cap is None else self._ops.soft_cap(logits, cap)
+
+    def _embed_own(self, indices: Tensor) -> Tensor:
+        return self._ops.embed(self._embedding.matrix, indices)
+
+    def _load_both(self, tables: list[_StoredTable]) -> None:
+        embedding = self._read(tables[0])
+        self._embedding = Linear(self._ops, [embedding])
+        self._head = self._embedding
+        if len(tables) > 1:
+            head = self._read(tables[1])
+            if not (self._config.tied and torch.equal(head.weight, embedding.weight)):
+                self._head = Linear(self._ops, [head])
+
+    def _read(self, table: _StoredTable) -> Projection:
+        shape = (self._config.vocabulary, self._config.width)
+        return table.loader.with_role("vocabulary").projection(table.name, *shape, bias=False, rows=self._share.rows)
 
 
-def _read_table(loader: Loader, name: str, config: DecoderConfig) -> Projection:
-    own = loader.place.shards.share(config.vocabulary)
-    return loader.with_role("vocabulary").projection(name, config.vocabulary, config.width, bias=False, rows=own)
+def _stored_tables(inner: Loader, outer: Loader, config: DecoderConfig) -> list[_StoredTable]:
+    """The embedding's and the head's. As in the reference, tied ones may be stored as either, or as both and differ."""
+    both = [_StoredTable(inner, "embed_tokens"), _StoredTable(outer, config.head_name)]
+    if not config.tied:
+        return both
+    stored = [table for table in both if table.loader.has(f"{table.name}.weight")]
+    return stored or both[:1]

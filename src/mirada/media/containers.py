@@ -8,37 +8,47 @@ import av
 from av.container import InputContainer
 from av.stream import Discard, Disposition, Stream
 
+from mirada.core.config.limits import Limits
 from mirada.core.errors import RequestError
-from mirada.core.limits import Limits
 from mirada.media.endings import ends_early
+from mirada.media.fetch.sources import Content, open_file
 from mirada.media.memory import rule_out_memory
-from mirada.media.sources import Content, open_file
 
 # FFmpeg knows more, but some of those are playlists that name other files and URLs.
 CONTAINERS = ("mp4", "mov", "matroska", "webm", "avi", "mpegts", "mpeg", "flv", "asf", "ogg", "mxf", "dv", "ivf")
 # PyAV raises IndexError at the end of a file in which a new stream appeared.
 READ_ERRORS = (av.FFmpegError, IndexError)
 FEW_STREAMS = 7
-JUMP_SECONDS = 10  # in a broadcast stream, a longer step is a new clock and not a pause
+"""The most that FFmpeg may decode the start of, while it opens a file."""
+JUMP_SECONDS = 10
+"""In a broadcast stream, a longer step is a new clock and not a pause."""
 
 
 def open_container(
     file: BinaryIO, formats: Sequence[str], refusal: str, limits: Limits, options: Mapping[str, str] | None = None
 ) -> InputContainer:
-    """On opening, FFmpeg decodes the start of every stream and holds them all. That is allowed for a few small ones."""
+    """`refusal` is the message for a file that is in none of `formats`.
+
+    On opening, FFmpeg decodes the start of every stream and holds them all. That is allowed for a few small streams.
+    Any other file is opened again without decoders.
+    """
     allowed = {**(options or {}), "format_whitelist": ",".join(formats), "protocol_whitelist": "none"}
 
     def opened(**more: str) -> InputContainer:
         file.seek(0)
         settings = allowed | more
         return av.open(
-            _Reader(file), "r", options=decoder_options(limits), container_options=settings, metadata_errors="replace"
+            _NamelessFile(file),
+            "r",
+            options=decoder_options(limits),
+            container_options=settings,
+            metadata_errors="replace",
         )
 
     with contextlib.suppress(av.FFmpegError):
         container = opened(max_streams=str(FEW_STREAMS + 1))
-        sized = all(stream.codec_context is None or stream.width for stream in container.streams.video)
-        if sized and len(container.streams) <= FEW_STREAMS:
+        sizes_are_known = all(stream.codec_context is None or stream.width for stream in container.streams.video)
+        if sizes_are_known and len(container.streams) <= FEW_STREAMS:
             return container
         container.close()
     try:
@@ -49,7 +59,7 @@ def open_container(
 
 
 def decoder_options(limits: Limits) -> dict[str, str]:
-    """A backstop, with room for a decoder's padding. Frames are held to the limit itself once they are decoded."""
+    """A backstop, which allows for a decoder's padding. Frames are held to the limit itself once they are decoded."""
     return {"max_pixels": str(min(2 * limits.pixels + 2**16, 2**31 - 1))}
 
 
@@ -73,12 +83,13 @@ def keep_only(container: InputContainer, stream: Stream) -> None:
             other.discard = Discard.all
 
 
-class _Reader:
-    """Has no name, so the content alone decides the format; and fails quietly, as PyAV prints what it catches."""
+class _NamelessFile:
+    """Without a name, the content alone decides the format. A seek fails quietly, since PyAV prints what it catches."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
-        self.read, self.tell = file.read, file.tell
+        self.read = file.read
+        self.tell = file.tell
 
     def seek(self, offset: int, whence: int) -> int:
         try:

@@ -9,7 +9,8 @@ from mirada.core.media import Pixels, Samples, Size
 
 def dummy_image(size: Size, seed: int = 0) -> Pixels:
     """[height, width, 3]: smooth waves of colour, different for each seed and in each corner."""
-    rows, columns = np.mgrid[: size.height, : size.width].astype(np.float32)[..., None] / max(size)
+    grid = np.mgrid[: size.height, : size.width].astype(np.float32)[..., None]
+    rows, columns = grid / max(size)
     across, down, phase = np.random.default_rng(seed).uniform(2, 20, (3, 3)).astype(np.float32)
     pixels: Pixels = (127.5 + 127 * np.sin(across * columns + down * rows**2 + phase)).astype(np.uint8)
     return pixels
@@ -17,14 +18,23 @@ def dummy_image(size: Size, seed: int = 0) -> Pixels:
 
 def dummy_sound(seconds: float, rate: int, seed: int = 0) -> Samples:
     """A rising tone over noise, swelling and fading, so that every band has power and no two moments are alike."""
-    random, time = np.random.default_rng(seed), np.arange(round(seconds * rate)) / rate
+    random = np.random.default_rng(seed)
+    time = np.arange(round(seconds * rate)) / rate
     tone = np.sin(2 * np.pi * (random.uniform(200, 600) + 200 * time) * time)
-    samples: Samples = ((0.2 * tone + random.normal(0, 0.02, len(time))) * (1.1 + np.sin(5 * time))).astype(np.float32)
+    noise = random.normal(0, 0.02, len(time))
+    swell = 1.1 + np.sin(5 * time)
+    samples: Samples = ((0.2 * tone + noise) * swell).astype(np.float32)
     return samples
 
 
 def dummy_video(size: Size, count: int, fps: float) -> tuple[Pixels, dict[str, Any]]:
     """Frames with their metadata, since no video is accepted without."""
     frames = np.stack([dummy_image(size, seed) for seed in range(count)])
-    metadata = {"fps": fps, "duration": count / fps, "total_num_frames": count, "frames_indices": list(range(count))}
-    return frames, metadata | {"do_sample_frames": False}
+    metadata = {
+        "fps": fps,
+        "duration": count / fps,
+        "total_num_frames": count,
+        "frames_indices": list(range(count)),
+        "do_sample_frames": False,
+    }
+    return frames, metadata

@@ -1,14 +1,14 @@
 """Tells images, documents, videos and recordings apart by their content, whatever their names say."""
 
+from mirada.core.config.limits import DEFAULT_LIMITS, Limits
 from mirada.core.errors import RequestError
-from mirada.core.limits import DEFAULT_LIMITS, Limits
-from mirada.media.audio import open_audio
-from mirada.media.document import is_document, page_count
-from mirada.media.image import ImageItem
-from mirada.media.image_file import FORMATS, is_image
+from mirada.media.audio.opening import open_audio
+from mirada.media.document.item import is_document, page_count
+from mirada.media.fetch.sources import Content, Source, content_of
+from mirada.media.image.file import FORMATS, is_image
+from mirada.media.image.item import ImageItem
 from mirada.media.memory import within_memory
-from mirada.media.sources import Content, Source, content_of
-from mirada.media.video import open_video
+from mirada.media.video.opening import open_video
 
 _ANY_RATE = 16_000
 
@@ -28,7 +28,7 @@ def identify(source: Source, limits: Limits = DEFAULT_LIMITS, check: bool = True
         if check:
             ImageItem(content, limits).decode()
         return "image", content
-    from mirada.media.audio_file import is_audio  # imports av, which is slow
+    from mirada.media.audio.file import is_audio  # This imports av, which is slow.
 
     if is_audio(content, limits):
         if check:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from mirada.core.errors import RequestError
 
-_SPARE = 32 << 20  # for a decoder's tables and threads
+_SPARE_BYTES = 32 << 20  # A decoder also needs tables and threads.
 
 
 @contextlib.contextmanager
@@ -16,8 +16,12 @@ def within_memory() -> Iterator[None]:
     try:
         yield
     except (MemoryError, OSError, RuntimeError) as error:
-        no_room = getattr(error, "errno", None) in (errno.ENOMEM, errno.EAGAIN) or "start new thread" in str(error)
-        if no_room or isinstance(error, MemoryError):
+        is_shortage = (
+            isinstance(error, MemoryError)
+            or getattr(error, "errno", None) in (errno.ENOMEM, errno.EAGAIN)
+            or "start new thread" in str(error)
+        )
+        if is_shortage:
             raise RequestError("there is not enough free memory to read it; try again, or send less") from None
         raise
 
@@ -25,6 +29,6 @@ def within_memory() -> Iterator[None]:
 def rule_out_memory(needed: int = 0) -> None:
     """Raises `MemoryError` if so many bytes cannot be had. Most decoders report a failed allocation as bad data."""
     try:
-        mmap.mmap(-1, needed + _SPARE, mmap.MAP_PRIVATE).close()  # never touched, so it costs nothing
+        mmap.mmap(-1, needed + _SPARE_BYTES, mmap.MAP_PRIVATE).close()  # It is never touched, so it costs nothing.
     except OSError:
         raise MemoryError from None

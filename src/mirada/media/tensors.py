@@ -1,9 +1,11 @@
-"""Reads one dense tensor from the bytes of `torch.save` or `numpy.save`. Nothing in them is unpickled or run."""
+"""Reads one dense tensor from the bytes of `torch.save` or `numpy.save`. Nothing in them is unpickled or run.
+
+torch's format is read by hand, since planning must not import torch, and a stranger's pickle must not reach a loader.
+"""
 
 import io
 import math
 import pickletools
-import re
 import zipfile
 from collections.abc import Sequence
 from typing import Any
@@ -12,12 +14,12 @@ import numpy as np
 import numpy.typing as npt
 
 from mirada.core.errors import RequestError
-from mirada.media.sources import from_base64
+from mirada.media.fetch.sources import from_base64
 
 Array = npt.NDArray[Any]
 
 MAX_AXES = 8
-MAX_PICKLE_BYTES = 4096  # a tensor's takes about 200
+MAX_PICKLE_BYTES = 4096  # A tensor's pickle takes about 200.
 
 _STORAGES = {
     "torch DoubleStorage": "<f8",
@@ -33,10 +35,7 @@ _STORAGES = {
 }
 _LITERALS = ("GLOBAL", "BINUNICODE", "SHORT_BINUNICODE", "BININT", "BININT1", "BININT2", "LONG1")
 _TUPLES = ("EMPTY_TUPLE", "TUPLE1", "TUPLE2", "TUPLE3")
-_NPY_HEADER = re.compile(
-    rb"\{'descr': '([<>]f[248]|[<>][iu][248]|\|[iub]1)', 'fortran_order': (True|False), "
-    rb"'shape': \(([\d, ]{0,200})\),? ?\} *\n"
-)
+_MAX_NPY_HEADER_BYTES = 512
 _NOT_PLAIN = "the file holds something other than one dense tensor of real numbers"
 
 
@@ -44,7 +43,9 @@ def from_torch(tensor: Any) -> Array:
     """Floats narrower than 32 bits are widened, since NumPy lacks some of them."""
     try:
         tensor = tensor.detach().cpu()
-        array: Array = (tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor).numpy()
+        if tensor.is_floating_point() and tensor.itemsize < 4:
+            tensor = tensor.float()
+        array: Array = tensor.numpy()
     except (TypeError, RuntimeError):
         raise RequestError("the tensor must be dense, and hold its values") from None
     return array
@@ -67,21 +68,26 @@ def read_tensor(data: bytes) -> Array:
             return _read_archive(data)
     except (RequestError, MemoryError):
         raise
-    except Exception:  # zipfile and pickletools raise a dozen kinds on damaged input
+    except Exception:  # The libraries raise a dozen kinds on damaged input.
         raise RequestError("the tensor's file is damaged") from None
     raise RequestError("a tensor must be the output of numpy.save, or of torch.save in its default zip format")
 
 
 def _read_npy(data: bytes) -> Array:
-    start = {1: 10, 2: 12, 3: 12}[data[6]]
-    end = start + int.from_bytes(data[8:start], "little")
-    if not (header := _NPY_HEADER.fullmatch(data[start:end])):
+    """NumPy reads only the header. Its loader would allocate whatever shape that states."""
+    file = io.BytesIO(data)
+    version = np.lib.format.read_magic(file)
+    read_header = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
+    shape, columns_first, dtype = read_header(file, max_header_size=_MAX_NPY_HEADER_BYTES)
+    if dtype.kind not in "fiub" or dtype.itemsize > 8:
         raise RequestError(_NOT_PLAIN)
-    shape = [int(side) for side in header[3].replace(b",", b" ").split()]
-    stored, columns_first = np.frombuffer(data, header[1].decode(), offset=end), header[2] == b"True"
+    stored = np.frombuffer(data, dtype, offset=file.tell())
     if math.prod(shape) != len(stored):
         raise RequestError(f"the tensor's shape does not match the {len(stored)} values that are stored")
-    strides = [math.prod(shape[:axis] if columns_first else shape[axis + 1 :]) for axis in range(len(shape))]
+    if columns_first:
+        strides = [math.prod(shape[:axis]) for axis in range(len(shape))]
+    else:
+        strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     return _view(stored, 0, shape, strides)
 
 
@@ -146,8 +152,9 @@ def _outline(pickled: bytes) -> Any:
 
 
 def _view(stored: Array, offset: Any, shape: Sequence[Any], strides: Sequence[Any]) -> Array:
-    counts = all(type(number) is int and number >= 0 for number in (offset, *shape, *strides))
-    if not counts or len(shape) != len(strides) or len(shape) > MAX_AXES:
+    """`stored` is [values]. `offset` and `strides` count values, and are checked to stay within those."""
+    are_counts = all(type(number) is int and number >= 0 for number in (offset, *shape, *strides))
+    if not are_counts or len(shape) != len(strides) or len(shape) > MAX_AXES:
         raise RequestError(f"the tensor must have a valid shape and strides, on at most {MAX_AXES} axes")
     if 0 in shape:
         raise RequestError("the tensor is empty")

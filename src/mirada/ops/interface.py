@@ -1,18 +1,21 @@
 """The operations that models are written in. Each back end implements all of them."""
 
+import contextlib
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, NewType
+from typing import Literal, NamedTuple, NewType, cast
 
 import torch
 from torch import Tensor
 
-from mirada.checkpoint.codes import Fp8
-from mirada.core.cache import CacheKind, SlidingCache
+from mirada.checkpoint.formats.codes import Fp8
 from mirada.ops.activation import Activation
 from mirada.ops.memory import CardMemory
+from mirada.ops.replay import Replays
+from mirada.scheduler.caches.base import CacheKind
 
 Role = Literal["tower", "tower_out", "decoder", "decoder_down", "vocabulary"]
 """Where a matrix stands, which says how much precision it can spare. One without a role spares none."""
@@ -22,7 +25,6 @@ Experts = NewType("Experts", object)
 """The packed weights of a layer's experts."""
 Cache = NewType("Cache", object)
 """One layer's keys and values, in the layout of the back end that made it."""
-Capture = Callable[[Callable[[], Any]], Callable[[], Any]]
 
 
 @dataclass(frozen=True)
@@ -43,20 +45,22 @@ class Batch:
     token_ids: Tensor | None = None
     """[rows] int32"""
     indices: Tensor | None = None
-    """[rows] int32: each row's place in its sequence. Only beside `cross`."""
+    """[rows] int32: each row's place in its sequence."""
+    ahead: Tensor | None = None
+    """[rows] int32, if the model has spans: how many later rows are in the same one as each row."""
     causal: bool = True
     """If not, the rows are none of the `lengths` tokens, and see them all."""
-    sliding: "Batch | None" = None
-    """The same rows in the blocks of sliding layers, if those have their own. Outside the window they are stale."""
-    cross: "Batch | None" = None
-    """The same rows, facing the blocks of their sequences' contexts."""
+    recurrent: bool = False
+    """If so, `blocks` and `slots` name whole states, as `Ops.gated_delta_net` explains."""
+    groups: Mapping[str, "Batch"] = field(default_factory=dict)
+    """By `CacheKind.group_name`: the same rows in the blocks of each cache group but the first."""
 
     def of(self, kind: CacheKind) -> "Batch":
-        """Where a layer with this cache keeps the rows' keys and values."""
-        return self.sliding if self.sliding and isinstance(kind, SlidingCache) else self
+        """The rows as a layer with this cache sees them."""
+        return self.groups.get(kind.group_name, self)
 
 
-class Grid(NamedTuple):
+class Int4Grid(NamedTuple):
     """The values that 4-bit weights lie on: floor + step * code, for codes 0 to 15."""
 
     steps: Tensor
@@ -73,7 +77,7 @@ class Projection:
     stored: Tensor | Fp8
     """[outputs, inputs]. A back end that multiplies in FP8 reads this, and nothing is dequantised."""
     bias: Tensor | None = None
-    grid: Grid | None = None
+    grid: Int4Grid | None = None
     role: Role | None = None
 
     @property
@@ -83,14 +87,37 @@ class Projection:
 
     def rows(self, index: Tensor) -> "Projection":
         """These outputs, in this order."""
-        grid = self.grid and Grid(self.grid.steps[index], self.grid.floors[index], self.grid.group)
-        return Projection(self.stored[index], None if self.bias is None else self.bias[index], grid, self.role)
+        bias = None if self.bias is None else self.bias[index]
+        grid = None
+        if self.grid is not None:
+            grid = Int4Grid(self.grid.steps[index], self.grid.floors[index], self.grid.group)
+        return Projection(self.stored[index], bias, grid, self.role)
+
+    def scaled(self, factor: Tensor) -> "Projection":
+        """With all outputs multiplied by a float32 scalar. Quantised weights keep their codes."""
+        bias = None if self.bias is None else self.bias * factor
+        if isinstance(self.stored, Fp8):
+            scales = self.stored.scales.float() * factor
+            return Projection(Fp8(self.stored.codes, scales, self.stored.block), bias, None, self.role)
+        grid = None
+        if self.grid is not None:
+            grid = Int4Grid(self.grid.steps * factor, self.grid.floors * factor, self.grid.group)
+        return Projection(self.stored.float() * factor, bias, grid, self.role)
 
 
 class NormWeights(NamedTuple):
     weight: Tensor
     bias: Tensor | None
     eps: float
+
+
+class Bounds(NamedTuple):
+    """What a product's inputs and outputs are clamped to."""
+
+    input_min: float = -math.inf
+    input_max: float = math.inf
+    output_min: float = -math.inf
+    output_max: float = math.inf
 
 
 class Expert(NamedTuple):
@@ -120,16 +147,45 @@ class Routing(NamedTuple):
     """[rows, experts per row] float32"""
 
 
-class Compilation(ABC):
-    """One that goes on beside the steps."""
+class DeltaNetWeights(NamedTuple):
+    """What Gated DeltaNet has besides its projections. The tensors are float32, contiguous and on the device."""
 
-    @abstractmethod
-    def poll(self, idle: bool) -> Callable[..., Tensor] | None:
-        """Between steps, on their thread. Gives the compiled function once, or never if compiling fails."""
+    convolution: Tensor
+    """[taps, channels]. The last tap multiplies the token itself."""
+    decay_rates: Tensor
+    """[value heads], positive."""
+    step_bias: Tensor
+    """[value heads]"""
+    norm: Tensor
+    """[value dim]: the gain of the RMS norm on each head's output."""
+    eps: float
+    key_heads: int
+    """Each has the query and the key of a run of value heads."""
+    key_dim: int
 
-    @abstractmethod
-    def cancel(self) -> None:
-        """From any thread."""
+    @property
+    def matrices_shape(self) -> tuple[int, int, int]:
+        """Value heads, key dim and value dim."""
+        return len(self.decay_rates), self.key_dim, len(self.norm)
+
+    @property
+    def state_size(self) -> int:
+        """The floats in one state: its matrices, then the last taps - 1 rows of `qkv`, the oldest first."""
+        taps, channels = self.convolution.shape
+        return math.prod(self.matrices_shape) + (taps - 1) * channels
+
+
+class DeltaNetInputs(NamedTuple):
+    """A token's projections. Each may be some columns of a wider tensor."""
+
+    qkv: Tensor
+    """[rows, channels]: the heads of the queries, then of the keys, then of the values."""
+    gate: Tensor
+    """[rows, value heads * value dim]"""
+    beta: Tensor
+    """[rows, value heads]: its sigmoid is how strongly the token is written."""
+    step: Tensor
+    """[rows, value heads]: the matrix is first multiplied by exp(-decay rate * softplus(step + step bias))."""
 
 
 class Ops(ABC):
@@ -152,6 +208,10 @@ class Ops(ABC):
     def pack(self, projections: Sequence[Projection], gate: Projection | None = None) -> Matrix:
         """One matrix whose outputs are those of `projections`, side by side, optionally with a gate of that size."""
 
+    def pack_float32(self, weight: Tensor) -> Matrix:
+        """[outputs, inputs] -> a matrix that is never rounded, whatever the back end's precision."""
+        return Matrix(weight.to(self.device, torch.float32))
+
     @abstractmethod
     def pack_experts(self, experts: Iterable[Expert]) -> Experts:
         """Takes them one at a time, so that a layer is never in memory twice."""
@@ -166,7 +226,10 @@ class Ops(ABC):
 
     @abstractmethod
     def new_cache(self, kind: CacheKind, slots: int) -> Cache:
-        """Room for `slots` tokens, a multiple of 16. In main memory, a page is touched only when written."""
+        """Room for `slots` tokens, a multiple of 16. In main memory, a page is touched only when written.
+
+        That of a `RecurrentCache` is a tensor on every back end, [slots, state size] float32, with any number of slots.
+        """
 
     @abstractmethod
     def cache_bytes_per_token(self, kind: CacheKind) -> int: ...
@@ -197,17 +260,9 @@ class Ops(ABC):
         With `add_to`, the result is added to that tensor in place, and it is returned.
         """
 
-    def add(self, x: Tensor, to: Tensor) -> Tensor:
-        """[rows, width] each, in place."""
-        return to.add_(x)
-
-    def copy(self, x: Tensor, to: Tensor) -> Tensor:
-        """[rows, width] each."""
-        return to.copy_(x)
-
-    def join(self, left: Tensor, right: Tensor) -> Tensor:
-        """[rows, a], [rows, b] -> [rows, a + b]"""
-        return torch.cat([left, right], dim=1)
+    def linear_float32(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """[rows, inputs] -> [rows, outputs] float32: x W, for a matrix from `pack_float32`."""
+        return torch.nn.functional.linear(x.float(), cast(Tensor, matrix))
 
     @abstractmethod
     def route(self, logits: Tensor, router: Router, wanted: Tensor | None = None) -> Routing:
@@ -219,7 +274,10 @@ class Ops(ABC):
 
     @abstractmethod
     def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
-        """Over the last axis of [rows, width] or [rows, heads, dim]: a layer norm with a bias, else an RMS norm."""
+        """Over the last axis of [rows, width] or [rows, heads, dim]: a layer norm with a bias, else an RMS norm.
+
+        An RMS norm's weight may be float32 though x is not, and then only the result is rounded.
+        """
 
     @abstractmethod
     def rotary_table(self, positions: Tensor, frequencies: Tensor, axes: Tensor) -> Tensor:
@@ -234,15 +292,43 @@ class Ops(ABC):
         """Writes [rows, kv heads, dim] to the batch's slots."""
 
     @abstractmethod
-    def paged_attention(self, queries: Tensor, cache: Cache, batch: Batch, scale: float, window: int = 0) -> Tensor:
+    def paged_attention(
+        self, queries: Tensor, cache: Cache, batch: Batch, scale: float, window: int = 0, ahead: Tensor | None = None
+    ) -> Tensor:
         """[rows, heads, dim] -> the same: attention over the stored keys and values.
 
-        With a `window`, a row sees only that many of the latest tokens, its own included.
+        With a `window`, a row sees only that many of the latest tokens, its own included. With `ahead`, [rows] int32, a
+        row also sees so many of the rows after it. These are of its own sequence, and no row sees less far than the
+        one before it.
         """
 
     @abstractmethod
     def attention(self, queries: Tensor, keys: Tensor, values: Tensor, starts: Tensor, scale: float) -> Tensor:
         """[rows, heads, dim] -> the same: each row attends to its whole segment, starts[s] to starts[s + 1]."""
+
+    @abstractmethod
+    def gated_delta_net(self, inputs: DeltaNetInputs, weights: DeltaNetWeights, cache: Cache, batch: Batch) -> Tensor:
+        """-> [rows, value heads * value dim]: the causal convolution, the gated delta rule and the gated norm.
+
+        The cache has one float32 state in each slot. Sequence s goes on from the state in slot `batch.blocks[s, 0]`,
+        or from zeros if that is negative. The state after row r is kept in slot `batch.slots[r]`, unless that is
+        negative. A sequence may write the slot that it reads, but none that another sequence of the step uses.
+        """
+
+    @abstractmethod
+    def local_attention(self, queries: Tensor, keys: Tensor, values: Tensor, relative: Tensor, cap: float) -> Tensor:
+        """[rows, heads, dim] -> the same, for the rows of one clip. `relative` is [window, heads, dim].
+
+        Row i sees row i - d for each d below the window, with the score queries[i] . (keys[i - d] + relative[d]),
+        soft-capped at `cap`.
+        """
+
+    @abstractmethod
+    def causal_convolution(self, x: Tensor, taps: Tensor) -> Tensor:
+        """[rows, width], [taps, width] -> [rows, width], each channel on its own, for the rows of one clip.
+
+        The last tap weighs the row itself, and there are zeros before the first row.
+        """
 
     @abstractmethod
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
@@ -253,11 +339,99 @@ class Ops(ABC):
         picks a token from the cumulative distribution in order of id.
         """
 
+    # ---- Element-wise operations
+
+    def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """A tensor for an operation to fill. `dtype` is that of the activations, or else int32 or float32."""
+        return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
+
+    def in_place(self, function: Callable[..., object], x: Tensor, *others: Tensor) -> Tensor:
+        """Calls `function(x, *others)`, which is plain PyTorch that changes x, and returns x.
+
+        This is how arithmetic that has no kernel gets into a step: every replay does that work again. So whatever
+        varies between steps must be among the arguments, and the function must not read a value on the host.
+        """
+        function(x, *others)
+        return x
+
+    def zeros(self, *shape: int) -> Tensor:
+        return self.in_place(Tensor.zero_, self.empty(*shape))
+
+    def add(self, x: Tensor, to: Tensor) -> Tensor:
+        """[rows, width] each, in place."""
+        return to.add_(x)
+
+    def copy(self, x: Tensor, to: Tensor) -> Tensor:
+        """[rows, width] each."""
+        return to.copy_(x)
+
+    def join(self, left: Tensor, right: Tensor) -> Tensor:
+        """[rows, a], [rows, b] -> [rows, a + b]"""
+        return torch.cat([left, right], dim=1)
+
+    def multiply(self, x: Tensor, by: Tensor) -> Tensor:
+        """[rows, width] times [rows, width] or [width], in place."""
+        return self.in_place(Tensor.mul_, x, by)
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        """[rows, width], in place."""
+        return self.in_place(lambda x: x.mul_(factor), x)
+
+    def clamp(self, x: Tensor, low: float, high: float) -> Tensor:
+        """[rows, width], in place."""
+        return self.in_place(lambda x: x.clamp_(low, high), x)
+
+    @abstractmethod
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        """[rows, width], in place."""
+
+    @abstractmethod
+    def multiply_activated(self, x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
+        """[rows, width] times the activation of `gate`, which is [rows, width] or [rows, 1], in place."""
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        """cap * tanh(x / cap), in float32. It may overwrite x."""
+        wide = x if x.dtype == torch.float32 else x.float()
+        return self.in_place(lambda x: x.div_(cap).tanh_().mul_(cap), wide)
+
     # ---- Runs of those, which a back end may fuse
 
     def add_and_norm(self, x: Tensor, matrix: Matrix, add_to: Tensor, norm: NormWeights) -> Tensor:
         """Adds x W + b to `add_to` in place, and returns the norm of the sum."""
         return self.norm(self.linear(x, matrix, add_to=add_to), *norm)
+
+    def add_norm(self, x: Tensor, norm: NormWeights, to: Tensor, factor: float = 1.0) -> Tensor:
+        """Makes `to` (to + norm(x)) * factor, in place. Both are [rows, width]."""
+        self.add(self.norm(x, *norm), to)
+        return to if factor == 1 else self.scale(to, factor)
+
+    def clamped_linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        bounds: Bounds,
+        activation: Activation | None = None,
+        multiply_into: Tensor | None = None,
+    ) -> Tensor:
+        """[rows, inputs] -> [rows, outputs]: activation(clamp(clamp(x) W + b)), for a matrix without a gate.
+
+        With `multiply_into`, that tensor is multiplied by the result in place, and it is returned. x stays as it is.
+        """
+        if bounds == Bounds():
+            y = self.linear(x, matrix)
+        else:
+            inputs = self.clamp(self.copy(x, to=self.empty(*x.shape)), bounds.input_min, bounds.input_max)
+            y = self.clamp(self.linear(inputs, matrix), bounds.output_min, bounds.output_max)
+        if activation is None:
+            return y if multiply_into is None else self.multiply(multiply_into, y)
+        if multiply_into is None:
+            return self.activate(y, activation)
+        return self.multiply_activated(multiply_into, y, activation)
+
+    def average_rows(self, x: Tensor, count: int) -> Tensor:
+        """[rows, width] -> [rows / count, width]: the mean of each run of `count` rows."""
+        runs = x.unflatten(0, (-1, count))
+        return self.in_place(lambda out, runs: out.copy_(runs.mean(dim=1)), self.empty(len(runs), x.shape[1]), runs)
 
     def rotary_attention(self, qkv: Sequence[Tensor], table: Tensor | None, starts: Tensor, scale: float) -> Tensor:
         """`attention`, with queries and keys turned first if there is a `table`. It may overwrite `qkv`."""
@@ -274,7 +448,8 @@ class Ops(ABC):
         queries, and may overwrite `qkv`."""
         queries, keys, values = qkv
         if norms:
-            queries, keys = self.norm(queries, *norms[0]), self.norm(keys, *norms[1])
+            queries = self.norm(queries, *norms[0])
+            keys = self.norm(keys, *norms[1])
         self.rotate(queries, table)
         self.rotate(keys, table)
         self.store_kv(keys, values, cache, batch)
@@ -282,41 +457,33 @@ class Ops(ABC):
 
     # ---- Replaying
 
-    most_captured_rows = 0
-    """Steps of up to this many rows are worth capturing."""
-    most_captured_full_rows = 0
-    """So is the largest step that the budgets allow, if it has no more rows than this."""
-    captures_any_work = False
-    """Whether a captured step may also hold torch calls, and rows of padding: those past the last of `Batch.starts`,
-    with slot -1. Such a step is run once while it is captured, so inputs that it changes must be filled after that."""
+    eager = False
+    """If so, nothing is replayed."""
+    warms_up = False
+    """Whether a first run is slow or may fail, so that it is worth making one before the first request."""
 
-    def capture(self, step: Callable[[], Any]) -> Callable[[], Any]:
-        """A faster way to call `step`, which must compute with these operations alone, from buffers that stay.
+    def decoder_replays(self, step_rows: int) -> Replays:
+        """For a decoder's steps, the largest of which has `step_rows` rows."""
+        return Replays()
 
-        Its result is valid until the next call of anything captured.
-        """
-        return step
+    def tower_replays(self) -> Replays:
+        """For a tower's blocks, by the number of patches. If it replays any, it is flexible."""
+        return Replays()
 
-    def separate_capture(self) -> Capture:
-        """With `captures_any_work`: a `capture` whose results only its own replays overwrite.
-
-        A step returns a tensor or a sequence of them.
-        """
-        return self.capture
-
-    compiles = False
-
-    def compile(self, function: Callable[..., Tensor], example: Sequence[Any]) -> Compilation:
-        """With `compiles`: starts on `function(ops, *example)`, for any length of the tensors' first axes.
-
-        The compiled function takes the arguments after `ops`.
-        """
-        raise NotImplementedError
+    def checking(self) -> contextlib.AbstractContextManager[None]:
+        """Around the work at start. A back end that cannot know the device beforehand tests itself meanwhile."""
+        return contextlib.nullcontext()
 
     # ---- Working beside the device
 
     steps_ahead = 0
     """1 if operations return before they are done, so that the next step is worth launching meanwhile."""
+
+    def keep_pace(self) -> None:  # noqa: B027
+        """Waits for the work that was queued before the last call of this.
+
+        Called between layers, it makes the host's clock follow the device, which still always has work.
+        """
 
     def upload(self, values: Tensor, into: Tensor | None = None) -> Tensor:
         """`values` on the device, without waiting for the work that is queued there. It may be `values` itself."""

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from mirada.core.machine import free_memory
+from mirada.core.utils.machine import free_memory
 
-LOOK_EVERY, LEAST_FREE = 32 << 20, 128 << 20
+LOOK_EVERY = 32 << 20
+LEAST_FREE = 128 << 20
 
 
 def is_shortage(error: BaseException | None) -> bool:
@@ -53,7 +54,7 @@ class CardMemory:
 
     def peak(self, work: Callable[[], object]) -> int:
         """The most that `work` holds at once."""
-        with torch.cuda.device(self._device):  # Triton launches on the thread's current device
+        with torch.cuda.device(self._device):  # Triton launches on the thread's current device.
             before = torch.cuda.memory_allocated(self._device)
             torch.cuda.reset_peak_memory_stats(self._device)
             work()

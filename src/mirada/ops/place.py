@@ -1,16 +1,18 @@
 """Which part of a model a device holds. These classes describe a device that holds it all; `parallel/` extends them."""
 
+import itertools
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
 from mirada.ops.activation import Activation
 from mirada.ops.interface import Expert, Ops, Routing
 
-Travel = Generator[None, None, None]
-"""Work that yields whenever it has tokens on their way to or from other devices."""
+T = TypeVar("T")
+Pausable = Generator[None, None, T]
+"""Work that yields whenever its tokens are on their way to or from other devices, so that other work can go on."""
 PoolId = tuple[int, int]
 """A decoder layer, and the number of a pool of experts in it."""
 
@@ -18,18 +20,20 @@ PoolId = tuple[int, int]
 class Ranks:
     """The devices that divide some work, as one of them sees them. All of them make the same calls in order."""
 
-    index, count = 0, 1
+    index = 0
+    count = 1
 
     def share(self, total: int, step: int = 1) -> slice:
         """This device's run of `total` things, cut at multiples of `step`."""
         return self.shares(total, step)[self.index]
 
     def shares(self, total: int, step: int = 1) -> list[slice]:
-        cuts = [total // step * index // self.count * step for index in range(self.count)]
-        return list(map(slice, cuts, [*cuts[1:], total]))
+        """Every device's run. The last takes what is left over."""
+        starts = [total // step * index // self.count * step for index in range(self.count)]
+        return [slice(start, end) for start, end in itertools.pairwise([*starts, total])]
 
     def sum(self, x: Tensor) -> Tensor:
-        """Of every device's x, in place."""
+        """Replaces x with the sum of every device's x."""
         return x
 
     def join(self, x: Tensor, total: int) -> Tensor:
@@ -49,10 +53,11 @@ class HeldExperts:
     """The experts that a device has, and the way to the others."""
 
     def __init__(self, ops: Ops, stored: StoredExperts, held: list[int]) -> None:
-        self._ops, self._activation = ops, stored.activation
+        self._ops = ops
+        self._activation = stored.activation
         self._experts = ops.pack_experts(_Counted(stored.read(held), len(held)))
 
-    def __call__(self, x: Tensor, routing: Routing, add_to: Tensor) -> Travel:
+    def __call__(self, x: Tensor, routing: Routing, add_to: Tensor) -> Pausable[None]:
         """As `Ops.experts`. Under tensor parallelism, it adds this device's part of the result."""
         self._ops.experts(x, self._experts, self._activation, routing, add_to)
         yield from ()
@@ -61,11 +66,11 @@ class HeldExperts:
 @dataclass(frozen=True)
 class Place:
     shards: Ranks = Ranks()  # noqa: RUF009
-    """Those that divide each layer."""
+    """The devices that divide each layer: tensor parallelism."""
     stages: Ranks = Ranks()  # noqa: RUF009
-    """Those that divide the layers."""
-    spread: Callable[[Ops, PoolId, StoredExperts], HeldExperts] | None = None
-    """Given if each expert lives whole on some devices."""
+    """The devices that take the layers in turn: pipeline parallelism."""
+    hold_experts: Callable[[Ops, PoolId, StoredExperts], HeldExperts] | None = None
+    """Given under expert parallelism, where each expert lives whole on some devices."""
     drafts: bool = False
     """Whether the last stage has a draft head, which needs the embedding."""
 

@@ -10,10 +10,10 @@ import sys
 import torch
 
 from mirada.core.checks import check_setting, show
+from mirada.core.config.settings import Settings
 from mirada.core.errors import SettingError
-from mirada.core.extras import require_extra
-from mirada.core.machine import usable_cores
-from mirada.core.settings import Settings
+from mirada.core.utils.extras import require_extra
+from mirada.core.utils.machine import usable_cores
 from mirada.ops.cpu import CpuOps, instruction_sets
 from mirada.ops.cpu.packing import Precision
 from mirada.ops.interface import Ops
@@ -28,6 +28,7 @@ _BACKENDS = {
 }
 
 OLDEST_CARD = (8, 0)
+OLDEST_FP8_CARD = (8, 9)
 _PRECISIONS: dict[torch.dtype | None, Precision] = {None: "int12", torch.float32: "float32"}
 _SMALLER: dict[str | None, Precision] = {"int8": "int8", "int4": "int4"}
 
@@ -39,6 +40,8 @@ def select_ops(settings: Settings) -> Ops:
     ops = choose(settings, device, named, os.environ.get("MIRADA_KERNELS", ""))
     if settings.quantization in _SMALLER and (named == torch.float32 or not isinstance(ops, CpuOps)):
         raise SettingError(f"quantization={settings.quantization} needs the native CPU kernels, and no dtype=float32")
+    # How many tokens go to each rank's experts is known only on the host, so no replay can hold their journey.
+    ops.eager = settings.enforce_eager or settings.expert_ranks > 1
     return ops
 
 
@@ -118,12 +121,14 @@ def _obstacle(capability: tuple[int, int]) -> str:
 def _triton_ops(settings: Settings, device: torch.device, dtype: torch.dtype) -> Ops:
     attention = _module("attention_backend", settings.attention_backend, "attention")
     experts = _module("moe_backend", settings.moe_backend, "experts")
-    keys = settings.compilation_config if isinstance(settings.compilation_config, dict) else {}
-    if unread := [key for key in keys if key not in ("mode", "level")]:
-        logger.warning("compilation_config has no effect here beyond its mode: %s not read.", show(unread))
+    cache_dtype = None
+    if settings.kv_cache_dtype != "auto":
+        cache_dtype = torch.float8_e4m3fn
+        if device.type == "cuda" and torch.cuda.get_device_capability(device) < OLDEST_FP8_CARD:
+            raise SettingError(f"kv_cache_dtype={settings.kv_cache_dtype} needs a card of sm_89 or newer")
     from mirada.ops.cuda.backend import CudaOps
 
-    return CudaOps(device, dtype, importlib.import_module(attention), importlib.import_module(experts))
+    return CudaOps(device, dtype, importlib.import_module(attention), importlib.import_module(experts), cache_dtype)
 
 
 def _module(setting: str, value: str, name: str) -> str:
@@ -138,6 +143,6 @@ def _module(setting: str, value: str, name: str) -> str:
 
 
 def _ignore_gpu_settings(settings: Settings, where: str) -> None:
-    for name in ("compilation_config", "attention_backend", "moe_backend"):
+    for name in ("kv_cache_dtype", "attention_backend", "moe_backend"):
         if getattr(settings, name) != getattr(Settings, name):
             logger.warning("%s has no effect %s.", name, where)

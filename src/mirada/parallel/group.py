@@ -16,8 +16,10 @@ T = TypeVar("T")
 class Group(Ranks):
     def __init__(self, members: Sequence[int], handle: Any) -> None:
         """`members` are ranks in the world, this process among them, and `handle` is their process group."""
-        self.members, self.handle = list(members), handle
-        self.index, self.count = self.members.index(dist.get_rank()), len(members)
+        self.members = list(members)
+        self.handle = handle
+        self.index = self.members.index(dist.get_rank())
+        self.count = len(members)
 
     def sum(self, x: Tensor) -> Tensor:
         if self.count > 1:
@@ -28,12 +30,13 @@ class Group(Ranks):
         if self.count == 1:
             return x
         widths = [share.stop - share.start for share in self.shares(total)]
-        own = F.pad(x, (0, max(widths) - x.shape[1]))
+        own = F.pad(x, (0, max(widths) - x.shape[1]))  # all_gather needs parts of one size.
         parts = [torch.empty_like(own) for _ in widths]
         dist.all_gather(parts, own, group=self.handle)
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
 
     def broadcast(self, x: Tensor, source: int) -> Tensor:
+        """Fills x with that of the member whose index is `source`."""
         dist.broadcast(x, self.members[source], group=self.handle)
         return x
 

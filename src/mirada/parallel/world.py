@@ -9,16 +9,20 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from mirada.core.scale import Rank
+from mirada.core.config.scale import Rank
 from mirada.parallel.group import Group
 
 # A worker that dies is noticed at once, by other means. This is for peers that load their weights slowly.
-PATIENCE = datetime.timedelta(minutes=30)
+TIMEOUT = datetime.timedelta(minutes=30)
 
 
 class World(NamedTuple):
+    """The groups that a worker belongs to."""
+
     shards: Group
+    """The workers that divide its layers."""
     stages: Group
+    """The same shard in all stages of its replica."""
     replica: Group
     experts: Group
     """The same stage in all replicas."""
@@ -32,8 +36,10 @@ def listen(address: str) -> socket.socket:
 def prepare(address: str, interface: str, overlaps: bool) -> None:
     """Sets what Gloo and NCCL read from the environment. On one machine, nothing moves them off loopback."""
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        os.environ[name] = interface if address == "127.0.0.1" else os.environ.get(name, interface)
-    if overlaps:  # one half sums among the shards while the other's tokens travel: unordered, that can deadlock
+        if address == "127.0.0.1" or name not in os.environ:
+            os.environ[name] = interface
+    if overlaps:
+        # One half of a step sums among the shards while the other's tokens travel. Unordered, that can deadlock.
         os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
 
 
@@ -42,18 +48,20 @@ def join(
 ) -> World:
     """All of `ranks` call it. The first has the `listener` at `meeting`."""
     descriptor = listener.detach() if listener else None
-    store = dist.TCPStore(*meeting, len(ranks), index == 0, PATIENCE, master_listen_fd=descriptor)  # type: ignore[attr-defined]
+    store = dist.TCPStore(*meeting, len(ranks), index == 0, TIMEOUT, master_listen_fd=descriptor)  # type: ignore[attr-defined]
     if device.type == "cuda":
         torch.cuda.set_device(device)
     backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=store, rank=index, world_size=len(ranks), timeout=PATIENCE)
+    dist.init_process_group(backend, store=store, rank=index, world_size=len(ranks), timeout=TIMEOUT)
 
     def group(shared: Callable[[Rank], Hashable]) -> Group:
+        """The workers that agree with this one in `shared`. Every worker must take part in making every group."""
         members: dict[Hashable, list[int]] = {}
         for number, rank in enumerate(ranks):
             members.setdefault(shared(rank), []).append(number)
-        handles = {key: dist.new_group(some, PATIENCE) for key, some in members.items() if len(some) > 1}
-        return Group(members[own := shared(ranks[index])], handles.get(own))
+        handles = {key: dist.new_group(some, TIMEOUT) for key, some in members.items() if len(some) > 1}
+        own = shared(ranks[index])
+        return Group(members[own], handles.get(own))
 
     return World(
         shards=group(lambda rank: (rank.replica, rank.stage)),

@@ -1,6 +1,7 @@
 """Prompts for an embedding model: one text or one media item, which becomes one unit."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,21 +14,28 @@ from mirada.core.errors import RequestError
 from mirada.core.media import Placement, Unit
 from mirada.core.prompt import Positions, Prompt
 from mirada.families.embedding import EmbeddingLayout, TextMarks
-from mirada.prompt.builder import MAX_CHARACTERS_PER_TOKEN, PromptBuilder
-from mirada.prompt.draft import Draft, Expanded
+from mirada.media.cancelling import CheckCancelled
+from mirada.prompt.builder import MAX_CHARACTERS_PER_TOKEN, PromptBuilder, UnexpandedPrompt
 from mirada.prompt.inputs import Chat, Parsed
-from mirada.prompt.items import MediaInput, keyed, with_output
-from mirada.prompt.opening import open_entry, with_pages
-from mirada.prompt.source import Reading
-from mirada.prompt.tokenizer import JOINER
+from mirada.prompt.media.context import MediaContext
+from mirada.prompt.media.items import MediaInput
+from mirada.prompt.media.opening import OpenedInput, open_input
+from mirada.prompt.media.options import MediaOptions
+from mirada.prompt.media.stages.cutting import with_cached_output, with_key
+from mirada.prompt.media.stages.pages import with_pages
+from mirada.prompt.planned import PlannedPrompt, TokenPlan
+from mirada.prompt.text.tokenizer import JOINER
 
 TRUNCATE = "truncate_prompt_tokens"
-MAX_CHARACTERS = 4096 * MAX_CHARACTERS_PER_TOKEN  # no more of a text is tokenised
+MAX_CHARACTERS = 4096 * MAX_CHARACTERS_PER_TOKEN
+"""No more of a text is tokenised."""
+MEDIA_ID = 0
+"""It stands for each of an item's tokens, as in vLLM."""
+
 _FOREIGN_IDS = (
     "these look like another tokenizer's ids: send text instead "
     "(in LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False)"
 )
-MEDIA_ID = 0  # stands for each of an item's tokens, as in vLLM
 
 
 @dataclass(frozen=True)
@@ -39,48 +47,56 @@ class ToEmbed:
 
 
 @dataclass
-class EmbeddingDraft(Draft):
+class PlannedEmbedding(PlannedPrompt):
     text_unit: Callable[[list[int]], Unit]
+    """Makes the unit of a text from its ids."""
     _unit: Unit | None = None
+
+    @property
+    def fits(self) -> bool:
+        """The context is the text tower's, so it does not bound a media item."""
+        return bool(self._plan.items) or self.tokens <= self.capacity.context
 
     @property
     def media_bytes(self) -> int:
         return self._unit.nbytes if self._unit else super().media_bytes
 
-    def check(self) -> None:
-        """A unit is smaller than most files, so it is kept in place of its file, which is then decoded only once."""
-        self._check_room()
-        self._unit = self._load()
-        super().shed()
-
-    def shed(self) -> None:
+    def release_files(self) -> None:
         self._unit = None
-        super().shed()
+        super().release_files()
 
-    @property
-    def fits(self) -> bool:
-        """The context is the text tower's."""
-        return bool(self._items) or self.tokens <= self.room.context
-
-    def _check_room(self) -> None:
-        if not self.fits:
-            raise _too_long(str(self.tokens), self.room.context)
+    def _check(self) -> None:
+        """A unit is smaller than most files, so it is kept in place of its file, which is then decoded only once."""
+        self._unit = self._load()
+        super().release_files()
 
     def _load(self) -> Unit:
-        return self._items[0].load().units[0] if self._items else self.text_unit(self._ids)
+        if not self.fits:
+            raise _too_long(str(self.tokens), self.capacity.context)
+        if self._plan.items:
+            return self._plan.items[0].load().units[0]
+        return self.text_unit(self._plan.token_ids)
 
     def _assemble(self) -> Prompt:
         unit = self._unit or self._load()
-        positions, media = Positions.consecutive(len(self._ids)), tuple(item.billed for item in self._items)
-        return Prompt(self._ids, positions, (Placement(0, 1, unit),), media, self.text, self.salt, {unit.key: 0})
+        return Prompt(
+            token_ids=self._plan.token_ids,
+            positions=Positions.consecutive(len(self._plan.token_ids)),
+            placements=(Placement(0, 1, unit),),
+            media=tuple(item.billed for item in self._plan.items),
+            text=self.text,
+            cache_salt=self.salt,
+            item_of={unit.key: 0},
+        )
 
 
 class EmbeddingBuilder(PromptBuilder):
-    _layout: EmbeddingLayout
+    layout: EmbeddingLayout
 
     def parse(self, request: Any, sent: dict[Any, Any] | None = None) -> Parsed:
         given = request if isinstance(request, ToEmbed) else ToEmbed(request)
-        most, context = given.truncate, self.room.context
+        most = given.truncate
+        context = self.capacity.context
         valid = most is None or (is_int(most) and (most == -1 or 1 <= most <= context))
         check.that(valid, TRUNCATE, f"from 1 to the context of {context}, or -1 for all of that", most)
         is_ids = isinstance(given.prompt, list | tuple | np.ndarray)
@@ -90,45 +106,75 @@ class EmbeddingBuilder(PromptBuilder):
     def _render(self, chat: Chat, copies: Mapping[str, int] | None = None) -> tuple[str, list[MediaInput]]:
         """There is no template: the messages' texts are joined."""
         messages, media = self._chats.reader(None).take_apart(chat.messages, {})
-        contents = [message["content"] for message in messages]
-        parts = [
-            part for content in contents for part in ([{"text": content}] if isinstance(content, str) else content)
-        ]
-        return "\n".join(part["text"] for part in parts if part.get("text")), media
+        texts = []
+        for message in messages:
+            content = message["content"]
+            if isinstance(content, str):
+                texts.append(content)
+            else:
+                texts += [part.get("text", "") for part in content]
+        return "\n".join(text for text in texts if text), media
 
-    def _draft(self, parsed: Parsed, go_on: Callable[[], None], most_text: int) -> Draft:
-        fields, media, timings = parsed.fields, parsed.media, parsed.timings
-        text, given, salt = fields.get("prompt", ""), fields.get("prompt_token_ids"), fields.get("cache_salt")
+    def _plan_prompt(self, parsed: Parsed, check_cancelled: CheckCancelled, most_text_tokens: int) -> PlannedPrompt:
+        text = parsed.fields.get("prompt", "")
         check.that(isinstance(text, str), "prompt", "a string", text)
-        ids = None if given is None else self._read_ids(given)
-        if media and (ids or text.strip()):
-            raise RequestError(f"the prompt has both text and an {media[0].modality}; embed each alone", "prompt")
+        given_ids = parsed.fields.get("prompt_token_ids")
+        ids = None if given_ids is None else self._read_ids(given_ids)
+        if parsed.media and (ids or text.strip()):
+            modality = parsed.media[0].modality
+            raise RequestError(f"the prompt has both text and an {modality}; embed each alone", "prompt")
+        if len(parsed.media) > 1:
+            count = len(parsed.media)
+            raise RequestError(f"the prompt has {count} media items; give each a prompt of its own", "prompt")
+
+        options, context = self._media_settings(parsed, check_cancelled)
+        media = with_pages(parsed.media, options, context)
         if len(media) > 1:
-            raise RequestError(f"the prompt has {len(media)} media items; give each a prompt of its own", "prompt")
-        options = self.options.over(fields.get("mm_processor_kwargs"), fields.get("media_io_kwargs"))
-        self._check_counts(media)
-        reading = Reading(self._limits, self._cache, timings, salt, go_on, options.background)
-        if len(media := with_pages(media, options, reading)) > 1:
             problem = f"the document has {len(media)} pages, and a prompt embeds one; choose it with pages"
             raise RequestError(f"{media[0].name}: {problem}", media[0].name)
-        opened = [open_entry(entry, options, reading, 0) for entry in media]
+        inputs = [open_input(given, options, context, pruning_rate=0) for given in media]
+        if inputs:
+            make_plan = functools.partial(self._plan_media, inputs[0], options)
+        else:
+            make_plan = functools.partial(self._plan_text, text, ids, parsed.fields.get(TRUNCATE))
+        return PlannedEmbedding(
+            layout=self.layout,
+            capacity=self.capacity,
+            media_ids=(),
+            inputs=inputs,
+            make_plan=make_plan,
+            text=text.replace(JOINER, "") if ids is None else None,
+            salt=context.salt,
+            timings=parsed.timings,
+            text_unit=functools.partial(self._text_unit, context),
+        )
 
-        def expand() -> Expanded:
-            if not opened:
-                return self._text_ids(text, ids, fields), []
-            self._fit(items := list(opened[0].items), options, lambda: 0)
-            return [MEDIA_ID] * items[0].plan.tokens, items
+    def _plan_media(self, opened: OpenedInput, options: MediaOptions) -> TokenPlan:
+        items = list(opened.items)
+        self._plan_items(items, options, UnexpandedPrompt(None, token_ids=[]))
+        return TokenPlan([MEDIA_ID] * items[0].plan.tokens, items)
 
-        def text_unit(ids: list[int]) -> Unit:
-            read = self._layout.text_ids(ids, TextMarks(self._tokenizer.eos_token_id, self._padding))
-            return with_output(keyed(Unit(np.array(read), len(read)), reading), reading)
+    def _plan_text(self, text: str, ids: list[int] | None, most_tokens: int | None) -> TokenPlan:
+        if ids is None:
+            if len(text) > MAX_CHARACTERS and not most_tokens:
+                raise _too_long(f"at least {len(text) // MAX_CHARACTERS_PER_TOKEN}", self.capacity.context)
+            ids = self.tokenizer.encode(text[:MAX_CHARACTERS]) if text else []
+        elif ids:
+            self._check_framing(ids)
+        if most_tokens and len(ids) > most_tokens:
+            end = ids[-1:] if ids[-1] == self.tokenizer.eos_token_id else []
+            ids = ids[: most_tokens - len(end)] + end
+        self._check_ids(ids, media_tokens=0)
+        return TokenPlan(ids, [])
 
-        shown, bindings = text.replace(JOINER, "") if ids is None else None, [entry.bind for entry in opened]
-        return EmbeddingDraft(self._layout, self.room, (), expand, bindings, shown, salt, timings, text_unit)
+    def _text_unit(self, context: MediaContext, ids: list[int]) -> Unit:
+        read = self.layout.text_ids(ids, TextMarks(self.tokenizer.eos_token_id, self._padding_id))
+        unit = Unit(np.array(read), len(read), modality="text")
+        return with_cached_output(with_key(unit, context), context)
 
     @property
-    def _padding(self) -> Any:
-        return self._tokenizer.convert_tokens_to_ids(self._tokenizer.special_tokens.get("pad_token", ""))
+    def _padding_id(self) -> Any:
+        return self.tokenizer.convert_tokens_to_ids(self.tokenizer.special_tokens.get("pad_token", ""))
 
     def _check_vocabulary(self, ids: Sequence[int]) -> None:
         try:
@@ -138,26 +184,18 @@ class EmbeddingBuilder(PromptBuilder):
 
     def _check_framing(self, ids: list[int]) -> None:
         """Any ids make a vector, so only the tokens around a text can show that they are not this model's."""
-        start, end = self._tokenizer.framing
-        for token in end[-1:]:
-            # A model that pads reads all that follows the end token. One that does not ignores it.
-            if token not in ids or (self._layout.pads and {*ids[ids.index(token) + 1 :]} - {self._padding}):
-                raise RequestError(f"the prompt lacks the end token, {token}, at its end; {_FOREIGN_IDS}", "prompt")
+        start, end = self.tokenizer.framing
+        if end and not self._ends_with(ids, end[-1]):
+            raise RequestError(f"the prompt lacks the end token, {end[-1]}, at its end; {_FOREIGN_IDS}", "prompt")
         if ids[: len(start)] != start:
             raise RequestError(f"the prompt lacks the start token, {start[0]}; {_FOREIGN_IDS}", "prompt")
 
-    def _text_ids(self, text: str, ids: list[int] | None, fields: Mapping[str, Any]) -> list[int]:
-        most = fields.get(TRUNCATE)
-        if ids is None and len(text) > MAX_CHARACTERS and not most:
-            raise _too_long(f"at least {len(text) // MAX_CHARACTERS_PER_TOKEN}", self.room.context)
-        if ids is None:
-            ids = self._tokenizer.encode(text[:MAX_CHARACTERS]) if text else []
-        elif ids:
-            self._check_framing(ids)
-        if most and len(ids) > most:
-            end = ids[-1:] * (ids[-1] == self._tokenizer.eos_token_id)
-            ids = ids[: most - len(end)] + end
-        return self._checked(ids, [])[0]
+    def _ends_with(self, ids: list[int], end_id: int) -> bool:
+        """A model that pads reads all that follows the end token. One that does not pad ignores it."""
+        if end_id not in ids:
+            return False
+        following = set(ids[ids.index(end_id) + 1 :])
+        return not self.layout.pads or following <= {self._padding_id}
 
 
 def _too_long(tokens: str, context: int) -> RequestError:

@@ -5,17 +5,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mirada.checkpoint.files import Checkpoint
+from mirada.core.config.settings import Settings
 from mirada.core.errors import RequestError, SettingError
-from mirada.core.settings import Settings
 from mirada.families.registry import family_of
 from mirada.prompt.builder import PromptBuilder
-from mirada.prompt.cache import MediaCache
-from mirada.prompt.draft import Room
+from mirada.prompt.capacity import PromptCapacity
 from mirada.prompt.embedding import EmbeddingBuilder
-from mirada.prompt.reply_format import reply_format
-from mirada.prompt.template import template_source
-from mirada.prompt.token_kinds import TokenKinds, end_ids
-from mirada.prompt.tokenizer import Tokenizer
+from mirada.prompt.media.cache import MediaCache
+from mirada.prompt.text.reply_format import reply_format
+from mirada.prompt.text.template import template_source
+from mirada.prompt.text.token_kinds import TokenKinds, end_ids
+from mirada.prompt.text.tokenizer import Tokenizer
 
 
 class Frontend:
@@ -24,25 +24,33 @@ class Frontend:
         self.checkpoint = Checkpoint(model, settings.revision, settings.hf_overrides, offline)
         self.family = family_of(self.checkpoint)
         self.layout = self.family.load_layout(self.checkpoint)
-        if settings.runner not in ("auto", own := "pooling" if self.layout.embeds else "generate"):
-            raise SettingError(f"runner is {settings.runner}, but {self.checkpoint.name} runs only as {own}")
-        self.context = settings.max_model_len or self.layout.context_length
-        if self.context > (most := self.layout.context_length):
-            raise SettingError(f"max_model_len is {self.context}, but the model's context is {most}")
-        source = Checkpoint(settings.tokenizer, offline=offline) if settings.tokenizer else self.checkpoint
-        template = _given_template(settings) or template_source(source) or template_source(self.checkpoint)
-        replies = self.layout.replies.override(settings.tool_call_parser, settings.reasoning_parser)
-        kinds = TokenKinds(
-            content={*self.layout.shown_tokens, *self.layout.replies.markers, *replies.markers},
-            control={*self.layout.media_tokens, *self.layout.markers},
-            end_ids=end_ids(self.checkpoint),
-            others_are_content=not (self.layout.embeds or self.layout.speech),
-        )
+        runner = "pooling" if self.layout.embeds else "generate"
+        if settings.runner not in ("auto", runner):
+            raise SettingError(f"runner is {settings.runner}, but {self.checkpoint.name} runs only as {runner}")
+        longest = self.layout.context_length
+        self.context = settings.max_model_len or longest
+        if self.context > longest:
+            raise SettingError(f"max_model_len is {self.context}, but the model's context is {longest}")
+
+        tokenizer_files = Checkpoint(settings.tokenizer, offline=offline) if settings.tokenizer else self.checkpoint
+        template = _given_template(settings) or template_source(tokenizer_files) or template_source(self.checkpoint)
+        kinds = self._token_kinds(settings)
         with _as_setting_error():
-            self.tokenizer = Tokenizer(source, template, kinds)
+            self.tokenizer = Tokenizer(tokenizer_files, template, kinds)
             self.replies = reply_format(self.layout, self.tokenizer, settings)
             builder = EmbeddingBuilder if self.layout.embeds else PromptBuilder
-            self.prompts = builder(self.layout, self.tokenizer, Room(self.context, self.context), settings, cache)
+            capacity = PromptCapacity(context=self.context, kv_cache=self.context)
+            self.prompts = builder(self.layout, self.tokenizer, capacity, settings, cache)
+
+    def _token_kinds(self, settings: Settings) -> TokenKinds:
+        layout = self.layout
+        chosen_replies = layout.replies.override(settings.tool_call_parser, settings.reasoning_parser)
+        return TokenKinds(
+            content={*layout.shown_tokens, *layout.replies.markers, *chosen_replies.markers},
+            control={*layout.media_tokens, *layout.markers},
+            end_ids=end_ids(self.checkpoint),
+            others_are_content=not (layout.embeds or layout.speech),
+        )
 
 
 def _given_template(settings: Settings) -> str | None:
@@ -56,7 +64,7 @@ def _given_template(settings: Settings) -> str | None:
 
 @contextlib.contextmanager
 def _as_setting_error() -> Iterator[None]:
-    """For values that a request may give too, and that share its checks."""
+    """For settings that a request may give too, and that are therefore checked as a request's are."""
     try:
         yield
     except RequestError as error:

@@ -1,143 +1,98 @@
-"""Puts media into a prompt's tokens: each placeholder is expanded, and each media token gets a row of a unit."""
+"""Gives each media token of a prompt its row of a unit's output, and every token its position."""
 
+import dataclasses
 import itertools
-import re
-from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 
 import numpy as np
+import numpy.typing as npt
 
 from mirada.core.errors import RequestError
-from mirada.core.media import Placement, Unit
-from mirada.families.base import PlainPlaceholder
-from mirada.prompt.tokenizer import Tokenizer
+from mirada.core.media import MediaPlan, Placement, Unit
+from mirada.core.prompt import Positions, Prompt
+from mirada.families.base import Layout, PlacedItem
+from mirada.prompt.media.items import ItemUnits
+
+Indices = npt.NDArray[np.int64]
+
+_PRUNED = -1
 
 
-@dataclass(frozen=True)
-class Slot:
-    """An item as the prompt sees it."""
-
-    modality: str
-    expansion: str
-
-
-@dataclass(frozen=True)
-class Placeholder:
-    modality: str
-    text: str
-    ids: list[int]
-
-
-@dataclass(frozen=True)
-class Expansion:
-    """An item's tokens. They may begin with a label and end with a tail, which merge with any text beside them."""
-
-    label: list[int]
-    body: list[int]
-    tail: list[int]
+def with_placements(
+    prompt: Prompt, layout: Layout, media_ids: Sequence[int], plans: Sequence[MediaPlan], loaded: Sequence[ItemUnits]
+) -> Prompt:
+    """`prompt` and `plans` are from before pruning, and the result is from after it."""
+    indices = _token_indices(prompt.token_ids, layout, media_ids, plans) if plans else []
+    placed = []
+    for plan, item, own in zip(plans, loaded, indices, strict=True):
+        placed.append(PlacedItem(plan, _place(item.units, own)))
+    positions = layout.positions(len(prompt.token_ids), placed)
+    prompt = dataclasses.replace(prompt, positions=positions)
+    if any(len(item.dropped) for item in loaded):
+        prompt, indices = _pruned(prompt, loaded, indices)
+        placements = _in_order(_place(item.units, own) for item, own in zip(loaded, indices, strict=True))
+    else:
+        placements = _in_order(item.placements for item in placed)
+    return dataclasses.replace(prompt, placements=placements, spans=_spans(layout.span_tokens, plans, indices))
 
 
-def expand_text(text: str, placeholders: Mapping[str, str], slots: Sequence[Slot]) -> tuple[str, list[int]]:
-    """The expanded text, and the slots' indices in the order of the text. Each modality keeps its own order."""
-    placeholders = {modality: text for modality, text in placeholders.items() if _counts(modality, text, slots)}
-    for modality, placeholder in placeholders.items():
-        _check_count(text.count(placeholder), modality, placeholder, slots)
-    queues = {text: _queue(modality, slots) for modality, text in placeholders.items()}
-    order: list[int] = []
-
-    def expand(match: re.Match[str]) -> str:
-        order.append(queues[match[0]].popleft())
-        return slots[order[-1]].expansion
-
-    return re.sub("|".join(map(re.escape, queues)), expand, text) if slots else text, order
-
-
-def repeat_placeholders(text: str, placeholder: str, markers: Iterable[str], counts: Sequence[int]) -> str:
-    """Each so many times, with the two markers around it if it has them. Unchanged unless there is one a count."""
-    bare, marker = re.escape(placeholder), "|".join(map(re.escape, filter(None, markers))) or "(?!)"
-    if text.count(placeholder) != len(counts):
-        return text
-    times = iter(counts)
-    return re.sub(f"(?:{marker}){bare}(?:{marker})|{bare}", lambda match: match[0] * next(times), text)
+def _spans(most_tokens: int, plans: Sequence[MediaPlan], indices: Sequence[Indices]) -> tuple[range, ...]:
+    """Each run of an image's or a video's tokens, in a model where those see each other."""
+    spans = []
+    for plan, own in zip(plans, indices, strict=True):
+        if not most_tokens or plan.type == "audio":
+            continue
+        kept = np.sort(own[own != _PRUNED])
+        for run in np.split(kept, np.flatnonzero(np.diff(kept) != 1) + 1):
+            if len(run) > most_tokens:
+                raise RequestError(f"an image or a frame has {len(run)} tokens; this model takes at most {most_tokens}")
+            if len(run):
+                spans.append(range(int(run[0]), int(run[-1]) + 1))
+    return tuple(spans)
 
 
-def expand_ids(
-    ids: list[int],
-    placeholders: Sequence[Placeholder],
-    slots: Sequence[Slot],
-    expansions: Sequence[Expansion],
-    tokenizer: Tokenizer,
-) -> tuple[list[int], list[int]]:
-    """The same for token ids, with the longest spellings first. An item that is already expanded is kept."""
-    placeholders = [one for one in placeholders if _counts(one.modality, one.text, slots)]
-    texts = {placeholder.modality: placeholder.text for placeholder in placeholders}
-    queues = {modality: _queue(modality, slots) for modality in texts}
-    found = dict.fromkeys(texts, 0)
-    starters = {expansion.body[0] for expansion in expansions} | {placeholder.ids[0] for placeholder in placeholders}
-
-    def stands_at(at: int, expansion: Expansion) -> bool:
-        if ids[at : at + len(expansion.body)] != expansion.body:
-            return False
-        label = tokenizer.decode(expansion.label)
-        return tokenizer.decode(ids[max(0, at - len(label.encode())) : at]).endswith(label)
-
-    expanded: list[int] = []
-    order: list[int] = []
-    at, grew = 0, False
-    while at < len(ids):
-        modality, read, written = None, ids[at : at + 1], ids[at : at + 1]
-        if ids[at] in starters:
-            if whole := [queue[0] for queue in queues.values() if queue and stands_at(at, expansions[queue[0]])]:
-                index = max(whole, key=lambda index: len(slots[index].expansion))  # a frame may look like an image
-                modality, read, written = slots[index].modality, expansions[index].body, expansions[index].body
-            elif bare := next((p for p in placeholders if ids[at : at + len(p.ids)] == p.ids), None):
-                modality, read = bare.modality, bare.ids
-                if queue := queues[modality]:
-                    written = expansions[queue[0]].label + expansions[queue[0]].body + expansions[queue[0]].tail
-        if modality is not None:
-            found[modality] += 1
-            if queues[modality]:
-                order.append(queues[modality].popleft())
-        at += len(read)
-        after_one, grew = grew, written != read
-        seam = [*expanded[-1:], written[0]]
-        expanded[-1:] = (_merged(seam, tokenizer) if grew or after_one else seam) + written[1:]
-    for modality, placeholder in texts.items():
-        _check_count(found[modality], modality, placeholder, slots)
-    return expanded, order
+def _token_indices(
+    token_ids: list[int], layout: Layout, media_ids: Sequence[int], plans: Sequence[MediaPlan]
+) -> list[Indices]:
+    """For each item, [plan.tokens]: the index in the prompt of the token that each row of its units fills."""
+    ids = np.fromiter(token_ids, np.int64, len(token_ids))
+    # There are only a few media ids, and for those this is several times as quick as np.isin.
+    remaining = np.flatnonzero((ids == np.array(media_ids, np.int64)[:, None]).any(axis=0))
+    indices = []
+    for plan in plans:
+        own = remaining[: plan.tokens]
+        remaining = remaining[plan.tokens :]
+        order = layout.token_order(plan)
+        indices.append(own if order is None else own[order])
+    return indices
 
 
-def place(units: Sequence[Unit], indices: np.ndarray) -> list[Placement]:
-    """`indices` are those of an item's media tokens. They need not be consecutive, even within a unit.
+def _pruned(prompt: Prompt, loaded: Sequence[ItemUnits], indices: Sequence[Indices]) -> tuple[Prompt, list[Indices]]:
+    """The shorter prompt, and `indices` into that. The tokens that stay keep the positions that they had."""
+    kept = np.ones(len(prompt.token_ids), bool)
+    for item, own in zip(loaded, indices, strict=True):
+        kept[own[item.dropped]] = False
+    new_index = np.where(kept, np.cumsum(kept) - 1, _PRUNED)
+    token_ids = np.array(prompt.token_ids)[kept].tolist()
+    dropped = len(prompt.token_ids) - len(token_ids)
+    positions = Positions(prompt.positions.prompt[:, kept], prompt.positions.offset + dropped)
+    return dataclasses.replace(prompt, token_ids=token_ids, positions=positions), [new_index[own] for own in indices]
 
-    A row whose index is -1 has no token.
-    """
-    placements, first = [], 0
+
+def _place(units: Sequence[Unit], indices: Indices) -> list[Placement]:
+    """A placement for each run of consecutive tokens. `indices` is [rows of all the units], and may hold `_PRUNED`."""
+    placements = []
+    first_row = 0
     for unit in units:
-        own = indices[first : first + unit.tokens]
-        cuts = [0, *(np.flatnonzero((np.diff(own) != 1) | (own[:-1] < 0)) + 1).tolist(), unit.tokens]
-        placements += [Placement(int(own[a]), b - a, unit, a) for a, b in itertools.pairwise(cuts) if own[a] >= 0]
-        first += unit.tokens
+        own = indices[first_row : first_row + unit.tokens]
+        ends_run = (np.diff(own) != 1) | (own[:-1] == _PRUNED)
+        bounds = [0, *(np.flatnonzero(ends_run) + 1).tolist(), unit.tokens]
+        for start, end in itertools.pairwise(bounds):
+            if own[start] != _PRUNED:
+                placements.append(Placement(int(own[start]), end - start, unit, start))
+        first_row += unit.tokens
     return placements
 
 
-def _merged(pair: list[int], tokenizer: Tokenizer) -> list[int]:
-    """Line ends on both sides of an expansion's edge become one token, as they do in a text."""
-    text = tokenizer.decode(pair)
-    return one if text.isspace() and len(one := tokenizer.encode(text, False)) == 1 else pair
-
-
-def _queue(modality: str, slots: Sequence[Slot]) -> deque[int]:
-    return deque(index for index, slot in enumerate(slots) if slot.modality == modality)
-
-
-def _counts(modality: str, placeholder: str, slots: Sequence[Slot]) -> bool:
-    return not isinstance(placeholder, PlainPlaceholder) or bool(_queue(modality, slots))
-
-
-def _check_count(found: int, modality: str, placeholder: str, slots: Sequence[Slot]) -> None:
-    if found != (given := len(_queue(modality, slots))):
-        raise RequestError(
-            f"the prompt has {found} {modality} placeholder(s), {placeholder}, but {given} {modality}(s) came with it"
-        )
+def _in_order(of_each_item: Iterable[Sequence[Placement]]) -> tuple[Placement, ...]:
+    return tuple(sorted(itertools.chain.from_iterable(of_each_item), key=lambda placement: placement.start))

@@ -28,8 +28,9 @@ class Launch:
     """The encoder's part is there at once, the decoder's after `wait`."""
     started: float = 0
     batch: Batch | None = None
-    to_sample: tuple[Tensor, sampler.Draws] | None = None
-    tokens: Callable[[], Sequence[Tensor]] | None = None
+    to_sample: tuple[Tensor, sampler.Samples] | None = None
+    tokens_and_peaks: Callable[[], Sequence[Tensor]] | None = None
+    """For each sample, its token and its highest logit."""
     vectors: Callable[[], Sequence[Tensor]] | None = None
     logprobs: list[tuple[list[int], sampler.Scores]] = field(default_factory=list)
     prompt_logprobs: list[tuple[ChunkResult, sampler.Scores]] = field(default_factory=list)
@@ -53,7 +54,7 @@ class Executor(ABC):
 
     @abstractmethod
     def sample(self, launch: Launch) -> None:
-        """Before the next `run`, and once the step's draws are complete."""
+        """Before the next `run`, and once the step's samples are complete."""
 
     @abstractmethod
     def wait(self, launch: Launch) -> StepResult | None:
@@ -75,8 +76,12 @@ class LocalExecutor(Executor):
     """On the device of this process. This is the part that every model has."""
 
     def __init__(self, ops: Ops, model: Model) -> None:
-        self.ops, self.encoder = ops, EncoderRunner(ops, model)
+        self.ops = ops
+        self.encoder = EncoderRunner(ops, model)
         self.outputs = self.encoder.outputs
+
+    def warm_up(self, additions: int) -> None:
+        """Before the first step."""
 
     @abstractmethod
     def compute(self, launch: Launch) -> None:

@@ -1,127 +1,164 @@
 """The decoder's pass over a step: replayed where the back end can, else operation by operation."""
 
 import dataclasses
-import math
-from collections.abc import Callable, Mapping, Sequence
+import functools
+import itertools
+from collections.abc import Hashable, Mapping, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from mirada.core.media import Encoded
 from mirada.core.step import Chunk, Context
-from mirada.layers.model import AnyDecoder
+from mirada.layers.decoder import Decoder
 from mirada.ops.interface import Batch, Cache, Ops
+from mirada.ops.replay import Computation
 from mirada.runner.buffers import Inputs, slots_of
 from mirada.scheduler.budgets import Budgets
-from mirada.scheduler.drafting import most_draws
-
-
-def bucket(rows: int) -> int:
-    """1, 2, 4 ... 64, and then also half-way between powers of two, since padding begins to cost."""
-    power = 1 << (rows - 1).bit_length()
-    return power if power <= 64 else math.ceil(rows / (power // 4)) * (power // 4)
+from mirada.scheduler.caches.recurrent import RecurrentCache
+from mirada.scheduler.drafting import most_samples
 
 
 class Forward:
-    """Its results are valid until its next pass."""
+    """Its results are valid until its next pass.
 
-    def __init__(self, ops: Ops, decoder: AnyDecoder, caches: Sequence[Cache], budgets: Budgets, eager: bool) -> None:
-        self._ops, self._decoder, self._caches = ops, decoder, caches
-        self._can_replay = (decoder.recordable or ops.captures_any_work) and not eager
-        self._full_rows = budgets.step_tokens
+    What it has recorded never refers to it, since such a cycle would keep the device's memory until a collection.
+    """
+
+    def __init__(self, ops: Ops, decoder: Decoder, caches: Sequence[Cache], budgets: Budgets) -> None:
+        self._ops = ops
+        self._decoder = decoder
+        self._caches = caches
+        self.replays = ops.decoder_replays(budgets.step_tokens)
+        self._states: list[Tensor] = []
+        """A recording may try its step out, and must then put back the states that the step updates in place. After a
+        warm-up all recordings are made, from steps that read no state."""
+        if not ops.warms_up:
+            kinds = zip(decoder.cache_kinds, caches, strict=True)
+            self._states = [cast(Tensor, cache) for kind, cache in kinds if isinstance(kind, RecurrentCache)]
         self.paused = False
         """While it is, nothing is replayed."""
-        self._last_tokens = torch.zeros(most_draws(budgets), dtype=torch.int32, device=ops.device)
-        self._whole: dict[int, Callable[[], Tensor]] = {}  # by rows
-        self._layers: dict[tuple[int, int], tuple[list[Tensor], Callable[[], Tensor]]] = {}  # by rows and parts
+        self.most_sampled_rows = self.padded(most_samples(budgets))
+        self._last_tokens = None
+        if ops.steps_ahead:
+            self._last_tokens = torch.zeros(most_samples(budgets), dtype=torch.int32, device=ops.device)
+        self._parts: list[Tensor] = []
+        """Where replays of all sizes find their inputs."""
+        self._wide_logits = None
+        """Where replays of all sizes leave their logits, if those must be widened."""
+        if ops.dtype != torch.float32 and self.replays.flexible:
+            shape = self.most_sampled_rows, decoder.config.vocabulary
+            self._wide_logits = torch.empty(shape, dtype=torch.float32, device=ops.device)
 
     def padded(self, rows: int) -> int:
-        return bucket(rows) if self._is_graph(rows) else rows
+        return rows if self.paused else self.replays.size_for(rows) or rows
 
-    def replays(self, rows: int) -> bool:
-        # A long prompt is a run of full steps, so that one size is worth capturing too.
-        most = self._ops.most_captured_full_rows if rows == self._full_rows else 0
-        return self._can_replay and not self.paused and rows <= max(most, self._ops.most_captured_rows)
+    def is_replayed(self, rows: int) -> bool:
+        return not self.paused and self.replays.size_for(rows) is not None
+
+    def run(self, key: Hashable, rows: int, computation: Computation, overwrites: Sequence[Tensor] = ()) -> Tensor:
+        """Replays it, if steps of so many rows are replayed."""
+        if self.is_replayed(rows):
+            return cast(Tensor, self.replays.run((key, rows), computation, [*overwrites, *self._states]))
+        return cast(Tensor, computation())
 
     def keep(self, tokens: Tensor) -> None:
-        """The tokens just drawn, for a pass that is launched before the host has them."""
-        if self._ops.steps_ahead:
+        """The tokens just sampled, for a pass that is launched before the host has them."""
+        if self._last_tokens is not None:
             self._last_tokens[: len(tokens)].copy_(tokens)
 
-    def replays_whole(self, chunks: list[Chunk]) -> bool:
-        """Whether `logits` serves: each row is text, and needed for a draw alone."""
-        recordable = self._ops.captures_any_work or not self._ops.steps_ahead  # finding awaited tokens takes torch
-        return (
-            recordable
-            and self.replays(sum([len(chunk.token_ids) for chunk in chunks]))
-            and all(
-                chunk.draw and len(chunk.token_ids) == 1 + len(chunk.later) and not (chunk.placements or chunk.scored)
-                for chunk in chunks
-            )
-        )
+    @property
+    def gives_logits(self) -> bool:
+        """Whether `logits` can be used. Finding awaited tokens takes torch, which not every replay may hold."""
+        return self.replays.flexible or self._last_tokens is None
 
     def logits(self, inputs: Inputs) -> Tensor:
         """[rows, vocabulary] float32, in one replay from the token ids on."""
-        rows = len(inputs.token_ids)
-        if rows not in self._whole:
-            # Not a method, which would make a cycle and keep the device's memory until a collection.
-            decoder, caches, last, ahead = self._decoder, self._caches, self._last_tokens, self._ops.steps_ahead
+        whole = functools.partial(_logits, self._decoder, self._caches, inputs, self._last_tokens, self._wide_logits)
+        return self.run("logits", len(inputs.token_ids), whole)
 
-            def step() -> Tensor:
-                x = decoder.embed(_resolved(inputs.token_ids, last) if ahead else inputs.token_ids)
-                logits = decoder.logits(decoder(x, caches, inputs.batch))
-                return logits if logits.dtype == torch.float32 else logits.float()
-
-            self._whole[rows] = self._ops.capture(step)
-        return self._whole[rows]()
-
-    def hidden(self, inputs: Inputs, chunks: list[Chunk], encoded: Mapping[bytes, Encoded]) -> Tensor:
+    def hidden(
+        self, inputs: Inputs, chunks: list[Chunk], encoded: Mapping[bytes, Encoded], tail: bool = True
+    ) -> Tensor:
         """[rows, width]"""
-        token_ids = _resolved(inputs.token_ids, self._last_tokens) if self._ops.steps_ahead else inputs.token_ids
-        parts = with_media(self._ops, self._decoder.embed(token_ids), chunks, encoded)
-        return self._through_layers(parts, inputs.batch)
+        x = self._decoder.embed(_resolved(inputs.token_ids, self._last_tokens))
+        return self._through_model(with_media(self._ops, x, chunks, encoded), inputs.batch, tail)
+
+    def skips_tail(self, rows: int) -> bool:
+        """Whether a prefill of so many rows takes only its sampled rows through the decoder's tail.
+
+        Those go operation by operation, so a back end that has warmed a replay up for the whole step keeps that.
+        """
+        return self._decoder.can_skip_tail and not (self._ops.warms_up and self.is_replayed(rows))
+
+    def through_tail(self, sampled: Tensor, inputs: Inputs, chunks: list[Chunk]) -> Tensor:
+        """`sampled`, [samples, width], are the sampled rows of a pass that left the tail out."""
+        batch = inputs.batch
+        counts = [len(chunk.samples) for chunk in chunks] + [0] * (len(batch.lengths) - len(chunks))
+        starts = self._ops.upload(torch.tensor([0, *itertools.accumulate(counts)], dtype=torch.int32))
+        positions = batch.positions.index_select(1, inputs.sampled_rows[: len(sampled)])
+        return self._decoder.through_tail(sampled, self._caches, _last_rows(batch, starts, positions))
 
     def store_context(self, context: Context, encoded: Mapping[bytes, Encoded], batch: Batch) -> None:
         x = self._ops.constant(torch.as_tensor((context.unit.encoded or encoded[context.unit.key]).embeddings))
-        slots = self._ops.upload(torch.tensor(slots_of(context.blocks, 0, len(x), batch.block_size), dtype=torch.int32))
+        slots = self._ops.upload(torch.from_numpy(slots_of(context.blocks, 0, len(x), batch.block_size)))
         self._decoder.store_context(x, self._caches, dataclasses.replace(batch, slots=slots))
 
-    def _through_layers(self, parts: list[Tensor], batch: Batch) -> Tensor:
-        if self.replays(len(parts[0])) and (len(parts) == 1 or self._ops.captures_any_work):
-            return self._replay(parts, batch)
-        return self._decoder(parts[0], self._caches, batch, parts[1:])
+    def through_layers(self, parts: list[Tensor], batch: Batch, tail: bool = True) -> Tensor:
+        """Those on this device. `parts` are their input and its additions, [rows, width] each."""
+        rows = len(parts[0])
+        if self.is_replayed(rows):
+            while len(self._parts) < len(parts):
+                self._parts.append(parts[0].new_empty(self.replays.most_rows, parts[0].shape[1]))
+            parts = [buffer[:rows].copy_(part) for buffer, part in zip(self._parts, parts, strict=False)]
+        x, *additions = parts
+        layers = functools.partial(self._decoder, x, self._caches, batch, additions, tail)
+        key = "layers" if tail else "layers before the tail"
+        return self.run((key, len(additions)), rows, layers, overwrites=[x])
 
-    def _is_graph(self, rows: int) -> bool:
-        return self._ops.captures_any_work and self.replays(rows)
+    def _through_model(self, parts: list[Tensor], batch: Batch, tail: bool) -> Tensor:
+        return self.through_layers(parts, batch, tail)
 
-    def _replay(self, parts: list[Tensor], batch: Batch) -> Tensor:
-        key = parts[0].shape[0], len(parts)
-        if key not in self._layers:
-            decoder, caches, (x, *additions) = self._decoder, self._caches, [part.clone() for part in parts]
-            self._layers[key] = [x, *additions], self._ops.capture(lambda: decoder(x, caches, batch, additions))
-        buffers, replay = self._layers[key]
-        for buffer, part in zip(buffers, parts, strict=True):
-            buffer.copy_(part)  # after the capture, which may have run the layers on them
-        return replay()
+
+def _last_rows(batch: Batch, starts: Tensor, positions: Tensor) -> Batch:
+    """Only the last rows of each sequence, for layers that store nothing. None of them sees ahead."""
+    groups = {name: _last_rows(group, starts, positions) for name, group in batch.groups.items()}
+    return Batch(positions, batch.slots[:0], starts, batch.lengths, batch.blocks, batch.block_size, groups=groups)
+
+
+def _logits(
+    decoder: Decoder, caches: Sequence[Cache], inputs: Inputs, last_tokens: Tensor | None, wide: Tensor | None
+) -> Tensor:
+    x = decoder.embed(_resolved(inputs.token_ids, last_tokens))
+    logits = decoder.logits(decoder(x, caches, inputs.batch))
+    if logits.dtype == torch.float32:
+        return logits
+    return logits.float() if wide is None else wide[: len(logits)].copy_(logits)
 
 
 def with_media(ops: Ops, x: Tensor, chunks: list[Chunk], outputs: Mapping[bytes, Encoded]) -> list[Tensor]:
     """The decoder's input, and what media adds after its first layers: zeros in the rows of text."""
-    parts, row = [x], 0
+    parts = [x]
+    row = 0
     for chunk in chunks:
         for placement in chunk.placements:
-            first, last = max(placement.start, chunk.start), min(placement.end, chunk.end)
-            to_unit, to_row = placement.offset - placement.start, row - chunk.start
+            first = max(placement.start, chunk.start)
+            count = min(placement.end, chunk.end) - first
+            in_unit = placement.offset + first - placement.start
+            in_step = row + first - chunk.start
             encoded = placement.unit.encoded or outputs[placement.unit.key]
             parts += [torch.zeros_like(x) for _ in encoded.parts[len(parts) :]]
             for target, part in zip(parts, encoded.parts, strict=False):
-                values = torch.as_tensor(part[first + to_unit : last + to_unit])
-                ops.upload(values, into=target[first + to_row : last + to_row, : values.shape[1]])
+                values = torch.as_tensor(part[in_unit : in_unit + count])
+                ops.upload(values, into=target[in_step : in_step + count, : values.shape[1]])
         row += len(chunk.token_ids)
     return parts
 
 
-def _resolved(token_ids: Tensor, last_tokens: Tensor) -> Tensor:
-    """In place, since the layers may read them too."""
-    drawn = last_tokens.index_select(0, (~token_ids).clamp(min=0))
-    return torch.where(token_ids < 0, drawn, token_ids, out=token_ids)
+def _resolved(token_ids: Tensor, last_tokens: Tensor | None) -> Tensor:
+    """Puts in the awaited tokens. That is done in place, since the layers may read the ids too."""
+    if last_tokens is None:
+        return token_ids
+    sampled = last_tokens.index_select(0, (~token_ids).clamp(min=0))
+    return torch.where(token_ids < 0, sampled, token_ids, out=token_ids)

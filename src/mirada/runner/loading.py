@@ -5,10 +5,11 @@ import json
 
 import torch
 
-from mirada.checkpoint.quantization import scheme_of
+from mirada.checkpoint.quantization import quantization_of
 from mirada.checkpoint.views import Fingerprinted, Skipped
+from mirada.checkpoint.weight_files import weight_files
 from mirada.checkpoint.weights import RandomWeights, StoredWeights, Weights
-from mirada.core.settings import Settings
+from mirada.core.config.settings import Settings
 from mirada.layers.loader import Loader
 from mirada.layers.model import Model
 from mirada.ops.interface import Ops
@@ -19,13 +20,15 @@ from mirada.prompt.frontend import Frontend
 
 def load_model(front: Frontend, settings: Settings, ops: Ops, place: Place = WHOLE) -> tuple[Model, bytes]:
     """The model and, if there is a disk cache, a digest of all that its encoder's output depends on."""
-    checkpoint, limits = front.checkpoint, settings.limit_mm_per_prompt or {}
-    scheme = scheme_of(checkpoint, settings.quantization)
+    checkpoint = front.checkpoint
+    limits = settings.most_items
+    quantization = quantization_of(checkpoint, settings.quantization)
     weights: Weights
-    if settings.load_format == "dummy":  # published checkpoints quantise only the decoder
-        weights, decoder = RandomWeights(settings.seed), Loader(ops, RandomWeights(settings.seed, scheme), place=place)
+    if settings.load_format == "dummy":  # Published checkpoints quantise only the decoder.
+        weights = RandomWeights(settings.seed)
+        decoder = Loader(ops, RandomWeights(settings.seed, quantization), place=place)
     else:
-        weights = StoredWeights.open(checkpoint.weight_files(), scheme)
+        weights = StoredWeights.open(weight_files(checkpoint), quantization)
         decoder = Loader(ops, weights, place=place)
     fingerprinted = Fingerprinted(weights)
     if not front.layout.embeds and all(limits.get(modality) == 0 for modality in front.layout.placeholders):
@@ -37,5 +40,5 @@ def load_model(front: Frontend, settings: Settings, ops: Ops, place: Place = WHO
     processors = [
         checkpoint.json(path.name).values for path in sorted(checkpoint.folder.glob("*processor_config.json"))
     ]
-    facts = [ops.cached_arithmetic, checkpoint.config.values, processors, fingerprinted.digest.hexdigest()]
-    return model, hashlib.sha256(json.dumps(facts, sort_keys=True, default=repr).encode()).digest()
+    inputs = [ops.cached_arithmetic, checkpoint.config.values, processors, fingerprinted.digest.hexdigest()]
+    return model, hashlib.sha256(json.dumps(inputs, sort_keys=True, default=repr).encode()).digest()

@@ -1,16 +1,36 @@
-"""The heaviest work that a step can bring, for measuring the memory that it takes."""
+"""Made-up work for the start: to measure the memory that a step takes, and to warm the device up."""
 
 import dataclasses
 import math
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from mirada.core.media import Unit
-from mirada.layers.model import AnyDecoder, Model
+from mirada.core.step import Chunk
+from mirada.layers.decoder import Decoder
+from mirada.layers.model import Model
 from mirada.ops.interface import Batch, Ops
+from mirada.scheduler.budgets import Budgets
+from mirada.scheduler.caches.recurrent import NO_STATE, RecurrentCache
 
-LOGIT_COPIES = 4  # for penalties, log-probabilities and ranking
+LOGIT_COPIES = 4  # They are for penalties, log-probabilities and ranking.
+
+
+def example_chunk(budgets: Budgets, rows: int, vocabulary: int) -> Chunk:
+    """A prompt of up to `rows` tokens in the first blocks of each cache, which no request holds yet."""
+    size = budgets.block_size
+    capacities = [blocks * size for kind, blocks in budgets.caches if kind.follows_tokens]
+    count = min(rows, budgets.max_model_len, *capacities)
+    tables = [kind.example_table(count, size) for kind, _ in budgets.caches]
+    return Chunk(0, 0, [(100 + 7 * index) % vocabulary for index in range(count)], tables, [])
+
+
+def example_settings(rows: int) -> Tensor:
+    """What `Ops.sample` takes: greedy rows and sampled ones in turn."""
+    greedy_and_sampled = torch.tensor([[0, 0, 1, 0, 0.5], [0.8, 5, 0.9, 0.01, 0.618]], dtype=torch.float64)
+    return greedy_and_sampled[torch.arange(rows) % 2]
 
 
 @torch.inference_mode()
@@ -22,10 +42,12 @@ def heaviest_encoding(model: Model, units: Sequence[Unit], step_tokens: int) -> 
 
 
 @torch.inference_mode()
-def heaviest_step(ops: Ops, decoder: AnyDecoder, rows: int, drawn: int, additions: int, block_size: int) -> None:
+def heaviest_step(ops: Ops, decoder: Decoder, rows: int, samples: int, additions: int, block_size: int) -> None:
     """One prompt fills the step. Layers share a small cache, since what is computed does not matter."""
     blocks = math.ceil(rows / block_size)
-    caches = {kind: ops.new_cache(kind, blocks * block_size) for kind in set(decoder.cache_kinds)}
+    recurrent = {kind for kind in decoder.cache_kinds if isinstance(kind, RecurrentCache)}
+    sizes = {kind: 1 if kind in recurrent else blocks * block_size for kind in decoder.cache_kinds}
+    caches = {kind: ops.new_cache(kind, size) for kind, size in sizes.items()}
     slots = torch.arange(rows, dtype=torch.int32, device=ops.device)
     batch = Batch(
         positions=slots.float().repeat(decoder.config.position_axes, 1),
@@ -37,8 +59,14 @@ def heaviest_step(ops: Ops, decoder: AnyDecoder, rows: int, drawn: int, addition
         token_ids=slots % decoder.config.vocabulary,
         indices=slots % decoder.config.context,
     )
-    batch = dataclasses.replace(batch, cross=batch)
+    from_zeros = dataclasses.replace(
+        batch,
+        slots=torch.where(slots == rows - 1, 0, NO_STATE).int(),
+        blocks=slots.new_full((1, 1), NO_STATE),
+        recurrent=True,
+    )
+    batch = dataclasses.replace(batch, groups={kind.group_name: from_zeros for kind in recurrent})
     x = decoder.embed(slots % decoder.config.vocabulary)
     added = [torch.zeros_like(x) for _ in range(additions)]
     hidden = decoder(x, [caches[kind] for kind in decoder.cache_kinds], batch, added)
-    decoder.logits(hidden[:drawn]).float().repeat(LOGIT_COPIES, 1)
+    decoder.logits(hidden[:samples]).float().repeat(LOGIT_COPIES, 1)

@@ -12,39 +12,46 @@ import torch
 from torch import Tensor
 
 from mirada.core.outputs import Logprob, Logprobs
-from mirada.core.step import Draw, Mask
+from mirada.core.step import Mask, SampleSpec
 from mirada.ops.interface import Ops
 
-COLDEST = 1e-5  # below this temperature, sampling is greedy
-SETTINGS = 5
+COLDEST = 1e-5  # Below this temperature, sampling is greedy.
+SETTINGS = 5  # `settings_of` gives so many numbers.
 
 Scores = Callable[[], list[Logprobs]]
 
 
-class Draws(NamedTuple):
-    each: Sequence[Draw]
+class Samples(NamedTuple):
+    each: Sequence[SampleSpec]
     settings: Tensor
-    """[draws, SETTINGS] on the device: `settings_of` each."""
+    """[samples, SETTINGS] on the device: `settings_of` each."""
 
 
-def settings_of(draw: Draw) -> tuple[float, ...]:
-    params = draw.params
+def not_finite(what: str, dtype: torch.dtype) -> str:
+    advice = "; some models overflow float16, so try dtype='bfloat16' or 'float32'" if dtype == torch.float16 else ""
+    return f"{what} is not finite{advice}"
+
+
+def settings_of(spec: SampleSpec) -> tuple[float, ...]:
+    params = spec.params
     temperature = params.temperature if params.temperature >= COLDEST else 0
-    return temperature, params.top_k, params.top_p, params.min_p, draw.uniform
+    return temperature, params.top_k, params.top_p, params.min_p, spec.uniform
 
 
-def sample(ops: Ops, logits: Tensor, draws: Draws) -> tuple[Tensor, list[tuple[list[int], Scores]]]:
+def sample(ops: Ops, logits: Tensor, samples: Samples) -> tuple[Tensor, list[tuple[list[int], Scores]]]:
     """A token for each row of [rows, vocabulary], and groups of rows with their logprobs. It overwrites `logits`."""
-    by_count: dict[int, list[int]] = {}  # the order of tokens that tie depends on how many are asked for
-    for row, draw in enumerate(draws.each):
-        if draw.params.logprobs is not None:
-            by_count.setdefault(draw.params.logprobs, []).append(row)
+    by_count: dict[int, list[int]] = {}  # The order of tokens that tie depends on how many are asked for.
+    for row, spec in enumerate(samples.each):
+        if spec.params.logprobs is not None:
+            by_count.setdefault(spec.params.logprobs, []).append(row)
     indices = [ops.upload(torch.tensor(rows)) for rows in by_count.values()]
     raw = [logits.index_select(0, index) for index in indices]
-    _adjust(ops, logits, draws.each)
-    tokens = ops.sample(logits, draws.settings)
-    groups = zip(by_count.items(), indices, raw, strict=True)
-    return tokens, [(rows, score(ops, own, tokens[index], count)) for (count, rows), index, own in groups]
+    _adjust(ops, logits, samples.each)
+    tokens = ops.sample(logits, samples.settings)
+    groups = []
+    for (count, rows), index, raw_logits in zip(by_count.items(), indices, raw, strict=True):
+        groups.append((rows, score(ops, raw_logits, tokens[index], count)))
+    return tokens, groups
 
 
 def score(ops: Ops, logits: Tensor, tokens: Tensor, count: int) -> Scores:
@@ -52,14 +59,17 @@ def score(ops: Ops, logits: Tensor, tokens: Tensor, count: int) -> Scores:
     logprobs = logits.log_softmax(dim=1)
     own = logprobs.gather(1, tokens[:, None])
     likeliest = logprobs.topk(min(count, logits.shape[1]))
-    better = logprobs.gt_(own).sum(dim=1).long()  # a CPU counts floats three times as fast as flags
+    better = logprobs.gt_(own).sum(dim=1).long()  # A CPU counts floats three times as fast as flags.
     wait = ops.download([tokens, own[:, 0], better, *likeliest])
 
     def entries() -> list[Logprobs]:
-        return [
-            {token: Logprob(value, 1 + above)} | {other: Logprob(values[i], 1 + i) for i, other in enumerate(others)}
-            for token, value, above, values, others in zip(*(column.tolist() for column in wait()), strict=True)
-        ]
+        rows = []
+        for token, value, above, values, others in zip(*(column.tolist() for column in wait()), strict=True):
+            entry = {token: Logprob(value, 1 + above)}
+            for place, other in enumerate(others):
+                entry[other] = Logprob(values[place], 1 + place)
+            rows.append(entry)
+        return rows
 
     return entries
 
@@ -85,25 +95,28 @@ class _Entries:
             logits[places] = how(logits[places], ops.upload(torch.from_numpy(np.concatenate(self._numbers))))
 
 
-def _adjust(ops: Ops, logits: Tensor, draws: Sequence[Draw]) -> None:
+def _adjust(ops: Ops, logits: Tensor, samples: Sequence[SampleSpec]) -> None:
     """In vLLM's order: biases, then penalties. Masks are unaffected by either."""
-    biases, repeated, counted, banned = _Entries(), _Entries(), _Entries(), _Entries()
+    biases = _Entries()
+    repeated = _Entries()
+    counted = _Entries()
+    banned = _Entries()
     masks: dict[int, Mask] = {}
     size = logits.shape[1]
-    for row, draw in enumerate(draws):
-        params = draw.params
+    for row, spec in enumerate(samples):
+        params = spec.params
         if params.logit_bias:
             biases.add(row, params.logit_bias, list(params.logit_bias.values()))
         if params.repetition_penalty != 1:
-            repeated.add(row, draw.seen, params.repetition_penalty)
-        if draw.generated and (params.frequency_penalty or params.presence_penalty):
-            counts = np.fromiter(draw.generated.values(), np.float32)
-            counted.add(row, draw.generated, params.frequency_penalty * counts + params.presence_penalty)
-        if draw.mask is not None or params.allowed_token_ids:
-            mask = np.packbits(np.ones(size, bool), bitorder="little") if draw.mask is None else draw.mask
-            masks[row] = _narrowed(mask, params.allowed_token_ids, draw.banned, size)
-        elif draw.banned:
-            banned.add(row, draw.banned, -np.inf)
+            repeated.add(row, spec.seen, params.repetition_penalty)
+        if spec.generated and (params.frequency_penalty or params.presence_penalty):
+            counts = np.fromiter(spec.generated.values(), np.float32)
+            counted.add(row, spec.generated, params.frequency_penalty * counts + params.presence_penalty)
+        if spec.mask is not None or params.allowed_token_ids:
+            mask = np.packbits(np.ones(size, bool), bitorder="little") if spec.mask is None else spec.mask
+            masks[row] = _narrowed(mask, params.allowed_token_ids, spec.banned, size)
+        elif spec.banned:
+            banned.add(row, spec.banned, -np.inf)
     biases.change(ops, logits, torch.add)
     repeated.change(ops, logits, lambda values, penalty: torch.where(values > 0, values / penalty, values * penalty))
     counted.change(ops, logits, torch.sub)
@@ -111,7 +124,7 @@ def _adjust(ops: Ops, logits: Tensor, draws: Sequence[Draw]) -> None:
     for row, mask in masks.items():
         hidden = np.unpackbits(~mask, count=size, bitorder="little").view(bool)
         logits[row].masked_fill_(ops.upload(torch.from_numpy(hidden)), -torch.inf)
-        if first := draws[row].pooled_from:
+        if first := samples[row].pooled_from:
             others = logits[row, :first]
             others += torch.where(logits[row, first:].logsumexp(dim=0) > others.amax(), -torch.inf, 0)
 

@@ -5,33 +5,37 @@ import logging
 from collections.abc import Iterator, Sequence
 
 from mirada.checkpoint.files import Checkpoint
-from mirada.checkpoint.quantization import scheme_of
+from mirada.checkpoint.quantization import quantization_of
+from mirada.checkpoint.weight_files import weight_files
 from mirada.checkpoint.weights import RandomWeights, StoredWeights, Weights
+from mirada.core.config.settings import Settings
+from mirada.core.config.speculation import Speculation
 from mirada.core.errors import CheckpointError, SettingError
-from mirada.core.settings import Settings
-from mirada.core.speculation import Speculation
 from mirada.families.eagle3 import read_head
 from mirada.layers.config import DecoderConfig
 from mirada.layers.decoder import Decoder
-from mirada.layers.eagle import DraftHead
+from mirada.layers.drafts.base import DraftHead
+from mirada.layers.drafts.eagle import EagleHead
+from mirada.layers.drafts.mtp import MtpHead, mtp_taps
 from mirada.layers.loader import Loader
-from mirada.layers.model import AnyDecoder
+from mirada.ops.defaults import device_defaults
 from mirada.ops.interface import Ops
+from mirada.prompt.frontend import Frontend
 from mirada.scheduler.drafting import Drafting, HeadSlots
 from mirada.scheduler.lookup import PromptLookup
 
 logger = logging.getLogger(__name__)
 
-# Rows whose arithmetic takes as long as reading the weights. The CPU's is measured, and the GPU's is on paper.
-CPU_BALANCE, GPU_BALANCE = 5, 128
-EXPERTS_SHARE = 0.4  # of that: a further row also brings further experts to read
+EXPERTS_SHARE = 0.4  # A mixture is balanced at fewer rows, since a further row brings further experts to read.
 
 
 def drafting_for(speculation: Speculation, on_gpu: bool, decoder: DecoderConfig) -> Drafting:
     for name in speculation.unread:
         logger.warning("speculative_config.%s has no effect here.", name)
-    balance = (GPU_BALANCE if on_gpu else CPU_BALANCE) * (EXPERTS_SHARE if decoder.experts else 1)
-    if speculation.model:
+    balance: float = device_defaults(on_gpu).balanced_rows
+    if decoder.experts:
+        balance *= EXPERTS_SHARE
+    if speculation.has_head:
         return HeadSlots(speculation.num_speculative_tokens, balance)
     sizes = speculation.prompt_lookup_min, speculation.prompt_lookup_max
     return PromptLookup(speculation.num_speculative_tokens, balance, *sizes)
@@ -39,33 +43,57 @@ def drafting_for(speculation: Speculation, on_gpu: bool, decoder: DecoderConfig)
 
 def head_taps(settings: Settings, target: DecoderConfig) -> Sequence[int]:
     """The layers whose inputs the head reads, for a stage that does not load it."""
-    if not settings.speculation or not (name := settings.speculation.model):
+    speculation = settings.speculation
+    if not speculation or not speculation.has_head:
         return ()
-    with _naming(name):
-        return read_head(Checkpoint(name, settings.speculation.revision).config, target).taps
+    if not speculation.model:
+        return mtp_taps(target)
+    with _naming(f"model {speculation.model}"):
+        return read_head(Checkpoint(speculation.model, speculation.revision).config, target).taps
 
 
-def load_head(settings: Settings, ops: Ops, target: AnyDecoder) -> DraftHead | None:
-    if not settings.speculation or not (name := settings.speculation.model):
+def load_head(front: Frontend, settings: Settings, ops: Ops, target: Decoder) -> DraftHead | None:
+    speculation = settings.speculation
+    if not speculation or not speculation.has_head:
         return None
-    if not isinstance(target, Decoder):
+    if not speculation.model:
+        return _load_mtp(front, settings, ops, target)
+    if not target.takes_draft_head:
         raise SettingError("this model's decoder cannot take an EAGLE3 head; the method ngram works with it")
-    with _naming(name):
-        checkpoint = Checkpoint(name, settings.speculation.revision)
+    with _naming(f"model {speculation.model}"):
+        checkpoint = Checkpoint(speculation.model, speculation.revision)
         config = read_head(checkpoint.config, target.config)
-        weights: Weights
-        if settings.load_format == "dummy":
-            weights = RandomWeights(settings.seed)
-        else:
-            weights = StoredWeights.open(checkpoint.weight_files(), scheme_of(checkpoint, None))
-        head = DraftHead(Loader(ops, weights), config, target)
+        weights = _open_weights(checkpoint, settings)
+        head = EagleHead(Loader(ops, weights), config, target)
         weights.check_all_read()
     return head
 
 
+def _load_mtp(front: Frontend, settings: Settings, ops: Ops, target: Decoder) -> MtpHead:
+    prefix = front.layout.mtp_prefix
+    if prefix is None:
+        raise SettingError("the method mtp is not supported for this model's family; the method ngram works with it")
+    with _naming("method mtp"):
+        weights = _open_weights(front.checkpoint, settings)
+        others = [name for name in weights.names if not name.startswith(f"{prefix}.")]
+        if others and len(others) == len(weights.names):
+            raise CheckpointError(f"the checkpoint has no {prefix} tensors; transformers drops them when it saves")
+        for name in others:
+            weights.skip(name)
+        head = MtpHead(Loader(ops, weights).at(prefix), target)
+        weights.check_all_read()
+    return head
+
+
+def _open_weights(checkpoint: Checkpoint, settings: Settings) -> Weights:
+    if settings.load_format == "dummy":
+        return RandomWeights(settings.seed)
+    return StoredWeights.open(weight_files(checkpoint), quantization_of(checkpoint, None))
+
+
 @contextlib.contextmanager
-def _naming(name: str) -> Iterator[None]:
+def _naming(setting: str) -> Iterator[None]:
     try:
         yield
     except CheckpointError as error:
-        raise CheckpointError(f"speculative_config.model {name}: {error}") from None
+        raise CheckpointError(f"speculative_config.{setting}: {error}") from None

@@ -5,72 +5,95 @@ from abc import ABC, abstractmethod
 from mirada.scheduler.budgets import Budgets
 from mirada.scheduler.sequence import Sequence
 
-MEMORY = 32  # about so many of the latest outcomes make up a measured rate
-BUSY = 0.8  # a draft that must be surer than this saves too little
+RATE_MEMORY = 32  # About so many of the latest outcomes make up a measured rate.
+HIGHEST_BAR = 0.8  # A draft that has to be surer than this saves too little.
 PROBE_EVERY = 32
-MOST_ROWS = 512  # in a step with drafts: each takes a row of logits, and a GPU replays no larger step
+# A step with drafts has no more rows, since each takes a row of logits and a GPU replays no larger step.
+MOST_ROWS = 512
 
 
-def most_draws(budgets: Budgets) -> int:
-    """In one step."""
+def most_samples(budgets: Budgets) -> int:
+    """The most tokens that one step samples."""
     return min(budgets.sequences * (1 + budgets.drafts), max(budgets.sequences, MOST_ROWS))
 
 
+def updated_rate(rate: float, succeeded: bool) -> float:
+    """A moving average of successes, after one more outcome."""
+    outcome = 1.0 if succeeded else 0.0
+    return rate + (outcome - rate) / RATE_MEMORY
+
+
 class Drafting(ABC):
+    """A source of speculative tokens, with the counts that the metrics report."""
+
     needs_every_token = False
     """Whether the runner must see each token with the one after it, even while nothing is drafted."""
 
     def __init__(self, most: int, balance: float) -> None:
-        """The arithmetic of `balance` rows takes as long as reading the weights does."""
-        self.most, self._balance = most, balance
-        self.rounds, self.drafted, self.accepted = 0, [0] * most, [0] * most
+        """A chunk gets at `most` so many drafts. Computing `balance` rows takes as long as reading the weights."""
+        self.most = most
+        self._balance = balance
+        self.rounds = 0
+        """The chunks that had drafts."""
+        self.drafted = [0] * most
+        self.accepted = [0] * most
+        """Both are by the place of a draft in its chunk."""
 
     def least_chance(self, streams: int) -> float | None:
-        """A further row's cost, as a share of what a token costs now; None if no draft is worth it."""
+        """A further row's cost, as a share of what a token costs now, or None if no draft is worth it."""
         share = streams / (streams + self._balance)
-        return share if share <= BUSY else None
+        return share if share <= HIGHEST_BAR else None
 
     @abstractmethod
     def propose(self, sequence: Sequence, least_chance: float) -> list[int]:
         """At most `most` tokens that may follow."""
 
     def observe(self, sequence: Sequence, drafted: int, accepted: int) -> None:
-        """After each of its steps."""
-        self.rounds += drafted > 0
-        for position in range(drafted):
-            self.drafted[position] += 1
-            self.accepted[position] += position < accepted
+        """It is called after each of the sequence's steps."""
+        if drafted:
+            self.rounds += 1
+        for place in range(drafted):
+            self.drafted[place] += 1
+        for place in range(min(accepted, drafted)):
+            self.accepted[place] += 1
 
     @abstractmethod
     def forget(self, sequence: Sequence) -> None: ...
 
 
 class HeadSlots(Drafting):
-    """Leaves places for a head on the device to fill. It may fill fewer, by its own confidence."""
+    """Leaves places for a draft head on the device to fill. It may fill fewer, by its own confidence."""
 
     needs_every_token = True
 
     def __init__(self, most: int, balance: float) -> None:
         super().__init__(most, balance)
-        self._rates = [0.6] * most  # that a place ends up accepted, if all before it were
+        self._rates = [0.6] * most
+        """For each place, the chance that it ends up accepted if all before it were."""
         self._offered: dict[int, int] = {}
         self._proposals = 0
 
     def propose(self, sequence: Sequence, least_chance: float) -> list[int]:
-        count, chance = 0, 1.0
-        # Half, because a place whose token the head doubts costs only the head's own pass.
-        while count < self.most and (chance := chance * self._rates[count]) >= least_chance / 2:
+        count = 0
+        chance = 1.0
+        for rate in self._rates:
+            chance *= rate
+            # The bar is halved, because a place whose token the head doubts costs only the head's own pass.
+            if chance < least_chance / 2:
+                break
             count += 1
         self._proposals += 1
-        if self._proposals % PROBE_EVERY == 0:  # or a rate that has fallen could never rise again
+        # Now and then one more is tried, or a rate that has fallen could never rise again.
+        if self._proposals % PROBE_EVERY == 0:
             count = min(count + 1, self.most)
         self._offered[sequence.id] = count
         return [0] * count
 
     def observe(self, sequence: Sequence, drafted: int, accepted: int) -> None:
         super().observe(sequence, drafted, accepted)
-        for position in range(min(self._offered.pop(sequence.id, 0), accepted + 1)):
-            self._rates[position] += ((position < accepted) - self._rates[position]) / MEMORY
+        offered = self._offered.pop(sequence.id, 0)
+        for place in range(min(offered, accepted + 1)):
+            self._rates[place] = updated_rate(self._rates[place], place < accepted)
 
     def forget(self, sequence: Sequence) -> None:
         self._offered.pop(sequence.id, None)

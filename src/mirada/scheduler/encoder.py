@@ -4,18 +4,19 @@ from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 
 from mirada.core.media import Unit
-from mirada.core.step import StepResult
+from mirada.core.step import Step, StepResult
 
-MOST_UNITS = 4096  # kept for later: tiny ones cost more than their size says
+MOST_UNITS = 4096  # No more are kept for later, because tiny outputs cost more than their size says.
 
 
-class EncoderAccounts:
-    """Output that a running sequence is about to read is always kept; other output, while it fits `capacity`."""
+class EncoderCacheManager:
+    """Output that a running sequence is about to read is always kept. Other output is kept while it fits `capacity`."""
 
     def __init__(self, step_tokens: int, capacity: int) -> None:
         self._step_tokens = step_tokens
         self._capacity = capacity
-        self._sizes: OrderedDict[bytes, int] = OrderedDict()  # least recently wanted first
+        self._sizes: OrderedDict[bytes, int] = OrderedDict()
+        """The bytes of each output that is kept, the least recently wanted first."""
         self._in_flight: list[Unit] = []
         self._forgotten: list[bytes] = []
         self.bytes = 0
@@ -27,20 +28,22 @@ class EncoderAccounts:
     def has(self, units: Iterable[Unit]) -> bool:
         return all(unit.encoded or unit.key in self._sizes for unit in units)
 
-    def plan(self, wanted: Mapping[bytes, Unit]) -> tuple[list[Unit], list[bytes]]:
-        """Given the units that are needed soon, most urgent first: those to encode now, and the keys to free."""
+    def plan(self, step: Step, needed: Mapping[int, list[Unit]]) -> None:
+        """Fills in the step's work for the encoder, given the units that each sequence needs soon, in order of rank."""
+        wanted: dict[bytes, Unit] = {}
+        for units in needed.values():
+            for unit in units:
+                # One request may bring an output that another lacks, and then the unit must still be encoded.
+                if unit.key not in wanted or not unit.encoded:
+                    wanted[unit.key] = unit
         if not any(unit.key in wanted for unit in self._in_flight):
-            self._in_flight = self._next_batch(unit for key, unit in wanted.items() if not self.has([unit]))
-        for key in wanted:
-            if key in self._sizes:
-                self._sizes.move_to_end(key)
-        evicted, self._forgotten = self._forgotten, []
-        while (self.bytes > self._capacity or len(self._sizes) > MOST_UNITS) and (
-            oldest := next(iter(self._sizes))
-        ) not in wanted:
-            self.bytes -= self._sizes.pop(oldest)
-            evicted.append(oldest)
-        return self._in_flight, evicted
+            self._in_flight = self._next_batch(wanted.values())
+        step.encode = self._in_flight
+        step.evict = self._evict(wanted)
+        if step.encode:
+            for sequence_id, units in needed.items():
+                for key in {unit.key for unit in units if not unit.encoded}:
+                    step.waiting.setdefault(key, []).append(sequence_id)
 
     def update(self, result: StepResult) -> None:
         if result.encoded or result.failed:
@@ -50,18 +53,35 @@ class EncoderAccounts:
         self.units_encoded += len(result.encoded)
 
     def forget_all(self) -> None:
-        """At once, so that no later request finds anything. What is still needed is encoded again."""
+        """It takes effect at once, so that no later request finds anything. What is still needed is encoded again."""
         self._forgotten += self._sizes
         self._sizes.clear()
         self.bytes = 0
 
-    def _next_batch(self, missing: Iterable[Unit]) -> list[Unit]:
+    def _next_batch(self, wanted: Iterable[Unit]) -> list[Unit]:
         """A unit that is over the budget by itself goes alone."""
         batch: list[Unit] = []
-        room = self._step_tokens
-        for unit in missing:
-            room -= unit.tokens
-            if batch and room < 0:
+        tokens = 0
+        for unit in wanted:
+            if self.has([unit]):
+                continue
+            tokens += unit.tokens
+            if batch and tokens > self._step_tokens:
                 break
             batch.append(unit)
         return batch
+
+    def _evict(self, wanted: Mapping[bytes, Unit]) -> list[bytes]:
+        """The keys of the outputs to free."""
+        for key in wanted:
+            if key in self._sizes:
+                self._sizes.move_to_end(key)
+        evicted = self._forgotten
+        self._forgotten = []
+        while self.bytes > self._capacity or len(self._sizes) > MOST_UNITS:
+            oldest = next(iter(self._sizes))
+            if oldest in wanted:
+                break
+            self.bytes -= self._sizes.pop(oldest)
+            evicted.append(oldest)
+        return evicted

@@ -9,7 +9,7 @@ from starlette.responses import Response
 from typing_extensions import TypedDict
 
 from mirada.core.errors import EngineStoppedError, MiradaError, RequestError
-from mirada.server.transport import Events, json_response
+from mirada.server.http.transport import Events, json_response
 
 
 class Error(TypedDict):
@@ -35,7 +35,9 @@ class HttpError(RequestError):
         headers: dict[str, str] | None = None,
     ) -> None:
         super().__init__(message, field)
-        self.status, self.code, self.headers = status, code, headers
+        self.status = status
+        self.code = code
+        self.headers = headers
 
 
 @contextlib.contextmanager
@@ -62,7 +64,7 @@ def error_body(error: Exception) -> ErrorReply:
 
 
 async def error_response(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):  # from the router
+    if isinstance(error, HTTPException):  # It comes from the router.
         refusal = RequestError(f"{error.detail}: {request.method} {request.url.path[:200]}")
         return json_response(error_body(refusal), error.status_code, error.headers)
     if isinstance(error, HttpError):

@@ -6,7 +6,7 @@ import prometheus_client
 from prometheus_client import core
 
 from mirada.engine import metrics
-from mirada.server.queue import Queue
+from mirada.server.guards.queue import Queue
 from mirada.server.service import Service
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -14,8 +14,10 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 class Exporter:
     def __init__(self, service: Service, queue: Queue) -> None:
-        self._service, self._queue = service, queue
-        self._registry = registry = prometheus_client.CollectorRegistry()
+        self._service = service
+        self._queue = queue
+        registry = prometheus_client.CollectorRegistry()
+        self._registry = registry
         self._requests = prometheus_client.Counter(
             "http_requests", "HTTP requests that ended.", ("method", "handler", "status"), registry=registry
         )
@@ -37,21 +39,20 @@ class Exporter:
         return prometheus_client.generate_latest(self._registry)
 
     def collect(self) -> Iterator[core.Metric]:
-        prefix, shared = (
-            f"{self._service.server.metrics_prefix}:",
-            {"model_name": self._service.names[0], "engine": "0"},
-        )
+        prefix = f"{self._service.server.metrics_prefix}:"
+        shared = {"model_name": self._service.names[0], "engine": "0"}
         families: dict[str, core.Metric] = {}
-        for metric in self._service.get_metrics():
-            name, labels = metric.name.removeprefix(metrics.PREFIX), shared | metric.labels
+        for metric in self._service.engine.get_metrics():
+            name = metric.name.removeprefix(metrics.PREFIX)
+            labels = shared | metric.labels
             if name not in families:
                 families[name] = core.Metric(prefix + name, metrics.DESCRIPTIONS[name], type(metric).__name__.lower())
             for suffix, more, value in _samples(metric):
                 families[name].add_sample(prefix + name + suffix, labels | more, value)
         yield from families.values()
-        for unit, bound in (("sequences", self._queue.sequences), ("bytes", self._queue.bytes)):
+        for unit, quota in (("sequences", self._queue.sequences), ("bytes", self._queue.bytes)):
             family = core.Metric(f"{prefix}queued_{unit}", f"The {unit} of unanswered requests.", "gauge")
-            family.add_sample(family.name, shared, bound.used)
+            family.add_sample(family.name, shared, quota.used)
             yield family
 
 

@@ -9,9 +9,9 @@ from typing import Any
 from pydantic import TypeAdapter
 
 import mirada
-from mirada.server.call import Call
+from mirada.server.context import RequestContext
 from mirada.server.errors import ErrorReply
-from mirada.server.form import FORM_TYPE
+from mirada.server.http.form import FORM_TYPE
 from mirada.server.route import Route
 from mirada.server.service import Service
 
@@ -31,11 +31,13 @@ _ERRORS = {
 
 
 def with_description(routes: Sequence[Route]) -> list[Route]:
+    """These routes, and one more that describes them all."""
+
     @functools.cache
     def described() -> Json:
         return describe(everything)
 
-    async def openapi(service: Service, call: Call) -> Json:
+    async def openapi(service: Service, context: RequestContext) -> Json:
         """This description."""
         return described()
 
@@ -44,14 +46,16 @@ def with_description(routes: Sequence[Route]) -> list[Route]:
 
 
 def describe(routes: Sequence[Route]) -> Json:
-    kinds = dict.fromkeys([ErrorReply, *(kind for r in routes for kind in (r.body, r.reply, r.event) if kind)])
+    declared = [kind for route in routes for kind in (route.body, route.reply, route.event) if kind]
+    kinds = dict.fromkeys([ErrorReply, *declared])
     found, definitions = TypeAdapter.json_schemas(
         [(kind, "validation", TypeAdapter(kind)) for kind in kinds], ref_template="#/components/schemas/{model}"
     )
     schemas = {kind: {"schema": schema} for (kind, _), schema in found.items()}
     paths: dict[str, Json] = {}
     for route in routes:
-        paths.setdefault(_PARAMETER.sub(r"{\1}", route.path), {})[route.method.lower()] = _operation(route, schemas)
+        path = _PARAMETER.sub(r"{\1}", route.path)
+        paths.setdefault(path, {})[route.method.lower()] = _operation(route, schemas)
     return {
         "openapi": "3.1.0",
         "info": {"title": "Mirada", "version": mirada.__version__},
@@ -65,7 +69,9 @@ def describe(routes: Sequence[Route]) -> Json:
 
 
 def _operation(route: Route, schemas: dict[Any, Json]) -> Json:
-    content = {"text/plain" if route.reply is str else "application/json": schemas[route.reply]} if route.reply else {}
+    content = {}
+    if route.reply:
+        content["text/plain" if route.reply is str else "application/json"] = schemas[route.reply]
     if route.or_text:
         content["text/plain"] = {"schema": {"type": "string"}}
     if route.event:

@@ -10,15 +10,15 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from mirada.engine.client import CLIENT
-from mirada.server.access import check_changing_get, key_number
-from mirada.server.blame import blaming
-from mirada.server.body import SMALL_BODY, read_object
-from mirada.server.call import Call
-from mirada.server.form import read_form
+from mirada.server.context import RequestContext
+from mirada.server.field_names import naming_body_fields
+from mirada.server.guards.access import check_changing_get, key_number
+from mirada.server.http.body import SMALL_BODY, read_object
+from mirada.server.http.form import read_form
+from mirada.server.http.transport import json_response, while_connected
 from mirada.server.service import Service
-from mirada.server.transport import json_response, while_connected
 from mirada.server.wire.base import Body
+from mirada.tasks.clients import CLIENT
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Route:
     method: str
     path: str
     handler: Callable[..., Awaitable[Any]]
-    """Takes the service, the call, the body if there is one, and the path's parameters by name.
+    """Takes the service, the request's context, the body if there is one, and the path's parameters by name.
     Gives a `Response`, or a value to send as JSON. The first line of its docstring describes the route."""
     body: type[Body] | None = None
     reply: Any = None
@@ -43,19 +43,22 @@ class Route:
             if self.changes_state:
                 check_changing_get(http, service.server)
             CLIENT.set(key_number(http, service.server))
-            call: Call = http.scope["call"]
-            bodies = [await _read(self.body, http, call)] if self.body else []
+            context: RequestContext = http.scope["context"]
+            bodies = [await _read(self.body, http, context)] if self.body else []
 
             async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-                with blaming(bodies[0]) if bodies else contextlib.nullcontext():  # a stream raises only as it is sent
-                    reply = await self.handler(service, call, *bodies, **http.path_params)
-                    await (reply if isinstance(reply, Response) else json_response(reply))(scope, receive, send)
+                # This covers the sending too, since a stream raises only as it is sent.
+                with naming_body_fields(bodies[0]) if bodies else contextlib.nullcontext():
+                    reply = await self.handler(service, context, *bodies, **http.path_params)
+                    response = reply if isinstance(reply, Response) else json_response(reply)
+                    await response(scope, receive, send)
 
             return while_connected(respond) if bodies else respond
 
         return endpoint
 
 
-async def _read(kind: type[Body], http: Request, call: Call) -> Body:
-    fields = await (read_form if kind.is_form else read_object)(http)
-    return kind.read(fields) if call.bytes <= SMALL_BODY else await asyncio.to_thread(kind.read, fields)
+async def _read(kind: type[Body], http: Request, context: RequestContext) -> Body:
+    fields = await read_form(http) if kind.is_form else await read_object(http)
+    # Checking a large body would hold up the event loop.
+    return kind.read(fields) if context.bytes <= SMALL_BODY else await asyncio.to_thread(kind.read, fields)

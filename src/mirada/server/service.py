@@ -1,26 +1,23 @@
-"""The engine as the routes use it."""
+"""What the routes share: the engine, its clients, and the server's settings."""
 
 import os
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from mirada.core.checks import show
 from mirada.core.errors import RequestError
 from mirada.core.sampling import SamplingParams
 from mirada.core.timings import Timings
-from mirada.engine.async_llm import AsyncLLM, Stream
-from mirada.engine.logprobs import PackedLogprobs
-from mirada.families.replies import ReplyFormat
-from mirada.prompt.inputs import Chat, Parsed
-from mirada.prompt.items import MediaInput
+from mirada.engine.engine import Engine
+from mirada.prompt.inputs import Parsed
+from mirada.prompt.media.items import MediaInput
 from mirada.prompt.messages import require_modality
 from mirada.server.errors import HttpError
-from mirada.server.settings import ServerSettings
-
-# In Python, media may come from anywhere. A client's may not.
-_GUARDS: dict[str, Any] = {"allowed_local_media_path": "", "allowed_media_domains": []}
+from mirada.server.settings import MEDIA_GUARDS, ServerSettings
+from mirada.tasks.async_engine import AsyncEngine, OutputStream
+from mirada.tasks.transcription.transcriber import Transcriber
 
 
 @dataclass(frozen=True)
@@ -33,23 +30,27 @@ class RawPrompt:
     add_special_tokens: bool = True
 
 
-class Service(AsyncLLM):
-    _logprob_list = PackedLogprobs
-    queues_downloads = True
-    """Whether downloads count against the queue as bodies do. If not, they take turns, as they do in Python."""
-
+class Service:
     def __init__(self, model: str | os.PathLike[str], server: ServerSettings, **settings: Any) -> None:
-        super().__init__(model, **_GUARDS | {name: value for name, value in settings.items() if value is not None})
-        self.server, self.started = server, int(time.time())
-        self.names = server.served_model_name or [os.fspath(model)]
-        self.model, self.vocabulary, self.layout = os.fspath(model), self._vocabulary, self._prompts.options.layout
-        self.context = self._prompts.room.context
-        self.sampling_defaults = self._defaults.sampling
-        """The fields of `SamplingParams` that the checkpoint sets."""
+        given = {name: value for name, value in settings.items() if value is not None}
+        self.engine = Engine(model, **MEDIA_GUARDS | given)
+        self.requests = AsyncEngine(self.engine, compact=True)
+        self.transcriber = Transcriber(self.engine)
+        self.server = server
+        self.model = os.fspath(model)
+        self.names = server.served_model_name or [self.model]
+        self.started = int(time.time())
+        self.queues_downloads = True
+        """Whether downloads count against the queue as bodies do. If not, they take turns, as they do in Python."""
 
-    @property
-    def replies(self) -> ReplyFormat:
-        return self._replies
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.engine.close()
 
     def name_for(self, asked: str | None) -> str:
         """The model's name in a reply. Raises a 404 for a model that is not served."""
@@ -59,28 +60,16 @@ class Service(AsyncLLM):
         return asked or self.names[0]
 
     def require_chat(self) -> None:
-        if self.layout.speech:
+        if self.engine.layout.speech:
             raise RequestError("this model transcribes speech and cannot chat; use /v1/audio/transcriptions", "model")
 
     def language_name(self, code: str | None) -> str:
-        return self._speech.languages.get(code or "", "unknown")
+        return self.transcriber.speech.languages.get(code or "", "unknown")
 
-    def complete(self, prompt: RawPrompt, params: SamplingParams, name: str, priority: int, stream: bool) -> Stream:
+    def complete(
+        self, prompt: RawPrompt, params: SamplingParams, name: str, priority: int, stream: bool
+    ) -> OutputStream:
         for item in prompt.media:
-            require_modality(self.layout, item.modality, item.name)
+            require_modality(self.engine.layout, item.modality, item.name)
         parsed = Parsed(prompt.fields, prompt.media, prompt.add_special_tokens, Timings())
-        return self._stream(parsed, params, name, priority, stream)
-
-    def has_accepted(self, name: str) -> bool:
-        """Whether this unfinished request has passed every check."""
-        return name in self._open and self._open[name].request is not None
-
-    async def abort_all(self) -> None:
-        for name in list(self._open):
-            await self.abort(name)
-
-    async def chat_token_ids(self, chat: Chat) -> list[int]:
-        """As they are billed, whether they fit the context or not."""
-        return await self._off_the_loop(
-            chat, lambda parsed, go_on: self._prompts.draft(parsed, go_on, planning=True).token_ids()
-        )
+        return self.requests.generate(parsed, params, name, priority=priority, stream=stream)

@@ -9,9 +9,9 @@ from mirada.core.media import MediaPlan
 from mirada.core.outputs import Logprobs
 from mirada.core.prompt import Floats
 from mirada.core.sampling import MAX_LOGPROBS, SamplingParams
-from mirada.engine.llm import LLM
 from mirada.families.base import VideoAsImages
 from mirada.prompt.inputs import Chat
+from mirada.tasks.llm import LLM
 from mirada.verify.cases import Case
 
 ANSWER_LOGPROBS = 1000
@@ -47,16 +47,18 @@ def answer(
     own["video"] = {"do_sample_frames": False}
     messages = [_with_options(message, own) for message in case.messages]
     request: Any = Chat(messages=messages, mm_processor_kwargs=case.options)
-    if llm._prompts.options.layout.cross_attends:
+    if llm.engine.layout.cross_attends:
         request = {"prompt": case.text, "multi_modal_data": {part["type"]: part[part["type"]] for part in case.media}}
-    prompt = llm._prompts.build(request)
+    prompt = llm.engine.prompts.build(request)
     # The reference would take a media token in the answer for a place to fill, and a marker there for text.
-    experts = llm._prompts.options.layout.decoder.experts
-    banned = dict.fromkeys([*llm._prompts.media_ids, *(experts.second_pool if experts else ())], -100.0)
+    experts = llm.engine.layout.decoder.experts
+    banned = dict.fromkeys([*llm.engine.prompts.media_ids, *(experts.second_pool if experts else ())], -100.0)
     changes: dict[str, Any] = {"logit_bias": banned, "prompt_logprobs": MAX_LOGPROBS if score_prompt else None}
     wide = _WideParams(**dataclasses.asdict(params) | changes)
-    is_chat = isinstance(request, Chat)
-    [output] = llm.chat(messages, wide, mm_processor_kwargs=case.options) if is_chat else llm.generate(request, wide)
+    if isinstance(request, Chat):
+        [output] = llm.chat(messages, wide, mm_processor_kwargs=case.options)
+    else:
+        [output] = llm.generate(request, wide)
     [completion] = output.outputs
     entries = [*(output.prompt_logprobs or ()), *(completion.logprobs or ())]
     positions = prompt.positions.between(0, len(prompt.token_ids) + len(completion.token_ids) - 1)

@@ -9,20 +9,22 @@ from PIL import Image
 
 from mirada.core.errors import RequestError
 from mirada.core.media import Pixels, Samples, Size
-from mirada.media.audio import open_audio
+from mirada.media.audio.opening import open_audio
 from mirada.media.dummy import dummy_image, dummy_sound, dummy_video
-from mirada.media.image import ImageItem, Picture
-from mirada.media.video import open_video
+from mirada.media.image.item import ImageItem, Picture
+from mirada.media.video.opening import open_video
 
 Messages = list[dict[str, Any]]
 
-IMAGE_SIDE, FRAME_SIDE, FRAMES = 512, 256, 6
+IMAGE_SIDE = 512
+FRAME_SIDE = 256
+FRAMES = 6
 SOUND_SECONDS = 10
 WITH_SOUND = "use_audio_in_video"
 TEXT = "Is 12 > 3, señor? Add  45 and\n\n6.78, then say it in 中文."
 
 
-class Clip(NamedTuple):
+class VideoClip(NamedTuple):
     frames: Pixels
     metadata: dict[str, Any]
 
@@ -45,7 +47,7 @@ class Case:
 
     @property
     def text(self) -> str:
-        """Of the last message, for a model that has no chat template."""
+        """The text of the last message, for a model that has no chat template."""
         return "".join(part.get("text", "") for part in self.messages[-1]["content"])
 
     @property
@@ -57,7 +59,7 @@ class Case:
         return any({"video", "audio"} <= part.keys() for part in self.media)
 
 
-def ask(*parts: str | Picture | Clip | Sound | dict[str, Any], **options: Any) -> Case:
+def ask(*parts: str | Picture | VideoClip | Sound | dict[str, Any], **options: Any) -> Case:
     """One user message."""
     return Case([{"role": "user", "content": list(map(_part, parts))}], options)
 
@@ -76,7 +78,7 @@ def cases_for(
     # No side is a multiple of a patch, so everything is resized.
     made_up = [Image.fromarray(dummy_image(size, seed)) for seed, size in enumerate([Size(205, 99), Size(61, 250)])]
     first, second = [*pictures, *made_up[len(pictures) :]]
-    clip = clips[0] if clips else Clip(*dummy_video(Size(150, 90), FRAMES, fps=1.5))
+    clip = clips[0] if clips else VideoClip(*dummy_video(Size(150, 90), FRAMES, fps=1.5))
     sound = sounds[0] if sounds else Sound(dummy_sound(4.321, rate), rate)
     cases = {
         "text": Case([{"role": "system", "content": "Be brief."}, {"role": "user", "content": TEXT}]),
@@ -88,15 +90,15 @@ def cases_for(
         "image and audio": ask("Does", first, "go with", sound, "or not?"),
         "audio in video": ask(_part(clip) | {"audio": sound, WITH_SOUND: True}, "What is seen and heard?"),
     }
-    if set(modalities) == {"audio"}:  # such a model may need sound in every prompt
+    if set(modalities) == {"audio"}:  # Such a model may need sound in every prompt.
         del cases["text"]
     return {name: case for name, case in cases.items() if case.modalities <= set(modalities)}
 
 
-def _part(value: str | Picture | Clip | Sound | dict[str, Any]) -> dict[str, Any]:
+def _part(value: str | Picture | VideoClip | Sound | dict[str, Any]) -> dict[str, Any]:
     if isinstance(value, dict):
         return value
-    kind = {str: "text", Clip: "video", Sound: "audio"}.get(type(value), "image")
+    kind = {str: "text", VideoClip: "video", Sound: "audio"}.get(type(value), "image")
     return {"type": kind, kind: value}
 
 
@@ -106,14 +108,15 @@ def _sound(data: Any, rate: int) -> Sound:
     return Sound(audio.samples(range(min(audio.probe.samples, SOUND_SECONDS * rate))), rate)
 
 
-def _clip(data: Any) -> Clip:
+def _clip(data: Any) -> VideoClip:
     """A few frames from all over the file, at an even rate."""
     video = open_video(data)
-    times, duration = video.probe.times, video.probe.duration
+    times = video.probe.times
+    duration = video.probe.duration
     count = min(FRAMES, len(times))
     frames = video.frames(times[np.arange(count) * len(times) // count].tolist())
     metadata = {"fps": count / duration, "total_num_frames": count, "frames_indices": list(range(count))}
-    return Clip(np.stack([np.asarray(_shrunk(frame, FRAME_SIDE)) for frame in frames]), metadata)
+    return VideoClip(np.stack([np.asarray(_shrunk(frame, FRAME_SIDE)) for frame in frames]), metadata)
 
 
 def _shrunk(picture: Picture, side: int) -> Picture:

@@ -11,7 +11,7 @@ from mirada.verify.processor import Processor
 from mirada.verify.reference import Reference
 
 TOLERANCE = 1e-3
-MEAN_RESIZING_ERROR = 0.5  # in levels of a byte. At sharp edges, single pixels are many levels apart.
+MEAN_RESIZING_ERROR = 0.5  # This is in levels of a byte. At sharp edges, single pixels are many levels apart.
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,9 @@ class Scores:
 
     ours: list[Tensor]
     theirs: list[Tensor]
+    """On both sides, a tensor [reported tokens] for each position."""
     same_top_token: Tensor
+    """[positions]"""
 
     @property
     def largest_error(self) -> float:
@@ -28,9 +30,13 @@ class Scores:
 
     @property
     def kl(self) -> Tensor:
-        """At each position, of Mirada's distribution from the reference's, among the reported tokens."""
-        sides = ([row.double().log_softmax(dim=0) for row in side] for side in (self.ours, self.theirs))
-        return torch.stack([(theirs.exp() * (theirs - ours)).sum() for ours, theirs in zip(*sides, strict=True)])
+        """The divergence [positions] of Mirada's distribution from the reference's, among the reported tokens."""
+        divergences = []
+        for our_row, their_row in zip(self.ours, self.theirs, strict=True):
+            ours = our_row.double().log_softmax(dim=0)
+            theirs = their_row.double().log_softmax(dim=0)
+            divergences.append((theirs.exp() * (theirs - ours)).sum())
+        return torch.stack(divergences)
 
 
 @dataclass(frozen=True)
@@ -40,24 +46,27 @@ class Comparison:
     """What differs, for each of ids, positions and resizing that does."""
     has_positions: bool = False
     scores: Scores | None = None
-    """None where the ids differ."""
+    """It is None where the ids differ."""
     resizing_error: float | None = None
     """The largest, in levels of a byte, if the resizers of a video were compared."""
 
     def mismatches(self, tolerance: float = TOLERANCE) -> dict[str, str]:
-        if self.scores and not (error := self.scores.largest_error) <= tolerance:  # nor is NaN
-            return self.faults | {"logprobs": f"the largest error is {error:.1e}, more than {tolerance:g}"}
-        return self.faults
+        if self.scores is None or self.scores.largest_error <= tolerance:  # NaN fails this comparison, as it should.
+            return self.faults
+        error = self.scores.largest_error
+        return self.faults | {"logprobs": f"the largest error is {error:.1e}, more than {tolerance:g}"}
 
 
 def compare(answer: Answer, processor: Processor, reference: Reference) -> Comparison:
-    tokens, inputs = len(answer.prompt_ids), processor.inputs(answer.case, answer.plans)
+    tokens = len(answer.prompt_ids)
+    inputs = processor.inputs(answer.case, answer.plans)
     for index, (ours, theirs) in enumerate(itertools.zip_longest(answer.prompt_ids, inputs["input_ids"][0].tolist())):
         if ours != theirs:
             return Comparison(tokens, {"ids": f"token {index} is {ours}, but the reference's is {theirs}"})
     logits, positions = reference.run(inputs, answer.token_ids[:-1])
     faults = {}
-    if positions is not None and (fault := _misplaced(torch.from_numpy(answer.positions), positions)):
+    fault = None if positions is None else _misplaced(torch.from_numpy(answer.positions), positions)
+    if fault:
         faults["positions"] = fault
     largest = None
     for errors in processor.resizing_errors(answer.case, answer.plans):
@@ -71,7 +80,7 @@ def compare(answer: Answer, processor: Processor, reference: Reference) -> Compa
 
 
 def _misplaced(ours: Tensor, theirs: Tensor) -> str | None:
-    """A single axis stands for all."""
+    """Both are positions [axes, tokens]. A single axis stands for all."""
     wrong = (ours != theirs).any(dim=0).nonzero()
     if not len(wrong):
         return None
@@ -80,7 +89,10 @@ def _misplaced(ours: Tensor, theirs: Tensor) -> str | None:
 
 
 def _scores(answer: Answer, logits: Tensor) -> Scores:
-    ours, theirs, same = [], [], []
+    """`logits` [tokens, vocabulary] are the reference's."""
+    ours = []
+    theirs = []
+    same = []
     for entry, row in zip(answer.logprobs, logits[-len(answer.logprobs) :], strict=True):
         ids = torch.tensor(list(entry))
         ours.append(torch.tensor([value.logprob for value in entry.values()]))

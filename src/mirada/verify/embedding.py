@@ -12,7 +12,7 @@ from mirada.checkpoint.files import Checkpoint
 from mirada.core.outputs import EmbeddingRequestOutput
 from mirada.families.embedding import EmbeddingLayout
 from mirada.families.registry import family_of
-from mirada.media.image import Picture
+from mirada.media.image.item import Picture
 from mirada.verify.cases import Case
 from mirada.verify.processor import Processor
 from mirada.verify.report import table
@@ -33,10 +33,10 @@ def prompt_for(subject: Subject) -> Any:
 
 
 @dataclass(frozen=True)
-class Likeness:
+class EmbeddingComparison:
     tokens: int
     same_ids: bool | None
-    """None for an image."""
+    """It is None for an image."""
     cosine: float
 
     @property
@@ -47,11 +47,12 @@ class Likeness:
 
 
 class EmbeddingReference:
-    """In float32 on the CPU."""
+    """The reference's embedding model, in float32 on the CPU."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         family = family_of(checkpoint)
-        layout, model_class = family.load_layout(checkpoint), getattr(transformers, family.architecture)
+        layout = family.load_layout(checkpoint)
+        model_class = getattr(transformers, family.architecture)
         self._processor = Processor(checkpoint).processor
         config = model_class.config_class.from_dict(dict(checkpoint.config.values))
         self._model = model_class.from_pretrained(checkpoint.folder, config=config, dtype=torch.float32)
@@ -59,21 +60,22 @@ class EmbeddingReference:
 
     @torch.inference_mode()
     def vector(self, subject: Subject | list[int]) -> Tensor:
-        """Of length 1."""
+        """The embedding [dimensions], scaled to length 1."""
         if isinstance(subject, Picture):
             output = self._model.get_image_features(**self._processor.image_processor(subject, return_tensors="pt"))
         else:
             tokenizer = self._processor.tokenizer
             ids = self._ids(subject) if isinstance(subject, str) else subject
-            padding = [tokenizer.pad_token_id] * ((self._length or 0) - len(ids))  # unmasked, as in training
+            # The padding is not masked, as in training.
+            padding = [tokenizer.pad_token_id] * ((self._length or 0) - len(ids))
             output = self._model.get_text_features(input_ids=torch.tensor([ids + padding]))
         return torch.nn.functional.normalize(output.pooler_output)[0]
 
-    def compare(self, subject: Subject, output: EmbeddingRequestOutput) -> Likeness:
+    def compare(self, subject: Subject, output: EmbeddingRequestOutput) -> EmbeddingComparison:
         ids = output.prompt_token_ids
         same = self._ids(subject) == ids if isinstance(subject, str) else None
         cosine = self.vector(subject).double() @ torch.tensor(output.outputs.embedding, dtype=torch.float64)
-        return Likeness(len(ids), same, float(cosine))
+        return EmbeddingComparison(len(ids), same, float(cosine))
 
     def _ids(self, text: str) -> Any:
         """SigLIP 2's tokenizer class leaves it to the caller to do as its config says."""
@@ -83,7 +85,7 @@ class EmbeddingReference:
 
 @dataclass(frozen=True)
 class EmbeddingReport:
-    comparisons: dict[str, Likeness]
+    comparisons: dict[str, EmbeddingComparison]
 
     @property
     def mismatches(self) -> list[str]:

@@ -11,17 +11,20 @@ import transformers
 from torch import Tensor
 
 from mirada.checkpoint.files import Checkpoint
-from mirada.checkpoint.quantization import Awq, Block, scheme_of
-from mirada.checkpoint.weights import SCALES
+from mirada.checkpoint.formats.awq import Awq
+from mirada.checkpoint.formats.base import Quantization
+from mirada.checkpoint.formats.fp8 import SCALES, BlockFp8
+from mirada.checkpoint.quantization import quantization_of
+from mirada.checkpoint.weight_files import weight_files
 from mirada.core.errors import CheckpointError
 from mirada.families.registry import family_of
 
-_PER_TOKEN = ("mm_token_type_ids", "moe_mm_token_type_ids", "token_type_ids")  # in each, 0 is text
+_PER_TOKEN = ("mm_token_type_ids", "moe_mm_token_type_ids", "token_type_ids")  # In each of these, 0 is text.
 _VIDEO = 2
 
 
 def reference_class(checkpoint: Checkpoint) -> Any:
-    """Of a model that also speaks, only the part that writes."""
+    """Of a model that also speaks, it gives only the part that writes."""
     architecture = family_of(checkpoint).architecture
     for name in (architecture.replace("For", "ThinkerFor", 1), architecture):
         if hasattr(transformers, name):
@@ -31,7 +34,8 @@ def reference_class(checkpoint: Checkpoint) -> Any:
 
 class Reference:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        model_class, values = reference_class(checkpoint), copy.deepcopy(dict(checkpoint.config.values))
+        model_class = reference_class(checkpoint)
+        values = copy.deepcopy(dict(checkpoint.config.values))
         values = values.get("thinker_config", values)
         for section in (values, values.get("text_config") or {}):
             section.pop("quantization_config", None)
@@ -39,17 +43,19 @@ class Reference:
             # Some classes ignore the text's keys in a flat file.
             values["text_config"] = {key: values[key] for key in values.keys() - {"model_type", "vision_config"}}
             values = {key: value for key, value in values.items() if not key.startswith("rope_")}
-        checkpoint.weight_files()
-        scheme = scheme_of(checkpoint, None)
+        weight_files(checkpoint)
+        quantization = quantization_of(checkpoint, None)
         self._model, loading = model_class.from_pretrained(
-            None if scheme else checkpoint.folder,
+            None if quantization else checkpoint.folder,
             config=model_class.config_class.from_dict(values),
-            state_dict=_dequantised(checkpoint, scheme) if scheme else None,
+            state_dict=_dequantised(checkpoint, quantization) if quantization else None,
             dtype=torch.float32,
             output_loading_info=True,
         )
         if missing := loading["missing_keys"]:
             raise CheckpointError(f"transformers finds no tensor {min(missing)}, and would make it up")
+        self.gets_masks = self._model.config.model_type == "gemma4_unified"
+        """Whether it is given its masks for a static cache, in place of those that its forward pass would make."""
 
     @torch.inference_mode()
     def run(self, inputs: dict[str, Any], forced: Sequence[int]) -> tuple[Tensor, Tensor | None]:
@@ -63,6 +69,8 @@ class Reference:
             given = inputs | longer | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         if {"pixel_values", "pixel_values_videos", "mm_token_type_ids"} <= given.keys():
             given = self._with_frames_apart(given)
+        if self.gets_masks:
+            given = self._with_masks_for_generating(given)
         seen: list[Tensor] = []
 
         def watch(_: Any, arguments: tuple[Tensor, ...], keywords: dict[str, Tensor]) -> None:
@@ -73,9 +81,20 @@ class Reference:
             logits = self._model(**given, use_cache=False).logits[0]
         return logits, seen[0].reshape(-1, len(logits)).float() if seen else None
 
+    def _with_masks_for_generating(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Gemma 4's 12B has two sets of masks. In those that it makes for a static cache, an image's tokens see each
+        other only in sliding layers and within the window, as in the makers' code and in the other sizes. Left to
+        itself, its forward pass lets them do so everywhere."""
+        model = self._model
+        embedded = model.get_input_embeddings()(given["input_ids"])
+        types = given.get("mm_token_type_ids")
+        masks = model.create_masks_for_generate(model.config, embedded, given["attention_mask"], None, None, types)
+        return given | {"attention_mask": masks}
+
     def _with_frames_apart(self, given: dict[str, Any]) -> dict[str, Any]:
         """Where frames are spelled with the image's token, the model tells them from images only by embeddings."""
-        ids, video = given["input_ids"], self._model.config.video_token_id
+        ids = given["input_ids"]
+        video = self._model.config.video_token_id
         if video in ids:
             return given
         positions, _ = self._model.model.get_rope_index(**given)
@@ -83,28 +102,28 @@ class Reference:
         return given | {"input_ids": None, "inputs_embeds": embedded, "position_ids": positions}
 
 
-def _dequantised(checkpoint: Checkpoint, scheme: Block | Awq) -> dict[str, Tensor]:
+def _dequantised(checkpoint: Checkpoint, quantization: Quantization) -> dict[str, Tensor]:
     """transformers needs more packages to do this itself, and blocks that divide every matrix. The engine's own
     dequantisers are not used, since they are among what is checked."""
-    files = [safetensors.safe_open(path, "pt", backend="pread") for path in checkpoint.weight_files()]
+    files = [safetensors.safe_open(path, "pt", backend="pread") for path in weight_files(checkpoint)]
     file_of = {name: file for file in files for name in file.keys()}  # noqa: SIM118 (not a dict)
     weights = {name: file.get_tensor(name) for name, file in file_of.items()}
-    if isinstance(scheme, Awq):
+    if isinstance(quantization, Awq):
         for layer in [name.removesuffix("qweight") for name in weights if name.endswith(".qweight")]:
             codes, zeros = (_nibbles(weights.pop(layer + name)) for name in ("qweight", "qzeros"))
-            groups = torch.arange(len(codes)) // scheme.group
-            weights[layer + "weight"] = (
-                (codes - zeros[groups]) * weights.pop(layer + "scales").float()[groups]
-            ).T.contiguous()
-    else:
+            groups = torch.arange(len(codes)) // quantization.group
+            scales = weights.pop(layer + "scales").float()
+            weights[layer + "weight"] = ((codes - zeros[groups]) * scales[groups]).T.contiguous()
+    elif isinstance(quantization, BlockFp8):
         for name in [name.removesuffix(SCALES) for name in weights if name.endswith(SCALES)]:
-            rows, columns = (
-                torch.arange(size) // step for size, step in zip(weights[name].shape[-2:], scheme, strict=True)
-            )
+            rows = torch.arange(weights[name].shape[-2]) // quantization.rows
+            columns = torch.arange(weights[name].shape[-1]) // quantization.columns
             weights[name] = weights[name].float() * weights.pop(name + SCALES).float()[..., rows[:, None], columns]
+    else:
+        raise CheckpointError(f"there is no reference for {quantization.kind_of_checkpoint}")
     return {name: weight.float() for name, weight in weights.items()}
 
 
 def _nibbles(words: Tensor) -> Tensor:
-    """AWQ keeps a word's even columns in its low half, and the odd ones in its high half."""
+    """[rows, words] to [rows, 8 * words]. AWQ keeps even columns in a word's low half, and odd ones above."""
     return (words[..., None] >> torch.tensor([0, 16, 4, 20, 8, 24, 12, 28]) & 15).flatten(1)

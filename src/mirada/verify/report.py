@@ -17,7 +17,7 @@ def table(rows: Sequence[Sequence[str]], mismatches: Sequence[str], notes: Seque
 @dataclass(frozen=True)
 class Report:
     comparisons: dict[str, Comparison | None]
-    """By prompt. None for one that the reference cannot run."""
+    """The comparisons by prompt, with None for one that the reference cannot run."""
     tolerance: float
     notes: list[str]
 
@@ -36,13 +36,17 @@ class Report:
 
     def _cells(self, comparison: Comparison | None) -> tuple[str, ...]:
         if comparison is None:
-            return (*"-" * 5, "not compared")
-        faults, scores, levels = comparison.mismatches(self.tolerance), comparison.scores, comparison.resizing_error
+            return ("-", "-", "-", "-", "-", "not compared")
+        faults = comparison.mismatches(self.tolerance)
+        scores = comparison.scores
+        levels = comparison.resizing_error
+        positions = "equal" if comparison.has_positions else "not compared"
+        resizing = "-" if levels is None else f"{levels:.0f}/255"
         return (
             str(comparison.tokens),
             "differ" if "ids" in faults else "equal",
-            "differ" if "positions" in faults else "equal" if comparison.has_positions else "not compared",
+            "differ" if "positions" in faults else positions,
             f"{scores.largest_error:.1e}" if scores else "not compared",
-            "differs" if "resizing" in faults else "-" if levels is None else f"{levels:.0f}/255",
+            "differs" if "resizing" in faults else resizing,
             "MISMATCH" if faults else "ok",
         )

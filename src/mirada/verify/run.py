@@ -12,12 +12,13 @@ import torch
 import transformers
 
 from mirada.checkpoint.files import Checkpoint
-from mirada.checkpoint.quantization import scheme_of
+from mirada.checkpoint.quantization import quantization_of
+from mirada.checkpoint.weight_files import weight_files
 from mirada.core.errors import CheckpointError, MiradaError
-from mirada.core.machine import total_memory
 from mirada.core.sampling import SamplingParams
-from mirada.engine.llm import LLM
+from mirada.core.utils.machine import total_memory
 from mirada.families.registry import family_of
+from mirada.tasks.llm import LLM
 from mirada.verify.answer import answer
 from mirada.verify.cases import Case, cases_for
 from mirada.verify.comparison import TOLERANCE, Comparison, compare
@@ -36,12 +37,11 @@ def verify(
 ) -> Report | EmbeddingReport:
     """`files` are modalities and contents. `settings` are the engine's."""
     checkpoint = Checkpoint(model, settings.get("revision"), settings.get("hf_overrides"))
-    limits = settings.get("limit_mm_per_prompt") or {}
     layout = family_of(checkpoint).load_layout(checkpoint)
     modalities = list(layout.placeholders)
     cases = cases_for(modalities, files, layout.sample_rate)
-    scheme = scheme_of(checkpoint, settings.get("quantization"))
-    reference_class(checkpoint)  # what the reference lacks is said before any weights are fetched
+    quantization = quantization_of(checkpoint, settings.get("quantization"))
+    reference_class(checkpoint)  # What the reference lacks is said before any weights are fetched.
     with _blaming_the_reference():
         processor = Processor(checkpoint, settings.get("mm_processor_kwargs"))
     _check_memory(checkpoint)
@@ -49,6 +49,7 @@ def verify(
         return _verify_embeddings(checkpoint, cases, settings)
     answers = {}
     with LLM(model, **settings | {"dtype": "float32"}) as llm:
+        limits = llm.engine.settings.most_items
         for name, case in cases.items():
             kinds = [part["type"] for part in case.media]
             if processor.takes(case) and all(kinds.count(kind) <= limit for kind, limit in limits.items()):
@@ -64,7 +65,10 @@ def verify(
         for name, given in answers.items():
             logger.info("transformers: %s", name)
             comparisons[name] = compare(given, processor, reference)
-    return Report(comparisons, tolerance, list(_notes(comparisons, processor, tolerance, bool(scheme))))
+    notes = list(_notes(comparisons, processor, tolerance, bool(quantization)))
+    if reference.gets_masks:
+        notes.append("transformers ran with its masks for a static cache, where full layers see an image causally.")
+    return Report(comparisons, tolerance, notes)
 
 
 def _verify_embeddings(checkpoint: Checkpoint, cases: Mapping[str, Case], settings: dict[str, Any]) -> EmbeddingReport:
@@ -99,22 +103,19 @@ def _notes(
 
 
 def _check_memory(checkpoint: Checkpoint) -> None:
-    """Else the system would end the process without a word, and only after Mirada's half."""
+    """Without this check the system would end the process without a word, and only after Mirada's half."""
     needed = 0
-    for path in checkpoint.weight_files():
-        with contextlib.suppress(safetensors.SafetensorError, OSError):  # the engine says what is damaged
+    for path in weight_files(checkpoint):
+        with contextlib.suppress(safetensors.SafetensorError, OSError):  # The engine will say what is damaged.
             file = safetensors.safe_open(path, "pt", backend="pread")
-            needed += sum(4 * math.prod(file.get_slice(name).get_shape()) * _values_in(name) for name in file.keys())  # noqa: SIM118
+            for name in file.keys():  # noqa: SIM118 (not a dict)
+                values_per_element = 8 if name.endswith(".qweight") else 1
+                needed += 4 * values_per_element * math.prod(file.get_slice(name).get_shape())
     if needed > total_memory():
         raise CheckpointError(
             f"the reference needs {needed / 2**30:.1f} GiB for {checkpoint.name} in float32, "
             f"but this machine has {total_memory() / 2**30:.1f} GiB"
         )
-
-
-def _values_in(name: str) -> int:
-    """Of one element of that tensor."""
-    return 8 if name.endswith(".qweight") else 1
 
 
 @contextlib.contextmanager

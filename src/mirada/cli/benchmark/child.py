@@ -16,7 +16,7 @@ from mirada.cli.signals import before_exit
 from mirada.server.settings import KEY_VARIABLES
 
 
-class Child:
+class ServerProcess:
     def __init__(self, arguments: list[str]) -> None:
         """`arguments` are those of `mirada serve`. It gets a free port on loopback."""
         self._command = [sys.executable, "-P", "-m", "mirada.cli", "serve", "--port=0", *arguments]
@@ -49,8 +49,9 @@ class Child:
         for line in self._process.stdout or ():
             if line.startswith("Serving "):
                 return line.split()[-1]
-        if (status := self._process.wait()) > 0:
-            raise SystemExit(status)  # it has said why, on our stderr
+        status = self._process.wait()
+        if status > 0:
+            raise SystemExit(status)  # It has said why, on our stderr.
         raise BenchError(f"the server was ended by signal {-status} as it started")
 
     def _wait_until_healthy(self) -> None:

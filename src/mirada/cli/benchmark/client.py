@@ -23,28 +23,28 @@ class BenchError(MiradaError):
 
 
 @dataclass(frozen=True)
-class Reply:
+class TimedReply:
     seconds: float
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
 
 
-class Client:
+class BenchClient:
     def __init__(self, base_url: str, api_key: str | None = None, name: str | None = None) -> None:
         self.name = name or base_url
         check_setting.that(base_url.startswith(("http://", "https://")), "base_url", "an http or https URL", base_url)
         self._url = base_url.rstrip("/").removesuffix("/v1") + "/v1"
-        self._headers = {"content-type": "application/json"} | (
-            {"authorization": f"Bearer {api_key}"} if api_key else {}
-        )
+        self._headers = {"content-type": "application/json"}
+        if api_key:
+            self._headers["authorization"] = f"Bearer {api_key}"
         listing = self._send("GET", "/models")
         try:
             self.model = str(json.loads(listing)["data"][0]["id"])
         except (ValueError, LookupError, TypeError):
             raise BenchError(f"{self.name} lists no model: {show(listing)}") from None
 
-    def chat(self, content: Any, tokens: int) -> Reply:
+    def chat(self, content: Any, tokens: int) -> TimedReply:
         """Streams a greedy answer of exactly that many tokens."""
         request = {
             "model": self.model,
@@ -55,7 +55,8 @@ class Client:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        body, started = json.dumps(request).encode(), time.perf_counter()
+        body = json.dumps(request).encode()
+        started = time.perf_counter()
         stream = self._send("POST", "/chat/completions", body)
         reply = self._read_usage(stream, time.perf_counter() - started)
         if reply.completion_tokens != tokens:
@@ -63,11 +64,11 @@ class Client:
             raise BenchError(f"{made}; it must honour ignore_eos and have the room")
         return reply
 
-    def chat_together(self, contents: Sequence[Any], tokens: int) -> list[Reply]:
+    def chat_together(self, contents: Sequence[Any], tokens: int) -> list[TimedReply]:
         with ThreadPoolExecutor(len(contents)) as pool:
             return list(pool.map(lambda content: self.chat(content, tokens), contents))
 
-    def _read_usage(self, stream: str, seconds: float) -> Reply:
+    def _read_usage(self, stream: str, seconds: float) -> TimedReply:
         lines = [line[5:].strip() for line in stream.split("\n") if line.startswith("data:")]
         try:
             chunks = [json.loads(line) for line in lines if line != "[DONE]"]
@@ -75,7 +76,7 @@ class Client:
                 raise BenchError(f"{self.name} failed in mid-stream: {show(json.dumps(errors[0]))}")
             usage = [chunk["usage"] for chunk in chunks if chunk.get("usage")][-1]
             cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-            return Reply(seconds, int(usage["prompt_tokens"]), int(cached), int(usage["completion_tokens"]))
+            return TimedReply(seconds, int(usage["prompt_tokens"]), int(cached), int(usage["completion_tokens"]))
         except (ValueError, LookupError, TypeError, AttributeError):
             raise BenchError(f"{self.name} sent no stream with usage; its reply ends {show(stream[-150:])}") from None
 

@@ -54,13 +54,14 @@ def _row(workload: str, server: str, samples: list[Sample]) -> Json:
 
 
 def _cells(row: Json) -> tuple[str, str, str, str, str, str, str]:
-    form, counted = ".1f" if row["workload"] in RATES else ".3f", bool(row["prompt_tokens"])
+    form = ".1f" if row["workload"] in RATES else ".3f"
+    counted = bool(row["prompt_tokens"])
     return (
         row["workload"],
         row["server"],
         f"{row['median']:{form}} {row['unit']}",
         f"{min(row['samples']):{form}} to {max(row['samples']):{form}}",
-        str(row["prompt_tokens"]) * counted,
-        str(row["cached_tokens"]) * counted,
+        str(row["prompt_tokens"]) if counted else "",
+        str(row["cached_tokens"]) if counted else "",
         f"{row['ratio']:.2f}x" if row["ratio"] else "",
     )

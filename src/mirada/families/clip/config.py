@@ -3,27 +3,38 @@
 from dataclasses import dataclass
 from typing import Any
 
-from PIL.Image import Resampling
-
 from mirada.checkpoint.config import Config
-from mirada.core.media import Size
-from mirada.families.pixels import read_patch, read_resampling
-from mirada.layers.config import ACTIVATIONS, MlpConfig, PatchConfig, TowerConfig, VisionConfig
-
-TOWER_DEFAULTS = {"num_hidden_layers": 12, "hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12}
-SIGLIP_DEFAULTS = {"hidden_act": "gelu_pytorch_tanh", "layer_norm_eps": 1e-6}
+from mirada.families.parts.vision.clip_config import SIGLIP_DEFAULTS, TOWER_DEFAULTS, read_clip_tower
+from mirada.families.parts.vision.pixels import CLIP_MEAN, CLIP_STD, HALVES, read_patch
+from mirada.layers.config import VisionConfig
 
 
 @dataclass(frozen=True)
-class Resizing:
-    """To `size`, or else to a `shortest` edge. The middle square is then cut out."""
+class TwoTowerDefaults:
+    text: dict[str, Any]
+    vision: dict[str, Any]
+    processor: dict[str, Any]
 
-    size: Size | None
-    shortest: int
-    resampling: Resampling
 
-    def of(self, source: Size) -> Size:
-        return self.size or Size(*(int(self.shortest * side / min(source)) for side in source))
+_CLIP_BLOCKS = {"hidden_act": "quick_gelu", "layer_norm_eps": 1e-5}
+CLIP = TwoTowerDefaults(
+    text={
+        **_CLIP_BLOCKS,
+        "vocab_size": 49408,
+        "max_position_embeddings": 77,
+        "eos_token_id": 49407,
+        "hidden_size": 512,
+        "intermediate_size": 2048,
+        "num_attention_heads": 8,
+    },
+    vision={**_CLIP_BLOCKS, "image_size": 224, "patch_size": 32},
+    processor={"size": 224, "do_center_crop": True, "crop_size": 224, "image_mean": CLIP_MEAN, "image_std": CLIP_STD},
+)
+SIGLIP = TwoTowerDefaults(
+    text={**SIGLIP_DEFAULTS, "vocab_size": 32000, "max_position_embeddings": 64},
+    vision={**SIGLIP_DEFAULTS, "image_size": 224, "patch_size": 16},
+    processor={"size": {"height": 224, "width": 224}},
+)
 
 
 def tower_section(config: Config, name: str, defaults: dict[str, Any]) -> Config:
@@ -31,56 +42,9 @@ def tower_section(config: Config, name: str, defaults: dict[str, Any]) -> Config
     return config.section(f"{name}_dict" if f"{name}_dict" in config else name).over(TOWER_DEFAULTS | defaults)
 
 
-def read_tower(tower: Config) -> TowerConfig:
-    width, heads = tower.count("hidden_size"), tower.count("num_attention_heads")
-    tower.require(width % heads == 0, "num_attention_heads", f"a divisor of the width, {width}")
-    hidden, activation = tower.count("intermediate_size"), tower.choice("hidden_act", ACTIVATIONS)
-    return TowerConfig(
-        layers=tower.count("num_hidden_layers"),
-        width=width,
-        heads=heads,
-        mlp=MlpConfig(hidden=hidden, activation=activation, bias=True, up="fc1", down="fc2", gate=None),
-        eps=tower.positive("layer_norm_eps"),
-        norms=("layer_norm1", "layer_norm2"),
-        qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-        output="self_attn.out_proj",
-    )
-
-
-def read_siglip_tower(vision: Config, patch: PatchConfig) -> VisionConfig:
-    """For the families that have taken it over with its config."""
-    return VisionConfig(patch=patch, **vars(read_tower(vision.over(TOWER_DEFAULTS | SIGLIP_DEFAULTS))))
-
-
 def read_vision(vision: Config, processor: Config) -> VisionConfig:
     vision.require(vision.count("num_channels", 3) == 3, "num_channels", "3")
-    vision.require(vision.count("patch_size") <= vision.count("image_size"), "patch_size", "at most the image_size")
-    patch = read_patch(processor, vision.count("patch_size"), 1, [0.5] * 3, [0.5] * 3)
-    return VisionConfig(patch=patch, **vars(read_tower(vision)))
-
-
-def read_resizing(processor: Config, side: int) -> Resizing:
-    """`side` is the tower's, which has a position for each patch of that size and no other."""
-    processor.require(processor.flag("do_resize", True), "do_resize", "true")
-    processor.require(not processor.flag("use_square_size", False), "use_square_size", "false")
-    size, shortest = None, 0
-    if not isinstance(processor.get("size"), dict):
-        shortest = processor.count("size")
-    elif "shortest_edge" in (given := processor.section("size")):
-        given.require("longest_edge" not in given, "longest_edge", "absent")
-        shortest = given.count("shortest_edge")
-    else:
-        size = _size(processor, "size")
-    square = f"the model's {side}x{side}"
-    if processor.flag("do_center_crop", False):
-        processor.require(_size(processor, "crop_size") == (side, side), "crop_size", square)
-        processor.require(min(size or [shortest]) >= side, "size", f"at least {square}")
-    else:
-        processor.require(size == (side, side), "size", square)
-    return Resizing(size, shortest, read_resampling(processor, Resampling.BICUBIC))
-
-
-def _size(processor: Config, key: str) -> Size:
-    if isinstance(processor.get(key), dict):
-        return Size(*map(processor.section(key).count, ("width", "height")))
-    return Size(processor.count(key), processor.count(key))
+    patch_size = vision.count("patch_size")
+    vision.require(patch_size <= vision.count("image_size"), "patch_size", "at most the image_size")
+    patch = read_patch(processor, patch_size, 1, HALVES, HALVES)
+    return VisionConfig(patch=patch, **vars(read_clip_tower(vision)))

@@ -3,9 +3,9 @@
 import dataclasses
 
 from mirada.checkpoint.config import Config
-from mirada.families.llama import config as llama
-from mirada.families.llama.rope import rope_section
-from mirada.families.qwen2_vl.config import read_patches, read_tower
+from mirada.families.parts.text.llama import read_llama
+from mirada.families.parts.text.rope import rope_section
+from mirada.families.parts.vision.qwen_config import read_qwen_patch, read_qwen_tower
 from mirada.layers.config import ACTIVATIONS, DecoderConfig, ExpertsConfig, MlpConfig, VisionConfig
 
 _TEXT_DEFAULTS = {
@@ -49,19 +49,25 @@ def read_decoder(config: Config, video_token: bool) -> DecoderConfig:
     text = (config if flat else config.section("text_config")).over(_TEXT_DEFAULTS)
     for key, value in _ONLY_VALUES.items():
         text.require(text.get(key, value) == value, key, f"{value!r}, as no other variant is supported")
-    decoder = llama.read_decoder(text)
-    ids = _MARKER_IDS | ({"video_token_id": 103367} if video_token else {})
-    ids |= {"im_patch_id" if "im_patch_id" in config else "image_token_id": 100295}
-    visual = {key: config.count(key, default) for key, default in ids.items()}
-    for key, token in visual.items():
-        config.require(token < decoder.vocabulary, key, f"below the vocab_size, {decoder.vocabulary}")
-    return dataclasses.replace(
-        decoder,
-        tied=config.flag("tie_word_embeddings", True),
-        adjacent_pairs=True,
-        rotary=dataclasses.replace(decoder.rotary, axes=_axes(text, decoder.head_dim // 2)),
-        experts=_read_experts(text.over({"moe_num_shared_experts": 0 if flat else 2}), decoder, set(visual.values())),
-    )
+    decoder = read_llama(text)
+    visual_tokens = _read_visual_tokens(config, video_token, decoder.vocabulary)
+    rotary = dataclasses.replace(decoder.rotary, axes=_axes(text, decoder.attention.head_dim // 2))
+    experts = _read_experts(text.over({"moe_num_shared_experts": 0 if flat else 2}), decoder, visual_tokens)
+    decoder = decoder.with_attention(rotary=rotary, adjacent_pairs=True)
+    decoder = decoder.with_layers(_sparse_layers(text, len(decoder.layers)), feed_forward=experts)
+    return dataclasses.replace(decoder, tied=config.flag("tie_word_embeddings", True))
+
+
+def _read_visual_tokens(config: Config, video_token: bool, vocabulary: int) -> frozenset[int]:
+    """The ids that go to the experts for vision."""
+    defaults = dict(_MARKER_IDS)
+    if video_token:
+        defaults["video_token_id"] = 103367
+    defaults["im_patch_id" if "im_patch_id" in config else "image_token_id"] = 100295
+    tokens = {key: config.count(key, default) for key, default in defaults.items()}
+    for key, token in tokens.items():
+        config.require(token < vocabulary, key, f"below the vocab_size, {vocabulary}")
+    return frozenset(tokens.values())
 
 
 def _axes(text: Config, pairs: int) -> tuple[int, ...]:
@@ -75,23 +81,24 @@ def _axes(text: Config, pairs: int) -> tuple[int, ...]:
     return (1, 2) * sections[0] + (0,) * sections[2]
 
 
-def _read_experts(text: Config, decoder: DecoderConfig, visual: set[int]) -> ExpertsConfig:
-    counts, sizes = set(_for_both(text, "moe_num_experts")), _for_both(text, "moe_intermediate_size")
-    text.require(len(counts) == 1 and min(counts) > 0, "moe_num_experts", "above 0, and the same for text and vision")
-    text.require(min(sizes) > 0, "moe_intermediate_size", "above 0")
-    text.require(text.count("moe_k") <= min(counts), "moe_k", f"at most the {min(counts)} experts")
+def _read_experts(text: Config, decoder: DecoderConfig, visual_tokens: frozenset[int]) -> ExpertsConfig:
+    count, vision_count = _for_both(text, "moe_num_experts")
+    text_hidden, vision_hidden = _for_both(text, "moe_intermediate_size")
+    text.require(count > 0 and count == vision_count, "moe_num_experts", "above 0, and the same for text and vision")
+    text.require(text_hidden > 0 and vision_hidden > 0, "moe_intermediate_size", "above 0")
+    text.require(text.count("moe_k") <= count, "moe_k", f"at most the {count} experts")
     text.require(text.number("moe_norm_min", 0) <= 1e-9, "moe_norm_min", "too small to matter")
     shared = 0 if text.get("moe_num_shared_experts") == 0 else text.count("moe_num_shared_experts")
     return ExpertsConfig(
-        layers=_sparse_layers(text, decoder.layers),
-        count=min(counts),
+        count=count,
         per_token=text.count("moe_k"),
-        hidden=sizes[0],
+        hidden=text_hidden,
         activation=decoder.mlp.activation,
         renormalise=True,
-        shared_hidden=shared * sizes[0],
-        second_pool=frozenset(visual),
-        second_hidden=sizes[1],
+        float32_router=True,
+        shared_hidden=shared * text_hidden,
+        second_pool=visual_tokens,
+        second_hidden=vision_hidden,
     )
 
 
@@ -102,15 +109,17 @@ def _sparse_layers(text: Config, layers: int) -> frozenset[int]:
         text.require(valid, "mlp_layer_types", f"dense or sparse for each of the {layers} layers")
         return frozenset(index for index in range(layers) if kinds[index] == "sparse")
     step = text.count("moe_layer_interval", 1)
-    bounds = zip(_for_both(text, "moe_layer_start_index", 1), _for_both(text, "moe_layer_end_index", -1), strict=True)
-    words, pictures = (
-        frozenset(n for n in range(step - 1, layers, step) if first <= n and (last == -1 or n <= last))
-        for first, last in bounds
-    )
-    text.require(
-        words == pictures, "moe_layer_start_index", "such that text and vision have experts in the same layers"
-    )
-    return words
+    text_first, vision_first = _for_both(text, "moe_layer_start_index", 1)
+    text_last, vision_last = _for_both(text, "moe_layer_end_index", -1)
+
+    def between(first: int, last: int) -> frozenset[int]:
+        last = layers if last == -1 else last
+        return frozenset(index for index in range(step - 1, layers, step) if first <= index <= last)
+
+    sparse = between(text_first, text_last)
+    alike = sparse == between(vision_first, vision_last)
+    text.require(alike, "moe_layer_start_index", "such that text and vision have experts in the same layers")
+    return sparse
 
 
 def _for_both(text: Config, key: str, default: int = 0) -> tuple[int, int]:
@@ -124,10 +133,12 @@ def read_vision(config: Config, processor: Config) -> VisionConfig:
     """Its `patch.frames` are those that the resampler joins. The tower sees each alone."""
     vision = config.section("vision_config")
     vision.require(vision.count("temporal_merge_size", 2) == 2, "temporal_merge_size", "2")
-    width, patch = vision.count("hidden_size", 1280), dataclasses.replace(read_patches(vision, processor, 14), frames=2)
+    width = vision.count("hidden_size", 1280)
+    patch = dataclasses.replace(read_qwen_patch(vision, processor, default_size=14), frames=2)
     merge = config.count("spatial_conv_size", patch.merge)
     config.require(merge == patch.merge, "spatial_conv_size", f"the tower's spatial_merge_size, {patch.merge}")
     hidden = vision.count("intermediate_size", int(width * vision.number("mlp_ratio", 4)))
     activation = vision.choice("hidden_act", ACTIVATIONS, "quick_gelu")
     mlp = MlpConfig(hidden=hidden, activation=activation, bias=True, up="fc1", down="fc2", gate=None)
-    return dataclasses.replace(read_tower(vision, patch, width, 32, mlp), eps=vision.positive("rms_norm_eps", 1e-6))
+    tower = read_qwen_tower(vision, patch, width, mlp, default_depth=32)
+    return dataclasses.replace(tower, eps=vision.positive("rms_norm_eps", 1e-6))

@@ -1,37 +1,59 @@
-"""Sizes and positions are Qwen2-VL's. A video's times are not in its tokens or positions, but in its pixels."""
+"""Ernie sees a picture in its own shape. A video's times are not in its tokens or positions, but in its pixels."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
+
+from PIL.Image import Resampling
 
 from mirada.checkpoint.config import Config
 from mirada.checkpoint.files import Checkpoint
 from mirada.core.checks import check_request as check
-from mirada.core.media import MediaPlan, Size, Unit, VideoProbe
+from mirada.core.media import ImageProbe, MediaPlan, Unit, VideoProbe
+from mirada.core.prompt import Positions
+from mirada.families.base import Layout, PlacedItem, PrecomputedItem
 from mirada.families.ernie.config import read_decoder, read_vision
-from mirada.families.ernie.inputs import Clock, pick_frames
-from mirada.families.frames import FrameOptions
-from mirada.families.pixels import read_resampling
-from mirada.families.qwen2_vl.config import check_video_processor
-from mirada.families.qwen2_vl.inputs import PixelBudget
-from mirada.families.qwen2_vl.layout import Options, Qwen2VlLayout
-from mirada.families.replies import ReplyFormat
-from mirada.media.image import Picture
+from mirada.families.ernie.inputs import ClockPainter, pick_frames
+from mirada.families.ernie.precomputed import read_items
+from mirada.families.parts.precomputed.units import EncoderOutput
+from mirada.families.parts.video.frames import FrameOptions, choose_frames
+from mirada.families.parts.vision.budget import FrameBudget, PixelBounds
+from mirada.families.parts.vision.geometry import PatchGeometry
+from mirada.families.parts.vision.options import VisionOptions
+from mirada.families.parts.vision.pixels import (
+    CLIP_MEAN,
+    CLIP_STD,
+    check_video_processor,
+    image_processor,
+    read_resampling,
+)
+from mirada.families.parts.vision.positions import positions_by_item
+from mirada.media.image.item import Picture
+from mirada.output.replies import ReplyFormat
 
-IMAGE, VIDEO = "<|IMAGE_PLACEHOLDER|>", "<|VIDEO_PLACEHOLDER|>"
-DRAW = "draw_on_frames"
-_IMAGE_PIXELS, _VIDEO_PIXELS = (4 * 28 * 28, 6177 * 28 * 28), (299 * 28 * 28, 1196 * 28 * 28)
-_FRAMES = {"fps": 2, "min_frames": 16, "max_frames": 180}
+IMAGE = "<|IMAGE_PLACEHOLDER|>"
+VIDEO = "<|VIDEO_PLACEHOLDER|>"
 
 
 def _framed(modality: str, text: str) -> str:
     return f"<|{modality.upper()}_START|>{text}<|{modality.upper()}_END|>"
 
 
+_PLAIN_PLACEHOLDERS = {modality: _framed(modality, f"<|{modality}@placeholder|>") for modality in ("image", "video")}
+
+
 @dataclass(frozen=True)
-class ErnieOptions(Options):
-    painted: bool
+class ErnieOptions(VisionOptions):
+    draw_on_frames: bool
+
+    OWN_NAMES = ("draw_on_frames",)
+
+    def override(self, given: Mapping[str, Any]) -> Self:
+        options = super().override(given)
+        draw = given.get("draw_on_frames", self.draw_on_frames)
+        check.flag("draw_on_frames", draw)
+        return dataclasses.replace(options, draw_on_frames=draw)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,82 +61,89 @@ class PaintedPlan(MediaPlan):
     """A video whose frames get their times painted in."""
 
 
-class ErnieLayout(Qwen2VlLayout):
+class ErnieLayout(Layout):
     placeholders: ClassVar[Mapping[str, str]] = {"image": _framed("image", IMAGE), "video": _framed("video", VIDEO)}
-    wrapped_placeholders: ClassVar[Mapping[str, str]] = {
-        kind: _framed(kind, f"<|{kind}@placeholder|>") for kind in ("image", "video")
-    }
+    wrapped_placeholders: ClassVar[Mapping[str, str]] = _PLAIN_PLACEHOLDERS
     media_tokens: ClassVar[tuple[str, ...]] = (IMAGE, VIDEO)
-    markers = tuple(f"<|{kind}_{end}|>" for kind in ("IMAGE", "VIDEO") for end in ("START", "END"))
-    shown_tokens = ()
+    markers = ("<|IMAGE_START|>", "<|IMAGE_END|>", "<|VIDEO_START|>", "<|VIDEO_END|>")
     replies = ReplyFormat(answer=("<response>", "</response>"))
-    precomputed = "mirada.families.ernie.precomputed:ErniePrecomputed"
-    option_names = (*Qwen2VlLayout.option_names, DRAW)
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         image, video = self.processors(checkpoint)
-        self.decoder = read_decoder(checkpoint.config, VIDEO in self.media_tokens)
+        self._frame_token = VIDEO if VIDEO in self.media_tokens else IMAGE
+        self.decoder = read_decoder(checkpoint.config, video_token=self._frame_token == VIDEO)
         self.vision = read_vision(checkpoint.config, image)
-        self.step = self.vision.patch.size * self.vision.patch.merge
-        self._filter = read_resampling(image, self.resampling)
-        video.require(isinstance(font := video.get("font", "Roboto-Regular.ttf"), str), "font", "a file name")
-        self._clock = Clock(checkpoint, font)
+        self._geometry = PatchGeometry(self.vision.patch, read_resampling(image, Resampling.BICUBIC), boxes=None)
+        font = video.get("font", "Roboto-Regular.ttf")
+        video.require(isinstance(font, str), "font", "a file name")
+        self._clock = ClockPainter(checkpoint, font)
         self.default_options = ErnieOptions(
-            PixelBudget.read(image, *_IMAGE_PIXELS),
-            PixelBudget.read(video, *_VIDEO_PIXELS),
-            FrameOptions.read(video, **_FRAMES),
-            video.flag(DRAW, True),
+            image=FrameBudget(PixelBounds.read(image, 4 * 28 * 28, 6177 * 28 * 28)),
+            video=FrameBudget(PixelBounds.read(video, 299 * 28 * 28, 1196 * 28 * 28)),
+            frames=FrameOptions.read(video, fps=2, min_frames=16, max_frames=180),
+            draw_on_frames=video.flag("draw_on_frames", True),
         )
 
     def processors(self, checkpoint: Checkpoint) -> tuple[Config, Config]:
         """For images and for videos."""
-        image = checkpoint.processor("image_processor", "preprocessor_config.json")
+        image = image_processor(checkpoint)
         video = checkpoint.processor("video_processor", "video_preprocessor_config.json")
         if video.values:
-            check_video_processor(image, video, self.video_mean, self.video_std)
+            check_video_processor(image, video, CLIP_MEAN, CLIP_STD)
         return image, video
 
-    def override(self, options: Any, given: Mapping[str, Any]) -> Any:
-        changed: Any = super().override(options, given)
-        check.flag(DRAW, painted := given.get(DRAW, options.painted))
-        return dataclasses.replace(changed, painted=painted)
+    def override(self, options: ErnieOptions, given: Mapping[str, Any]) -> ErnieOptions:
+        return options.override(given)
 
-    def box_scale(self, size: Size) -> None:
-        return None
+    def low_detail(self, options: ErnieOptions) -> ErnieOptions:
+        return options.low_detail()
 
-    def plan_video(self, probe: VideoProbe, options: Any) -> MediaPlan:
-        plan = super().plan_video(probe, options)
-        if not options.painted:
+    def shrunk(self, plan: MediaPlan, share: float) -> Mapping[str, Any]:
+        return self._geometry.shrunk(plan, share)
+
+    def plan_image(self, probe: ImageProbe, options: ErnieOptions) -> MediaPlan:
+        return self._geometry.plan_image(probe, options.image)
+
+    def plan_video(self, probe: VideoProbe, options: ErnieOptions) -> MediaPlan:
+        frames = choose_frames(probe, options.frames, pick_frames)
+        plan = self._geometry.plan_video(probe, frames, options.video)
+        if not options.draw_on_frames:
             return plan
-        self._clock.font()
+        self._clock.require_font()
         return PaintedPlan(**vars(plan))
 
-    def pick_frames(self, total: int, rate: float, options: FrameOptions) -> Sequence[int]:
-        return pick_frames(total, rate, options)
-
     def expand(self, plan: MediaPlan) -> str:
-        return _framed(plan.type, (IMAGE if plan.type == "image" else self.media_tokens[-1]) * plan.tokens)
+        token = IMAGE if plan.type == "image" else self._frame_token
+        return _framed(plan.type, token * plan.tokens)
 
-    def units(self, pictures: Iterable[Picture], plan: MediaPlan) -> Iterator[Unit]:
+    def units(self, pictures: Iterable[Picture], plan: MediaPlan) -> Iterable[Unit]:
         if isinstance(plan, PaintedPlan):
             pictures = self._clock.paint(pictures, plan.timestamps or ())
-        return super().units(pictures, plan)
+        return self._geometry.units(pictures, plan)
+
+    def positions(self, length: int, items: Sequence[PlacedItem]) -> Positions:
+        return positions_by_item(length, items, self._geometry.token_side)
+
+    def read_precomputed(self, modality: str, given: Mapping[str, Any]) -> list[PrecomputedItem]:
+        return read_items(self._geometry, EncoderOutput(self.decoder.width), modality, given)
 
 
-class OriginalLayout(ErnieLayout):
+class OriginalErnieLayout(ErnieLayout):
     """For the files of the model's makers. Their placeholders are plain text, and frames take the token of images."""
 
-    placeholders: ClassVar[Mapping[str, str]] = ErnieLayout.wrapped_placeholders
+    placeholders: ClassVar[Mapping[str, str]] = _PLAIN_PLACEHOLDERS
     wrapped_placeholders: ClassVar[Mapping[str, str]] = {}
     media_tokens = (IMAGE,)
 
     def processors(self, checkpoint: Checkpoint) -> tuple[Config, Config]:
         """Their processor ignores the bounds in its image processor's file, and pixels are always normalised."""
-        pixels, own = checkpoint.json("preprocessor_config.json"), checkpoint.json("processor_config.json")
-        kept = {key: pixels.get(key) for key in ("image_mean", "image_std", "rescale_factor", "resample")}
-        image = {key: own.get(f"image_{key}") for key in ("min_pixels", "max_pixels")}
-        video = {key: own.get(f"video_{key}") for key in ("min_pixels", "max_pixels", *_FRAMES)}
-        return Config(kept | image, pixels.path), Config(video, f"{own.path}video_")
+        pixels = checkpoint.json("preprocessor_config.json")
+        own = checkpoint.json("processor_config.json")
+        bounds = ("min_pixels", "max_pixels")
+        image = {key: pixels.get(key) for key in ("image_mean", "image_std", "rescale_factor", "resample")}
+        image |= {key: own.get(f"image_{key}") for key in bounds}
+        video = {key: own.get(f"video_{key}") for key in (*bounds, "fps", "min_frames", "max_frames")}
+        return Config(image, pixels.path), Config(video, f"{own.path}video_")
 
     def template_part(self, modality: str) -> dict[str, str]:
         return {"type": f"{modality}_url"}
@@ -125,4 +154,4 @@ def load_layout(checkpoint: Checkpoint) -> ErnieLayout:
     files = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")
     text = "".join(checkpoint.text(file) or "" for file in files)
     original = "@placeholder|>" in text or (VIDEO not in text and "text_config" not in checkpoint.config)
-    return (OriginalLayout if original else ErnieLayout)(checkpoint)
+    return OriginalErnieLayout(checkpoint) if original else ErnieLayout(checkpoint)

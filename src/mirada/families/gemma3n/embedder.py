@@ -11,7 +11,8 @@ from mirada.layers.loader import Loader
 class Embedder:
     def __init__(self, loader: Loader, config: EmbedderConfig, outputs: int) -> None:
         loader = loader.at(f"model.{config.name}")
-        self._ops, self._eps = loader.ops, config.eps
+        self._ops = loader.ops
+        self._eps = config.eps
         self._norm = Norm(loader.at("soft_embedding_norm"), config.width, config.eps)
         self._project = Linear.load(loader, "embedding_projection", outputs, config.width, bias=False)
         self._ones = loader.ops.constant(torch.ones(outputs))
@@ -20,6 +21,7 @@ class Embedder:
         """[ids, outputs]"""
 
     def __call__(self, x: Tensor) -> Tensor:
+        """[tokens, the tower's width] -> [tokens, outputs]"""
         return self._finish(self._norm(x))
 
     def _finish(self, x: Tensor) -> Tensor:

@@ -1,131 +1,165 @@
-"""A decoder layer. A token has several streams of state: one goes through the layer, and corrects the others."""
-
-import math
+"""Gemma 3n's layer. Of a token's streams, the active one goes through the layer, and then corrects the others."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mirada.core.cache import CacheKind, FullCache, SlidingCache
 from mirada.families.gemma3n.config import TextConfig
-from mirada.layers.basic import Linear, Norm
+from mirada.families.gemma3n.stream import split_state
+from mirada.families.parts.gemma.per_layer import PerLayerGate, add_and_rescale
+from mirada.layers.basic import Linear, Mlp, Norm, read_mlp
+from mirada.layers.config import DecoderConfig, MlpConfig
+from mirada.layers.layer import Layer, LayerInputs, ResidualConnection
 from mirada.layers.loader import Loader
-from mirada.ops.interface import Batch, Cache
+from mirada.layers.mixers.base import load_mixer
+from mirada.ops.place import Pausable
 
 
-class Attention:
-    def __init__(self, loader: Loader, text: TextConfig, index: int) -> None:
-        config, layer = text.decoder, text.layers[index]
-        self._ops, self._window, self._dim, self._eps = loader.ops, layer.window, config.head_dim, config.eps
-        sizes = config.kv_heads, config.head_dim
-        self.cache_kind: CacheKind = SlidingCache(*sizes, layer.window) if layer.window else FullCache(*sizes)
-        self._stores = layer.cache == index
-        heads = {"q": config.heads} | dict.fromkeys("kv" * self._stores, config.kv_heads)
-        self._heads = list(heads.values())
-        projections = [
-            loader.projection(f"{name}_proj", count * config.head_dim, config.width, bias=config.qkv_bias)
-            for name, count in heads.items()
-        ]
-        self._project = Linear(loader.ops, projections)
-        self._norms = [Norm(loader.at(f"{name}_norm"), self._dim, config.eps).weights for name in list(heads)[:2]]
-        self._ones = loader.ops.constant(torch.ones(self._dim))
-        self._out = Linear.load(loader, "o_proj", config.width, config.heads * self._dim, bias=config.output_bias)
-        if not self._stores:
-            loader.skip("k_proj", "v_proj", "k_norm")  # the published files have them all the same
+class Gemma3nLayer(Layer):
+    def __init__(self, loader: Loader, config: DecoderConfig, index: int, text: TextConfig) -> None:
+        self._ops = loader.ops
+        self._text = text
+        self._index = index
+        layer = config.layers[index]
+        [attention] = layer.mixers
+        self.mixers = [load_mixer(loader, attention, config.width, config.eps)]
+        self._attention_residual = ResidualConnection(loader, attention.names, config)
 
-    def __call__(self, x: Tensor, rotary: Tensor, cache: Cache, batch: Batch) -> Tensor:
-        ops, batch = self._ops, batch.of(self.cache_kind)
-        queries, *stored = self._project(x).view(len(x), -1, self._dim).split(self._heads, dim=1)
-        if self._stores:
-            qkv = queries, stored[0], ops.norm(stored[1], self._ones, None, self._eps)
-            queries = ops.prepare_attention(qkv, self._norms, rotary, cache, batch)
+        assert isinstance(layer.feed_forward, MlpConfig)
+        mlp = loader.within(layer.feed_forward_names.module)
+        cutoff = text.cutoffs[index]
+        self._mlp: Mlp | SparseMlp
+        if cutoff is None:
+            self._mlp = Mlp(mlp, layer.feed_forward, config.width)
         else:
-            queries = ops.norm(queries, *self._norms[0])
-            ops.rotate(queries, rotary)
-        return self._out(ops.paged_attention(queries, cache, batch, 1.0, self._window).flatten(1))
+            self._mlp = SparseMlp(mlp, layer.feed_forward, config.width, cutoff)
+        self._mlp_residual = ResidualConnection(loader, layer.feed_forward_names, config)
+
+        # The other matrices are small, so each device holds them whole, in the back end's best precision.
+        small = loader.with_role(None)
+        self._alt_up = AltUp(small.at("altup"), text)
+        self._laurel = Laurel(small.at("laurel"), text)
+        self._per_layer_input = PerLayerInput(small, text)
+
+    def __call__(self, x: Tensor, inputs: LayerInputs) -> Pausable[None]:
+        ops = self._ops
+        [attention] = self.mixers
+        streams, per_layer = split_state(x, self._text)
+        self._alt_up.predict(streams)
+        predicted = streams[:, 0]
+
+        normed = self._attention_residual.input_norm(predicted)
+        attended = attention.output(attention(normed, inputs.mixers[attention]))
+        active = ops.copy(predicted, to=ops.empty(*predicted.shape))
+        self._attention_residual.add(attended, to=active)
+        ops.in_place(add_and_rescale, active, self._laurel(normed))
+        self._mlp_residual.add(self._mlp(self._mlp_residual.input_norm(active)), to=active)
+
+        self._alt_up.correct(streams, active)
+        self._per_layer_input.add(streams, per_layer[:, self._index])
+        yield from ()
 
 
 class SparseMlp:
-    """With a cutoff, only the gates that stand out in their row open."""
+    """A gate opens only if it is `cutoff` standard deviations above the mean of its row."""
 
-    def __init__(self, loader: Loader, width: int, hidden: int, cutoff: float | None) -> None:
+    def __init__(self, loader: Loader, config: MlpConfig, width: int, cutoff: float) -> None:
+        self._ops = loader.ops
+        self._shards = loader.place.shards
+        self._hidden = config.hidden
         self._cutoff = cutoff
-        gate, up = (loader.projection(name, hidden, width, bias=False) for name in ("gate_proj", "up_proj"))
-        self._up = Linear(loader.ops, [up], "gelu_tanh", gate) if cutoff is None else Linear(loader.ops, [gate, up])
-        self._down = Linear.load(loader.with_role("decoder_down"), "down_proj", width, hidden, bias=False)
+        weights = read_mlp(loader, config, width, width)
+        assert weights.gate is not None
+        self._gate_and_up = Linear(loader.ops, [weights.gate, weights.up])
+        self._down = Linear(loader.ops, [weights.down])
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self._cutoff is None:
-            return self._down(self._up(x))
-        gates, up = self._up(x).chunk(2, dim=1)
-        gates = gates - gates.mean(1, keepdim=True, dtype=torch.float32)
-        gates -= magnitude(gates) * self._cutoff
-        return self._down(F.gelu(gates.relu_(), approximate="tanh").mul_(up).to(x.dtype))
+        """[rows, width] -> the same. Under tensor parallelism it is this device's part of a sum."""
+        gates, up = self._gate_and_up(x).chunk(2, dim=1)
+        return self._down(self._ops.in_place(self._apply_gates, up, gates))
+
+    def _apply_gates(self, up: Tensor, gates: Tensor) -> None:
+        centred = gates - self._row_mean(gates)
+        centred -= self._row_mean(centred.square()).sqrt() * self._cutoff
+        up.copy_(F.gelu(centred.relu_(), approximate="tanh").mul_(up))
+
+    def _row_mean(self, x: Tensor) -> Tensor:
+        """[rows, this device's channels] -> [rows, 1] float32: the mean over the channels of all devices."""
+        return self._shards.sum(x.sum(1, keepdim=True, dtype=torch.float32)) / self._hidden
 
 
-class Streams:
-    """AltUp. The active stream decides how the streams are mixed before the layer, and corrected after it."""
+class AltUp:
+    """Alternating updates: the active stream decides how the streams are mixed before the layer, and after it."""
 
     def __init__(self, loader: Loader, text: TextConfig) -> None:
-        self._ops, self._eps, width, count = loader.ops, text.decoder.eps, text.decoder.width, text.streams
+        self._ops = loader.ops
+        self._eps = text.decoder.eps
+        width = text.decoder.width
         self._gain = loader.ops.constant(loader.tensor("router_norm.weight", width).float() / width)
-        self._router = Linear.load(loader, "modality_router", count, width, bias=False)
-        self._mixing = Linear.load(loader, "prediction_coefs", count**2, count, bias=False)
-        self._shares = Linear.load(loader, "correction_coefs", count, count, bias=False)
+        self._router = Linear.load(loader, "modality_router", text.streams, width, bias=False)
+        self._prediction = Linear.load(loader, "prediction_coefs", text.streams**2, text.streams, bias=False)
+        self._correction = Linear.load(loader, "correction_coefs", text.streams, text.streams, bias=False)
 
-    def predict(self, streams: Tensor) -> Tensor:
-        """[rows, streams, width] -> the same."""
-        count, predicted = streams.shape[1], streams.clone()
-        mixing = self._mixing(self._route(streams[:, 0])).view(-1, count, count, 1)
-        for source in range(count):
-            predicted.addcmul_(mixing[:, :, source], streams[:, source, None])
-        return predicted
+    def predict(self, streams: Tensor) -> None:
+        """Adds to each of [rows, streams, width] a mixture of them all, in place."""
+        self._ops.in_place(_mix_streams, streams, self._prediction(self._route(streams[:, 0])))
 
-    def correct(self, predicted: Tensor, output: Tensor) -> Tensor:
-        """In place, by how far the active stream's prediction is from the layer's `output`."""
-        shares = self._shares(self._route(output)) + 1
-        return predicted.addcmul_(shares[:, :, None], (output - predicted[:, 0])[:, None])
+    def correct(self, streams: Tensor, active: Tensor) -> None:
+        """Moves the predicted streams in place, by how far the active one's prediction is from `active`."""
+        self._ops.in_place(_correct_streams, streams, active, self._correction(self._route(active)))
 
     def _route(self, x: Tensor) -> Tensor:
-        return self._router(self._ops.norm(x, self._gain, None, self._eps)).tanh()
+        """[rows, width] -> [rows, streams]"""
+        normed = self._ops.norm(x, self._gain, None, self._eps)
+        return self._ops.in_place(Tensor.tanh_, self._router(normed))
 
 
-class Layer:
-    def __init__(self, loader: Loader, text: TextConfig, index: int) -> None:
-        width, layer, large = text.decoder.width, text.layers[index], loader.with_role("decoder")
+def _mix_streams(streams: Tensor, coefficients: Tensor) -> None:
+    """`coefficients` are [rows, streams * streams]: for each target, the weight of each source."""
+    count = streams.shape[1]
+    weights = coefficients.view(-1, count, count, 1)
+    sources = streams.clone()
+    for source in range(count):
+        streams.addcmul_(weights[:, :, source], sources[:, source, None])
 
-        def norm(name: str) -> Norm:
-            return Norm(loader.at(name), width, text.decoder.eps)
 
-        self._streams = Streams(loader.at("altup"), text)
-        self._before_attention, self._after_attention = norm("input_layernorm"), norm("post_attention_layernorm")
-        self.attention = Attention(large.at("self_attn"), text, index)
-        self._narrow = Linear.load(loader, "laurel.linear_left", text.laurel_rank, width, bias=False)
-        self._widen = Linear.load(loader, "laurel.linear_right", width, text.laurel_rank, bias=False)
-        self._after_laurel = norm("laurel.post_laurel_norm")
-        self._before_mlp, self._after_mlp = norm("pre_feedforward_layernorm"), norm("post_feedforward_layernorm")
-        self._mlp = SparseMlp(large.at("mlp"), width, layer.hidden, layer.cutoff)
+def _correct_streams(streams: Tensor, active: Tensor, coefficients: Tensor) -> None:
+    """`active` is [rows, width], and `coefficients` are [rows, streams]."""
+    error = active - streams[:, 0]
+    streams.addcmul_((coefficients + 1)[:, :, None], error[:, None])
+
+
+class Laurel:
+    """The learned augmented residual: a path of low rank beside attention."""
+
+    def __init__(self, loader: Loader, text: TextConfig) -> None:
+        self._ops = loader.ops
+        width = text.decoder.width
+        self._narrow = Linear.load(loader, "linear_left", text.laurel_rank, width, bias=False)
+        self._widen = Linear.load(loader, "linear_right", width, text.laurel_rank, bias=False)
+        self._norm = Norm(loader.at("post_laurel_norm"), width, text.decoder.eps)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """[rows, width] -> the same."""
+        return self._ops.add(x, to=self._norm(self._widen(self._narrow(x))))
+
+
+class PerLayerInput:
+    """Brings the layer's own embedding of a token into the other streams, as far as the active one lets it."""
+
+    def __init__(self, loader: Loader, text: TextConfig) -> None:
+        self._ops = loader.ops
+        width = text.decoder.width
         scale = loader.constant("altup.correct_output_scale", width)
-        self._scale = scale if text.scales_output else 1.0
-        gate = loader.projection("per_layer_input_gate", text.extra_width, width, bias=False)
-        self._extra_gate = Linear(loader.ops, [gate], "gelu_tanh")
-        self._extra_out = Linear.load(loader, "per_layer_projection", width, text.extra_width, bias=False)
-        self._after_extra = norm("post_per_layer_input_norm")
+        self._scale = scale if text.scales_output else None
+        self._gate = PerLayerGate(loader, text.decoder, text.per_layer)
 
-    def __call__(self, streams: Tensor, extra: Tensor, rotary: Tensor, cache: Cache, batch: Batch) -> Tensor:
-        """[rows, streams, width] -> the same. `extra` is this layer's own embedding of each token."""
-        predicted = self._streams.predict(streams)
-        normed = self._before_attention(predicted[:, 0])
-        x = self._after_attention(self.attention(normed, rotary, cache, batch)).add_(predicted[:, 0])
-        x += self._after_laurel(self._widen(self._narrow(normed))).add_(normed)
-        x /= math.sqrt(2)
-        x += self._after_mlp(self._mlp(self._before_mlp(x)))
-        streams = self._streams.correct(predicted, x)
-        gated = self._extra_gate(streams[:, 0] * self._scale).mul_(extra)
-        streams[:, 1:].add_(self._after_extra(self._extra_out(gated))[:, None])
-        return streams
-
-
-def magnitude(x: Tensor) -> Tensor:
-    """The root of the mean square over the last axis, which stays. In float32, where squares do not overflow."""
-    return x.float().square().mean(-1, keepdim=True).sqrt()
+    def add(self, streams: Tensor, embedding: Tensor) -> None:
+        """Changes `streams`, [rows, streams, width], in place. `embedding` is [rows, the per-layer width]."""
+        ops = self._ops
+        active, *others = streams.unbind(1)
+        if self._scale is not None:
+            active = ops.multiply(ops.copy(active, to=ops.empty(*active.shape)), self._scale)
+        addition = self._gate.output_norm(self._gate(active, embedding))
+        for stream in others:
+            ops.add(addition, to=stream)

@@ -3,13 +3,13 @@
 import dataclasses
 
 from mirada.checkpoint.config import Config
-from mirada.families.grid import sectioned
-from mirada.families.llama import config as llama
-from mirada.families.llama.rope import read_rotary, rope_section
-from mirada.families.qwen2_vl.config import on_three_axes, read_patches, read_tower
-from mirada.layers.config import ACTIVATIONS, DecoderConfig, ExpertsConfig, MlpConfig, VisionConfig
+from mirada.families.parts.text.llama import read_llama_with_partial_rotary
+from mirada.families.parts.text.mrope import on_three_axes, sectioned
+from mirada.families.parts.text.rope import rope_section
+from mirada.families.parts.vision.qwen_config import read_qwen_patch, read_qwen_tower
+from mirada.layers.config import ACTIVATIONS, DecoderConfig, ExpertsConfig, MlpConfig, SublayerNames, VisionConfig
 
-DENSE_DEFAULTS = {
+_DENSE_DEFAULTS = {
     "vocab_size": 151552,
     "hidden_size": 4096,
     "intermediate_size": 13696,
@@ -21,7 +21,7 @@ DENSE_DEFAULTS = {
     "rope_theta": 10000.0,
     "partial_rotary_factor": 1.0,
 }
-MOE_DEFAULTS = DENSE_DEFAULTS | {
+_MOE_DEFAULTS = _DENSE_DEFAULTS | {
     "vocab_size": 151424,
     "intermediate_size": 10944,
     "num_hidden_layers": 46,
@@ -41,27 +41,28 @@ VISION_DEFAULTS = {
 
 
 def read_dense_decoder(text: Config) -> DecoderConfig:
-    text.choice("model_type", dict.fromkeys(("glm4v", "glm4v_text")), "glm4v")  # GLM-4.6V's config can wrap any
-    decoder = _read_decoder(text.over(DENSE_DEFAULTS))
-    return dataclasses.replace(
-        decoder,
-        qkv_bias=True,
-        mlp=dataclasses.replace(decoder.mlp, gate="gate_up_proj", up="gate_up_proj"),
-        adjacent_pairs=True,
-        output_norms=("post_self_attn_layernorm", "post_mlp_layernorm"),
+    # GLM-4.6V's config can wrap any decoder, and only this one is read.
+    text.choice("model_type", dict.fromkeys(("glm4v", "glm4v_text")), "glm4v")
+    decoder = _read_decoder(text.over(_DENSE_DEFAULTS))
+    attention_names = SublayerNames("self_attn", "input_layernorm", "post_self_attn_layernorm")
+    decoder = decoder.with_attention(qkv_bias=True, adjacent_pairs=True, names=attention_names)
+    return decoder.with_layers(
+        feed_forward=dataclasses.replace(decoder.mlp, gate="gate_up_proj", up="gate_up_proj"),
+        feed_forward_names=SublayerNames("mlp", "post_attention_layernorm", "post_mlp_layernorm"),
     )
 
 
 def read_moe_decoder(text: Config) -> DecoderConfig:
-    decoder = _read_decoder(text.over(MOE_DEFAULTS))
+    decoder = _read_decoder(text.over(_MOE_DEFAULTS))
     count = text.count("n_routed_experts", text.count("num_local_experts", 128))
-    per_token, hidden = text.count("num_experts_per_tok", 8), text.count("moe_intermediate_size", 1408)
+    per_token = text.count("num_experts_per_tok", 8)
+    hidden = text.count("moe_intermediate_size", 1408)
     text.require(per_token <= count, "num_experts_per_tok", f"at most the {count} experts")
     groups = text.count("n_group", 1)
     text.require(text.count("topk_group", 1) == groups, "n_group", "topk_group, as routing by groups is not supported")
     dense = text.number("first_k_dense_replace", 1)
+    sparse_layers = [layer for layer in range(len(decoder.layers)) if layer >= dense]
     experts = ExpertsConfig(
-        layers=frozenset(layer for layer in range(decoder.layers) if layer >= dense),
         count=count,
         per_token=per_token,
         hidden=hidden,
@@ -70,23 +71,20 @@ def read_moe_decoder(text: Config) -> DecoderConfig:
         sigmoid=True,
         gain=text.positive("routed_scaling_factor", 1.0),
         bias="gate.e_score_correction_bias",
+        float32_router=True,
         shared_hidden=hidden * text.count("n_shared_experts", 1),
     )
-    return dataclasses.replace(decoder, qkv_bias=text.flag("attention_bias", True), experts=experts)
+    decoder = decoder.with_attention(qkv_bias=text.flag("attention_bias", True))
+    return decoder.with_layers(sparse_layers, feed_forward=experts)
 
 
 def _read_decoder(text: Config) -> DecoderConfig:
     """Llama's, but only a part of each head turns."""
     text.require(not text.flag("use_qk_norm", False), "use_qk_norm", "false")
-    unread = dict.fromkeys(("rope_scaling", "rope_parameters", "partial_rotary_factor", "attention_bias"))
-    decoder = llama.read_decoder(Config({**text.values, **unread}, text.path))
-    rope = rope_section(text)
-    share = rope.positive("partial_rotary_factor", text.positive("partial_rotary_factor"))
-    turned = int(decoder.head_dim * share)
-    text.require(share <= 1 and turned % 2 == 0, "partial_rotary_factor", "at most 1, and turn whole pairs of channels")
-    rotary, context = read_rotary(text, turned)
-    rope.require(rotary.gain == 1, "rope_type", "one that does not scale attention")  # a gain is on whole heads
-    return on_three_axes(dataclasses.replace(decoder, rotary=rotary, context=context), text, sectioned, [8, 12, 12])
+    decoder = read_llama_with_partial_rotary(text.replace({"attention_bias": None}))
+    # The reference applies a gain only to the part that turns, which takes a norm on queries and keys to carry it.
+    rope_section(text).require(decoder.rotary.gain == 1, "rope_type", "one that does not scale attention")
+    return on_three_axes(decoder, text, sectioned, [8, 12, 12])
 
 
 def read_vision(vision: Config, processor: Config) -> VisionConfig:
@@ -94,10 +92,10 @@ def read_vision(vision: Config, processor: Config) -> VisionConfig:
     mlp = MlpConfig(
         hidden=vision.count("out_hidden_size"), activation=vision.choice("hidden_act", ACTIVATIONS), bias=False
     )
-    patch = read_patches(vision, processor, 14)
+    patch = read_qwen_patch(vision, processor, default_size=14)
     vision.require(patch.frames == 2, "temporal_patch_size", "2")
     return dataclasses.replace(
-        read_tower(vision, patch, vision.count("hidden_size"), 24, mlp),
+        read_qwen_tower(vision, patch, vision.count("hidden_size"), mlp, default_depth=24),
         eps=vision.positive("rms_norm_eps", 1e-5),
         centred=False,
         unbiased=("attn.proj",) if vision.flag("attention_bias", False) else ("attn.qkv", "attn.proj"),

@@ -1,4 +1,4 @@
-"""The size at which GLM sees a picture, and the frames that it sees of a clip."""
+"""The frames that GLM sees of a video."""
 
 import math
 from collections.abc import Sequence
@@ -6,23 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 import numpy.typing as npt
 
-from mirada.core.media import Size
-from mirada.families.frames import MOST_FRAMES, FrameOptions
-from mirada.families.qwen3_vl.layout import ClipBudget
+from mirada.families.parts.video.frames import MOST_FRAMES, FrameOptions
 
 BY_LENGTH = FrameOptions(fps=math.inf, min_frames=1, max_frames=640)
-"""GLM-4.6V's: until a user gives a rate, it follows from the clip's length."""
+"""GLM-4.6V's: until a user gives a rate, it follows from the video's length."""
 
 
-class PairBudget(ClipBudget):
-    """An image counts as the two frames that it is repeated to."""
-
-    def fit(self, size: Size, step: int, frames: int = 1) -> Size:
-        return super().fit(size, step, max(frames, 2))
-
-
-def pick(total: int, rate: float, options: FrameOptions, longest: float) -> Sequence[int]:
-    """Unless max_frames is given, a clip gets no more frames than one of `longest` seconds."""
+def pick_frames(total: int, rate: float, options: FrameOptions, longest: float) -> Sequence[int]:
+    """Unless max_frames is given, a video gets no more frames than one of `longest` seconds."""
     if options.num_frames:
         indices = _spread(total - 1, min(options.num_frames, options.max_frames))
     elif options.fps == BY_LENGTH.fps:
@@ -30,7 +21,9 @@ def pick(total: int, rate: float, options: FrameOptions, longest: float) -> Sequ
     else:
         most = options.max_frames if options.max_frames < MOST_FRAMES else max(1, int(longest * options.fps))
         indices = _at_rate(total, rate, options.fps, most)
-    if len(indices := np.unique(indices)) < (least := min(options.min_frames, options.max_frames)):
+    indices = np.unique(indices)
+    least = min(options.min_frames, options.max_frames)
+    if len(indices) < least:
         indices = np.unique(_spread(total - 1, least))
     picked: list[int] = indices.tolist()
     return picked
@@ -50,17 +43,26 @@ def _at_rate(total: int, rate: float, fps: float, most: int) -> npt.NDArray[np.i
     return np.minimum(np.ceil(places), total - 1).astype(np.int64)
 
 
+def _rate_for(seconds: float) -> int:
+    if seconds <= 30:
+        return 6
+    return 2 if seconds <= 300 else 1
+
+
 def _by_length(total: int, rate: float, most: int) -> npt.NDArray[np.int64]:
-    """It steps through the clip's whole seconds, and spreads the frames evenly if that gives another number."""
+    """It steps through the video's whole seconds, and spreads the frames evenly if that gives another number."""
     seconds = total / rate
-    fps = 6 if seconds <= 30 else 2 if seconds <= 300 else 1
+    fps = _rate_for(seconds)
     count = max(1, min(int(seconds * fps), most))
-    times, moment, found = np.arange(total) * (1 / rate), 1 / fps, [0]
+    times = np.arange(total) * (1 / rate)
+    moment = 1 / fps
+    found = [0]
     while moment < int(seconds) and len(found) <= count:
-        if (index := max(found[-1] + 1, int(times.searchsorted(moment)))) >= total:
+        index = max(found[-1] + 1, int(times.searchsorted(moment)))
+        if index >= total:
             break
         found.append(index)
-        moment += 1 / fps  # summed as in the reference, where the rounding decides between frames
+        moment += 1 / fps  # It is summed as in the reference, where the rounding decides between frames.
     if total < count or len(found) > count:
         return _spread(total - 1, count)
     return np.array(found) if len(found) == count else _spread(found[-1], count)

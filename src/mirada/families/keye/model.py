@@ -3,32 +3,43 @@
 import dataclasses
 from collections.abc import Sequence
 
+from torch import Tensor
+
 from mirada.core.media import Encoded, Unit
 from mirada.families.keye.layout import KeyeLayout
-from mirada.families.qwen2_vl.model import DECODER_NAMES, TOWER_NAMES
+from mirada.families.parts.names import DECODER_NAMES, TOWER_NAMES
 from mirada.layers.basic import Norm
 from mirada.layers.decoder import Decoder
 from mirada.layers.loader import Loader
 from mirada.layers.model import Encoding, Model
-from mirada.layers.vision import Merger, PatchEmbedding, PositionTable, VisionTower
+from mirada.layers.towers.vision import Merger, PatchEmbedding, PositionTable, VisionTower
 
 
 class Keye(Model):
     def __init__(self, loader: Loader, layout: KeyeLayout) -> None:
         self.decoder = Decoder(loader, layout.decoder, *DECODER_NAMES)
-        visual, vision = loader.at(*TOWER_NAMES).at("vision_model"), layout.vision
-        visual.skip("head", "embeddings.packing_position_embedding")
-        self._embed = PatchEmbedding(visual, "embeddings.patch_embedding", vision, bias=True)
-        table = visual.tensor("embeddings.position_embedding.weight", layout.table_side**2, vision.width)
-        self._positions = PositionTable(loader.ops, table, vision.patch.merge, "bilinear", align_corners=False)
-        self._tower = VisionTower(visual.at("encoder.layers"), vision)
-        self._norm = Norm(visual.at("post_layernorm"), vision.width, vision.eps, centred=True)
-        projector = loader.at("mlp_AR", "model.mlp_AR", "model.mm_projector")
-        names, sizes = ("pre_norm", "linear_1", "linear_2"), dataclasses.replace(vision, eps=1e-5)
-        self._merger = Merger(projector, sizes, layout.decoder.width, names, merge_first=True)
+        siglip = loader.at(*TOWER_NAMES).at("vision_model")
+        config = layout.vision
+        siglip.skip("head", "embeddings.packing_position_embedding")
+        self._embed = PatchEmbedding(siglip, "embeddings.patch_embedding", config, bias=True)
+        table = siglip.tensor("embeddings.position_embedding.weight", layout.table_size, config.width)
+        self._positions = PositionTable(loader.ops, table, config.patch.merge, "bilinear", align_corners=False)
+        self._tower = VisionTower(siglip.at("encoder.layers"), config)
+        self._norm = Norm(siglip.at("post_layernorm"), config.width, config.eps, centred=True)
+        self._merger = Merger(
+            loader.at("mlp_AR", "model.mlp_AR", "model.mm_projector"),
+            dataclasses.replace(config, eps=1e-5),
+            layout.decoder.width,
+            ("pre_norm", "linear_1", "linear_2"),
+            merge_first=True,
+        )
 
     def encode(self, units: Sequence[Unit]) -> Encoding:
         grids = [self._embed.grid(unit) for unit in units]
-        x, patches = self._embed(units, add_to=self._positions(grids)), self._tower.arrange(grids)
-        [embeddings] = yield from self._tower.run(x, patches, lambda state: self._merger(self._norm(state)))
+        x = self._embed(units, add_to=self._positions(grids))
+        [embeddings] = yield from self._tower.run(x, self._tower.arrange(grids), self._project)
         return Encoded(embeddings)
+
+    def _project(self, x: Tensor) -> Tensor:
+        """[patches, the tower's width] -> [tokens, the decoder's width]"""
+        return self._merger(self._norm(x))

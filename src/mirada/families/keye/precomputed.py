@@ -1,56 +1,90 @@
 """The processor's patches, row by row, or the projector's output. A video's grids are runs of equal frames."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from mirada.core.checks import check_request as check
-from mirada.core.media import ImageProbe, MediaPlan, Size, Unit
-from mirada.families.keye.layout import KeyeLayout, SlowFastPlan
-from mirada.families.precomputed import Fields, Precomputed, ReadItem, runs
+from mirada.core.media import MediaPlan, Size, Unit
+from mirada.families.base import PrecomputedItem
+from mirada.families.keye.inputs import SlowFastPlan, slow_fast_plan
+from mirada.families.parts.precomputed.arrays import split_by
+from mirada.families.parts.precomputed.fields import TIMESTAMPS, Fields, checked_timestamps
+from mirada.families.parts.precomputed.units import EncoderOutput
+from mirada.families.parts.vision.geometry import PatchGeometry
 from mirada.media.tensors import Array
 
-COUNTS, TYPES, TIMES = "num_frames", "frame_types", "timestamps"
+_COUNTS = "num_frames"
+_TYPES = "frame_types"
+_SLOW = 0
+_FAST = 1
 
 
-class KeyePrecomputed(Precomputed[KeyeLayout]):
-    def names(self, modality: str) -> Sequence[str]:
-        return ("video_grid_thw", COUNTS, TYPES, TIMES) if modality == "video" else ("image_grid_thw",)
+def read_items(
+    geometry: PatchGeometry, output: EncoderOutput, modality: str, given: Mapping[str, Any]
+) -> list[PrecomputedItem]:
+    known = ("video_grid_thw", _COUNTS, _TYPES, TIMESTAMPS) if modality == "video" else ("image_grid_thw",)
+    fields = Fields(given, modality, known)
+    patch = geometry.patch
+    grids = fields.grids(modality, patch.merge)
+    # The data is read first, so that a grid cannot claim more frames than there are.
+    patches = sum(math.prod(grid) for grid in grids)
+    if fields.encoded:
+        data = output.read(fields, patches // patch.merge**2)
+    else:
+        data = fields.data(patches, 3, patch.size, patch.size)
+    sizes = []
+    for frames, rows, columns in grids:
+        sizes += [Size(columns * patch.size, rows * patch.size)] * frames
+    units = _encoded_units(geometry, output, data, sizes) if fields.encoded else _pixel_units(geometry, data, sizes)
+    plans: Sequence[MediaPlan]
+    if modality == "video":
+        plans = _video_plans(geometry, fields, sizes)
+    else:
+        plans = [geometry.plan("image", size, 1) for size in sizes]
+    return list(zip(plans, split_by(units, [plan.units for plan in plans]), strict=True))
 
-    def read(self, modality: str, fields: Fields) -> list[ReadItem]:
-        patch = self.layout.vision.patch
-        grids, per_row = fields.grids(modality, patch.merge), patch.merge**2 if fields.encoded else 1
-        total = sum(map(math.prod, grids)) // per_row
-        data = self.embeddings(fields, total) if fields.encoded else fields.data(total, 3, patch.size, patch.size)
-        sizes = [Size(columns * patch.size, rows * patch.size) for count, rows, columns in grids for _ in range(count)]
-        frames = runs(data, [math.prod(size) // patch.size**2 // per_row for size in sizes])
-        units = [
-            self.encoded_units(rows, 1)[0] if fields.encoded else self._pixel_unit(rows, size)
-            for rows, size in zip(frames, sizes, strict=True)
-        ]
-        plans = self._videos(fields, sizes) if modality == "video" else list(map(self._image, sizes))
-        return list(zip(plans, runs(units, [plan.units for plan in plans]), strict=True))
 
-    def _image(self, size: Size) -> MediaPlan:
-        as_it_is = self.layout.override(self.layout.default_options, {"do_resize": False})
-        return self.layout.plan_image(ImageProbe(size), as_it_is)
+def _encoded_units(geometry: PatchGeometry, output: EncoderOutput, embeddings: Array, sizes: list[Size]) -> list[Unit]:
+    """From [tokens, width], a unit for each frame."""
+    units = []
+    for rows in split_by(embeddings, [geometry.tokens(size) for size in sizes]):
+        units += output.units(rows, 1)
+    return units
 
-    def _videos(self, fields: Fields, sizes: list[Size]) -> Sequence[MediaPlan]:
-        counts = fields.integers(COUNTS, 1) if COUNTS in fields else [len(sizes)]
-        check.that(sum(counts) == len(sizes), COUNTS, f"counts that add up to the grids' {len(sizes)} frames", counts)
-        fields.require(TIMES, "this model reads the time of each frame, in seconds")
-        types = fields.integers(TYPES, 0, len(sizes)) if TYPES in fields else [0] * len(sizes)
-        check.that(max(types) <= 1, TYPES, "0 for a slow frame and 1 for a fast one", types)
-        videos = (runs(values, counts) for values in (sizes, types, fields.seconds(TIMES, len(sizes))))
-        return list(map(self._video, *videos))
 
-    def _video(self, sizes: list[Size], types: list[int], times: list[float]) -> SlowFastPlan:
-        check.that(times == sorted(times), TIMES, "in rising order", times)
-        slow, fast = (dict(zip(types, sizes, strict=True)).get(kind, sizes[0]) for kind in (0, 1))
-        plan = self.layout.slow_fast_plan(slow, fast, tuple(map(bool, types)), tuple(map(float, times)))
-        check.that(plan.sizes == sizes, TYPES, "such that a video's frames of each type have one size", types)
-        return plan
+def _pixel_units(geometry: PatchGeometry, patches: Array, sizes: list[Size]) -> list[Unit]:
+    """From [patches, 3, side, side], a unit for each frame."""
+    side = geometry.patch.size
+    frames = split_by(patches, [math.prod(size) // side**2 for size in sizes])
+    units = []
+    for frame, size in zip(frames, sizes, strict=True):
+        cut = frame.reshape(size.height // side, size.width // side, 3, side, side).transpose(0, 3, 1, 4, 2)
+        units.append(Unit(cut.copy().reshape(1, size.height, size.width, 3), geometry.tokens(size)))
+    return units
 
-    def _pixel_unit(self, patches: Array, size: Size) -> Unit:
-        side = self.layout.vision.patch.size
-        cut = patches.reshape(size.height // side, size.width // side, 3, side, side).transpose(0, 3, 1, 4, 2)
-        return Unit(cut.copy().reshape(1, size.height, size.width, 3), math.prod(size) // self.layout.step**2)
+
+def _video_plans(geometry: PatchGeometry, fields: Fields, sizes: list[Size]) -> list[SlowFastPlan]:
+    """`sizes` are those of all the videos' frames."""
+    frames = len(sizes)
+    counts = fields.integers(_COUNTS, 1) if _COUNTS in fields else [frames]
+    check.that(sum(counts) == frames, _COUNTS, f"counts that add up to the grids' {frames} frames", counts)
+    fields.require(TIMESTAMPS, "this model reads the time of each frame, in seconds")
+    types = fields.integers(_TYPES, 0, frames) if _TYPES in fields else [_SLOW] * frames
+    check.that(max(types) <= _FAST, _TYPES, "0 for a slow frame and 1 for a fast one", types)
+    times = fields.seconds(TIMESTAMPS, frames)
+    videos = zip(split_by(sizes, counts), split_by(types, counts), split_by(times, counts), strict=True)
+    return [_video_plan(geometry, *video) for video in videos]
+
+
+def _video_plan(geometry: PatchGeometry, sizes: list[Size], types: list[int], times: list[float]) -> SlowFastPlan:
+    size_of_type = dict(zip(types, sizes, strict=True))
+    plan = slow_fast_plan(
+        geometry,
+        slow_size=size_of_type.get(_SLOW, sizes[0]),
+        fast_size=size_of_type.get(_FAST, sizes[0]),
+        fast=tuple(kind == _FAST for kind in types),
+        times=checked_timestamps(times),
+    )
+    check.that(plan.sizes == sizes, _TYPES, "such that a video's frames of each type have one size", types)
+    return plan

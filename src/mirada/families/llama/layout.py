@@ -1,8 +1,8 @@
 from mirada.checkpoint.files import Checkpoint
 from mirada.families.base import Layout
-from mirada.families.llama.config import read_decoder
+from mirada.families.parts.text.llama import read_llama
 
 
 class LlamaLayout(Layout):
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.decoder = read_decoder(checkpoint.config)
+        self.decoder = read_llama(checkpoint.config)

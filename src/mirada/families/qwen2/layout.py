@@ -1,8 +1,8 @@
 from mirada.checkpoint.files import Checkpoint
 from mirada.families.base import Layout
-from mirada.families.qwen2.config import read_decoder
+from mirada.families.parts.text.qwen import read_qwen2
 
 
 class Qwen2Layout(Layout):
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.decoder = read_decoder(checkpoint.config)
+        self.decoder = read_qwen2(checkpoint.config)

@@ -1,98 +1,57 @@
-"""A thinker is its vision model with an audio tower beside it. The parts that speak are left out."""
+"""Qwen2.5-VL's encoder for pictures, and Whisper's with a pooling for sound, before Qwen2."""
 
 from collections.abc import Generator, Sequence
-from typing import ClassVar, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from mirada.core.media import Encoded, Unit
-from mirada.families.qwen2_5_omni.layout import OmniLayout
-from mirada.families.qwen2_vl.model import Qwen2Vl
-from mirada.layers.audio import Conv1d, sinusoids
+from mirada.core.media import Unit
+from mirada.families.parts.audio.encoder import encode_windows
+from mirada.families.parts.names import DECODER_NAMES, TOWER_NAMES
+from mirada.families.parts.omni.thinker import AUDIO_NAMES, see_and_hear, thinker_loader
+from mirada.families.parts.vision.qwen_encoders import Qwen2VisionEncoder
+from mirada.families.qwen2_5_omni.layout import Qwen25OmniLayout
 from mirada.layers.basic import Linear, Norm
+from mirada.layers.decoder import Decoder
 from mirada.layers.loader import Loader
-from mirada.layers.model import Encoding
-from mirada.layers.patches import Patches
-from mirada.layers.tower import Tower
-
-SPEECH = ("talker", "token2wav", "code2wav")
-
-AnyLayout = TypeVar("AnyLayout", bound=OmniLayout)
+from mirada.layers.model import Encoding, Model
+from mirada.layers.towers.audio import Conv1d, sinusoids
+from mirada.layers.towers.tower import Tower
 
 
-class AudioTower(Tower):
-    """Convolutions, then blocks that attend within a unit, then a head."""
-
-    def __init__(self, loader: Loader, layout: OmniLayout) -> None:
-        super().__init__(loader.at("layers"), layout.audio)
-        self._norm = Norm(loader.at("ln_post"), layout.audio.width, layout.audio.eps, centred=True)
-
-    def embed(self, features: Tensor, tokens: int) -> Tensor:
-        """A unit's [frames, bands] -> [rows, width]."""
-        raise NotImplementedError
-
-    def head(self, rows: Sequence[Tensor]) -> Tensor:
-        """From each unit's last state, all their tokens."""
-        raise NotImplementedError
-
-    def __call__(self, units: Sequence[Unit]) -> Generator[None, None, Tensor]:
-        rows = []
-        for unit in units:
-            features = self._ops.upload(torch.from_numpy(np.require(unit.data, requirements=["C", "W"])))
-            rows.append(self.embed(self._ops.constant(features), unit.tokens))
-            yield
-        lengths = list(map(len, rows))
-        starts = self._ops.upload(torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32)))
-        [tokens] = yield from self.run(
-            torch.cat(rows), Patches(starts, starts, None), lambda x: self.head(x.split(lengths))
-        )
-        return tokens
-
-
-class PooledAudioTower(AudioTower):
-    def __init__(self, loader: Loader, layout: OmniLayout) -> None:
-        super().__init__(loader, layout)
-        width = layout.audio.width
-        loader.skip("audio_bos_eos_token")  # the reference never uses it
-        self._first = Conv1d(loader, "conv1", width, layout.windows.bands)
-        self._second = Conv1d(loader, "conv2", width, width, stride=2)
-        self._table = self._ops.constant(sinusoids(layout.windows.window // 2, width))
-        self._project = Linear.load(loader, "proj", layout.decoder.width, width, bias=True)
-
-    def embed(self, features: Tensor, tokens: int) -> Tensor:
-        x = self._second(self._first(features))
-        return x + self._table[: len(x)]
-
-    def head(self, rows: Sequence[Tensor]) -> Tensor:
-        """A unit's odd last row is dropped."""
-        x = torch.cat([own[: len(own) // 2 * 2] for own in rows])
-        return self._project(self._norm((x[0::2] + x[1::2]) / 2))
-
-
-class Thinker(Qwen2Vl[AnyLayout]):
-    audio_tower: ClassVar[type[AudioTower]] = PooledAudioTower
-
-    def __init__(self, loader: Loader, layout: AnyLayout) -> None:
-        loader.skip(*SPEECH)
-        if any(name.startswith("thinker.") for name in loader.weights.names):
-            loader = loader.at("thinker")
-        super().__init__(loader, layout)
-        self._audio = self.audio_tower(loader.at("model.audio_tower", "audio_tower"), layout)
-        self._additions = sum(layer < layout.vision.layers for layer in self._inner_mergers)
+class Qwen25Omni(Model):
+    def __init__(self, loader: Loader, layout: Qwen25OmniLayout) -> None:
+        thinker = thinker_loader(loader)
+        self.decoder = Decoder(thinker, layout.decoder, *DECODER_NAMES)
+        self._vision = Qwen2VisionEncoder(thinker.at(*TOWER_NAMES), layout.vision, layout.decoder.width)
+        self._audio = PooledAudioEncoder(thinker.at(*AUDIO_NAMES), layout)
 
     def encode(self, units: Sequence[Unit]) -> Encoding:
-        pictures, sounds = ([unit for unit in units if unit.is_sound == kind] for kind in (False, True))
-        if not sounds:
-            return (yield from super().encode(units))
-        heard = yield from self._audio(sounds)
-        parts = {True: (heard, *[torch.zeros_like(heard)] * self._additions)}
-        if pictures:
-            parts[False] = (yield from super().encode(pictures)).parts
-        rows = {
-            kind: iter(torch.stack(both).split([unit.tokens for unit in (sounds if kind else pictures)], dim=1))
-            for kind, both in parts.items()
-        }
-        embeddings, *additions = torch.cat([next(rows[unit.is_sound]) for unit in units], dim=1)
-        return Encoded(embeddings, tuple(additions))
+        return see_and_hear(units, self._vision, self._audio)
+
+
+class PooledAudioEncoder:
+    def __init__(self, loader: Loader, layout: Qwen25OmniLayout) -> None:
+        width = layout.audio.width
+        loader.skip("audio_bos_eos_token")  # The reference never uses it.
+        self._ops = loader.ops
+        self._tower = Tower(loader.at("layers"), layout.audio)
+        self._norm = Norm(loader.at("ln_post"), width, layout.audio.eps, centred=True)
+        self._first = Conv1d(loader, "conv1", width, layout.windows.spectrum.bands)
+        self._second = Conv1d(loader, "conv2", width, width, stride=2)
+        self._positions = loader.ops.constant(sinusoids(layout.windows.window // 2, width))
+        self._linear = Linear.load(loader, "proj", layout.decoder.width, width, bias=True)
+
+    def __call__(self, units: Sequence[Unit]) -> Generator[None, None, Tensor]:
+        """[tokens, the decoder's width]"""
+        return encode_windows(self._ops, units, self._embed, self._tower, self._project)
+
+    def _embed(self, features: Tensor, tokens: int) -> Tensor:
+        """[frames, bands] -> [frames / 2, width]"""
+        x = self._second(self._first(features))
+        return x + self._positions[: len(x)]
+
+    def _project(self, windows: Sequence[Tensor]) -> Tensor:
+        """Each pair of a window's [rows, width] becomes a token. An odd last row is dropped."""
+        x = torch.cat([rows[: len(rows) // 2 * 2] for rows in windows])
+        return self._linear(self._norm((x[0::2] + x[1::2]) / 2))

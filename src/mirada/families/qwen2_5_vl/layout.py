@@ -1,34 +1,81 @@
-"""Qwen2-VL with RMS norms, a gated MLP and windows in its tower, and with time positions that follow the clock."""
+"""Qwen2.5-VL sees a picture in its own shape. A video is one grid of frame pairs, whose times follow the clock."""
 
 import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
+from PIL.Image import Resampling
 
-from mirada.checkpoint.config import Config
-from mirada.core.media import Size
-from mirada.families.frames import MOST_FPS, Frames
-from mirada.families.qwen2_vl.config import read_decoder, read_patches, read_tower
-from mirada.families.qwen2_vl.layout import Qwen2VlLayout
-from mirada.layers.config import ACTIVATIONS, MlpConfig
+from mirada.checkpoint.files import Checkpoint
+from mirada.core.media import ImageProbe, MediaPlan, Unit, VideoProbe
+from mirada.core.prompt import Positions
+from mirada.families.base import Layout, PlacedItem, PrecomputedItem
+from mirada.families.parts.precomputed.grids import GridReader, rate_of_spacing
+from mirada.families.parts.precomputed.units import EncoderOutput
+from mirada.families.parts.text.qwen import read_qwen2_vl
+from mirada.families.parts.video.frames import MOST_FPS, choose_frames
+from mirada.families.parts.video.pickers import in_groups_of
+from mirada.families.parts.vision.geometry import PatchGeometry
+from mirada.families.parts.vision.options import VisionOptions
+from mirada.families.parts.vision.pixels import read_processors, read_resampling
+from mirada.families.parts.vision.positions import positions_by_item
+from mirada.families.parts.vision.qwen_config import read_qwen2_5_tower, read_qwen2_options
+from mirada.families.parts.vision.qwen_prompt import END, GROUNDING_TOKENS, IMAGE, START, VIDEO
+from mirada.media.image.item import Picture
 
 
-class Qwen25VlLayout(Qwen2VlLayout):
-    def read_config(self, config: Config, processor: Config) -> None:
-        self.decoder = read_decoder(config)
-        vision = config.section("vision_config")
-        activation = vision.choice("hidden_act", ACTIVATIONS, "silu")
-        mlp = MlpConfig(hidden=vision.count("intermediate_size", 3420), activation=activation, bias=True)
-        tower = read_tower(vision, read_patches(vision, processor, 14), vision.count("hidden_size", 3584), 32, mlp)
-        window = vision.count("window_size", 112) // tower.patch.merge // tower.patch.size
-        vision.require(window > 0, "window_size", "at least one token wide")
-        full = frozenset(vision.integers("fullatt_block_indexes", [7, 15, 23, 31]))
-        self.vision = dataclasses.replace(tower, centred=False, window=window, full_layers=full)
+class Qwen25VlLayout(Layout):
+    placeholders: ClassVar[Mapping[str, str]] = {"image": IMAGE, "video": VIDEO}
+    media_tokens = (IMAGE, VIDEO)
+    markers = (START, END)
+    shown_tokens = GROUNDING_TOKENS
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        image, video = read_processors(checkpoint)
+        vision = checkpoint.config.section("vision_config")
+        self.decoder = read_qwen2_vl(checkpoint.config)
+        self.vision = read_qwen2_5_tower(vision, image)
+        self.default_options = read_qwen2_options(image, video, self.decoder.context)
+        self._geometry = PatchGeometry(self.vision.patch, read_resampling(image, Resampling.BICUBIC), "pixels")
         self._tokens_per_second = vision.number("tokens_per_second", 4)
         vision.require(0 < self._tokens_per_second <= MOST_FPS, "tokens_per_second", f"above 0 and at most {MOST_FPS}")
 
-    def box_scale(self, size: Size) -> Size:
-        return size
+    def override(self, options: VisionOptions, given: Mapping[str, Any]) -> VisionOptions:
+        return options.override(given)
 
-    def temporal_factor(self, frames: Frames) -> float:
-        # In float32, as in the reference. Any coarser rounding would move whole groups of frames.
-        return float(np.float32(self._tokens_per_second) * np.float32(self.vision.patch.frames / frames.rate))
+    def low_detail(self, options: VisionOptions) -> VisionOptions:
+        return options.low_detail()
+
+    def shrunk(self, plan: MediaPlan, share: float) -> Mapping[str, Any]:
+        return self._geometry.shrunk(plan, share)
+
+    def plan_image(self, probe: ImageProbe, options: VisionOptions) -> MediaPlan:
+        return self._geometry.plan_image(probe, options.image)
+
+    def plan_video(self, probe: VideoProbe, options: VisionOptions) -> MediaPlan:
+        frames = choose_frames(probe, options.frames, in_groups_of(self.vision.patch.frames))
+        plan = self._geometry.plan_video(probe, frames, options.video)
+        return dataclasses.replace(plan, temporal_factor=self.temporal_factor(frames.rate))
+
+    def temporal_factor(self, rate: float) -> float:
+        """How far the time position moves from one pair to the next, at that many frames a second."""
+        # This is in float32, as in the reference. Any coarser rounding would move whole pairs of frames.
+        return float(np.float32(self._tokens_per_second) * np.float32(self.vision.patch.frames / rate))
+
+    def expand(self, plan: MediaPlan) -> str:
+        return self.placeholders[plan.type] * plan.tokens
+
+    def units(self, pictures: Iterable[Picture], plan: MediaPlan) -> Iterable[Unit]:
+        return self._geometry.units(pictures, plan)
+
+    def positions(self, length: int, items: Sequence[PlacedItem]) -> Positions:
+        return positions_by_item(length, items, self._geometry.token_side)
+
+    def read_precomputed(self, modality: str, given: Mapping[str, Any]) -> list[PrecomputedItem]:
+        reader = GridReader(self._geometry, EncoderOutput(self.decoder.width), with_spacing=self._with_spacing)
+        return reader.read(modality, given)
+
+    def _with_spacing(self, plan: MediaPlan, seconds: float) -> MediaPlan:
+        rate = rate_of_spacing(self._geometry, seconds)
+        return dataclasses.replace(plan, temporal_factor=self.temporal_factor(rate))

@@ -1,35 +1,115 @@
-"""Qwen3-VL-MoE as a thinker. Time is a position again, not text, and frames and sound merge token by token."""
+"""Qwen3-Omni's thinker. A video's frames and its sound merge token by token, at fractional time positions."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
-from mirada.checkpoint.config import Config
-from mirada.families.qwen2_5_omni.config import TEXT_DEFAULTS
-from mirada.families.qwen2_5_omni.layout import OmniLayout
-from mirada.families.qwen2_vl.layout import END, IMAGE, START, VIDEO
-from mirada.families.qwen3.config import read_moe_decoder
-from mirada.families.qwen3_omni.inputs import PiecedWindows
-from mirada.families.qwen3_vl.layout import DeepStackLayout
-from mirada.layers.config import DecoderConfig
+import numpy as np
+import numpy.typing as npt
+from PIL.Image import Resampling
+
+from mirada.checkpoint.files import Checkpoint
+from mirada.core.media import AudioProbe, ImageProbe, MediaPlan, Samples, Unit, VideoProbe
+from mirada.core.prompt import Positions
+from mirada.families.base import Layout, PlacedItem, PrecomputedItem
+from mirada.families.parts.audio.qwen3_windows import ChunkedWindows
+from mirada.families.parts.audio.spectrum import feature_extractor
+from mirada.families.parts.audio.windows import plan_sound
+from mirada.families.parts.omni.config import (
+    TEXT_DEFAULTS,
+    OmniOptions,
+    read_audio_tower,
+    read_positions_per_second,
+    thinker_section,
+)
+from mirada.families.parts.omni.precomputed import read_omni_items
+from mirada.families.parts.omni.timeline import Timeline
+from mirada.families.parts.precomputed.units import EncoderOutput
+from mirada.families.parts.text.mrope import interleaved, on_three_axes, text_section
+from mirada.families.parts.text.qwen import QWEN3_VL_SECTIONS, read_qwen3_moe
+from mirada.families.parts.vision.geometry import PatchGeometry
+from mirada.families.parts.vision.pixels import read_processors, read_resampling
+from mirada.families.parts.vision.qwen_config import DeepStackConfig, read_qwen3_tower
+from mirada.families.parts.vision.qwen_prompt import END, GROUNDING_TOKENS, IMAGE, START, VIDEO
+from mirada.media.image.item import Picture
+
+SOUND_MARKERS = ("<|audio_start|>", "<|audio_end|>")
 
 
-class Qwen3OmniLayout(OmniLayout, DeepStackLayout):
+class Qwen3OmniLayout(Layout):
     placeholders: ClassVar[Mapping[str, str]] = {"image": IMAGE, "video": VIDEO, "audio": "<|audio_pad|>"}
     media_tokens = tuple(placeholders.values())
-    sound_markers = ("<|audio_start|>", "<|audio_end|>")
-    markers = (START, END, *sound_markers)
+    markers = (START, END, *SOUND_MARKERS)
+    shown_tokens = GROUNDING_TOKENS
 
-    windows_class = PiecedWindows
-    text_defaults: ClassVar[Mapping[str, Any]] = TEXT_DEFAULTS | {"hidden_size": 2048, "norm_topk_prob": True}
-    key_bias = True
-    fractional = True
-    markers_together = False
-
-    @property
-    def channels(self) -> int:
-        """Of the audio tower's convolutions."""
-        return self.thinker.section("audio_config").count("downsample_hidden_size", 480)
-
-    def read_text(self, text: Config) -> DecoderConfig:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        thinker = thinker_section(checkpoint.config, TEXT_DEFAULTS | {"hidden_size": 2048, "norm_topk_prob": True})
+        text = text_section(thinker)
         text.require("sliding_window" not in text, "sliding_window", "null")
-        return read_moe_decoder(text)
+        self.decoder = on_three_axes(read_qwen3_moe(text), text, interleaved, QWEN3_VL_SECTIONS)
+
+        image, video = read_processors(checkpoint)
+        vision = thinker.section("vision_config")
+        self.vision = read_qwen3_tower(vision, image)
+        self.deepstack = DeepStackConfig.read(vision)
+        self.output_parts = 1 + len(self.deepstack.layers)
+        self._geometry = PatchGeometry(self.vision.patch, read_resampling(image, Resampling.BICUBIC), "thousandths")
+        self.default_options = OmniOptions.read(image, video, self._geometry.token_side, self.decoder.context)
+
+        audio = thinker.section("audio_config")
+        # Unlike Whisper's keys, these have a bias.
+        self.audio = dataclasses.replace(read_audio_tower(audio, self.decoder.width), unbiased=())
+        self.audio_channels = audio.count("downsample_hidden_size", 480)
+        self.windows = ChunkedWindows(audio, feature_extractor(checkpoint))
+        self.sample_rate = self.windows.spectrum.sample_rate
+
+        self._timeline = Timeline(
+            geometry=self._geometry,
+            windows=self.windows,
+            positions_per_second=read_positions_per_second(thinker),
+            turn_length=None,
+            fractional=True,
+            markers_together=False,
+            tokens=self.placeholders,
+            sound_markers=SOUND_MARKERS,
+        )
+
+    def override(self, options: OmniOptions, given: Mapping[str, Any]) -> OmniOptions:
+        return options.override(given)
+
+    def low_detail(self, options: OmniOptions) -> OmniOptions:
+        return options.low_detail()
+
+    def wants_sound(self, options: OmniOptions) -> bool:
+        return bool(options.use_audio_in_video)
+
+    def shrunk(self, plan: MediaPlan, share: float) -> Mapping[str, Any]:
+        return self._timeline.shrunk(plan, share)
+
+    def plan_image(self, probe: ImageProbe, options: OmniOptions) -> MediaPlan:
+        return self._geometry.plan_image(probe, options.image)
+
+    def plan_video(self, probe: VideoProbe, options: OmniOptions) -> MediaPlan:
+        return self._timeline.plan_video(probe, options)
+
+    def plan_audio(self, probe: AudioProbe, options: OmniOptions) -> MediaPlan:
+        return plan_sound(self.windows, range(probe.samples))
+
+    def expand(self, plan: MediaPlan) -> str:
+        return self._timeline.expand(plan)
+
+    def units(self, pictures: Iterable[Picture], plan: MediaPlan) -> Iterable[Unit]:
+        return self._geometry.units(pictures, plan)
+
+    def sound_units(self, samples: Samples, plan: MediaPlan) -> Iterable[Unit]:
+        return self.windows.cut(self.windows.features(samples))
+
+    def token_order(self, plan: MediaPlan) -> npt.NDArray[np.int64] | None:
+        return self._timeline.token_order(plan)
+
+    def positions(self, length: int, items: Sequence[PlacedItem]) -> Positions:
+        return self._timeline.positions(length, items)
+
+    def read_precomputed(self, modality: str, given: Mapping[str, Any]) -> list[PrecomputedItem]:
+        output = EncoderOutput(self.decoder.width, self.output_parts)
+        return read_omni_items(self._timeline, output, modality, given)

@@ -1,52 +1,33 @@
-"""Qwen3-VL's tower under other names, and an audio tower that treats each second of features as a picture."""
+"""Qwen3-VL's encoder for pictures, under other names, and Qwen3's for sound, before Qwen3 with experts."""
 
-import math
 from collections.abc import Sequence
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
-
-from mirada.families.qwen2_5_omni.model import AudioTower, Thinker
-from mirada.families.qwen2_vl.model import Qwen2Vl
-from mirada.families.qwen3_omni.inputs import PIECE, STRIDE
+from mirada.core.media import Unit
+from mirada.families.parts.audio.qwen3_encoder import Qwen3AudioEncoder
+from mirada.families.parts.names import DECODER_NAMES, TOWER_NAMES
+from mirada.families.parts.omni.thinker import AUDIO_NAMES, see_and_hear, thinker_loader
+from mirada.families.parts.vision.qwen_encoders import QWEN2_MERGER_NAMES, Qwen3VisionEncoder
 from mirada.families.qwen3_omni.layout import Qwen3OmniLayout
-from mirada.families.qwen3_vl.model import Qwen3Vl
-from mirada.layers.audio import sinusoids
-from mirada.layers.basic import Linear, Mlp
-from mirada.layers.config import MlpConfig
+from mirada.layers.decoder import Decoder
 from mirada.layers.loader import Loader
+from mirada.layers.model import Encoding, Model
 
 
-class PiecedAudioTower(AudioTower):
+class Qwen3Omni(Model):
     def __init__(self, loader: Loader, layout: Qwen3OmniLayout) -> None:
-        super().__init__(loader, layout)
-        width, channels = layout.audio.width, layout.channels
-        self._convolutions = [
-            Linear(self._ops, [loader.projection(f"conv2d{number}", channels, inputs, 3, 3, bias=True)], "gelu")
-            for number, inputs in ((1, 1), (2, channels), (3, channels))
-        ]
-        folded = channels * math.ceil(layout.windows.bands / STRIDE)
-        self._fold = Linear.load(loader, "conv_out", width, folded, bias=False)
-        self._table = self._ops.constant(sinusoids(math.ceil(PIECE / STRIDE), width))
-        mlp = MlpConfig(
-            hidden=width, activation=layout.audio.mlp.activation, bias=True, up="proj1", down="proj2", gate=None
+        thinker = thinker_loader(loader)
+        width = layout.decoder.width
+        self.decoder = Decoder(thinker, layout.decoder, *DECODER_NAMES)
+        self._vision = Qwen3VisionEncoder(
+            thinker.at(*TOWER_NAMES),
+            layout.vision,
+            layout.deepstack,
+            width,
+            merger_names=QWEN2_MERGER_NAMES,
+            inner_mergers_name="merger_list",
         )
-        self._mlp = Mlp(loader, mlp, width, layout.decoder.width)
+        bands = layout.windows.spectrum.bands
+        self._audio = Qwen3AudioEncoder(thinker.at(*AUDIO_NAMES), layout.audio, bands, layout.audio_channels, width)
 
-    def embed(self, features: Tensor, tokens: int) -> Tensor:
-        x = features.view(-1, min(len(features), PIECE), features.shape[1], 1)  # [pieces, time, bands, channels]
-        for convolution in self._convolutions:
-            squares = F.pad(x, (0, 0, 1, 1, 1, 1)).unfold(2, 3, 2).unfold(1, 3, 2)  # the weights are bands by time
-            x = convolution(squares.flatten(3).flatten(0, 2).contiguous()).unflatten(0, squares.shape[:3])
-        rows: Tensor = self._fold(x.transpose(2, 3).flatten(2).flatten(0, 1).contiguous()).unflatten(0, x.shape[:2])
-        return (rows + self._table[: x.shape[1]]).flatten(0, 1)[:tokens]
-
-    def head(self, rows: Sequence[Tensor]) -> Tensor:
-        return self._mlp(self._norm(torch.cat(list(rows))))
-
-
-class Qwen3Omni(Thinker[Qwen3OmniLayout], Qwen3Vl[Qwen3OmniLayout]):
-    audio_tower = PiecedAudioTower
-    merger_names = Qwen2Vl.merger_names
-    inner_mergers_name = "merger_list"
+    def encode(self, units: Sequence[Unit]) -> Encoding:
+        return see_and_hear(units, self._vision, self._audio, self._vision.additions)

@@ -13,7 +13,7 @@ sa sanskrit, sd sindhi, si sinhala, sk slovak, sl slovenian, sn shona, so somali
 su sundanese, sv swedish, sw swahili, ta tamil, te telugu, tg tajik, th thai, tk turkmen, tl tagalog, tr turkish,
 tt tatar, uk ukrainian, ur urdu, uz uzbek, vi vietnamese, yi yiddish, yo yoruba, yue cantonese, zh chinese
 """
-NAMES = {code: name for code, _, name in (entry.strip().partition(" ") for entry in _LISTED.split(","))}
+NAMES = dict(entry.split(maxsplit=1) for entry in _LISTED.strip().split(","))
 
 ALIASES = {
     "burmese": "my",

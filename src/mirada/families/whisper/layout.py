@@ -3,31 +3,32 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
-import numpy as np
-
 from mirada.checkpoint.files import Checkpoint
 from mirada.core.checks import check_request as check
 from mirada.core.errors import RequestError
 from mirada.core.media import AudioProbe, MediaPlan, Samples, Unit
 from mirada.families.base import Layout
-from mirada.families.whisper import config as whisper
-from mirada.media.mel import log_mel
+from mirada.families.parts.audio.config import read_whisper_tower
+from mirada.families.parts.audio.spectrum import MelSpectrum, feature_extractor
+from mirada.families.whisper.config import read_context_rows, read_decoder
 
 
 class WhisperLayout(Layout):
     placeholders: ClassVar[Mapping[str, str]] = {"audio": ""}
     most_items: ClassVar[Mapping[str, int]] = {"audio": 1}
     cross_attends = True
-    divisible = False
     speech = "mirada.families.whisper.speech:WhisperSpeech"
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         config = checkpoint.config
-        self.decoder, self.tower = whisper.read_decoder(config), whisper.read_tower(config)
-        self.bands, self.rows = config.count("num_mel_bins", 80), config.count("max_source_positions", 1500)
-        features = checkpoint.processor("feature_extractor", "preprocessor_config.json")
-        self.sample_rate, self._fft_size, self._hop = whisper.read_spectrum(features, self.bands)
-        self.window_samples = 2 * self.rows * self._hop
+        self.decoder = read_decoder(config)
+        self.tower = read_whisper_tower(config)
+        self.bands = config.count("num_mel_bins", 80)
+        self.rows = read_context_rows(config)
+        """Of the encoder's output: one for every two frames."""
+        self._spectrum = MelSpectrum.read(feature_extractor(checkpoint), self.bands)
+        self.sample_rate = self._spectrum.sample_rate
+        self.window_samples = 2 * self.rows * self._spectrum.hop
 
     def override(self, options: None, given: Mapping[str, Any]) -> None:
         check.names("processor option", given, ())
@@ -40,5 +41,4 @@ class WhisperLayout(Layout):
         return MediaPlan(type="audio", tokens=self.rows, units=1, sound=range(probe.samples), duration=seconds)
 
     def sound_units(self, samples: Samples, plan: MediaPlan) -> Iterable[Unit]:
-        padded = np.pad(samples, (0, self.window_samples - len(samples)))
-        return [Unit(log_mel(padded, self.bands, self._fft_size, self._hop, self.sample_rate), self.rows)]
+        return [Unit(self._spectrum.features(samples, self.window_samples), self.rows, modality="audio")]

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from mirada.checkpoint.config import Config
 from mirada.checkpoint.files import Checkpoint
 from mirada.families.speech import Phrase, Speech, Spelling
+from mirada.families.whisper.config import read_context_rows
 from mirada.families.whisper.languages import ALIASES, NAMES
 from mirada.families.whisper.rules import TimestampRules
 
@@ -16,44 +18,63 @@ MULTILINGUAL_VOCABULARY = 51865
 
 class WhisperSpeech(Speech):
     def __init__(self, checkpoint: Checkpoint, tokenizer: Spelling, vocabulary: int) -> None:
-        self._tokenizer, config = tokenizer, checkpoint.json("generation_config.json")
+        self._tokenizer = tokenizer
+        self._vocabulary = vocabulary
+        config = checkpoint.json("generation_config.json")
+        self.seconds = read_context_rows(checkpoint.config) / TIMES_PER_SECOND
 
-        def token(name: str, key: str, section: str | None = None) -> int:
-            source = config.section(section) if section else config
-            found = source.count(key, tokenizer.convert_tokens_to_ids(f"<|{name}|>"))
-            source.require(found < vocabulary, key, f"a token id below {vocabulary}")
-            return found
-
-        self.seconds = checkpoint.config.count("max_source_positions", 1500) / TIMES_PER_SECOND
-        self.opening = token("startoftranscript", "decoder_start_token_id")
-        self._earlier = token("startofprev", "prev_sot_token_id")
-        untimed = token("notimestamps", "no_timestamps_token_id")
-        self.no_speech, self._first_time = untimed - 1, untimed + 1
+        self.opening = self._read_token(config, "decoder_start_token_id", "startoftranscript")
+        # Only a user's prompt needs this token, so a checkpoint can do without it.
+        self._before_earlier: list[int] = []
+        if "prev_sot_token_id" in config or tokenizer.convert_tokens_to_ids("<|startofprev|>") is not None:
+            self._before_earlier = [self._read_token(config, "prev_sot_token_id", "startofprev")]
+        self.takes_earlier_text = bool(self._before_earlier)
+        untimed = self._read_token(config, "no_timestamps_token_id", "notimestamps")
         self._end = self.opening - 1
+        self.no_speech = untimed - 1
+        self._first_time = untimed + 1
         self._latest_start = self._first_time + int(config.number("max_initial_timestamp_index", TIMES_PER_SECOND))
         suppressed = config.integers("suppress_tokens", checkpoint.config.get("suppress_tokens", []))
         self._allowed = ~np.isin(np.arange(vocabulary), [*suppressed, untimed])
 
         self.translates = config.flag("is_multilingual", vocabulary >= MULTILINGUAL_VOCABULARY)
-        codes = [name.strip("<|>") for name in config.section("lang_to_id").values]
-        codes = codes or [code for code in NAMES if tokenizer.convert_tokens_to_ids(f"<|{code}|>") is not None]
-        self._languages = {code: token(code, f"<|{code}|>", "lang_to_id") for code in codes if self.translates}
-        self._tasks = {task: token(task, task, "task_to_id") for task in ("transcribe", "translate") if self.translates}
-        self.language_tokens = {number: code for code, number in self._languages.items()}
-        self.languages = {code: NAMES.get(code, code) for code in self._languages or ["en"]}
+        self._language_ids: dict[str, int] = {}
+        self._task_ids: dict[str, int] = {}
+        if self.translates:
+            self._language_ids = self._read_languages(config.section("lang_to_id"))
+            tasks = config.section("task_to_id")
+            self._task_ids = {task: self._read_token(tasks, task, task) for task in ("transcribe", "translate")}
+        self.language_tokens = {token: code for code, token in self._language_ids.items()}
+        self.languages = {code: NAMES.get(code, code) for code in self._language_ids or ["en"]}
         self.codes = {name: code for name, code in ALIASES.items() if code in self.languages}
         self.codes |= {spelling: code for code, name in self.languages.items() for spelling in (code, name)}
         stated = str(config.get("language", "")).strip("<|>").lower()
-        self.default_language = self.codes.get(stated) if self._languages else "en"
+        self.default_language = self.codes.get(stated) if self._language_ids else "en"
+
+    def _read_token(self, config: Config, key: str, name: str) -> int:
+        """Without that key, it is the tokenizer's `<|name|>`."""
+        token = config.count(key, self._tokenizer.convert_tokens_to_ids(f"<|{name}|>"))
+        config.require(token < self._vocabulary, key, f"a token id below {self._vocabulary}")
+        return token
+
+    def _read_languages(self, listed: Config) -> dict[str, int]:
+        codes = [name.strip("<|>") for name in listed.values]
+        if not codes:
+            codes = [code for code in NAMES if self._tokenizer.convert_tokens_to_ids(f"<|{code}|>") is not None]
+        return {code: self._read_token(listed, f"<|{code}|>", code) for code in codes}
 
     def plain(self, text: str) -> list[int]:
+        # Every special token starts with "<|", so the text is cut between those two characters.
         pieces = re.split(r"(?<=<)(?=\|)", " " + text.strip())
         return [token for piece in pieces for token in self._tokenizer.encode(piece, add_special_tokens=False)]
 
     def prompt(self, language: str, translate: bool, earlier: Sequence[int]) -> list[int]:
-        task = "translate" if translate else "transcribe"
-        asked = [self._languages[language], self._tasks[task]] if self._languages else []
-        return [*([self._earlier, *earlier] if earlier else []), self.opening, *asked]
+        tokens = [*self._before_earlier, *earlier] if earlier else []
+        tokens.append(self.opening)
+        if self._language_ids:
+            tokens.append(self._language_ids[language])
+            tokens.append(self._task_ids["translate" if translate else "transcribe"])
+        return tokens
 
     def rules(self) -> TimestampRules:
         """`begin_suppress_tokens` adds nothing here, since an answer begins with a timestamp."""
@@ -68,7 +89,12 @@ class WhisperSpeech(Speech):
                 time = (token - self._first_time) / TIMES_PER_SECOND
                 if text:
                     phrases.append(Phrase(start or 0, time, text))
-                start, text = None if text else time, []
+                    start = None
+                    text = []
+                else:
+                    start = time
             elif token < self._end:
                 text.append(token)
-        return phrases if start is None else [*phrases, Phrase(start, None, text)]
+        if start is not None:
+            phrases.append(Phrase(start, None, text))
+        return phrases

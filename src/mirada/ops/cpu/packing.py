@@ -35,7 +35,7 @@ _WITH_BYTE_DOT: dict[Precision, dict[Role | None, str]] = {
 }
 
 
-class Packed(NamedTuple):
+class PackedMatrix(NamedTuple):
     matrix: Matrix
     arrays: tuple[npt.NDArray[Any], ...]
     """The matrix points into these, and keeps nothing else but its sizes and format."""
@@ -43,40 +43,54 @@ class Packed(NamedTuple):
 
 class Packer:
     def __init__(self, module: ModuleType, kernels: Any, precision: Precision) -> None:
-        self._module, self._kernels, self._precision, self._arena = module, kernels, precision, Arena()
+        self._module = module
+        self._kernels = kernels
+        self._precision = precision
+        self._arena = Arena()
         self._formats = _FORMATS.get(precision, {})
         if module.has_byte_dot:
             self._formats = self._formats | _WITH_BYTE_DOT.get(precision, {})
 
-    def pack(self, projections: Sequence[Projection], gate: Projection | None, role: Role | None) -> Packed:
+    def pack(self, projections: Sequence[Projection], gate: Projection | None, role: Role | None) -> PackedMatrix:
         parts = [[gate], projections] if gate else [projections]
-        groups = {projection.grid and projection.grid.group for part in parts for projection in part}
-        kept = groups.pop() if len(groups) == 1 and self._precision != "float32" else None
-        outputs, inputs = sum(len(p.weight) for p in projections), projections[0].weight.shape[1]
-        packing, panels = self._packing(role, kept, inputs), math.ceil(outputs / self._module.panel)
-        scales, bias = self._arena.zeros((2, panels, len(parts), self._module.panel), np.float32)
-        words = self._arena.zeros((panels, len(parts), packing.lines, self._module.panel), np.int32)
+        kept_group = self._kept_group([projection for part in parts for projection in part])
+        outputs = sum(len(projection.weight) for projection in projections)
+        packing = self._packing(role, kept_group, projections[0].weight.shape[1])
+        panel = self._module.panel
+        panels = math.ceil(outputs / panel)
+        scales, bias = self._arena.zeros((2, panels, len(parts), panel), np.float32)
+        words = self._arena.zeros((panels, len(parts), packing.lines, panel), np.int32)
         matrix = self._module.Matrix(words, scales, bias, packing, outputs)
         for index, part in enumerate(parts):
             first = 0
             for projection in part:
-                weight, grid = projection.weight, projection.grid if kept else None
-                levels = (_source(grid.steps), _source(grid.floors)) if grid else (None, None)
-                self._kernels.pack(_source(weight), *levels, matrix, index, first)
+                weight = projection.weight
+                grid = projection.grid if kept_group else None
+                steps = _source(grid.steps) if grid else None
+                floors = _source(grid.floors) if grid else None
+                self._kernels.pack(_source(weight), steps, floors, matrix, index, first)
                 if projection.bias is not None:
                     bias[:, index].flat[first : first + len(weight)] = projection.bias.float().numpy()
                 first += len(weight)
-        return Packed(Matrix(matrix), (words, scales, bias))
+        return PackedMatrix(Matrix(matrix), (words, scales, bias))
+
+    def _kept_group(self, projections: Sequence[Projection]) -> int | None:
+        """Weights that all come in 4 bits, in groups of one size, keep those groups. This is that size."""
+        groups = {projection.grid.group if projection.grid else None for projection in projections}
+        if len(groups) > 1 or self._precision == "float32":
+            return None
+        return groups.pop()
 
     def _packing(self, role: Role | None, kept_group: int | None, inputs: int) -> Any:
-        """Weights that come in 4 bits keep their groups, and cannot be rotated."""
-        if kept_group:
+        if kept_group:  # Rotating such weights would take them off their grid.
             return self._module.Packing(self._module.Format.int4, False, kept_group, inputs)
         name = self._formats.get(role, "float32" if self._precision == "float32" else "int16")
-        return self._module.Packing(self._module.Format[name], name in _ROTATED, INT4_GROUP * (name == "int4"), inputs)
+        group = INT4_GROUP if name == "int4" else 0
+        return self._module.Packing(self._module.Format[name], name in _ROTATED, group, inputs)
 
 
 def _source(weight: Tensor) -> npt.NDArray[Any]:
+    """As the kernels read it. NumPy has no bfloat16, so int16 stands for its bits."""
     if weight.dtype == torch.bfloat16:
         return weight.contiguous().view(torch.int16).numpy()
     return (weight if weight.dtype == torch.float16 else weight.float()).contiguous().numpy()

@@ -10,10 +10,10 @@ import triton.language as tl
 from torch import Tensor
 
 from mirada.ops.activation import Activation
-from mirada.ops.cuda.activations import activate
-from mirada.ops.cuda.matrices import Storage
-from mirada.ops.cuda.routing import grouped, route
-from mirada.ops.cuda.tiles import EXACT_TILE, Tile, operand, sum_parts, tile_product
+from mirada.ops.cuda.kernels.activations import activate
+from mirada.ops.cuda.kernels.routing import grouped, route
+from mirada.ops.cuda.kernels.tiles import EXACT_TILE, Tile, operand, sum_parts, tile_product
+from mirada.ops.cuda.matrices import Storage, widened
 from mirada.ops.interface import Expert, Routing
 
 __all__ = ["experts", "pack_experts", "route"]
@@ -32,13 +32,20 @@ class Stacks(NamedTuple):
     def tensors(self) -> list[Tensor]:
         return [tensor for tensor in (*self.gate_up, *self.down) if tensor is not None]
 
+    def weights_of(self, index: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+        """One expert's gate, up and down."""
+        gate_up = widened(*self.gate_up.at(index), dtype)
+        return gate_up[0::2], gate_up[1::2], widened(*self.down.at(index), dtype)
+
 
 def pack_experts(
     experts: Iterable[Expert], dtype: torch.dtype, device: torch.device, alternating: bool = True
 ) -> Stacks:
     """Rows of gate and up alternate, so that a tile holds each beside its partner. If not, all of up come first."""
-    if not (count := operator.length_hint(experts)):
-        count = len(experts := list(experts))
+    count = operator.length_hint(experts)
+    if not count:
+        experts = list(experts)
+        count = len(experts)
     for index, (gate, up, down) in enumerate(experts):
         if any(part.bias is not None for part in (gate, up, down)):
             raise ValueError("experts with biases are not supported on a GPU")
@@ -61,8 +68,11 @@ def _product(
 ):  # fmt: skip
     """Row p of `out` is row p // PER_ROW of x times the weight of pair p's expert. GATE is an activation, or None."""
     across = tl.cdiv(outputs, OUTPUTS)
-    tile, part = tiles + 3 * (tl.program_id(0) // across), tl.program_id(0) % across
-    expert, first, end = tl.load(tile).to(tl.int64), tl.load(tile + 1), tl.load(tile + 2)
+    tile = tiles + 3 * (tl.program_id(0) // across)
+    part = tl.program_id(0) % across
+    expert = tl.load(tile).to(tl.int64)
+    first = tl.load(tile + 1)
+    end = tl.load(tile + 2)
     if first < end:
         inside = first + tl.arange(0, ROWS) < end
         pairs = tl.load(order + first + tl.arange(0, ROWS), inside, other=0)
@@ -94,24 +104,35 @@ def _store(out, y, rows, row_inside, columns, width):
 
 
 def experts(x: Tensor, experts: Stacks, activation: Activation, routing: Routing, add_to: Tensor) -> Tensor:
-    (rows, per_row), (count, width, hidden) = routing.chosen.shape, experts.down.weight.shape
+    rows, per_row = routing.chosen.shape
+    count, width, hidden = experts.down.weight.shape
     if not rows:
         return add_to
     pairs = rows * per_row
-    size = (pairs > 16 * count) + (pairs > 96 * count)
-    tile = EXACT_TILE if x.dtype == torch.float32 else _TILES.get(experts.down.weight.dtype, _PLAIN)[size]
+    tile = _tile_for(pairs / count, x.dtype, experts.down.weight.dtype)
     groups = grouped(routing.chosen, count, tile.rows)
-    inner, parts = x.new_empty((pairs, hidden)), x.new_empty((rows, per_row, width))
+    inner = x.new_empty((pairs, hidden))
+    parts = x.new_empty((rows, per_row, width))
     _multiply(x, experts.gate_up, inner, groups, per_row, activation, tile)
     _multiply(inner, experts.down, parts, groups, 1, None, tile)
     sum_parts(parts, routing.weights.contiguous(), None, add_to, add=True)
     return add_to
 
 
+def _tile_for(rows_per_expert: float, dtype: torch.dtype, stored: torch.dtype) -> Tile:
+    if dtype == torch.float32:
+        return EXACT_TILE
+    few, some, many = _TILES.get(stored, _PLAIN)
+    if rows_per_expert <= 16:
+        return few
+    return some if rows_per_expert <= 96 else many
+
+
 def _multiply(
     x: Tensor, stack: Storage, out: Tensor, groups: tuple[Tensor, Tensor], per_row: int, gate: str | None, tile: Tile
 ) -> None:
-    (weight, scales), (order, tiles) = stack, groups
+    weight, scales = stack
+    order, tiles = groups
     _, outputs, inputs = weight.shape
     _product[(tiles.shape[0] * -(-outputs // tile.outputs),)](
         *operand(x, weight), weight, scales, out, order, tiles, outputs, inputs, out.shape[-1],

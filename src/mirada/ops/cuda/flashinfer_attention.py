@@ -1,8 +1,8 @@
 """FlashInfer's attention, over the same cache as our own kernels, which still write it.
 
-FlashInfer plans on the host, which a CUDA graph cannot hold. So captured steps use our kernels, as do float32 and the
-head sizes that FlashInfer lacks. Otherwise the host waits for the card to read the bounds: once in a decoder step, and
-in each layer of a vision tower.
+FlashInfer plans on the host, which a CUDA graph cannot hold. So captured steps use our kernels, as do float32, an FP8
+cache, the head sizes that FlashInfer lacks, and layers in which rows may see ahead. Otherwise the host waits for the
+card to read the bounds: once in a decoder step, and in each layer of a vision tower.
 """
 
 import importlib
@@ -23,44 +23,49 @@ HEAD_DIMS = (64, 128, 256)
 WORKSPACE_BYTES = 128 << 20
 
 
-class _Plan:
+class _PlannedWrapper:
     """One of FlashInfer's wrappers, and what it was last planned for."""
 
     def __init__(self, wrapper: Any) -> None:
-        self.wrapper, self.rows = wrapper, 0
+        self.wrapper = wrapper
+        self.rows = 0
         self.subject: object = None
         self.layers: set[int] = set()
 
 
-class _Plans(threading.local):
+class _PlannedWrappers(threading.local):
     """Each engine steps on a thread of its own."""
 
     def __init__(self) -> None:
-        self._plans: dict[object, _Plan] = {}
+        self._plans: dict[object, _PlannedWrapper] = {}
         self._workspaces: dict[torch.device, Tensor] = {}
 
-    def get(self, wrapper: str, device: torch.device, *fixed: object) -> _Plan:
+    def get(self, wrapper: str, device: torch.device, *fixed: object) -> _PlannedWrapper:
         key = (wrapper, device, *fixed)
         if key not in self._plans:
             if device not in self._workspaces:
                 self._workspaces[device] = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
             make = getattr(importlib.import_module("flashinfer"), wrapper)
-            self._plans[key] = _Plan(make(self._workspaces[device], "NHD"))
+            self._plans[key] = _PlannedWrapper(make(self._workspaces[device], "NHD"))
         return self._plans[key]
 
 
-_plans = _Plans()
+_plans = _PlannedWrappers()
 
 
-def paged_attention(queries: Tensor, cache: Cache, batch: Batch, scale: float, window: int = 0) -> Tensor:
-    if not batch.causal or not _suits(queries):
-        return own.paged_attention(queries, cache, batch, scale, window)
+def paged_attention(
+    queries: Tensor, cache: Cache, batch: Batch, scale: float, window: int = 0, ahead: Tensor | None = None
+) -> Tensor:
     keys, values = cast(KeysAndValues, cache)
-    sizes, dtype = (queries.shape[1], *keys.shape[1:], batch.block_size), queries.dtype
+    if not (batch.causal and ahead is None and keys.dtype == queries.dtype and _suits(queries)):
+        return own.paged_attention(queries, cache, batch, scale, window, ahead)
+    sizes = (queries.shape[1], *keys.shape[1:], batch.block_size)
+    dtype = queries.dtype
     plan = _plans.get("BatchPrefillWithPagedKVCacheWrapper", queries.device, sizes, dtype, scale, window)
     # A batch is refilled in place, so the sign of a new step is that a layer comes round again.
     if plan.subject is not batch or keys.data_ptr() in plan.layers:
-        plan.subject, plan.layers = None, set()
+        plan.subject = None
+        plan.layers = set()
         starts, *pages = _page_table(batch, window)
         plan.rows = int(starts[-1])
         if plan.rows:
@@ -75,11 +80,14 @@ def paged_attention(queries: Tensor, cache: Cache, batch: Batch, scale: float, w
 def attention(queries: Tensor, keys: Tensor, values: Tensor, starts: Tensor, scale: float) -> Tensor:
     if not _suits(queries):
         return own.attention(queries, keys, values, starts, scale)
-    sizes, dtype = (queries.shape[1], *keys.shape[1:]), queries.dtype
+    sizes = (queries.shape[1], *keys.shape[1:])
+    dtype = queries.dtype
     plan = _plans.get("BatchPrefillWithRaggedKVCacheWrapper", queries.device, sizes, dtype, scale)
     bounds = starts.cpu().unique_consecutive()
-    if plan.subject != (listed := bounds.tolist()):
-        plan.subject, plan.rows = None, listed[-1]
+    listed = bounds.tolist()
+    if plan.subject != listed:
+        plan.subject = None
+        plan.rows = listed[-1]
         if plan.rows:
             plan.wrapper.plan(bounds, bounds, *sizes, causal=False, sm_scale=scale, q_data_type=dtype)
         plan.subject = listed
@@ -93,9 +101,11 @@ def _suits(queries: Tensor) -> bool:
 def _page_table(batch: Batch, window: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """For the sequences that have rows: where their rows start, where their pages start, those pages, and the tokens
     in each one's last page. Pages before the window are left out."""
-    starts, size = batch.starts.cpu(), batch.block_size
+    starts = batch.starts.cpu()
+    size = batch.block_size
     present = starts.diff() > 0
-    counts, lengths = starts.diff()[present], batch.lengths.cpu()[present]
+    counts = starts.diff()[present]
+    lengths = batch.lengths.cpu()[present]
     ends = (lengths + size - 1) // size
     begins = (lengths - counts + 1 - window).clamp(min=0) // size if window else torch.zeros_like(ends)
     places = torch.arange(max(ends.tolist(), default=0))
@@ -104,7 +114,7 @@ def _page_table(batch: Batch, window: int) -> tuple[Tensor, Tensor, Tensor, Tens
     return starts.unique_consecutive(), page_starts, pages, (lengths - 1) % size + 1
 
 
-def _run(plan: _Plan, queries: Tensor, *stored: object) -> Tensor:
+def _run(plan: _PlannedWrapper, queries: Tensor, *stored: object) -> Tensor:
     """FlashInfer takes no padding rows."""
     out = queries.new_empty(queries.shape)
     if plan.rows:

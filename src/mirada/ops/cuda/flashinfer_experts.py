@@ -10,13 +10,13 @@ from torch import Tensor
 from mirada.core.errors import SettingError
 from mirada.ops.activation import Activation
 from mirada.ops.cuda import experts as own
-from mirada.ops.cuda.routing import route
+from mirada.ops.cuda.kernels.routing import route
 from mirada.ops.interface import Expert, Routing
 
 __all__ = ["experts", "pack_experts", "route"]
 
 
-class Fused(NamedTuple):
+class FusedExperts(NamedTuple):
     up_gate: Tensor
     """[experts, 2 * hidden, width], the gate last."""
     down: Tensor
@@ -25,8 +25,13 @@ class Fused(NamedTuple):
     def tensors(self) -> list[Tensor]:
         return [self.up_gate, self.down]
 
+    def weights_of(self, index: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+        """One expert's gate, up and down."""
+        up, gate = self.up_gate[index].chunk(2)
+        return gate, up, self.down[index]
 
-def pack_experts(experts: Iterable[Expert], dtype: torch.dtype, device: torch.device) -> Fused:
+
+def pack_experts(experts: Iterable[Expert], dtype: torch.dtype, device: torch.device) -> FusedExperts:
     if dtype == torch.float32:
         raise SettingError("FlashInfer's experts need dtype bfloat16 or float16")
     try:
@@ -38,10 +43,10 @@ def pack_experts(experts: Iterable[Expert], dtype: torch.dtype, device: torch.de
         raise SettingError("FlashInfer's experts are not supported for FP8 checkpoints")
     if any(size % 8 for size in down.weight.shape[1:]):
         raise SettingError(f"FlashInfer's experts need sizes divisible by 8, not {list(down.weight.shape[1:])}")
-    return Fused(up_gate.weight, down.weight, kernel)
+    return FusedExperts(up_gate.weight, down.weight, kernel)
 
 
-def experts(x: Tensor, experts: Fused, activation: Activation, routing: Routing, add_to: Tensor) -> Tensor:
+def experts(x: Tensor, experts: FusedExperts, activation: Activation, routing: Routing, add_to: Tensor) -> Tensor:
     if activation != "silu":
         raise SettingError(f"FlashInfer's experts are supported with the activation silu, not {activation}")
     if not len(x):

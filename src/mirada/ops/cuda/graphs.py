@@ -1,125 +1,150 @@
-"""Keeps the host out of the card's way: CUDA graphs, and copies that neither side waits for."""
+"""CUDA graphs: which sizes get one, how they are captured, and the check that each gives the plain result."""
 
 import contextlib
-import functools
 import gc
 import logging
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from mirada.ops.interface import Capture, Ops
+from mirada.ops.cuda.comparing import check_alike
+from mirada.ops.replay import Computation
 
 logger = logging.getLogger(__name__)
+
+# Small steps wait for memory, so padding is free there. Above 64 rows it adds at most a half, and then a quarter.
+DECODER_SIZES = (1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, *range(384, 1024, 128), *range(1024, 4097, 256))
+# With more patches than the last, a tower's blocks take longer than launching them does.
+TOWER_SIZES = (*range(256, 2048, 256), *range(2048, 4096, 512), 4096, 5120, 6144)
 
 _thread = threading.local()
 
 
+def decoder_sizes(step_rows: int) -> list[int]:
+    """Up to the first that holds the largest step."""
+    smaller = [size for size in DECODER_SIZES if size < step_rows]
+    return list(DECODER_SIZES[: len(smaller) + 1])
+
+
 def is_for_graph() -> bool:
-    """Whether this thread captures a step, or warms one up: that must launch the very kernels that the capture will."""
+    """Whether this thread captures a step, or tries one out: that must launch the very kernels that the graph will."""
     return getattr(_thread, "for_graph", False)
 
 
-class QueuedOps(Ops):
-    """All that follows from work being queued on a card. Without one, it keeps to the same rules, for tests."""
+class Recorder(ABC):
+    """Makes replays, and keeps one only if it gives what the computation gives by itself.
 
-    most_captured_rows = 512
-    captures_any_work = True
-    steps_ahead = 1
+    Whatever fails, a computation runs exactly twice here. It may exchange tensors with other ranks, which would wait
+    for ever if this one ran it less often than they do.
+    """
 
-    def capture(self, step: Callable[[], Any]) -> Callable[[], Any]:
-        return self._capture(step)
+    def __init__(self, allowed: Callable[[], bool]) -> None:
+        """`allowed` says whether the back end's operations can be captured at present."""
+        self._allowed = allowed
+        self._failed = False
 
-    @functools.cached_property
-    def _capture(self) -> Capture:
-        return self.separate_capture()
+    @torch.inference_mode()  # All captures update tensors that the first one made, so all need the same mode.
+    def __call__(self, computation: Computation, overwrites: Sequence[Tensor]) -> Computation:
+        inputs = [tensor.clone() for tensor in overwrites]
 
-    def separate_capture(self) -> Capture:
-        return _Graphs(self.device) if self.device.type == "cuda" else _Imitations()
+        def run_once(run: Computation) -> list[Tensor]:
+            outputs = _tensors(run())
+            results = [tensor.clone() for tensor in outputs]
+            for tensor in outputs:
+                tensor.zero_()  # Otherwise a graph that never writes a lasting buffer would pass on this result.
+            for tensor, values in zip(overwrites, inputs, strict=True):
+                tensor.copy_(values)
+            return results
 
-    def upload(self, values: Tensor, into: Tensor | None = None) -> Tensor:
-        into = torch.empty(values.shape, dtype=values.dtype, device=self.device) if into is None else into
-        if values.is_cuda or not into.is_cuda:
-            return into.copy_(values)
-        # PyTorch hands a pinned block out again only when the copies from it have ended.
-        pinned = torch.empty(values.shape, dtype=values.dtype, pin_memory=True)
-        return into.copy_(pinned.copy_(values), non_blocking=True)
+        # The first run also lets Triton compile and cuBLAS set itself up, which a capture forbids.
+        with self._capturing():
+            expected = run_once(computation)
+            replay = self._captured(computation)
+        found = run_once(replay)
+        try:
+            check_alike(found, expected)
+        except ArithmeticError:
+            self._give_up("A CUDA graph gave a wrong result")
+            return computation
+        return replay
 
-    def download(self, tensors: Sequence[Tensor]) -> Callable[[], Sequence[Tensor]]:
-        on_card = self.device.type == "cuda"
-        copies = [torch.empty(t.shape, dtype=t.dtype, pin_memory=on_card).copy_(t, non_blocking=True) for t in tensors]
-        event = torch.cuda.current_stream(self.device).record_event() if on_card else None
+    def _captured(self, computation: Computation) -> Computation:
+        if self._failed or not self._allowed():
+            return computation
+        try:
+            return self._capture(computation)
+        except RuntimeError:
+            self._give_up("A CUDA graph could not be captured")
+            return computation
 
-        def wait() -> Sequence[Tensor]:
-            if event is not None:
-                event.synchronize()
-            return copies
+    def _give_up(self, cause: str) -> None:
+        self._failed = True
+        logger.warning("%s, so such steps run slowly, operation by operation.", cause, exc_info=True)
 
-        return wait
+    @contextlib.contextmanager
+    def _capturing(self) -> Iterator[None]:
+        _thread.for_graph = True
+        try:
+            yield
+        finally:
+            _thread.for_graph = False
+
+    @abstractmethod
+    def _capture(self, computation: Computation) -> Computation:
+        """Runs nothing."""
 
 
-class _Graphs:
+class Graphs(Recorder):
     """Graphs that share their memory, so that any of them may overwrite the result of another."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, allowed: Callable[[], bool]) -> None:
+        super().__init__(allowed)
         self._device = device
         self._stream = torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()
-        # Failed and outdated ones too: dropping a graph frees the cuBLAS workspace that all of its stream's use.
+        # Failed ones are kept too: dropping a graph frees the cuBLAS workspace that all of its stream's graphs use.
         self._kept: list[torch.cuda.CUDAGraph] = []
-        self._failed = False
 
-    @torch.inference_mode()  # always, since all captures update tensors that the first one made
-    def __call__(self, step: Callable[[], Any]) -> Callable[[], Any]:
-        if self._failed:
-            return step
-        main = torch.cuda.current_stream(self._device)
-        self._stream.wait_stream(main)
-        with torch.cuda.stream(self._stream), _for_graph():
-            try:
-                step()  # Triton compiles and cuBLAS sets itself up, which a capture forbids
-            finally:
-                self._stream.synchronize()
-            try:
-                with contextlib.suppress(torch.OutOfMemoryError):
-                    return self._record(step)
-                torch.cuda.empty_cache()  # which the allocator cannot do for itself during a capture
-                return self._record(step)
-            except RuntimeError as error:
-                self._failed, reason = True, str(error.__context__ or error).partition("\n")[0]
-        logger.warning("A CUDA graph could not be captured, so such steps run slowly, op by op: %s", reason)
-        with contextlib.suppress(RuntimeError):
-            torch.zeros(1, device=self._device)  # the next launch may report that error once more
-        return step
+    @contextlib.contextmanager
+    def _capturing(self) -> Iterator[None]:
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        try:
+            with torch.cuda.stream(self._stream), super()._capturing():
+                yield
+        finally:
+            self._stream.synchronize()
 
-    def _record(self, step: Callable[[], Any]) -> Callable[[], Any]:
-        # Not `torch.cuda.graph`, which empties the allocator's cache each time, in the middle of serving.
+    def _capture(self, computation: Computation) -> Computation:
+        self._stream.synchronize()
+        try:
+            with contextlib.suppress(torch.OutOfMemoryError):
+                return self._graph_of(computation)
+            torch.cuda.empty_cache()  # The allocator cannot do this for itself during a capture.
+            return self._graph_of(computation)
+        except RuntimeError:
+            with contextlib.suppress(RuntimeError):
+                torch.zeros(1, device=self._device)  # The next launch may report that error once more.
+            raise
+
+    def _graph_of(self, computation: Computation) -> Computation:
+        # `torch.cuda.graph` would empty the allocator's cache each time.
         graph = torch.cuda.CUDAGraph()
         self._kept.append(graph)
         with _no_collection():
             graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
             try:
-                result = step()
+                result = computation()
             finally:
                 graph.capture_end()
 
-        def replay(alive: object = step) -> Any:  # the graph points into the buffers that `step` holds
+        def replay(alive: object = computation) -> object:  # The graph points into the tensors that this holds.
             graph.replay()
             return result
 
         return replay
-
-
-@contextlib.contextmanager
-def _for_graph() -> Iterator[None]:
-    _thread.for_graph = True
-    try:
-        yield
-    finally:
-        _thread.for_graph = False
 
 
 @contextlib.contextmanager
@@ -134,23 +159,27 @@ def _no_collection() -> Iterator[None]:
             gc.enable()
 
 
-class _Imitations:
-    """Like graphs, these warm up, give the same tensors every time, and spoil each other's results."""
+class ImitatedGraphs(Recorder):
+    """For Triton's interpreter. Like graphs, these give the same tensors every time, and spoil each other's results."""
 
-    def __init__(self) -> None:
+    def __init__(self, allowed: Callable[[], bool]) -> None:
+        super().__init__(allowed)
         self._latest: list[Tensor] = []
 
-    def __call__(self, step: Callable[[], Any]) -> Callable[[], Any]:
-        result = step()
-        outputs = _tensors(result)
+    def _capture(self, computation: Computation) -> Computation:
+        outputs: list[Tensor] = []
 
-        def replay() -> Any:
-            for tensor in () if self._latest is outputs else self._latest:  # its own may be its input too
-                tensor.fill_(torch.nan if tensor.is_floating_point() else -1)
-            for output, fresh in zip(outputs, _tensors(step()), strict=True):
-                output.copy_(fresh)
+        def replay() -> object:
+            if self._latest is not outputs:
+                for tensor in self._latest:
+                    tensor.fill_(torch.nan if tensor.is_floating_point() else -1)
+            fresh = computation()
+            if not outputs:
+                outputs.extend(tensor.clone() for tensor in _tensors(fresh))
+            for output, values in zip(outputs, _tensors(fresh), strict=True):
+                output.copy_(values)
             self._latest = outputs
-            return result
+            return outputs[0] if isinstance(fresh, Tensor) else outputs
 
         return replay
 

@@ -1,4 +1,4 @@
-"""Packed weights and their products: cuBLAS for plain ones, Triton for FP8."""
+"""Packed weights and their products, by cuBLAS or Triton as `plans.py` decides."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,10 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mirada.checkpoint.codes import Fp8
+from mirada.checkpoint.formats.codes import Fp8
 from mirada.core.errors import CheckpointError
-from mirada.ops.cuda import fp8
-from mirada.ops.cuda.tiles import GROUP
+from mirada.ops.activation import Activation
+from mirada.ops.cuda.kernels import activations, products
+from mirada.ops.cuda.kernels.tiles import GROUP
+from mirada.ops.cuda.plans import plan_for
 from mirada.ops.interface import Projection
 
 
@@ -25,11 +27,12 @@ class Storage(NamedTuple):
 
     @classmethod
     def empty(cls, parts: Sequence[Projection], dtype: torch.dtype, device: torch.device, *stack: int) -> "Storage":
-        """Room for the rows of all `parts`. FP8 in blocks of another width than GROUP is dequantised."""
-        outputs, inputs = sum(_shape(part)[0] for part in parts), _shape(parts[0])[1]
-        if not all(map(_kept, parts)):
+        """Holds the rows of all `parts`. FP8 in blocks of another width than GROUP is dequantised."""
+        outputs = sum(_shape(part)[0] for part in parts)
+        inputs = _shape(parts[0])[1]
+        if not all(map(_kept_fp8, parts)):
             return cls(torch.empty(*stack, outputs, inputs, dtype=dtype, device=device), None)
-        codes = torch.empty(*stack, outputs, inputs, dtype=fp8.storage_type(dtype, device), device=device)
+        codes = torch.empty(*stack, outputs, inputs, dtype=storage_type(dtype, device), device=device)
         return cls(codes, torch.empty(*stack, -(-inputs // GROUP), outputs, dtype=torch.float32, device=device))
 
     def at(self, index: int) -> "Storage":
@@ -39,7 +42,7 @@ class Storage(NamedTuple):
         # Moved first, so that it is the card that converts and transposes.
         if self.scales is None:
             self.weight[rows] = part.weight.to(self.weight.device)
-        elif kept := _kept(part):
+        elif kept := _kept_fp8(part):
             self.weight.view(torch.uint8)[rows] = kept.codes.view(torch.uint8).to(self.weight.device)
             self.scales[:, rows] = kept.row_scales().to(self.weight.device).t()
         else:
@@ -49,21 +52,19 @@ class Storage(NamedTuple):
 @dataclass(frozen=True)
 class Packed:
     weight: Tensor
-    scales: Tensor | None
-    bias: Tensor | None
-    gated: bool
+    """[outputs, inputs]"""
+    scales: Tensor | None = None
+    bias: Tensor | None = None
+    gated: bool = False
     """Whether the first half of the outputs is a gate."""
-    outputs: int
-    """The gate's included."""
-    dtype: torch.dtype
-    """That of the activations."""
 
 
 def pack(
     projections: Sequence[Projection], gate: Projection | None, dtype: torch.dtype, device: torch.device
 ) -> Packed:
     parts = [gate, *projections] if gate else projections
-    storage, first = Storage.empty(parts, dtype, device), 0
+    storage = Storage.empty(parts, dtype, device)
+    first = 0
     biased = any(part.bias is not None for part in parts)
     bias = torch.zeros(len(storage.weight), dtype=dtype, device=device) if biased else None
     for part in parts:
@@ -72,29 +73,48 @@ def pack(
         if bias is not None and part.bias is not None:
             bias[rows] = part.bias.to(device)
         first = rows.stop
-    return Packed(*storage, bias, gate is not None, first, dtype)
+    return Packed(*storage, bias, gate is not None)
 
 
-def product(x: Tensor, matrix: Packed, add_to: Tensor | None = None) -> Tensor:
-    """x W + b over all outputs, a gate's included. With `add_to`, it is added to that in place."""
-    if matrix.scales is not None:
-        return fp8.product(x, matrix.weight, matrix.scales, matrix.bias, add_to)
-    if add_to is None:
-        return F.linear(x, matrix.weight, matrix.bias)
-    if matrix.bias is None:
-        return add_to.addmm_(x, matrix.weight.t())
-    return add_to.add_(F.linear(x, matrix.weight, matrix.bias))
+def linear(x: Tensor, matrix: Packed, activation: Activation | None = None, add_to: Tensor | None = None) -> Tensor:
+    """As `Ops.linear`."""
+    plain = activation is None and not matrix.gated
+    plan = plan_for(x, matrix.weight)
+    if plan is None:
+        if plain and add_to is not None and matrix.bias is None:
+            return add_to.addmm_(x, matrix.weight.t())
+        y = F.linear(x, matrix.weight, matrix.bias)
+    elif plain or plan.runs == 1:
+        return products.product(x, matrix.weight, matrix.scales, matrix.bias, activation, matrix.gated, add_to, plan)
+    else:
+        # An activation needs the whole sum, which no program has when the inputs are split among several.
+        y = products.product(x, matrix.weight, matrix.scales, matrix.bias, None, False, None, plan)
+    if not plain:
+        y = activations.activated(y, activation, matrix.gated)
+    return y if add_to is None else add_to.add_(y)
 
 
-def embed(table: Packed, ids: Tensor) -> Tensor:
+def embed(table: Packed, ids: Tensor, dtype: torch.dtype) -> Tensor:
     if table.scales is None:
         return F.embedding(ids, table.weight)
-    values = F.embedding(ids, table.weight.view(torch.uint8)).view(torch.float8_e4m3fn).float()
-    scales = table.scales.t().index_select(0, ids)[..., None].expand(-1, -1, GROUP).flatten(1)
-    return (values * scales[:, : values.shape[1]]).to(table.dtype)
+    return widened(F.embedding(ids, table.weight.view(torch.uint8)), table.scales.index_select(1, ids), dtype)
 
 
-def _kept(part: Projection) -> Fp8 | None:
+def widened(weight: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """The values of a `Storage` of one matrix."""
+    if scales is None:
+        return weight
+    factors = scales.t()[..., None].expand(-1, -1, GROUP).flatten(1)
+    return (weight.view(torch.float8_e4m3fn).float() * factors[:, : weight.shape[1]]).to(dtype)
+
+
+def storage_type(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """How to keep FP8 weights, which decides how they are multiplied."""
+    capable = device.type != "cpu" and torch.cuda.get_device_capability(device) >= (8, 9)
+    return torch.float8_e4m3fn if capable and dtype != torch.float32 else torch.uint8
+
+
+def _kept_fp8(part: Projection) -> Fp8 | None:
     return part.stored if isinstance(part.stored, Fp8) and part.stored.block[1] == GROUP else None
 
 

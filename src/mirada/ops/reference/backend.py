@@ -1,3 +1,5 @@
+"""The operations in plain PyTorch, on any device. The kernels are tested against these."""
+
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -7,10 +9,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mirada.core.cache import CacheKind
 from mirada.ops.activation import Activation
-from mirada.ops.interface import Batch, Cache, Expert, Experts, Matrix, Ops, Projection, Router, Routing
+from mirada.ops.interface import (
+    Batch,
+    Cache,
+    DeltaNetInputs,
+    DeltaNetWeights,
+    Expert,
+    Experts,
+    Matrix,
+    Ops,
+    Projection,
+    Router,
+    Routing,
+)
 from mirada.ops.memory import Headroom
+from mirada.ops.reference import conformer
+from mirada.ops.reference.delta_net import gated_delta_net
+from mirada.scheduler.caches.base import CacheKind
+from mirada.scheduler.caches.recurrent import RecurrentCache
 
 ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
@@ -18,6 +35,7 @@ ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "sigmoid": torch.sigmoid,
 }
 
 
@@ -29,12 +47,14 @@ class _Matrix:
 
 class ReferenceOps(Ops):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype, self._headroom = device, dtype, Headroom()
+        self.device = device
+        self.dtype = dtype
+        self._headroom = Headroom()
         self.arithmetic = f"reference, {device.type}, {dtype}"
         self.description = f"PyTorch reference operations on {device}, {str(dtype).removeprefix('torch.')}"
 
     def pack(self, projections: Sequence[Projection], gate: Projection | None = None) -> Matrix:
-        return Matrix(_Matrix(self._join(projections), gate and self._join([gate])))
+        return Matrix(_Matrix(self._join(projections), self._join([gate]) if gate else None))
 
     def pack_experts(self, experts: Iterable[Expert]) -> Experts:
         return Experts([(self.pack([expert.up], expert.gate), self.pack([expert.down])) for expert in experts])
@@ -54,9 +74,13 @@ class ReferenceOps(Ops):
         return Projection(weight, torch.cat([self.constant(bias) for bias in biases]))
 
     def new_cache(self, kind: CacheKind, slots: int) -> Cache:
+        if isinstance(kind, RecurrentCache):
+            return Cache(torch.empty(slots, kind.state_size, dtype=torch.float32, device=self.device))
         return Cache(torch.empty(2, slots, kind.heads, kind.head_dim, dtype=self.dtype, device=self.device))
 
     def cache_bytes_per_token(self, kind: CacheKind) -> int:
+        if isinstance(kind, RecurrentCache):
+            return kind.state_bytes
         return 2 * kind.heads * kind.head_dim * self.dtype.itemsize
 
     def embed(self, table: Matrix, ids: Tensor) -> Tensor:
@@ -65,18 +89,23 @@ class ReferenceOps(Ops):
     def linear(
         self, x: Tensor, matrix: Matrix, activation: Activation | None = None, add_to: Tensor | None = None
     ) -> Tensor:
-        main, gate = cast(_Matrix, matrix).main, cast(_Matrix, matrix).gate
-        y, activate = F.linear(x, main.weight, main.bias), ACTIVATIONS[activation]
+        main = cast(_Matrix, matrix).main
+        gate = cast(_Matrix, matrix).gate
+        activate = ACTIVATIONS[activation]
+        y = F.linear(x, main.weight, main.bias)
         y = activate(F.linear(x, gate.weight, gate.bias)) * y if gate else activate(y)
         return y if add_to is None else add_to.add_(y)
 
     def route(self, logits: Tensor, router: Router, wanted: Tensor | None = None) -> Routing:
         scores = logits.float().sigmoid() if router.sigmoid else logits.float().softmax(dim=1)
-        chosen = (scores if router.bias is None else scores + router.bias).topk(router.picks).indices
+        biased = scores if router.bias is None else scores + router.bias
+        chosen = biased.topk(router.picks).indices
         weights = scores.gather(1, chosen)
-        weights *= router.gain / (weights.sum(dim=1, keepdim=True).clamp(min=1e-20) if router.renormalise else 1)
+        total = weights.sum(dim=1, keepdim=True).clamp(min=1e-20) if router.renormalise else 1
+        weights *= router.gain / total
         if wanted is not None:
-            chosen, weights = chosen.masked_fill(wanted == 0, logits.shape[1]), weights.masked_fill(wanted == 0, 0)
+            chosen = chosen.masked_fill(wanted == 0, logits.shape[1])
+            weights = weights.masked_fill(wanted == 0, 0)
         return Routing(chosen.int(), weights)
 
     def experts(self, x: Tensor, experts: Experts, activation: Activation, routing: Routing, add_to: Tensor) -> Tensor:
@@ -93,7 +122,8 @@ class ReferenceOps(Ops):
         if bias is not None:
             return F.layer_norm(x, weight.shape, weight, bias, eps)
         wide = x.float()
-        return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype) * weight
+        normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+        return (normed.to(weight.dtype) * weight).to(x.dtype)
 
     def rotary_table(self, positions: Tensor, frequencies: Tensor, axes: Tensor) -> Tensor:
         angles = positions[axes].T * frequencies
@@ -108,24 +138,49 @@ class ReferenceOps(Ops):
     def store_kv(self, keys: Tensor, values: Tensor, cache: Cache, batch: Batch) -> None:
         cast(Tensor, cache)[:, batch.slots] = torch.stack([keys, values])
 
-    def paged_attention(self, queries: Tensor, cache: Cache, batch: Batch, scale: float, window: int = 0) -> Tensor:
-        out = torch.empty_like(queries, memory_format=torch.contiguous_format)
+    def read_cache(self, cache: Cache, slots: Tensor) -> Tensor:
+        """[2, slots, kv heads, dim]: the keys and the values."""
+        return cast(Tensor, cache)[:, slots]
+
+    def paged_attention(
+        self, queries: Tensor, cache: Cache, batch: Batch, scale: float, window: int = 0, ahead: Tensor | None = None
+    ) -> Tensor:
+        out = torch.zeros_like(queries, memory_format=torch.contiguous_format)
         spans = itertools.pairwise(batch.starts.tolist())
         for (first, last), length, blocks in zip(spans, batch.lengths.tolist(), batch.blocks, strict=True):
-            if first < last:
-                tokens = torch.arange(max(0, length + first - last + 1 - window) if window else 0, length).to(
-                    self.device
-                )
-                slots = blocks[tokens // batch.block_size] * batch.block_size + tokens % batch.block_size
-                keys, values = cast(Tensor, cache)[:, slots]
-                ages = tokens[first - last :, None] - tokens
-                visible = (ages >= 0) & (ages < (window or length)) if batch.causal else None
-                out[first:last] = _attend(queries[first:last], keys, values, visible, scale)
+            rows = last - first
+            if rows <= 0:
+                continue
+            oldest = max(0, length - rows + 1 - window) if window else 0
+            tokens = torch.arange(oldest, length).to(self.device)
+            slots = blocks[tokens // batch.block_size] * batch.block_size + tokens % batch.block_size
+            keys, values = self.read_cache(cache, slots)
+            visible = None
+            if batch.causal:
+                ages = tokens[-rows:, None] - tokens
+                least_age = 0 if ahead is None else -ahead[first:last, None]
+                visible = (ages >= least_age) & (ages < (window or length))
+            out[first:last] = _attend(queries[first:last], keys, values, visible, scale)
         return out
 
     def attention(self, queries: Tensor, keys: Tensor, values: Tensor, starts: Tensor, scale: float) -> Tensor:
         spans = itertools.pairwise(starts.tolist())
         return torch.cat([_attend(queries[a:b], keys[a:b], values[a:b], None, scale) for a, b in spans])
+
+    def gated_delta_net(self, inputs: DeltaNetInputs, weights: DeltaNetWeights, cache: Cache, batch: Batch) -> Tensor:
+        return gated_delta_net(inputs, weights, cast(Tensor, cache), batch)
+
+    def local_attention(self, queries: Tensor, keys: Tensor, values: Tensor, relative: Tensor, cap: float) -> Tensor:
+        return conformer.local_attention(queries, keys, values, relative, cap)
+
+    def causal_convolution(self, x: Tensor, taps: Tensor) -> Tensor:
+        return conformer.causal_convolution(x, taps)
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        return x.copy_(ACTIVATIONS[activation](x))
+
+    def multiply_activated(self, x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
+        return x.mul_(ACTIVATIONS[activation](gate))
 
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
         best = logits.argmax(dim=1)
@@ -133,18 +188,24 @@ class ReferenceOps(Ops):
         if not temperature.any():
             return best
         weights = ((logits - logits.amax(dim=1, keepdim=True)) / temperature.clamp(min=1e-30)).exp()
+
+        # Each filter raises the least weight that a token must have to be kept.
         ranked = weights.sort(dim=1, descending=True).values
         last = torch.where(top_k > 0, top_k, torch.inf).clamp(max=logits.shape[1]).long() - 1
         least = torch.maximum(ranked.gather(1, last), min_p)
         mass = (ranked * (ranked >= least)).cumsum(dim=1)
-        least = torch.maximum(least, ranked.gather(1, (mass < top_p * mass[:, -1:]).sum(dim=1, keepdim=True)))
+        last = (mass < top_p * mass[:, -1:]).sum(dim=1, keepdim=True)
+        least = torch.maximum(least, ranked.gather(1, last))
+
         mass = (weights * (weights >= least)).cumsum(dim=1)
         drawn = (mass <= uniform * mass[:, -1:]).sum(dim=1).clamp(max=logits.shape[1] - 1)
         return torch.where(temperature[:, 0] > 0, drawn, best)
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None, scale: float) -> Tensor:
+    """The first three are [rows, heads, dim], and `visible` is [query rows, key rows]."""
     group = queries.shape[1] // keys.shape[1]
-    keys, values = keys.repeat_interleave(group, dim=1), values.repeat_interleave(group, dim=1)
+    keys = keys.repeat_interleave(group, dim=1)
+    values = values.repeat_interleave(group, dim=1)
     q, k, v = (x.transpose(0, 1)[None] for x in (queries, keys, values))
     return F.scaled_dot_product_attention(q, k, v, visible, scale=scale)[0].transpose(0, 1)

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from mirada.core.lazy import Mapped, chained
 from mirada.core.outputs import CompletionOutput, Logprobs, RequestOutput
-from mirada.prompt.detokenizer import Detokenizer
-from mirada.prompt.tokenizer import Tokenizer
+from mirada.core.utils.lazy import Mapped, chained
+from mirada.output.detokenizer import Detokenizer
+from mirada.prompt.text.tokenizer import Tokenizer
 from mirada.server.completions.jobs import prompt_scores
 from mirada.server.wire.completions import CompletionBody, TextChoice, TextLogprobs
 from mirada.server.wire.shared import finite, likeliest, prompt_logprobs_of
@@ -13,14 +13,20 @@ from mirada.server.wire.shared import finite, likeliest, prompt_logprobs_of
 
 class ChoiceWriter:
     def __init__(self, index: int, body: CompletionBody, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:
-        self._index, self._body, self._tokenizer = index, body, tokenizer
+        self._index = index
+        self._body = body
+        self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(tokenizer, skip_special_tokens)
-        self._characters = self._tokens = self._offset = 0
-        self._begun = self._ended = False
+        self._characters = 0
+        self._tokens = 0
+        self._offset = 0
+        self._begun = False
+        self._ended = False
 
     def piece(self, output: RequestOutput, answer: CompletionOutput) -> TextChoice | None:
         """What the answer has gained, if anything."""
-        text, tokens = answer.text[self._characters :], answer.token_ids[self._tokens :]
+        text = answer.text[self._characters :]
+        tokens = answer.token_ids[self._tokens :]
         if self._ended or not (text or tokens or answer.finished()):
             return None
         choice: TextChoice = {
@@ -42,27 +48,33 @@ class ChoiceWriter:
             choice["stop_reason"] = answer.stop_reason
         if self._body.return_token_ids:
             choice["token_ids"] = tokens
-        self._characters, self._tokens = len(answer.text), len(answer.token_ids)
-        self._begun, self._ended = True, answer.finished()
+        self._characters = len(answer.text)
+        self._tokens = len(answer.token_ids)
+        self._begun = True
+        self._ended = answer.finished()
         return choice
 
     def _open(self, choice: TextChoice, output: RequestOutput) -> list[int]:
         """Adds what is said of the prompt, and gives the offset in the text of each echoed token that is scored."""
-        ids, scores = output.prompt_token_ids, prompt_scores(output)
+        ids = output.prompt_token_ids
+        scores = prompt_scores(output)
         if self._body.return_token_ids:
             choice["prompt_token_ids"] = ids
-        if (count := self._body.given("prompt_logprobs").get("prompt_logprobs")) is not None:
+        count = self._body.given("prompt_logprobs").get("prompt_logprobs")
+        if count is not None:
             kept = Mapped(lambda token, at: at and _kept(token, at, count), ids, scores)
             choice["prompt_logprobs"] = prompt_logprobs_of(kept)
         if not self._body.echo:
             return []
         echoed = self._tokenizer.decode(ids) if output.prompt is None else output.prompt
-        choice["text"], self._offset = echoed + choice["text"], len(echoed)
+        choice["text"] = echoed + choice["text"]
+        self._offset = len(echoed)
         return [] if self._body.logprobs is None else list(self._offsets(ids, echoed))
 
     def _offsets(self, ids: Sequence[int], text: str) -> Iterator[int]:
         """The tokenizer may have added special tokens and spaces, which take no room in the text."""
-        detokenizer, at = Detokenizer(self._tokenizer, skip_special_tokens=False), 0
+        detokenizer = Detokenizer(self._tokenizer, skip_special_tokens=False)
+        at = 0
         for token in ids:
             yield at
             spelled = detokenizer.add(token)
@@ -77,7 +89,8 @@ class ChoiceWriter:
             if entries is None:
                 return None
             spelled: dict[str, float] = {}
-            for entry in _kept(token, entries, count).values():  # of those spelt alike, the likeliest stays
+            # Of the tokens that are spelt alike, the likeliest stays.
+            for entry in _kept(token, entries, count).values():
                 spelled.setdefault(entry.decoded_token, finite(entry.logprob))
             return spelled
 

@@ -9,19 +9,19 @@ from typing import Any
 
 from mirada.core.checks import check_request as check
 from mirada.core.errors import RequestError
-from mirada.core.lazy import chained
 from mirada.core.outputs import CompletionOutput, Logprobs, RequestOutput
 from mirada.core.sampling import SamplingParams
-from mirada.server.call import Call
+from mirada.core.utils.lazy import chained
+from mirada.server.context import RequestContext
 from mirada.server.errors import respelling
 from mirada.server.service import RawPrompt, Service
 
 MAX_PROMPTS = 256
-MAX_LISTED_TOKENS = 1_000_000  # each prompt gets its own copy of the lists in the sampling parameters
+MAX_LISTED_TOKENS = 1_000_000  # Each prompt gets its own copy of the lists in the sampling parameters.
 
 
 @dataclass(frozen=True)
-class Job:
+class PromptJob:
     id: str
     prompt: RawPrompt
     params: SamplingParams
@@ -48,29 +48,30 @@ def listed_prompts(field: str, given: Any, most: int = MAX_PROMPTS) -> tuple[lis
 
 
 async def run_batch(
-    service: Service, call: Call, jobs: Sequence[Job], field: str, stream: bool
+    service: Service, context: RequestContext, jobs: Sequence[PromptJob], field: str, stream: bool
 ) -> AsyncGenerator[dict[int, RequestOutput], None]:
     """Gives the outputs that have changed, by prompt. Without `stream`, there is one item, with all of them.
 
     Nothing comes before every prompt is accepted. The first failure aborts the rest. `field` holds the prompts.
     """
     _check_lists([job.params for job in jobs])
-    call.reserve(sum(job.params.n for job in jobs))
-    news: dict[int, RequestOutput] = {}
+    context.reserve(sum(job.params.n for job in jobs))
+    updated: dict[int, RequestOutput] = {}
     failures: list[Exception] = []
-    changed, unfinished = asyncio.Event(), set(range(len(jobs)))
+    changed = asyncio.Event()
+    unfinished = set(range(len(jobs)))
 
-    async def follow(index: int, job: Job) -> None:
+    async def follow(index: int, job: PromptJob) -> None:
         try:
-            with naming(field, index, len(jobs)), respelling(job.spellings()):
+            with naming_prompt(field, index, len(jobs)), respelling(job.spellings()):
                 outputs = service.complete(job.prompt, job.params, job.id, job.priority, stream and not job.scores_only)
                 async with contextlib.aclosing(outputs):
                     async for output in outputs:
                         if output.finished or _is_scored(output):
-                            news[index] = _unanswered(output) if job.scores_only else output
+                            updated[index] = _unanswered(output) if job.scores_only else output
                             changed.set()
                         if output.finished:
-                            call.note(news[index])
+                            context.note(updated[index])
                             unfinished.remove(index)
         except Exception as error:
             failures.append(error)
@@ -78,14 +79,14 @@ async def run_batch(
 
     tasks = [asyncio.create_task(follow(index, job)) for index, job in enumerate(jobs)]
     try:
-        while unfinished or news or failures:
+        while unfinished or updated or failures:
             await changed.wait()
             changed.clear()
             if failures:
                 raise failures[0]
-            if not unfinished or (stream and all(service.has_accepted(jobs[index].id) for index in unfinished)):
-                latest = dict(sorted(news.items()))
-                news.clear()
+            if not unfinished or (stream and all(service.requests.submitted(jobs[index].id) for index in unfinished)):
+                latest = dict(sorted(updated.items()))
+                updated.clear()
                 yield latest
     finally:
         for task in tasks:
@@ -94,7 +95,7 @@ async def run_batch(
 
 
 def prompt_scores(output: RequestOutput) -> Sequence[Logprobs | None]:
-    """One for each token of the prompt: None for the first, and for those that an abort left out."""
+    """Has an entry for each token of the prompt: None for the first, and for those that an abort left out."""
     scores = output.prompt_logprobs or []
     return chained(scores, [None] * (len(output.prompt_token_ids) - len(scores)))
 
@@ -106,17 +107,16 @@ def _check_lists(params: Sequence[SamplingParams]) -> None:
 
 
 @contextlib.contextmanager
-def naming(field: str, index: int, count: int) -> Iterator[None]:
+def naming_prompt(field: str, index: int, count: int) -> Iterator[None]:
+    """Makes a refusal name the prompt that it is about, which is number `index` of the `count` in `field`."""
     try:
         yield
     except RequestError as error:
         place = f"{field}[{index}]" if count > 1 else field
-        ours = {
-            **dict.fromkeys((None, "prompt", "prompt_token_ids", "a prompt's token id"), place),
-            "request_id": "rid",
-        }
         message = f"{place}: {error}" if count > 1 else str(error)
-        raise RequestError(message, ours.get(error.field, error.field)) from None
+        if error.field in (None, "prompt", "prompt_token_ids", "a prompt's token id"):
+            raise RequestError(message, place) from None
+        raise RequestError(message, "rid" if error.field == "request_id" else error.field) from None
 
 
 def _is_scored(output: RequestOutput) -> bool:

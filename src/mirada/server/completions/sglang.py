@@ -8,15 +8,14 @@ from typing import Any
 
 from mirada.core.checks import check_request as check
 from mirada.core.errors import RequestError
-from mirada.core.sampling import MAX_LOGPROBS, SamplingParams
-from mirada.prompt.items import MediaInput
-from mirada.prompt.options import present
-from mirada.server.completions.jobs import Job, listed_prompts
+from mirada.core.sampling import SamplingParams
+from mirada.prompt.media.items import MediaInput
+from mirada.prompt.media.options import present
+from mirada.server.completions.jobs import PromptJob, listed_prompts
 from mirada.server.errors import respelling
 from mirada.server.service import RawPrompt
 from mirada.server.wire.sglang import GenerateBody, GenerateSampling
 
-MAX_RID_LENGTH = 1024
 _LONGEST_PATH = 4096
 
 _BASE64 = re.compile(r"[A-Za-z0-9+/_=\s-]+")
@@ -27,24 +26,28 @@ _SPELLINGS |= {f"structured_outputs.{ours}": theirs for theirs, ours in _CONSTRA
 
 
 @dataclass(frozen=True)
-class GenerateJob(Job):
+class GenerateJob(PromptJob):
     scored_from: int | None
     """The first token of the prompt whose logprob is reported."""
     place: str
-    """Of its sampling parameters in the body."""
+    """Where its sampling parameters stand in the body."""
 
     def spellings(self) -> dict[str, str]:
         return {ours: f"{self.place}.{theirs}" for ours, theirs in _SPELLINGS.items()}
 
 
-class Jobs:
+class GenerateBatch:
     def __init__(self, body: GenerateBody, default_id: str, enable_mm_embeds: bool) -> None:
         if body.text is None and body.input_ids is None:
             raise RequestError("text or input_ids is required", "text")
         self.field = "text" if body.input_ids is None else "input_ids"
         prompts, self._batched = listed_prompts(self.field, getattr(body, self.field))
-        self._body, self._count, self._default_id, self._embeds = body, len(prompts), default_id, enable_mm_embeds
-        self._items: dict[str, list[MediaInput]] = {}  # by place, so that what the prompts share is read once
+        self._body = body
+        self._count = len(prompts)
+        self._default_id = default_id
+        self._embeds = enable_mm_embeds
+        # They are kept by their place in the body, so that what the prompts share is read once.
+        self._items: dict[str, list[MediaInput]] = {}
         self._sampled: dict[str, tuple[SamplingParams, bool]] = {}
         self.all = [self._job(index, fields) for index, fields in enumerate(prompts)]
         self.n = self.all[0].params.n
@@ -60,12 +63,17 @@ class Jobs:
         if self._batched and isinstance(value, list) and value:
             if len(value) != self._count:
                 raise RequestError(f"{field} has {len(value)} entries for {self._count} prompts", field)
-            field, value = f"{field}[{index}]", value[index]
+            field = f"{field}[{index}]"
+            value = value[index]
         return field, default if value is None else value
 
+    def _own_scalar(self, field: str, index: int, default: Any) -> Any:
+        name, value = self._own(field, index, default)
+        check.that(not isinstance(value, list), name, "one value, or in a batch one for each prompt", value)
+        return value
+
     def _job(self, index: int, fields: dict[str, Any]) -> GenerateJob:
-        name, salt = self._own("cache_salt", index, "")
-        check.that(isinstance(salt, str), name, "a string", salt)
+        salt = self._own_scalar("cache_salt", index, "")
         fields |= {"cache_salt": salt or None} | self._body.given("mm_processor_kwargs", "media_io_kwargs")
         if self._body.use_audio_in_video:
             fields["mm_processor_kwargs"] = {"use_audio_in_video": True, **(self._body.mm_processor_kwargs or {})}
@@ -80,25 +88,27 @@ class Jobs:
             self._sampled[name] = _sampling(name, given)
         params, scores_only = self._sampled[name]
         logprobs, start = self._logprobs(index)
-        params = copy.copy(params)  # `clone` would check long lists again for each prompt
-        params.logprobs, params.prompt_logprobs = logprobs, None if start is None else logprobs
+        params = copy.copy(params)  # `clone` would check long lists again for each prompt.
+        params.logprobs = logprobs
+        params.prompt_logprobs = None if start is None else logprobs
         priority = -(self._body.priority or 0)
         return GenerateJob(self._id(index), RawPrompt(fields, media), params, priority, scores_only, start, name)
 
     def _logprobs(self, index: int) -> tuple[int | None, int | None]:
-        wanted = self._own("return_logprob", index, False)
-        count, start = self._own("top_logprobs_num", index, 0), self._own("logprob_start_len", index, -1)
-        check.flag(*wanted)
-        check.integer(*count, 0, MAX_LOGPROBS)
-        check.integer(*start, -1)
-        return (count[1], None if start[1] == -1 else start[1]) if wanted[1] else (None, None)
+        """How many of the likeliest tokens to report, and the first token of the prompt that is scored."""
+        wanted = self._own_scalar("return_logprob", index, False)
+        count = self._own_scalar("top_logprobs_num", index, 0)
+        start = self._own_scalar("logprob_start_len", index, -1)
+        if not wanted:
+            return None, None
+        return count, None if start == -1 else start
 
     def _id(self, index: int) -> str:
-        name, rid = self._own("rid", index, "")
-        valid = isinstance(rid, str) and len(rid) <= MAX_RID_LENGTH
-        check.that(valid, name, f"a string of at most {MAX_RID_LENGTH} characters", rid)
-        shared = self._batched and (name == "rid" or not rid)
-        return f"{rid or self._default_id}{f'_{index}' if shared else ''}"
+        rid: str = self._own_scalar("rid", index, "")
+        has_own_rid = rid and isinstance(self._body.rid, list)
+        if self._batched and not has_own_rid:
+            return f"{rid or self._default_id}_{index}"
+        return rid or self._default_id
 
     def _media(self, modality: str, name: str, given: Any) -> Iterator[MediaInput]:
         if isinstance(given, list):
@@ -106,8 +116,9 @@ class Jobs:
                 yield from self._media(modality, f"{name}[{index}]", item)
         elif isinstance(given, dict) and "url" in given:
             options = present(name, given)
-            url, _ = options.pop("url", None), options.pop("content_hash", None)
-            check.that(isinstance(url, str), f"{name}.url", "a string", url)
+            url = options.pop("url", None)
+            options.pop("content_hash", None)
+            check.string(f"{name}.url", url)
             options |= present(f"{name}.preprocess_kwargs", options.pop("preprocess_kwargs", None))
             yield MediaInput(modality, _source(url), name, options)
         elif isinstance(given, dict):
@@ -127,12 +138,11 @@ def _source(text: str) -> str:
 
 
 def _sampling(name: str, given: Any) -> tuple[SamplingParams, bool]:
-    """And whether no answer is wanted. As in SGLang, the checkpoint's defaults do not apply."""
+    """Returns the parameters, and whether no answer is wanted. As in SGLang, the checkpoint's defaults do not apply."""
     check.that(isinstance(given, dict), name, "a dict", given)
     try:
         fields = GenerateSampling.read(given).given(*GenerateSampling.model_fields)
         most = fields.pop("max_new_tokens", None if "max_new_tokens" in given else 128)
-        check.integer("max_new_tokens", most or 0, 0)
         check.integer("min_new_tokens", fields.get("min_new_tokens", 0), 0, 2**31 if most is None else most)
         shapes = {ours: fields.pop(theirs, "") for theirs, ours in _CONSTRAINTS.items()}
         shapes = {kind: shape for kind, shape in shapes.items() if shape != ""}

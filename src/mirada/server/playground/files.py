@@ -10,16 +10,19 @@ _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src 'self' blob:; "
     "media-src blob:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
-    "require-trusted-types-for 'script'; trusted-types 'none'"  # the browser refuses to turn any string into markup
+    # With this, the browser refuses to turn any string into markup.
+    "require-trusted-types-for 'script'; trusted-types 'none'"
 )
 _HEADERS = {"content-security-policy": _POLICY, "x-content-type-options": "nosniff", "cache-control": "no-cache"}
 
+_STATIC = Path(__file__).with_name("static")
+
 FILES = {
-    "/" if file.name == "index.html" else f"/playground/{file.name}": file
-    for file in sorted(Path(__file__).with_name("static").iterdir())
+    "/" if file.name == "index.html" else f"/playground/{file.relative_to(_STATIC).as_posix()}": file
+    for file in sorted(_STATIC.rglob("*"))
     if file.suffix in _TYPES
 }
-"""By their whole paths, so nothing that a client writes is joined to a folder."""
+"""The files are found by their whole paths, so nothing that a client writes is joined to a folder."""
 
 
 def file_routes() -> list[Route]:

@@ -4,10 +4,10 @@ import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
-from mirada.core.lazy import Mapped
-from mirada.families.replies import Call, Content, Piece, ReplyFormat, ReplyReader
-from mirada.prompt.detokenizer import Detokenizer
-from mirada.prompt.tokenizer import Tokenizer
+from mirada.core.utils.lazy import Mapped
+from mirada.output.detokenizer import Detokenizer
+from mirada.output.replies import Call, Content, Piece, ReplyFormat, ReplyReader
+from mirada.prompt.text.tokenizer import Tokenizer
 from mirada.server.wire.chat_reply import TokenLogprob
 
 
@@ -17,7 +17,8 @@ def count_reasoning(replies: ReplyFormat, tokenizer: Tokenizer, prompt: str, tok
     if replies.thinking is None or not (is_open or replies.may_think(prompt)):
         return 0
     spellings = list(map(tokenizer.token_bytes, tokens))
-    text, opening = b"".join(spellings), replies.thinking.opening.encode()
+    text = b"".join(spellings)
+    opening = replies.thinking.opening.encode()
     opens = text.lstrip().startswith(opening)
     if not opens and not is_open:
         return 0
@@ -27,15 +28,18 @@ def count_reasoning(replies: ReplyFormat, tokenizer: Tokenizer, prompt: str, tok
     return sum(first < end and (first >= start or last > start) for first, last in spans)
 
 
-class TextLogprobs:
+class LogprobSorter:
     """Reads the answer again token by token, so the result does not depend on how many tokens came at once."""
 
     def __init__(self, reader: ReplyReader, detokenizer: Detokenizer, parallel: bool) -> None:
-        self._reader, self._detokenizer, self._parallel = reader, detokenizer, parallel
+        self._reader = reader
+        self._detokenizer = detokenizer
+        self._parallel = parallel
         self._logprobs: Sequence[TokenLogprob] = ()
         self._waiting: list[tuple[int, int]] = []
         """The places of the tokens that the reader keeps back, each with its number of characters."""
-        self._calls, self._in_text = 0, False
+        self._calls = 0
+        self._in_text = False
         self._found: defaultdict[int, list[int]] = defaultdict(list)
 
     def add(self, tokens: Sequence[int], logprobs: Sequence[TokenLogprob], last: bool) -> None:
@@ -69,7 +73,8 @@ class TextLogprobs:
 
     def _start_of(self, text: str) -> int:
         """The tokens before it were markers. One with no characters is the start of the next character."""
-        start, missing = len(self._waiting), len(text)
+        start = len(self._waiting)
+        missing = len(text)
         while start and (missing > 0 or not self._waiting[start - 1][1]):
             start -= 1
             missing -= self._waiting[start][1]

@@ -10,21 +10,24 @@ from mirada.server.wire.responses import AsInChat, ResponsesBody
 from mirada.server.wire.responses_input import CallOutput, InputItem, InputMessage, PastCall, PastThought
 from mirada.server.wire.sampling import Json
 
-_QUOTED = r"""(?<!\w)'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""  # the client's own text, which stays as it is
+_QUOTED = r"""(?<!\w)'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""  # Quoted text is the client's own, and stays as it is.
 _PATH = re.compile(rf"{_QUOTED}|(?<![\w.])\w+(?:\[\d+\]|\.\w+)*")
 _STEP = re.compile(r"(?=[.\[])")
-_MOST_STEPS = 5  # of a name that has another spelling
+_MOST_STEPS = 5  # No name that has another spelling is longer than this.
 
 
-class Translation:
+class ChatTranslation:
     def __init__(self, body: ResponsesBody) -> None:
-        self._body, self._messages = body, list[Json]()
+        self._body = body
+        self._messages = list[Json]()
         self._names = dict.fromkeys(("max_tokens", "max_completion_tokens"), "max_output_tokens")
         self._names |= {"reasoning_effort": "reasoning.effort", "response_format": "text.format"}
         self._names["response_format.json_schema"] = "text.format"
 
     def chat(self) -> ChatBody:
-        body, form, choice = self._body, self._body.text.format, self._body.tool_choice
+        body = self._body
+        form = self._body.text.format
+        choice = self._body.tool_choice
         self._read_input()
         functions = [tool.given("name", "description", "parameters", "strict") for tool in body.tools]
         self._names |= {f"tools[{index}].function": f"tools[{index}]" for index in range(len(functions))}

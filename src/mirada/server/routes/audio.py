@@ -11,23 +11,23 @@ from typing import Any
 from starlette.responses import Response
 
 from mirada.core.checks import check_request as check
-from mirada.engine.transcription.formats import TEXT_FORMATS
-from mirada.engine.transcription.records import Segment, Transcription, TranscriptionOptions
-from mirada.engine.transcription.transcriber import Transcriptions
-from mirada.server.call import Call
+from mirada.server.context import RequestContext
 from mirada.server.errors import ErrorReply, with_error_event
+from mirada.server.http.transport import EventStream, json_response
 from mirada.server.route import Route
 from mirada.server.service import Service
-from mirada.server.transport import EventStream, json_response
 from mirada.server.wire.audio import (
-    SpokenEvent,
-    SpokenSegment,
-    SpokenText,
     TokensUsed,
+    TranscriptionEvent,
     TranscriptionForm,
+    TranscriptionReply,
+    TranscriptionSegment,
     TranslationForm,
 )
 from mirada.server.wire.shared import finite
+from mirada.tasks.transcription.formats import TEXT_FORMATS
+from mirada.tasks.transcription.records import Segment, Transcription, TranscriptionOptions
+from mirada.tasks.transcription.transcriber import TranscriptionStream
 
 SAMPLE_BYTES = 4
 SEEKS_PER_SECOND = 100
@@ -36,20 +36,24 @@ MOST_HEADER_WARNINGS = 10
 _OPTIONS = [field.name for field in dataclasses.fields(TranscriptionOptions) if field.name != "task"]
 
 
-async def transcriptions(service: Service, call: Call, form: TranscriptionForm) -> Response:
+async def transcriptions(service: Service, context: RequestContext, form: TranscriptionForm) -> Response:
     """Writes down the speech in a recording."""
-    return await _Reply(service, call, form, "transcribe").response()
+    return await _AudioReplyWriter(service, context, form, "transcribe").response()
 
 
-async def translations(service: Service, call: Call, form: TranslationForm) -> Response:
+async def translations(service: Service, context: RequestContext, form: TranslationForm) -> Response:
     """Writes down the speech in a recording in English."""
-    return await _Reply(service, call, form, "translate").response()
+    return await _AudioReplyWriter(service, context, form, "translate").response()
 
 
-class _Reply:
-    def __init__(self, service: Service, call: Call, form: TranscriptionForm, task: str) -> None:
-        self._service, self._call, self._form, self._task = service, call, form, task
-        self._model, self._created = service.name_for(form.model), int(time.time())
+class _AudioReplyWriter:
+    def __init__(self, service: Service, context: RequestContext, form: TranscriptionForm, task: str) -> None:
+        self._service = service
+        self._context = context
+        self._form = form
+        self._task = task
+        self._model = service.name_for(form.model)
+        self._created = int(time.time())
 
     async def response(self) -> Response:
         kind = self._form.response_format
@@ -66,38 +70,44 @@ class _Reply:
             return Response(TEXT_FORMATS[kind](result), headers=headers, media_type="text/plain")
         return json_response(self._whole(result))
 
-    async def _progress(self) -> Transcriptions:
-        service, file = self._service, self._form.file
-        self._call.reserve(1)
-        results = service.transcribe(file, task=self._task, **self._form.given(*_OPTIONS))
+    async def _progress(self) -> TranscriptionStream:
+        service = self._service
+        file = self._form.file
+        self._context.reserve(1)
+        results = service.transcriber.stream(file, {"task": self._task, **self._form.given(*_OPTIONS)})
         async with contextlib.aclosing(results):
             result = await anext(results)
-            self._call.hold(len(file) + round(result.duration * service.layout.sample_rate) * SAMPLE_BYTES)
+            self._context.reserve_bytes(
+                len(file) + round(result.duration * service.engine.layout.sample_rate) * SAMPLE_BYTES
+            )
             yield result
             async for result in results:
                 if result.finished:
-                    self._call.note_transcription(result)
+                    self._context.note_transcription(result)
                 yield result
 
-    def _whole(self, result: Transcription) -> SpokenText:
-        reply: SpokenText = {
+    def _whole(self, result: Transcription) -> TranscriptionReply:
+        reply: TranscriptionReply = {
             "text": result.text,
             "usage": {"type": "duration", "seconds": math.ceil(result.duration)},
             "warnings": result.warnings,
             "timings": result.timings,
         }
         if self._form.response_format == "verbose_json":
-            reply["task"], reply["duration"] = self._task, result.duration
+            reply["task"] = self._task
+            reply["duration"] = result.duration
             reply["language"] = self._service.language_name("en" if self._task == "translate" else result.language)
             reply["segments"] = [_segment(number, segment) for number, segment in enumerate(result.segments)]
         return reply
 
-    async def _events(self) -> AsyncGenerator[list[SpokenEvent], None]:
+    async def _events(self) -> AsyncGenerator[list[TranscriptionEvent], None]:
         """A delta for each segment."""
         sent = 0
         async with contextlib.aclosing(self._progress()) as progress:
             async for result in progress:
-                texts = [s.text if number else s.text.lstrip() for number, s in enumerate(result.segments[sent:], sent)]
+                texts = [segment.text for segment in result.segments[sent:]]
+                if texts and not sent:
+                    texts[0] = texts[0].lstrip()
                 sent += len(texts)
                 events = [self._event(text, None, type="transcript.text.delta", delta=text) for text in texts]
                 if result.finished:
@@ -107,17 +117,18 @@ class _Reply:
 
     def _event(self, content: str, finish_reason: str | None, **fields: Any) -> Any:
         kind = "translation" if self._task == "translate" else "transcription"
-        chunk = {"id": f"{kind}-{self._call.id}", "object": f"{kind}.chunk", "created": self._created}
+        chunk = {"id": f"{kind}-{self._context.id}", "object": f"{kind}.chunk", "created": self._created}
         choice = {"delta": {"content": content}, "finish_reason": finish_reason}
         return {**fields, **chunk, "model": self._model, "choices": [choice]}
 
 
 def _tokens(result: Transcription) -> TokensUsed:
-    read, written = result.num_prompt_tokens, result.num_output_tokens
+    read = result.num_prompt_tokens
+    written = result.num_output_tokens
     return {"type": "tokens", "input_tokens": read, "output_tokens": written, "total_tokens": read + written}
 
 
-def _segment(number: int, segment: Segment) -> SpokenSegment:
+def _segment(number: int, segment: Segment) -> TranscriptionSegment:
     return {
         "id": number,
         "seek": round(segment.window_start * SEEKS_PER_SECOND),
@@ -132,7 +143,10 @@ def _segment(number: int, segment: Segment) -> SpokenSegment:
     }
 
 
+_EVENT = TranscriptionEvent | ErrorReply
 ROUTES = [
-    Route("POST", f"/v1/audio/{handler.__name__}", handler, form, SpokenText, SpokenEvent | ErrorReply, or_text=True)
-    for handler, form in ((transcriptions, TranscriptionForm), (translations, TranslationForm))
+    Route(
+        "POST", "/v1/audio/transcriptions", transcriptions, TranscriptionForm, TranscriptionReply, _EVENT, or_text=True
+    ),
+    Route("POST", "/v1/audio/translations", translations, TranslationForm, TranscriptionReply, _EVENT, or_text=True),
 ]

@@ -12,53 +12,57 @@ from starlette.responses import Response
 from mirada.core.checks import check_request as check
 from mirada.core.errors import RequestError
 from mirada.core.outputs import EmbeddingRequestOutput
-from mirada.engine.embedding import embedding_layout, truncation
+from mirada.engine.embedding import EmbedTask
+from mirada.prompt.embedding import ToEmbed
 from mirada.prompt.inputs import Chat
-from mirada.server.call import Call
-from mirada.server.completions.jobs import listed_prompts, naming
-from mirada.server.media_guard import guard_media
+from mirada.server.completions.jobs import listed_prompts, naming_prompt
+from mirada.server.context import RequestContext
+from mirada.server.guards.media import guard_media
+from mirada.server.http.transport import json_response
 from mirada.server.route import Route
 from mirada.server.service import Service
-from mirada.server.transport import json_response
 from mirada.server.wire.embeddings import EmbeddingBody, EmbeddingItem, EmbeddingList
 from mirada.server.wire.shared import longest
 
-MAX_INPUTS = 2048  # as at OpenAI
+MAX_INPUTS = 2048  # OpenAI has the same limit.
 
 
-async def embeddings(service: Service, call: Call, body: EmbeddingBody) -> Response:
+async def embeddings(service: Service, context: RequestContext, body: EmbeddingBody) -> Response:
     """A vector for each text or image."""
     model = service.name_for(body.model)
-    layout = embedding_layout(service.layout, model)
+    task = EmbedTask(service.engine.layout, model)
+    layout = task.layout
     own = f"{layout.dimensions}, since this model's vectors cannot be shortened"
     check.that(body.dimensions in (None, layout.dimensions), "dimensions", own, body.dimensions)
-    most = truncation(layout, body.truncate_prompt_tokens, body.given("padding"))
-    field, prompts = await asyncio.to_thread(_prompts, body, service.settings.enable_mm_embeds)
-    call.reserve(len(prompts))
+    most = task.truncation(body.truncate_prompt_tokens, body.given("padding"))
+    field, prompts = await asyncio.to_thread(_prompts, body, service.engine.settings.enable_mm_embeds)
+    context.reserve(len(prompts))
 
     async def embed(index: int) -> EmbeddingRequestOutput:
-        name, priority = f"embd-{call.unique_id}-{index}", body.priority or 0
-        with naming(field, index, len(prompts)):
-            output = await service.embed(prompts[index], name, truncate_prompt_tokens=most, priority=priority)
-        call.note_embedding(output)
+        name = f"embd-{context.unique_id}-{index}"
+        priority = body.priority or 0
+        with naming_prompt(field, index, len(prompts)):
+            output = await service.requests.embed(ToEmbed(prompts[index], most), task, name, priority=priority)
+        context.note_embedding(output)
         return output
 
     tasks = [asyncio.create_task(embed(index)) for index in range(len(prompts))]
     try:
         outputs = await asyncio.gather(*tasks)
-    finally:  # the first failure aborts the rest
-        for task in tasks:
-            task.cancel()
+    finally:  # The first failure aborts the rest.
+        for running in tasks:
+            running.cancel()
         await asyncio.wait(tasks)
-    return await asyncio.to_thread(lambda: json_response(_reply(call, model, outputs, body.encoding_format)))
+    return await asyncio.to_thread(lambda: json_response(_reply(context, model, outputs, body.encoding_format)))
 
 
 def _prompts(body: EmbeddingBody, enable_mm_embeds: bool) -> tuple[str, list[Any]]:
-    """The field that has them, and each as the engine takes it."""
+    """Returns the field that has the prompts, and each prompt as the engine takes it."""
     fields = body.given("input", "messages")
     if len(fields) != 1:
         raise RequestError("the request must have either input or messages", "input")
-    [(field, given)], options = fields.items(), body.given("mm_processor_kwargs", "cache_salt")
+    [(field, given)] = fields.items()
+    options = body.given("mm_processor_kwargs", "cache_salt")
     check.that(field == "messages" or body.add_special_tokens is not False, "add_special_tokens", "true", False)
     if field == "input" and isinstance(given, list) and given and all(map(_is_item, given)):
         check.that(len(given) <= MAX_INPUTS, field, f"at most {MAX_INPUTS} items", len(given))
@@ -70,13 +74,13 @@ def _prompts(body: EmbeddingBody, enable_mm_embeds: bool) -> tuple[str, list[Any
     conversations = given if several else [given]
     check.that(len(conversations) <= MAX_INPUTS, field, f"at most {MAX_INPUTS} conversations", len(conversations))
     for index, messages in enumerate(conversations):
-        with naming(field, index, len(conversations)):
+        with naming_prompt(field, index, len(conversations)):
             guard_media(messages, enable_mm_embeds)
     return field, [Chat(messages=messages, **options) for messages in conversations]
 
 
 def _is_item(entry: Any) -> bool:
-    """SGLang's form of one input."""
+    """Whether it is SGLang's form of one input."""
     return isinstance(entry, dict) and entry.keys() <= EmbeddingItem.__annotations__.keys()
 
 
@@ -84,15 +88,18 @@ def _from_item(index: int, item: dict[str, Any]) -> dict[str, Any]:
     """Only strings pass, so it holds no embeddings."""
     given = {key: value for key, value in item.items() if value is not None}
     for key, value in given.items():
-        check.that(isinstance(value, str), f"input[{index}].{key}", "a string", value)
+        check.string(f"input[{index}].{key}", value)
     return {"prompt": given.pop("text", ""), "multi_modal_data": given}
 
 
-def _reply(call: Call, model: str, outputs: Sequence[EmbeddingRequestOutput], form: str | None) -> EmbeddingList:
-    tokens, vectors = sum(len(one.prompt_token_ids) for one in outputs), [one.outputs.embedding for one in outputs]
+def _reply(
+    context: RequestContext, model: str, outputs: Sequence[EmbeddingRequestOutput], form: str | None
+) -> EmbeddingList:
+    tokens = sum(len(one.prompt_token_ids) for one in outputs)
+    vectors = [one.outputs.embedding for one in outputs]
     media: list[Any] = [item for output in outputs for item in output.media]
     return {
-        "id": f"embd-{call.id}",
+        "id": f"embd-{context.id}",
         "object": "list",
         "created": int(time.time()),
         "model": model,

@@ -1,11 +1,12 @@
 """Recording which experts the tokens choose, under SGLang's names."""
 
+import asyncio
 from typing import cast
 
 from starlette.responses import PlainTextResponse, Response
 from typing_extensions import TypedDict
 
-from mirada.server.call import Call
+from mirada.server.context import RequestContext
 from mirada.server.route import Route
 from mirada.server.service import Service
 
@@ -23,27 +24,28 @@ class ExpertLoads(TypedDict):
     pools: list[PoolLoad]
 
 
-async def start(service: Service, call: Call) -> Response:
+async def start(service: Service, context: RequestContext) -> Response:
     """Starts to count the tokens that choose each expert."""
-    await service.start_expert_distribution_record()
+    await asyncio.to_thread(service.engine.count_experts, True)
     return PlainTextResponse("Recording the experts' load.\n")
 
 
-async def stop(service: Service, call: Call) -> Response:
+async def stop(service: Service, context: RequestContext) -> Response:
     """Stops counting, and keeps the counts."""
-    await service.stop_expert_distribution_record()
+    await asyncio.to_thread(service.engine.count_experts, False)
     return PlainTextResponse("Stopped recording the experts' load.\n")
 
 
-async def dump(service: Service, call: Call) -> ExpertLoads:
+async def dump(service: Service, context: RequestContext) -> ExpertLoads:
     """Gives the counts, and clears them."""
-    return cast(ExpertLoads, await service.dump_expert_distribution_record())
+    return cast(ExpertLoads, await asyncio.to_thread(service.engine.dump_expert_record))
 
 
 ROUTES = [
-    Route(
-        method, f"/{handler.__name__}_expert_distribution_record", handler, reply=reply, changes_state=method == "GET"
-    )
-    for handler, reply in ((start, str), (stop, str), (dump, ExpertLoads))
-    for method in ("GET", "POST")
+    Route("GET", "/start_expert_distribution_record", start, reply=str, changes_state=True),
+    Route("POST", "/start_expert_distribution_record", start, reply=str),
+    Route("GET", "/stop_expert_distribution_record", stop, reply=str, changes_state=True),
+    Route("POST", "/stop_expert_distribution_record", stop, reply=str),
+    Route("GET", "/dump_expert_distribution_record", dump, reply=ExpertLoads, changes_state=True),
+    Route("POST", "/dump_expert_distribution_record", dump, reply=ExpertLoads),
 ]

@@ -4,7 +4,7 @@ from starlette.responses import Response
 from typing_extensions import TypedDict
 
 import mirada
-from mirada.server.call import Call
+from mirada.server.context import RequestContext
 from mirada.server.exporter import CONTENT_TYPE
 from mirada.server.route import Route
 from mirada.server.service import Service
@@ -14,18 +14,18 @@ class Version(TypedDict):
     version: str
 
 
-async def health(service: Service, call: Call) -> Response:
+async def health(service: Service, context: RequestContext) -> Response:
     """Answers 200 for as long as requests are taken."""
-    await service.check_health()
+    service.engine.check_health()
     return Response()
 
 
-async def metrics(service: Service, call: Call) -> Response:
+async def metrics(service: Service, context: RequestContext) -> Response:
     """Metrics in Prometheus's text format."""
-    return Response(call.exporter.text(), media_type=CONTENT_TYPE)
+    return Response(context.exporter.text(), media_type=CONTENT_TYPE)
 
 
-async def version(service: Service, call: Call) -> Version:
+async def version(service: Service, context: RequestContext) -> Version:
     """Mirada's version."""
     return {"version": mirada.__version__}
 

@@ -8,44 +8,49 @@ from collections.abc import AsyncGenerator
 from mirada.core.errors import MiradaError, RequestError
 from mirada.core.outputs import RequestOutput
 from mirada.core.sampling import SamplingParams
-from mirada.families.replies import Content
-from mirada.prompt.detokenizer import Detokenizer
-from mirada.server.call import Call
-from mirada.server.responses.output import Output
-from mirada.server.responses.tokens import TextLogprobs, count_reasoning
-from mirada.server.responses.translation import Translation
+from mirada.output.detokenizer import Detokenizer
+from mirada.output.replies import Content
+from mirada.server.context import RequestContext
+from mirada.server.http.transport import EventStream
+from mirada.server.responses.output import OutputItems
+from mirada.server.responses.tokens import LogprobSorter, count_reasoning
+from mirada.server.responses.translation import ChatTranslation
 from mirada.server.route import Route
 from mirada.server.service import Service
-from mirada.server.transport import EventStream
-from mirada.server.turn import News, Turn
+from mirada.server.turn import AnswerDelta, Turn
 from mirada.server.wire.responses import ResponsesBody
 from mirada.server.wire.responses_reply import Response, ResponseEvent, ResponseUsage
 from mirada.server.wire.shared import media_and_timings
 
 
-async def responses(service: Service, call: Call, body: ResponsesBody) -> Response | EventStream:
+async def responses(service: Service, context: RequestContext, body: ResponsesBody) -> Response | EventStream:
     """Answers a conversation in the form of the Responses API. Nothing is stored."""
-    events = _Reply(service, call, body).events()
+    events = _ResponseWriter(service, context, body).events()
     if body.stream:
         return EventStream(events, named=True)
-    return [batch async for batch in events][-1][-1]["response"]
+    all_events = [event async for batch in events for event in batch]
+    return all_events[-1]["response"]
 
 
-class _Reply:
-    def __init__(self, service: Service, call: Call, body: ResponsesBody) -> None:
-        self._service, self._call, self._body, self._output = service, call, body, Output()
-        self._response = _empty_response(service, call, body)
+class _ResponseWriter:
+    def __init__(self, service: Service, context: RequestContext, body: ResponsesBody) -> None:
+        self._service = service
+        self._context = context
+        self._body = body
+        self._output = OutputItems()
+        self._response = _empty_response(service, context, body)
 
     async def events(self) -> AsyncGenerator[list[ResponseEvent], None]:
-        translation, begun = Translation(self._body), False
+        translation = ChatTranslation(self._body)
+        begun = False
         try:
             turn = await Turn.of(self._service, await asyncio.to_thread(translation.chat))
-            async with contextlib.aclosing(turn.run(self._call)) as progress:
-                async for output, gained in progress:
+            async with contextlib.aclosing(turn.run(self._context)) as progress:
+                async for output, deltas in progress:
                     if not begun:
                         self._begin(turn, output)
-                    for news in gained:
-                        self._add(turn, news)
+                    for delta in deltas:
+                        self._add(turn, delta)
                     if output.finished:
                         self._finish(output)
                     begun = True
@@ -59,22 +64,24 @@ class _Reply:
             yield self._output.take_events()
 
     def _begin(self, turn: Turn, output: RequestOutput) -> None:
-        service, body = self._service, self._body
-        self._output.tell("created", response=self._response)
-        self._output.tell("in_progress", response=self._response)
+        service = self._service
+        body = self._body
+        self._output.emit("created", response=self._response)
+        self._output.emit("in_progress", response=self._response)
         if body.wants_logprobs:
-            detokenizer = Detokenizer(service.get_tokenizer(), turn.params.skip_special_tokens)
-            self._output.logprobs = TextLogprobs(turn.reader(output), detokenizer, body.parallel_tool_calls)
+            detokenizer = Detokenizer(service.engine.tokenizer, turn.params.skip_special_tokens)
+            self._output.logprobs = LogprobSorter(turn.reader(output), detokenizer, body.parallel_tool_calls)
 
-    def _add(self, turn: Turn, news: News) -> None:
+    def _add(self, turn: Turn, delta: AnswerDelta) -> None:
         if self._output.logprobs:
-            tokens = news.answer.token_ids[news.first_token :]
-            self._output.logprobs.add(tokens, turn.logprobs(news.answer) or [], news.answer.finished())
-        for piece in news.pieces:
+            tokens = delta.answer.token_ids[delta.first_token :]
+            self._output.logprobs.add(tokens, turn.logprobs(delta.answer) or [], delta.answer.finished())
+        for piece in delta.pieces:
             self._output.add(piece)
 
     def _finish(self, output: RequestOutput) -> None:
-        answer, response = output.outputs[0], self._response.copy()
+        answer = output.outputs[0]
+        response = self._response.copy()
         response.update({"usage": self._usage(output), "stop_reason": answer.stop_reason})
         response.update(media_and_timings(output))
         if answer.finish_reason == "stop":
@@ -86,7 +93,7 @@ class _Reply:
             }
         else:
             response = self._failed(response, str(answer.stop_reason or "the request was aborted"))
-        if self._output.is_empty:  # clients read output[0]
+        if self._output.is_empty:  # Clients read output[0].
             self._output.add(Content(""))
         self._end(response)
 
@@ -95,11 +102,13 @@ class _Reply:
 
     def _end(self, response: Response) -> None:
         self._output.close("completed" if response["status"] == "completed" else "incomplete")
-        self._output.tell(response["status"], response={**response, "output": self._output.items})
+        self._output.emit(response["status"], response={**response, "output": self._output.items})
 
     def _usage(self, output: RequestOutput) -> ResponseUsage:
-        service, prompt, tokens = self._service, len(output.prompt_token_ids), output.outputs[0].token_ids
-        thought = count_reasoning(service.replies, service.get_tokenizer(), output.prompt or "", tokens)
+        service = self._service
+        prompt = len(output.prompt_token_ids)
+        tokens = output.outputs[0].token_ids
+        thought = count_reasoning(service.engine.replies, service.engine.tokenizer, output.prompt or "", tokens)
         return {
             "input_tokens": prompt,
             "input_tokens_details": {"cached_tokens": output.num_cached_tokens, "cache_write_tokens": 0},
@@ -109,12 +118,12 @@ class _Reply:
         }
 
 
-def _empty_response(service: Service, call: Call, body: ResponsesBody) -> Response:
-    sampling = {**service.sampling_defaults, **body.given("temperature", "top_p")}
+def _empty_response(service: Service, context: RequestContext, body: ResponsesBody) -> Response:
+    sampling = {**service.engine.defaults.sampling, **body.given("temperature", "top_p")}
     form = body.text.format
     schema = {"schema": form.json_schema, **form.given("name", "description", "strict")}
     return {
-        "id": f"resp_{call.id}",
+        "id": f"resp_{context.id}",
         "object": "response",
         "created_at": int(time.time()),
         "model": service.name_for(body.model),

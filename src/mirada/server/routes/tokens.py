@@ -4,19 +4,18 @@ import asyncio
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from pydantic import SkipValidation
+from pydantic import Field, SkipValidation
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
 from mirada.core.checks import check_request as check
-from mirada.core.checks import is_int
 from mirada.core.errors import RequestError
 from mirada.prompt.inputs import Chat
-from mirada.server.call import Call
-from mirada.server.media_guard import guard_media
+from mirada.server.context import RequestContext
+from mirada.server.guards.media import guard_media
+from mirada.server.http.transport import json_response
 from mirada.server.route import Route
 from mirada.server.service import Service
-from mirada.server.transport import json_response
 from mirada.server.wire.base import Body
 from mirada.server.wire.chat import Conversation, Message
 
@@ -27,7 +26,7 @@ class TokenizeBody(Conversation):
     """Has either a prompt or messages."""
 
     model: str | None = None
-    prompt: str | None = None
+    prompt: str | None = Field(None, max_length=MAX_CHARACTERS)
     messages: SkipValidation[list[Message] | None] = None  # type: ignore[assignment]
     add_special_tokens: bool | None = None
     """True by default for a prompt. A chat template writes its own."""
@@ -39,7 +38,7 @@ class TokenizeBody(Conversation):
 
 class DetokenizeBody(Body):
     model: str | None = None
-    tokens: SkipValidation[list[int]]
+    tokens: list[int] = Field(fail_fast=True)
 
 
 class Tokenized(TypedDict):
@@ -53,43 +52,41 @@ class Detokenized(TypedDict):
     prompt: str
 
 
-async def tokenize(service: Service, call: Call, body: TokenizeBody) -> Response:
+async def tokenize(service: Service, context: RequestContext, body: TokenizeBody) -> Response:
     """The tokens of a prompt or a conversation, as they would be billed."""
     service.name_for(body.model)
     if (body.prompt is None) == (body.messages is None):
         raise RequestError("either prompt or messages is required, and not both", "prompt")
-    call.reserve(1)
-    tokenizer = service.get_tokenizer()
+    context.reserve(1)
+    tokenizer = service.engine.tokenizer
     if body.prompt is not None:
         check.that(not body.tools, "tools", "absent with a prompt, which has no place for them", body.tools)
-        check.that(
-            len(body.prompt) <= MAX_CHARACTERS, "prompt", f"at most {MAX_CHARACTERS} characters", len(body.prompt)
-        )
         ids = await asyncio.to_thread(tokenizer.encode, body.prompt, body.add_special_tokens is not False)
     else:
         check.that(not body.add_special_tokens, "add_special_tokens", "false with messages", True)
         service.require_chat()
-        guard_media(body.messages, service.settings.enable_mm_embeds)
-        ids = await service.chat_token_ids(Chat(messages=body.messages, **body.options()))
+        guard_media(body.messages, service.engine.settings.enable_mm_embeds)
+        ids = await service.requests.token_ids(Chat(messages=body.messages, **body.options()))
 
     def reply() -> Response:
         spelled = [text or "" for text in tokenizer.convert_ids_to_tokens(ids)] if body.return_token_strs else None
-        return json_response(Tokenized(count=len(ids), max_model_len=service.context, tokens=ids, token_strs=spelled))
+        max_model_len = service.engine.prompts.capacity.context
+        return json_response(Tokenized(count=len(ids), max_model_len=max_model_len, tokens=ids, token_strs=spelled))
 
     return await asyncio.to_thread(reply)
 
 
-async def detokenize(service: Service, call: Call, body: DetokenizeBody) -> Response:
+async def detokenize(service: Service, context: RequestContext, body: DetokenizeBody) -> Response:
     """The text of these tokens, special ones included."""
     service.name_for(body.model)
-    check.that(isinstance(body.tokens, list), "tokens", "a list of token ids", body.tokens)
-    call.reserve(1)
+    context.reserve(1)
 
     def reply() -> Response:
+        last_token = service.engine.layout.vocabulary_size - 1
         for index, token in enumerate(body.tokens):
-            if not (is_int(token) and 0 <= token < service.vocabulary):
-                check.integer(f"tokens[{index}]", token, 0, service.vocabulary - 1)
-        return json_response(Detokenized(prompt=service.get_tokenizer().decode(body.tokens)))
+            if not 0 <= token <= last_token:
+                check.integer(f"tokens[{index}]", token, 0, last_token)
+        return json_response(Detokenized(prompt=service.engine.tokenizer.decode(body.tokens)))
 
     return await asyncio.to_thread(reply)
 

@@ -1,10 +1,11 @@
 """The routes that generate nothing: models and caches."""
 
+import asyncio
 from typing import Literal
 
 from typing_extensions import TypedDict
 
-from mirada.server.call import Call
+from mirada.server.context import RequestContext
 from mirada.server.route import Route
 from mirada.server.service import Service
 
@@ -26,12 +27,12 @@ class Success(TypedDict):
     success: bool
 
 
-async def models(service: Service, call: Call) -> ModelList:
+async def models(service: Service, context: RequestContext) -> ModelList:
     """The model, under each of its names."""
-    return {"object": "list", "data": [await one_model(service, call, name) for name in service.names]}
+    return {"object": "list", "data": [await one_model(service, context, name) for name in service.names]}
 
 
-async def one_model(service: Service, call: Call, model: str) -> ModelCard:
+async def one_model(service: Service, context: RequestContext, model: str) -> ModelCard:
     """The model of this name."""
     name = service.name_for(model)
     return {
@@ -39,18 +40,19 @@ async def one_model(service: Service, call: Call, model: str) -> ModelCard:
         "object": "model",
         "created": service.started,
         "owned_by": "mirada",
-        "max_model_len": service.context,
+        "max_model_len": service.engine.prompts.capacity.context,
     }
 
 
-async def reset_prefix_cache(service: Service, call: Call) -> Success:
+async def reset_prefix_cache(service: Service, context: RequestContext) -> Success:
     """Forgets the KV of earlier prompts."""
-    return {"success": await service.reset_prefix_cache()}
+    await asyncio.to_thread(service.engine.reset_prefix_cache)
+    return {"success": True}
 
 
-async def reset_mm_cache(service: Service, call: Call) -> Success:
+async def reset_mm_cache(service: Service, context: RequestContext) -> Success:
     """Forgets the media seen so far, and its uuids."""
-    await service.reset_mm_cache()
+    await asyncio.to_thread(service.engine.reset_mm_cache)
     return {"success": True}
 
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NotRequired
 from pydantic import BeforeValidator, ConfigDict, Field, Strict
 from typing_extensions import TypedDict
 
-from mirada.engine.transcription.records import TranscriptionOptions
 from mirada.server.wire.base import Body
 from mirada.server.wire.sampling import sampling_body
+from mirada.tasks.transcription.records import TranscriptionOptions
 
 _NO = ("false", "False", "0")
 
@@ -23,7 +23,7 @@ def _listed(value: Any) -> Any:
 
 
 class TranscriptionForm(_Sampling):
-    model_config = ConfigDict(strict=False)  # a form's numbers are text
+    model_config = ConfigDict(strict=False)  # A form's numbers are text.
     is_form = True
 
     file: Annotated[bytes, Strict()]
@@ -75,7 +75,7 @@ class TokensUsed(TypedDict):
     total_tokens: int
 
 
-class SpokenSegment(TypedDict):
+class TranscriptionSegment(TypedDict):
     id: int
     seek: int
     start: float
@@ -88,23 +88,23 @@ class SpokenSegment(TypedDict):
     no_speech_prob: float
 
 
-class SpokenText(TypedDict):
+class TranscriptionReply(TypedDict):
     text: str
     usage: SecondsUsed
     task: NotRequired[str]
     language: NotRequired[str]
     duration: NotRequired[float]
-    segments: NotRequired[list[SpokenSegment]]
+    segments: NotRequired[list[TranscriptionSegment]]
     warnings: list[str]
     timings: dict[str, float]
 
 
-class SpokenChoice(TypedDict):
+class TranscriptionChoice(TypedDict):
     delta: dict[str, str]
     finish_reason: str | None
 
 
-class SpokenEvent(TypedDict):
+class TranscriptionEvent(TypedDict):
     """OpenAI's event, and from `id` on also vLLM's chunk."""
 
     type: Literal["transcript.text.delta", "transcript.text.done"]
@@ -117,4 +117,4 @@ class SpokenEvent(TypedDict):
     object: str
     created: int
     model: str
-    choices: list[SpokenChoice]
+    choices: list[TranscriptionChoice]

@@ -11,7 +11,7 @@ from mirada.core.checks import check_request as check
 from mirada.core.checks import show
 from mirada.core.errors import RequestError
 
-_BUILDING = threading.Lock()  # a validator is built at its first use, which older pydantic cannot do in two threads
+_BUILDING = threading.Lock()  # A validator is built at its first use, which older pydantic cannot do in two threads.
 
 
 def _describe_rest(schema: dict[str, Any], body: type["Body"]) -> None:
@@ -53,7 +53,8 @@ class Body(BaseModel):
             raise _refusal(failure.errors(), given) from None
 
     def given(self, *names: str) -> dict[str, Any]:
-        return {name: value for name in names if (value := getattr(self, name)) is not None}
+        """Those of these fields that the client gave."""
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
     def spellings(self) -> Mapping[str, str]:
         """This body's names for the fields that the engine calls otherwise. The route's refusals use them."""
@@ -64,7 +65,8 @@ class Body(BaseModel):
     def _known(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        fields, own = present(given), [field.alias or name for name, field in cls.model_fields.items()]
+        fields = present(given)
+        own = [field.alias or name for name, field in cls.model_fields.items()]
         check.names("field", fields, [*own, *cls.ignored, *cls.refused])
         for name, harmless in cls.refused.items():
             if name in fields and present(fields[name]) not in harmless:
@@ -78,24 +80,35 @@ def present(value: Any) -> Any:
 
 def _refusal(errors: list[ErrorDetails], given: dict[str, Any]) -> RequestError:
     """A union gives an error for each of its members. The one that got furthest into the value says most."""
-    placed = ((_steps(error, given), error) for error in errors)
-    steps, error = max(placed, key=lambda pair: (len(pair[0]), pair[1]["type"] == "value_error"))
+    error = max(errors, key=lambda error: (len(_steps(error, given)), error["type"] == "value_error"))
+    steps = _steps(error, given)
     path = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:100]}" for step in steps).removeprefix(".")
-    if isinstance(own := error.get("ctx", {}).get("error"), RequestError):
-        return RequestError(f"{path}: {own}" if path else str(own), ".".join(filter(None, (path, own.field))))
+    cause = error.get("ctx", {}).get("error")
+    if isinstance(cause, RequestError):
+        field = ".".join(part for part in (path, cause.field) if part)
+        return RequestError(f"{path}: {cause}" if path else str(cause), field)
     if error["type"] == "missing":
         return RequestError(f"{path} is required", path)
-    wanted = (other["msg"] for other in errors if _steps(other, given) == steps)
-    wanted = (text.removeprefix("Input should be ").partition(" or instance of ")[0] for text in wanted)
-    return RequestError(f"{path} must be {' or '.join(dict.fromkeys(wanted))}, not {show(error['input'])}", path)
+    wanted = dict.fromkeys(_wanted(other) for other in errors if _steps(other, given) == steps)
+    return RequestError(f"{path} must be {' or '.join(wanted)}, not {show(error['input'])}", path)
+
+
+def _wanted(error: ErrorDetails) -> str:
+    """pydantic's message, as words that can follow "it must be"."""
+    if error["type"] == "string_too_long":
+        return f"a string of at most {error['ctx']['max_length']} characters"
+    return error["msg"].removeprefix("Input should be ").partition(" or instance of ")[0]
 
 
 def _steps(error: ErrorDetails, value: Any) -> list[int | str]:
     """The error's place, without the names of union members that pydantic puts in it."""
     steps = []
     for step in error["loc"]:
-        if step in value if isinstance(value, dict) else isinstance(value, list) and isinstance(step, int):
+        is_key = isinstance(value, dict) and step in value
+        is_index = isinstance(value, list) and isinstance(step, int)
+        if is_key or is_index:
             steps.append(step)
             value = value[step]
-    absent = error["type"] == "missing" and steps[-1:] != list(error["loc"][-1:])
-    return [*steps, error["loc"][-1]] if absent else steps
+    if error["type"] == "missing" and steps[-1:] != list(error["loc"][-1:]):
+        steps.append(error["loc"][-1])
+    return steps

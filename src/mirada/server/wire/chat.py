@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, NotRequired
 
-from pydantic import SkipValidation, WithJsonSchema, with_config
+from pydantic import Field, SkipValidation, WithJsonSchema, with_config
 from typing_extensions import TypedDict
 
+from mirada.core.sampling import MAX_LOGPROBS
 from mirada.prompt.messages import PART_TYPES, ROLES
 from mirada.server.wire.base import Body
 from mirada.server.wire.sampling import GenerationBody, Json
@@ -75,7 +76,7 @@ class Conversation(Body):
     """A hint, given to the chat template."""
 
     def options(self) -> dict[str, Any]:
-        """Keyword arguments of `AsyncLLM.chat`."""
+        """The fields of a `Chat`."""
         options = self.given("tools", "add_generation_prompt", "continue_final_message")
         variables = self.given("reasoning_effort", "verbosity")
         if self.reasoning_effort:
@@ -87,10 +88,10 @@ class Conversation(Body):
 
 
 class ChatBody(Conversation, GenerationBody):
-    max_completion_tokens: int | None = None
+    max_completion_tokens: int | None = Field(None, ge=1)
     """Wins over max_tokens."""
     logprobs: bool | None = None
-    top_logprobs: int | None = None
+    top_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
     tool_choice: Literal["none", "auto", "required"] | NamedTool | None = None
     parallel_tool_calls: bool | None = None
     include_reasoning: bool | None = None

@@ -36,7 +36,7 @@ class ToolCall(TypedDict):
     function: CalledFunction
 
 
-class Said(TypedDict, total=False):
+class AssistantMessage(TypedDict, total=False):
     role: Literal["assistant"]
     content: str | None
     reasoning: str
@@ -47,8 +47,8 @@ class Said(TypedDict, total=False):
 
 class ChatChoice(TypedDict):
     index: int
-    message: NotRequired[Said]
-    delta: NotRequired[Said]
+    message: NotRequired[AssistantMessage]
+    delta: NotRequired[AssistantMessage]
     logprobs: ChoiceLogprobs | None
     finish_reason: str | None
     stop_reason: NotRequired[int | str | None]

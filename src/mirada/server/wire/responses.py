@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from mirada.core.errors import RequestError
 from mirada.core.sampling import MAX_LOGPROBS
-from mirada.prompt.tools import MAX_TOOLS
+from mirada.prompt.text.tools import MAX_TOOLS
 from mirada.server.wire.base import Body
 from mirada.server.wire.chat import Effort, Verbosity
 from mirada.server.wire.responses_input import TO_FIRST_ERROR, InputItem, of_type
@@ -74,7 +74,7 @@ class TextOptions(Body):
 class ReasoningOptions(Body):
     effort: Effort | None = None
 
-    ignored = ("summary", "generate_summary")  # the whole thought is given
+    ignored = ("summary", "generate_summary")  # The whole thought is given.
     refused: ClassVar[Mapping[str, tuple[Any, ...]]] = {"context": ("auto",), "mode": ("standard",), "experimental": ()}
 
 
@@ -125,7 +125,7 @@ class ResponsesBody(AsInChat):
         **dict.fromkeys(("background", "enable_response_messages", "return_mm_kwargs", "watermarking"), (False,)),
         "context_management": ([],),
         "truncation": ("disabled",),
-        "spaces_between_special_tokens": (True, False),  # our tokenizers never add any
+        "spaces_between_special_tokens": (True, False),  # Our tokenizers never add any.
     }
 
     def spellings(self) -> dict[str, str]:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, SkipValidation, create_model
 
+from mirada.core.config.fields import plain_type
 from mirada.core.errors import RequestError
 from mirada.core.sampling import SamplingParams
 from mirada.server.wire.base import Body
@@ -13,8 +14,10 @@ from mirada.server.wire.base import Body
 Json = dict[str, Any]
 
 _AS_JSON = {"structured_outputs": Json, "repetition_detection": Json, "logit_bias": dict[str, float]}
-_TYPES: Json = {field.name: _AS_JSON.get(field.name, field.type) for field in dataclasses.fields(SamplingParams)}
-del _TYPES["logprobs"]  # each API spells it in its own way
+_TYPES: Json = {
+    field.name: _AS_JSON.get(field.name, plain_type(field.type)) for field in dataclasses.fields(SamplingParams)
+}
+del _TYPES["logprobs"]  # Each API spells it in its own way.
 
 
 def sampling_body(wanted: Callable[[str], bool], convert: bool = False) -> type[Body]:
@@ -46,7 +49,7 @@ class StreamOptions(Body):
 class JsonSchemaFormat(Body):
     json_schema: Json | None = Field(None, alias="schema")
 
-    ignored = ("name", "description", "strict")  # a schema is always enforced
+    ignored = ("name", "description", "strict")  # A schema is always enforced.
 
 
 class ResponseFormat(Body):
@@ -83,7 +86,7 @@ class GenerationBody(_Sampling):
         **dict.fromkeys(("kv_transfer_params", "vllm_xargs", "lora_path", "stop_regex", "custom_logit_processor"), ()),
         "no_stop_trim": (False,),
         "length_penalty": (1,),
-        "spaces_between_special_tokens": (True, False),  # our tokenizers never add any
+        "spaces_between_special_tokens": (True, False),  # Our tokenizers never add any.
     }
 
     def sampling(self, defaults: Mapping[str, Any], **own: Any) -> SamplingParams:

@@ -1,21 +1,27 @@
 """The bodies and replies of SGLang's own routes."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Literal, NotRequired
+from typing import Annotated, Any, ClassVar, Literal, NotRequired, TypeAlias, TypeVar
 
-from pydantic import SkipValidation
+from pydantic import Field, SkipValidation
 from typing_extensions import TypedDict
 
+from mirada.core.sampling import MAX_LOGPROBS
 from mirada.server.wire.base import Body
 from mirada.server.wire.sampling import Json
 from mirada.server.wire.shared import MediaEntry
 
+MAX_RID_LENGTH = 1024
+
+T = TypeVar("T")
+PerPrompt: TypeAlias = T | Annotated[list[T | None], Field(fail_fast=True)] | None
+"""One value for all prompts, or in a batch a list with an entry for each."""
 MediaItem = str | Json | None
 MediaData = MediaItem | list[MediaItem | list[MediaItem]]
 
 
 class GenerateSampling(Body):
-    max_new_tokens: int | None = None
+    max_new_tokens: int | None = Field(None, ge=0)
     """128 if absent; null goes on to the end of the context; 0 only scores the prompt."""
     min_new_tokens: int | None = None
     n: int | None = None
@@ -60,13 +66,13 @@ class GenerateBody(Body):
     video_data: SkipValidation[MediaData] = None
     audio_data: SkipValidation[MediaData] = None
     sampling_params: SkipValidation[GenerateSampling | list[GenerateSampling] | None] = None
-    rid: SkipValidation[str | list[str] | None] = None
-    return_logprob: SkipValidation[bool | list[bool] | None] = None
-    logprob_start_len: SkipValidation[int | list[int] | None] = None
-    """The first token of the prompt to report; -1 for none."""
-    top_logprobs_num: SkipValidation[int | list[int] | None] = None
-    cache_salt: SkipValidation[str | list[str] | None] = None
 
+    rid: PerPrompt[Annotated[str, Field(max_length=MAX_RID_LENGTH)]] = None
+    return_logprob: PerPrompt[bool] = None
+    logprob_start_len: PerPrompt[Annotated[int, Field(ge=-1)]] = None
+    """The first token of the prompt to report; -1 for none."""
+    top_logprobs_num: PerPrompt[Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]] = None
+    cache_salt: PerPrompt[str] = None
     return_text_in_logprobs: bool | None = None
     stream: bool | None = None
     priority: int | None = None

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NotRequired
 
-from typing_extensions import TypedDict  # pydantic cannot read the standard one before Python 3.12
+from typing_extensions import TypedDict  # pydantic cannot read the standard one before Python 3.12.
 
-from mirada.core.lazy import Mapped
 from mirada.core.outputs import Logprobs, RequestOutput
+from mirada.core.utils.lazy import Mapped
 
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
@@ -47,9 +47,12 @@ PromptLogprobs = Sequence[dict[str, RankedLogprob] | None]
 
 
 def usage_of(outputs: Iterable[RequestOutput]) -> Usage:
-    prompt = completion = cached = 0
+    prompt = 0
+    completion = 0
+    cached = 0
     for output in outputs:
-        prompt, cached = prompt + len(output.prompt_token_ids), cached + output.num_cached_tokens
+        prompt = prompt + len(output.prompt_token_ids)
+        cached = cached + output.num_cached_tokens
         completion += sum(len(answer.token_ids) for answer in output.outputs)
     return {
         "prompt_tokens": prompt,
@@ -67,7 +70,8 @@ def longest(timings: Iterable[Mapping[str, float]]) -> dict[str, float]:
     """The prompts of one request run side by side, so each stage is given its longest time."""
     found: dict[str, float] = {}
     for own in timings:
-        found |= {stage: max(seconds, found.get(stage, 0)) for stage, seconds in own.items()}
+        for stage, seconds in own.items():
+            found[stage] = max(seconds, found.get(stage, 0))
     return found
 
 

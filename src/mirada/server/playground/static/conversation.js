@@ -1,11 +1,11 @@
 // Sends messages, and remembers those that the model answered.
 
 import { events } from "./api.js";
-import { Composer } from "./composer.js";
-import { Cost } from "./cost.js";
+import { Composer } from "./question/composer.js";
+import { Cost } from "./question/cost.js";
 import { announce, byId } from "./dom.js";
 import { byFile, chatRequest, inPlainWords, transcriptionRequest, wire } from "./request.js";
-import { Turn } from "./turn.js";
+import { Turn } from "./answer/turn.js";
 
 export class Conversation {
   #model;

@@ -1,6 +1,6 @@
 // Starts the page in the way that suits the model.
 
-import { NOUNS } from "./attachment.js";
+import { NOUNS } from "./question/attachment.js";
 import { Conversation } from "./conversation.js";
 import { byId } from "./dom.js";
 import { connect } from "./key.js";

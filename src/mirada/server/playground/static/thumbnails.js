@@ -1,6 +1,6 @@
 // Small pictures of files, where the browser can decode them, and else a word in their place.
 
-import { NOUNS } from "./attachment.js";
+import { NOUNS } from "./question/attachment.js";
 import { make, set } from "./dom.js";
 
 const FRAME_HEIGHT = 192;

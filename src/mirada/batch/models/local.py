@@ -1,0 +1,112 @@
+"""Answers from an engine in this process."""
+
+import asyncio
+import itertools
+from typing import Any, Self
+
+from mirada.batch import asking
+from mirada.batch.file_cache import FileCache, size_of
+from mirada.batch.flow import MemoryBudget
+from mirada.batch.records import Item, JobError, Json, Row, Task, usage
+from mirada.core.outputs import RequestOutput
+from mirada.core.sampling import SamplingParams
+from mirada.engine.engine import Engine
+from mirada.engine.generation import GenerateTask
+from mirada.media.fetch.sources import content_of
+from mirada.media.fetch.urls import is_web_url
+from mirada.output.replies import Content, Reasoning
+from mirada.prompt.inputs import Chat
+from mirada.prompt.planned import PlannedPrompt
+from mirada.tasks.async_request import AsyncRequest
+from mirada.tasks.transcription.transcriber import Transcriber
+
+ITEMS_BETWEEN_RESETS = 128
+RECORDINGS_AT_ONCE = 16
+FILE_TO_SAMPLES = 16  # A compressed recording is about this much larger once it is decoded.
+
+
+class LocalAnswerer:
+    def __init__(self, model: str, task: Task, file_cache: FileCache | None = None, **settings: Any) -> None:
+        # A job sees most files once, so this cache would only fill the memory.
+        self.engine = Engine(model, **{"mm_processor_cache_gb": 0, **settings})
+        self._transcriber = Transcriber(self.engine)
+        self._task = task
+        self._limits = self.engine.settings.limits
+        self._file_cache = file_cache or FileCache(self._limits)
+        self._memory = MemoryBudget()
+        self._begun = itertools.count(1)
+        self.max_in_flight = RECORDINGS_AT_ONCE if self.engine.layout.speech else 2 * self.engine.max_running
+        try:
+            self._generate_task = _generate_task(self.engine, task)
+        except BaseException:
+            self.engine.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.engine.close()
+
+    async def answer(self, item: Item) -> Row:
+        # Finished prompts would come to touch all of a CPU's KV memory. What items share is soon cached again.
+        if next(self._begun) % ITEMS_BETWEEN_RESETS == 0 and not self.engine.on_gpu:
+            await asyncio.to_thread(self.engine.reset_prefix_cache)
+        if self.engine.layout.speech:
+            return await self._transcribed(item)
+        async with (
+            self._file_cache.opened(item.sources) as files,
+            asking.explaining(item, files, self._limits),
+        ):
+            output = await self._output(asking.messages_for(item, self._task, files))
+        answer = output.outputs[0]
+        reader = self.engine.replies.reader(output.prompt or "", ())
+        pieces = [*reader.feed(answer.text), *reader.finish()]
+        return Row(
+            text="".join(piece.text for piece in pieces if isinstance(piece, Content)),
+            reasoning="".join(piece.text for piece in pieces if isinstance(piece, Reasoning)) or None,
+            finish_reason=answer.finish_reason,
+            error=asking.failure(answer.finish_reason, answer.stop_reason),
+            warnings=asking.warnings_for(item, output.media),
+            usage=usage(len(output.prompt_token_ids), len(answer.token_ids)),
+            timings=output.timings,
+        )
+
+    async def _output(self, messages: list[Json]) -> RequestOutput:
+        """It waits for memory between planning the media and decoding it."""
+
+        def plan() -> PlannedPrompt:
+            planned = self.engine.prompts.plan_prompt(self.engine.prompts.parse(Chat(messages=messages)))
+            if self._memory.is_full:
+                planned.release_files()
+            return planned
+
+        planned = await asyncio.wrap_future(self.engine.run_in_pool(plan))
+        async with self._memory.holding(planned.media_bytes):
+            return await AsyncRequest(self.engine, self._generate_task).run(planned)
+
+    async def _transcribed(self, item: Item) -> Row:
+        source = asking.recording_of(item)
+        options = asking.transcription_options(item, self._task)
+        fetching = self.engine.run_in_pool(
+            lambda: content_of(source, self._limits), "downloads" if is_web_url(source) else "decoding"
+        )
+        content = await asyncio.wrap_future(fetching)
+        async with self._memory.holding(FILE_TO_SAMPLES * size_of(content)):
+            result = await self._transcriber.transcribe(content, options)
+        used = usage(result.num_prompt_tokens, result.num_output_tokens) | {"seconds": result.duration}
+        return Row(text=result.text, finish_reason="stop", warnings=result.warnings, usage=used, timings=result.timings)
+
+
+def _generate_task(engine: Engine, task: Task) -> GenerateTask:
+    """All of a job's requests share it. Raises if the model cannot do the job, or if its schema is bad."""
+    asking.check_task(task, bool(engine.layout.speech))
+    if engine.layout.embeds:
+        raise JobError("this model embeds: give it lines for /v1/embeddings in OpenAI's batch format")
+    sampling = engine.defaults.sampling | asking.sampling_for(task)
+    if task.schema is not None:
+        sampling["structured_outputs"] = {"json": task.schema}
+    generate_task = GenerateTask(engine, SamplingParams(**sampling))
+    if generate_task.compiling:
+        generate_task.compiling.result()
+    return generate_task

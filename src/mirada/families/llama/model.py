@@ -1,9 +1,0 @@
-from mirada.families.base import Layout
-from mirada.layers.decoder import Decoder
-from mirada.layers.loader import Loader
-from mirada.layers.model import Model
-
-
-class Llama(Model):
-    def __init__(self, loader: Loader, layout: Layout) -> None:
-        self.decoder = Decoder(loader, layout.decoder, "model")

@@ -1,0 +1,1 @@
+"""What several families share. A family holds and calls these parts, and never imports another family."""

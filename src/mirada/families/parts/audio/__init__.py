@@ -1,0 +1,1 @@
+"""What the families that hear share: log-mel features, their windows, and Whisper's blocks."""

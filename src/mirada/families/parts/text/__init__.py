@@ -1,0 +1,1 @@
+"""The configs of the language models that several families are built on."""

@@ -1,0 +1,1 @@
+"""Which frames of a video a model sees, and how large."""

@@ -1,0 +1,1 @@
+"""What the families that see share: pixel settings, patch geometry, positions and towers."""

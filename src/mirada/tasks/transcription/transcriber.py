@@ -1,0 +1,159 @@
+"""Transcription as a client of the engine: it cuts a recording into windows, and runs a few of them at a time."""
+
+import asyncio
+import contextlib
+import functools
+import pkgutil
+from collections.abc import AsyncGenerator, Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from mirada.core.checks import check_request as check
+from mirada.core.errors import CheckpointError, RequestError
+from mirada.core.media import Samples
+from mirada.core.outputs import RequestOutput
+from mirada.core.sampling import SamplingParams
+from mirada.engine.engine import Engine
+from mirada.engine.generation import GenerateTask
+from mirada.families.speech import Speech
+from mirada.media.audio.opening import open_audio
+from mirada.media.fetch.urls import is_web_url
+from mirada.prompt.media.items import naming
+from mirada.scheduler.sequence import Constraint
+from mirada.tasks.async_request import AsyncRequest, Cancellation
+from mirada.tasks.coroutines import in_order
+from mirada.tasks.transcription.decoder import WindowDecoder
+from mirada.tasks.transcription.records import Transcription, TranscriptionOptions
+from mirada.tasks.transcription.stretch import Stretch, windows
+from mirada.tasks.transcription.transcript import Transcript
+
+# So many windows of one recording run at once.
+CPU_WINDOWS = 8
+GPU_WINDOWS = 64
+
+TranscriptionStream = AsyncGenerator[Transcription, None]
+
+
+class Transcriber:
+    """`audio` is a path, URL, bytes or (samples, rate). `keywords` are the fields of `TranscriptionOptions`."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+
+    @functools.cached_property
+    def speech(self) -> Speech:
+        """The family's prompts and rules. Raises unless the model transcribes."""
+        engine = self.engine
+        if engine.layout.speech is None:
+            raise RequestError(f"{engine.checkpoint.name} cannot transcribe: it is not a speech-to-text model", "model")
+        kind: type[Speech] = pkgutil.resolve_name(engine.layout.speech)
+        try:
+            return kind(engine.checkpoint, engine.tokenizer, engine.layout.vocabulary_size)
+        except CheckpointError as error:
+            # The model has loaded, since `generate` does not need what is wrong here.
+            raise RequestError(f"{engine.checkpoint.name} cannot transcribe: {error}", "model") from None
+
+    async def transcribe(self, audio: Any, keywords: Mapping[str, Any]) -> Transcription:
+        [result] = [result async for result in self.stream(audio, keywords, only_finished=True)]
+        return result
+
+    async def stream(self, audio: Any, keywords: Mapping[str, Any], only_finished: bool = False) -> TranscriptionStream:
+        """The first output comes once the audio is read, and one more after each window."""
+        self.engine.check_health()
+        options = TranscriptionOptions.from_keywords(keywords)
+        transcript = Transcript()
+        decoder = await asyncio.to_thread(self._window_decoder, options, transcript)
+        all_windows = await self._read_windows(audio, transcript)
+        if not only_finished:
+            yield transcript.so_far(decoder.language, 0)
+        at_once = GPU_WINDOWS if self.engine.on_gpu else CPU_WINDOWS
+        async with contextlib.aclosing(in_order(decoder.segments, all_windows, at_once)) as decoded:
+            async for window, segments in decoded:
+                transcript.extend(segments)
+                if not only_finished and window is not all_windows[-1]:
+                    yield transcript.so_far(decoder.language, window.times[1])
+        yield transcript.so_far(decoder.language, transcript.duration, finished=True)
+
+    async def generate(
+        self,
+        options: TranscriptionOptions,
+        transcript: Transcript,
+        samples: Samples,
+        tokens: list[int],
+        params: SamplingParams,
+        new_rules: Callable[[], Constraint] | None,
+    ) -> RequestOutput:
+        """Runs the model once on one window's samples, after the prompt `tokens`."""
+        prompt = {
+            "prompt_token_ids": tokens,
+            "multi_modal_data": {"audio": (samples, self.engine.layout.sample_rate)},
+            "cache_salt": options.cache_salt,
+        }
+        # Such a prompt has no template to render, so it needs no thread to be parsed in.
+        parsed = self.engine.prompts.parse(prompt)
+        task = GenerateTask(self.engine, params, new_constraint=new_rules)
+        output = await AsyncRequest(self.engine, task, priority=options.priority).run(parsed)
+        transcript.count(output)
+        return output
+
+    def _window_decoder(self, options: TranscriptionOptions, transcript: Transcript) -> WindowDecoder:
+        speech = self.speech
+        translate = options.task == "translate"
+        if translate and not speech.translates:
+            raise RequestError(f"{self.engine.checkpoint.name} cannot translate: it knows one language", "model")
+        return WindowDecoder(
+            speech=speech,
+            generate=functools.partial(self.generate, options, transcript),
+            decode=self.engine.tokenizer.decode,
+            params=options.sampling(),
+            previous_tokens=self._previous_tokens(options.prompt, transcript),
+            language=_language_code(speech, options.language),
+            translate=translate,
+            warn=transcript.warnings.append,
+        )
+
+    def _previous_tokens(self, prompt: str | None, transcript: Transcript) -> list[int]:
+        """The user's prompt, which may take up to half of the context."""
+        if not (prompt and prompt.strip()):
+            return []
+        if not self.speech.takes_earlier_text:
+            raise RequestError(f"{self.engine.checkpoint.name} takes no prompt: it has no token to mark one", "prompt")
+        tokens = self.speech.plain(prompt)
+        room = max(0, self.engine.prompts.capacity.prompt // 2)
+        if len(tokens) <= room:
+            return tokens
+        transcript.warnings.append(f"the prompt has {len(tokens)} tokens, and only the last {room} are used")
+        return tokens[len(tokens) - room :]
+
+    async def _read_windows(self, audio: Any, transcript: Transcript) -> list[Stretch]:
+        rate = self.engine.layout.sample_rate
+        cancellation = Cancellation(self.engine)
+
+        def read() -> list[Stretch]:
+            with transcript.timings.stage("media_decode_time"), naming("audio"):
+                item = open_audio(audio, rate, self.engine.settings.limits, cancellation.check)
+                samples = audio[0] if _needs_no_conversion(audio, rate) else item.samples(range(item.probe.samples))
+                transcript.duration = len(samples) / rate
+                transcript.warnings += item.probe.warnings
+                return list(windows(samples, rate, self.speech.seconds))
+
+        with cancellation:
+            reading = self.engine.run_in_pool(read, "downloads" if is_web_url(audio) else "decoding")
+            return await asyncio.wrap_future(reading)
+
+
+def _needs_no_conversion(audio: Any, rate: int) -> bool:
+    """Whether it has samples that can be used where they are. A copy of an hour's is 230 MB."""
+    samples = audio[0] if isinstance(audio, tuple | list) else None
+    return type(samples) is np.ndarray and samples.ndim == 1 and samples.dtype == np.float32 and audio[1] == rate
+
+
+def _language_code(speech: Speech, given: str | None) -> str | None:
+    """None if the language has to be detected. A region, as in pt-BR, is ignored."""
+    if given is None:
+        return speech.default_language
+    name = given.strip().lower().replace("_", "-").partition("-")[0]
+    code = speech.codes.get(name)
+    check.that(code, "language", f"one of {', '.join(sorted(speech.languages))}, or its name in English", given)
+    return code
