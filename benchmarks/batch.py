@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import Any
 
 from mirada import LLM, SamplingParams
-from mirada.batch.inputs import open_input
+from mirada.batch.inputs.select import open_input
 from mirada.batch.job import Job
-from mirada.batch.local import LocalAnswerer
-from mirada.batch.output import open_output
+from mirada.batch.models.local import LocalAnswerer
+from mirada.batch.output.file import open_output
 from mirada.batch.records import Item, Task
 from mirada.cli.flags import DEFAULT_MODEL
 from mirada.cli.picture import draw_picture
@@ -41,12 +41,12 @@ def by_call(model: str, settings: dict[str, Any], sampling: dict[str, Any], fold
 
 async def by_job(model: str, settings: dict[str, Any], sampling: dict[str, Any], folder: Path, warm: Path) -> Timed:
     task = Task(prompt=PROMPT, sampling=sampling)
-    with tempfile.TemporaryDirectory() as scratch, LocalAnswerer(model, task, **settings) as engine:
-        await engine.answer(Item("", (warm.name,), (str(warm),), PROMPT))
+    with tempfile.TemporaryDirectory() as scratch, LocalAnswerer(model, task, **settings) as answerer:
+        await answerer.answer(Item("", (warm.name,), (str(warm),), PROMPT))
         path, started = Path(scratch, "rows.jsonl"), time.perf_counter()
         with open_output(path, False) as output:
-            given = open_input([str(folder)], task, (), None, engine.settings.limits)
-            await Job(given, output, task, {"model": model}).run(engine)
+            given = open_input([str(folder)], task, (), None, answerer.engine.settings.limits)
+            await Job(given, output, task, {"model": model}).run(answerer)
         seconds = time.perf_counter() - started
         rows = sorted(map(json.loads, path.read_bytes().splitlines()), key=lambda row: row["id"])
         return seconds, [row["text"] for row in rows]

@@ -21,7 +21,7 @@ from PIL import Image
 
 from mirada import LLM
 from mirada.cli.picture import draw_picture
-from mirada.core.machine import usable_cores
+from mirada.core.utils.machine import usable_cores
 
 PHOTO_SIZE = (640, 480)
 Embed = Callable[[Sequence[Path]], Any]

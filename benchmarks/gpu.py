@@ -18,21 +18,22 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from gpu_checkpoint import write_checkpoint
-from gpu_table import ENGINES, Results, table, versions
-from gpu_workloads import WORKLOADS
+from card.checkpoint import write_checkpoint
+from card.table import ENGINES, Results, table, versions
+from card.workloads import WORKLOADS
 
 ROOT = Path(__file__).resolve().parent.parent
 NAMES = [*WORKLOADS, "ready"]
 SHARES = {"tests": 5, "mirada": 5, "transformers": 3, "vllm": 5}  # what a part leaves goes to those after it
 READY_SHARE = 0.2
+MOST_TEST_PROCESSES = 12
 GRACE_SECONDS = 8
 CUT = {"status": "cut", "reason": "out of time"}
 
 
 def run(arguments: list[str], deadline: float) -> int | None:
     """Runs Python. None if it was cut. Nothing that it started outlives it, so the card is free afterwards."""
-    path = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [str(ROOT / "src"), str(ROOT / "benchmarks"), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
     command = [sys.executable, *arguments]
     child = subprocess.Popen(command, cwd=ROOT, env=environment, stdin=subprocess.DEVNULL, start_new_session=True)
@@ -60,6 +61,8 @@ def find_card() -> str:
 def run_tests(folder: Path, deadline: float) -> tuple[bool, str]:
     report = folder / "tests.xml"
     options = ["-m", "gpu", "-q", "--tb=short", "-rfE", "--continue-on-collection-errors", f"--junitxml={report}"]
+    if importlib.util.find_spec("xdist"):  # Their time goes to compiling kernels, on the host.
+        options += ["--numprocesses", str(min(os.cpu_count() or 1, MOST_TEST_PROCESSES))]
     status = run(["-m", "pytest", *options], deadline)
     try:
         cases = [{part.tag for part in case} for case in ElementTree.parse(report).iter("testcase") if case.get("name")]
@@ -79,7 +82,7 @@ def start_engine(job: dict[str, Any], workloads: list[str], deadline: float, not
     file = Path(job["folder"]) / "results.jsonl"
     file.write_text("")
     job = job | {"workloads": workloads, "deadline": deadline, "results": str(file)}
-    status = run([str(ROOT / "benchmarks" / "gpu_worker.py"), json.dumps(job)], deadline)
+    status = run(["-m", "card.worker", json.dumps(job)], deadline)
     lines = [json.loads(line) for line in file.read_text().split("\n")[:-1]]
     notes += [f"{ENGINES[job['engine']]}: {line['note']}" for line in lines if "note" in line]
     crashed = {"status": "failed", "reason": f"the process ended with status {status}"}

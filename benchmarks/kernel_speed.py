@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 import torch
 
-from mirada.core.cache import FullCache
-from mirada.core.machine import usable_cores
+from mirada.core.utils.machine import usable_cores
 from mirada.ops.cpu import CpuOps, instruction_sets
 from mirada.ops.interface import Batch, Projection, Role
+from mirada.scheduler.caches.full import FullCache
 
 BITS = {"float32": 32, "int16": 16, "int12": 12, "int8": 8, "int4": 5}  # for each weight, with its share of the steps
 STREAMED_BYTES = 256 << 20  # more than any cache holds, so that few-row products read from memory

@@ -20,7 +20,7 @@ import numpy as np
 
 from mirada.core.media import Size
 from mirada.media.dummy import dummy_image
-from mirada.media.video import open_video
+from mirada.media.video.opening import open_video
 
 FPS, FRAMES = 30, 8
 LENGTHS = {"minute": 60, "hour": 3600}

@@ -37,6 +37,7 @@ class GenAi:
         self._tensor, self._config, self._sees = openvino.Tensor, openvino_genai.GenerationConfig, sees
         scheduling = openvino_genai.SchedulerConfig()
         scheduling.cache_size = 2
+        scheduling.max_num_seqs = 64  # Each has a recurrent state set aside, and the default 256 of those do not fit.
         self._pipeline = openvino_genai.ContinuousBatchingPipeline(folder, scheduling, "CPU", properties)
 
     def answer(self, contents: list[Content], tokens: int) -> list[int]:

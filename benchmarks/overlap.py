@@ -23,7 +23,7 @@ from multiprocessing.sharedctypes import Synchronized
 from pathlib import Path
 from statistics import median
 
-from gpu_checkpoint import write_checkpoint
+from card.checkpoint import write_checkpoint
 
 from mirada import LLM, SamplingParams
 

@@ -15,29 +15,29 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from mirada.cli.benchmark.child import Child
-from mirada.cli.benchmark.client import Client, Reply
+from mirada.cli.benchmark.child import ServerProcess
+from mirada.cli.benchmark.client import BenchClient, TimedReply
 from mirada.cli.benchmark.workloads import BATCH_STREAMS, PREFILL_WORDS, RATES, Round, measure
 
 PRECISIONS = {"default": [], "float16": ["--dtype=float16"], "int8": ["--quantization=int8"]}
 WORKLOADS = ["photo", "again", "moved", "prefill", "decode", "batch"]
 
 
-class OpenVino(Client):
+class OpenVino(BenchClient):
     """Asks openvino_worker.py, which has a Python of its own."""
 
     def __init__(self, name: str, worker: subprocess.Popen[str]) -> None:
         self.name, self._worker = name, worker
         self.sees = self._receive()["sees"]
 
-    def chat(self, content: Any, tokens: int) -> Reply:
+    def chat(self, content: Any, tokens: int) -> TimedReply:
         return self.chat_together([content], tokens)[0]
 
-    def chat_together(self, contents: Sequence[Any], tokens: int) -> list[Reply]:
+    def chat_together(self, contents: Sequence[Any], tokens: int) -> list[TimedReply]:
         started = time.perf_counter()
         print(json.dumps([contents, tokens]), file=self._worker.stdin, flush=True)
         lengths = self._receive()
-        return [Reply(time.perf_counter() - started, length, 0, tokens) for length in lengths]
+        return [TimedReply(time.perf_counter() - started, length, 0, tokens) for length in lengths]
 
     def _receive(self) -> Any:
         return json.loads(self._worker.stdout.readline() or sys.exit(f"{self.name} has stopped"))
@@ -72,8 +72,8 @@ def main() -> None:
     if not exports and not arguments.server:
         parser.error("name a peer, with --server, --genai or --optimum")
     with contextlib.ExitStack() as stack:
-        child = stack.enter_context(Child([arguments.model, *PRECISIONS[arguments.precision]]))
-        servers = [Client(url, name=name) for name, url in [("Mirada", child.url), *arguments.server]]
+        child = stack.enter_context(ServerProcess([arguments.model, *PRECISIONS[arguments.precision]]))
+        servers = [BenchClient(url, name=name) for name, url in [("Mirada", child.url), *arguments.server]]
         start = functools.partial(openvino, arguments.openvino_python, arguments.openvino_properties)
         libraries = [stack.enter_context(start(*export)) for export in exports.items()]
         with_photo = [workload for workload in arguments.workloads if workload not in RATES]

@@ -12,8 +12,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from mirada import LLM, SamplingParams
-from mirada.cli.benchmark.child import Child
-from mirada.cli.benchmark.client import Client, Reply
+from mirada.cli.benchmark.child import ServerProcess
+from mirada.cli.benchmark.client import BenchClient, TimedReply
 from mirada.cli.benchmark.workloads import DECODE_TOKENS, Round
 
 PERSON = {
@@ -28,16 +28,18 @@ PERSON = {
 PEOPLE = {"type": "array", "items": PERSON, "minItems": 100}
 
 
-class Offline(Client):
+class Offline(BenchClient):
     """Asks an `LLM` instead of a server."""
 
     def __init__(self, llm: LLM) -> None:
         self._llm = llm
 
-    def chat(self, content: str, tokens: int) -> Reply:
+    def chat(self, content: str, tokens: int) -> TimedReply:
         started, params = time.perf_counter(), SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
         [output] = self._llm.chat([{"role": "user", "content": content}], params)
-        return Reply(time.perf_counter() - started, len(output.prompt_token_ids), 0, len(output.outputs[0].token_ids))
+        return TimedReply(
+            time.perf_counter() - started, len(output.prompt_token_ids), 0, len(output.outputs[0].token_ids)
+        )
 
 
 def open_stream(url: str, **fields: Any) -> http.client.HTTPResponse:
@@ -54,7 +56,7 @@ def rate(url: str, **fields: Any) -> float:
     return float(json.loads(last)["usage"]["completion_tokens"] / (time.perf_counter() - started))
 
 
-def longest_pause(url: str, client: Client) -> float:
+def longest_pause(url: str, client: BenchClient) -> float:
     # One letter, so that every token gives a chunk.
     fields = {"max_tokens": 4000, "structured_outputs": {"regex": "(a ){9000}"}}
     with open_stream(url, **fields) as stream, ThreadPoolExecutor(1) as pool:
@@ -70,8 +72,8 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--repeats", type=int, default=7)
     arguments = parser.parse_args()
-    with Child([arguments.model]) as child, LLM(arguments.model) as llm:
-        client, offline, inputs = Client(child.url), Offline(llm), Round()
+    with ServerProcess([arguments.model]) as child, LLM(arguments.model) as llm:
+        client, offline, inputs = BenchClient(child.url), Offline(llm), Round()
         pairs = {
             "decode, server against LLM": (lambda: inputs.decode(client).value, lambda: inputs.decode(offline).value),
             "batch, server against LLM": (lambda: inputs.batch(client).value, lambda: inputs.batch(offline).value),

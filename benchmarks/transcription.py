@@ -45,7 +45,7 @@ def load_transformers(arguments: argparse.Namespace, precision: str) -> Transcri
     import torch
     import transformers
 
-    from mirada.engine.transcription.stretch import windows
+    from mirada.tasks.transcription.stretch import windows
 
     torch.set_num_threads(arguments.threads)
     processor = transformers.WhisperProcessor.from_pretrained(arguments.model)
@@ -99,8 +99,8 @@ def work(arguments: argparse.Namespace) -> None:
 
 
 def race(arguments: argparse.Namespace) -> None:
-    from mirada.core.machine import usable_cores
-    from mirada.media.audio import read_audio
+    from mirada.core.utils.machine import usable_cores
+    from mirada.media.audio.opening import read_audio
 
     samples, threads = read_audio(arguments.recording, RATE)[0], arguments.threads or usable_cores()
     names = [name for name in arguments.entries if arguments.converted or "faster" not in name]

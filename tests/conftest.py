@@ -44,8 +44,8 @@ def say(served, monkeypatch):
 
     real = sampler.sample
 
-    def script(text):
-        tokens, state = served.engine.get_tokenizer().encode(text + "<|im_end|>"), {"at": 0}
+    def script(text, end="<|im_end|>"):
+        tokens, state = served.engine.tokenizer.encode(text + end), {"at": 0}
 
         def sample(ops, logits, draws):
             logits[:, tokens[state["at"] % len(tokens)]] += 1000

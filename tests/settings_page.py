@@ -1,15 +1,16 @@
-"""Writes docs/settings.md from the declarations: `python -m tests.settings_page`."""
+"""Writes docs/reference/settings.md from the declarations: `python -m tests.settings_page`."""
 
 import dataclasses
 import re
 from pathlib import Path
 
 from mirada.cli.flags import docstrings
+from mirada.core.config.no_effect import NO_EFFECT
+from mirada.core.config.settings import Settings
 from mirada.core.sampling import SamplingParams
-from mirada.core.settings import Settings
 from mirada.server.settings import ServerSettings
 
-PAGE = Path(__file__).parents[1] / "docs" / "settings.md"
+PAGE = Path(__file__).parents[1] / "docs" / "reference" / "settings.md"
 
 _HEAD = """\
 <!-- Generated from the declarations by `python -m tests.settings_page`. -->
@@ -20,18 +21,21 @@ An unknown name is an error that suggests the nearest one."""
 
 # The field with which each section begins, its title, and what stands above its table.
 _SECTIONS = {
-    "revision": ("Model", "[Models](models.md) has the families and what each precision costs."),
-    "device": ("Engine", "See also [GPUs](gpu.md), and the keys of [`speculative_config`](speculation.md)."),
+    "revision": ("Model", "See [the families](families.md), and [checkpoints and precision](checkpoints.md)."),
+    "device": ("Engine", "See also [GPUs](gpu.md), and the keys of [`speculative_config`](generation/speculation.md)."),
     "tensor_parallel_size": (
         "Scale",
-        "See [choosing a layout](scaling.md), and the keys of [`eplb_config`](experts.md).",
+        "See [choosing a layout](../guides/scale.md), and the keys of [`eplb_config`](scaling/experts.md#balancing).",
     ),
-    "limit_mm_per_prompt": ("Media", "[Media](media.md) has the processors' options and the keys of `media_limits`."),
-    "tool_call_parser": ("Replies", "[Tools](tools.md) lists the formats."),
-    "host": ("Server", "Flags of `mirada serve` only: see [running the server](operation.md)."),
+    "limit_mm_per_prompt": (
+        "Media",
+        "See [the processors' options](media/options.md), and the keys of [`media_limits`](limits.md#media).",
+    ),
+    "tool_call_parser": ("Replies", "[Tools](generation/tools.md) lists the formats."),
+    "host": ("Server", "Flags of `mirada serve` only: see [operating the server](server/operation.md)."),
     "n": (
         "Sampling",
-        "Fields of `SamplingParams`. The [server](server.md), [`ask`](cli.md#ask) and [`batch`](batch.md)\n"
+        "Fields of `SamplingParams`. The [server](server/chat.md), [`ask`](cli.md#ask) and [`batch`](batch.md)\n"
         "take them too, with defaults of their own.",
     ),
 }
@@ -58,7 +62,18 @@ def text() -> str:
                 lines.append(f"\n## {title}\n\n{opening}\n\n| Name | Default | Meaning |\n|---|---|---|")
             default = "" if field.default is None else f"`{field.default}`"
             lines.append(f"| `{field.name}` | {default} | {_markdown(meanings[field.name])} |")
-    return "\n".join([*lines, "", _TAIL])
+    return "\n".join([*lines, *_without_effect(), "", _TAIL])
+
+
+def _without_effect() -> list[str]:
+    opening = "These are accepted, so that a script or a command line that was written for vLLM still runs."
+    lines = [f"\n## Without effect\n\n{opening}\n\n| Name | Default | Why |\n|---|---|---|"]
+    for place, flags in NO_EFFECT.items():
+        prefix = "" if place in ("engine", "server") else f"{place}."
+        for flag in flags:
+            default = "" if flag.default is None else f"`{flag.default}`"
+            lines.append(f"| `{prefix}{flag.name}` | {default} | {flag.reason} |")
+    return lines
 
 
 def _markdown(meaning: str) -> str:

@@ -13,20 +13,22 @@ from unittest.mock import MagicMock
 from cyclopts import App
 
 import mirada
-from mirada.batch import records, tables
+from mirada.batch import records
+from mirada.batch.output import tables
 from mirada.cli.main import COMMANDS
-from mirada.core import expert_record, limits, scale, settings, speculation
+from mirada.core import expert_record
+from mirada.core.config import limits, scale, settings, speculation
 from mirada.core.outputs import FinishReason
 from mirada.core.timings import Timings
 from mirada.engine import metrics
-from mirada.engine.transcription.records import TranscriptionOptions
 from mirada.families import registry
-from mirada.families.replies.format import THINKING_FORMATS, TOOL_FORMATS
-from mirada.prompt import disk
+from mirada.output.replies.format import THINKING_FORMATS, TOOL_FORMATS
+from mirada.prompt.media import disk
 from mirada.server.app import ROUTES
 from mirada.server.exporter import Exporter
 from mirada.server.openapi import describe
 from mirada.server.settings import ServerSettings
+from mirada.tasks.transcription.records import TranscriptionOptions
 
 PIN = Path(__file__).parent / "recorded" / "surface.txt"
 _PRIVATE = {"StructuredOutputsParams": {"kind"}}
@@ -84,22 +86,22 @@ def _parameters(function):
 
 
 def _settings():
-    yield "settings", _parameters(settings.Settings)
-    yield "server settings", _parameters(ServerSettings)
+    for subject, kind in {"settings": settings.Settings, "server settings": ServerSettings}.items():
+        yield subject, [*_parameters(kind), *(f"{flag.name}={flag.default!r}" for flag in kind.ignored_flags)]
     yield "transcription options", _parameters(TranscriptionOptions)
     yield "keys of media_limits", limits.KEYS
     for name, kind in {"speculative_config": speculation.Speculation, "eplb_config": scale.Balancing}.items():
         yield f"keys of {name}", [field.name for field in dataclasses.fields(kind) if field.name != "unread"]
-    yield "values of dtype", settings.DTYPES
-    yield "values of load_format", settings.LOAD_FORMATS
-    yield "values of distributed_executor_backend", scale.EXECUTORS
-    yield "values of all2all_backend", scale.ALL2ALL_BACKENDS
+    yield "values of dtype", typing.get_args(settings.Dtype)
+    yield "values of load_format", typing.get_args(settings.LoadFormat)
+    yield "values of distributed_executor_backend", typing.get_args(scale.ExecutorBackend)
+    yield "values of all2all_backend", typing.get_args(scale.All2AllBackend)
     yield "values of tool_call_parser", TOOL_FORMATS
     yield "values of reasoning_parser", THINKING_FORMATS
 
 
 def _arguments(command):
-    function = getattr(importlib.import_module(f"mirada.cli.{command}"), command)
+    function = getattr(importlib.import_module(f"mirada.cli.commands.{command}"), command)
     return App(default_command=function).assemble_argument_collection()
 
 
@@ -120,7 +122,7 @@ def _http():
             for verb, side in sides.items():
                 roots = [kind["schema"] for kind in side.get("content", {}).values()]
                 yield f"{method.upper()} {path} {verb}", [word for root in roots for word in _fields(root, schemas)]
-    idle = MagicMock(server=ServerSettings(), names=["model"], get_metrics=list)
+    idle = MagicMock(server=ServerSettings(), names=["model"], engine=MagicMock(get_metrics=list))
     names = re.findall(r"^# TYPE (\S+)", Exporter(idle, MagicMock()).text().decode(), re.MULTILINE)
     yield "metrics of the server", [name for name in names if not name.startswith("process_")]
 

@@ -6,7 +6,23 @@ an engine that drops one of them would still match. Sizes are unequal, so that a
 
 from pathlib import Path
 
-from tests.tiny import awq, clip, ernie, gemma, glm, keye, llama, omni, qwen, smolvlm, vila, whisper
+from tests.tiny import awq
+from tests.tiny.families import (
+    clip,
+    ernie,
+    gemma,
+    gemma_media,
+    gemma_text,
+    glm,
+    keye,
+    llama,
+    omni,
+    qwen,
+    qwen3_5,
+    smolvlm,
+    vila,
+    whisper,
+)
 from tests.tiny.fp8 import dequantised, quantise
 from tests.tiny.shared import Recipe, edit_json, edit_weights, randomise
 
@@ -16,8 +32,11 @@ _MODULES = (
     llama,
     smolvlm,
     qwen,
+    qwen3_5,
     omni,
     gemma,
+    gemma_text,
+    gemma_media,
     glm,
     ernie,
     keye,
@@ -50,7 +69,7 @@ def build(
     """
     recipe, folder = ALL_RECIPES[name], Path(folder)
     model, processor = recipe.make(**options)
-    randomise(model, seed)
+    randomise(model, seed, recipe.redraw)
     (model.to(dtype) if dtype else model).save_pretrained(folder, max_shard_size=shard_size)
     processor.save_pretrained(folder)
     if old_config:

@@ -9,7 +9,7 @@ import torch
 
 from tests.tiny.shared import draw, edit_json, edit_weights
 
-_DECODER_LINEAR = re.compile(r"\.layers\..*_proj(\.weight)?$")
+_DECODER_LINEAR = re.compile(r"\.layers\..*_proj(_qkv|_z)?(\.weight)?$")
 _SCALES = "_scale_inv"
 
 

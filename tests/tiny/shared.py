@@ -33,7 +33,7 @@ def edit_weights(folder, change):
     save_file(weights, path, metadata={"format": "pt"})
 
 
-def old_config(folder):
+def old_config(folder, respell_rope=True):
     """`rope_theta` and `rope_scaling` for `rope_parameters`, and a file for each processor."""
 
     def respell(config):
@@ -49,7 +49,8 @@ def old_config(folder):
             if key in processor:
                 (folder / f"{name}_config.json").write_text(json.dumps(processor.pop(key)))
 
-    edit_json(folder / "config.json", respell)
+    if respell_rope:
+        edit_json(folder / "config.json", respell)
     if (folder / "processor_config.json").exists():
         edit_json(folder / "processor_config.json", split)
 
@@ -67,6 +68,10 @@ class Recipe:
     """For a variant that the reference misreads, another with the same weights."""
     recorded: bool = False
     """Whether transformers lacks the family, so that tests/recorded has its numbers instead."""
+    redraw: Callable[[str, torch.Tensor], None] | None = None
+    """Changes in place, by its name, a parameter for which the general rule is too weak or too strong."""
+    hears_video: bool = True
+    """Whether a model that takes video and audio also takes the sound of a video with it."""
 
 
 def byte_tokenizer(specials, merges=(), **roles):
@@ -120,13 +125,19 @@ def draw(name, shape, seed):
 
 
 @torch.no_grad()
-def randomise(model, seed):
+def randomise(model, seed, redraw=None):
     for name, parameter in model.named_parameters():
         noise = draw(name, parameter.shape, seed)
         if parameter.ndim <= 1:
             parameter.copy_(float((parameter == 1).all()) + 0.1 * noise)  # gains stay near 1, biases near 0
+            if name.endswith("router.scale"):
+                # Gemma 4's router divides by the root of the width. Were its scores all alike, then rounding would
+                # swap experts that weigh as much as the first choice.
+                parameter *= 40
         else:
             # Sharper attention, and logits that spread over several nats, let a small fault show.
             gain = 2.0 if name.endswith(SHARPENED) else 1.0
             inputs = parameter.shape[-1] if ".experts." in name else parameter[0].numel()
             parameter.copy_(noise * gain / math.sqrt(inputs))
+        if redraw:
+            redraw(name, parameter)
