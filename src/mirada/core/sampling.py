@@ -14,6 +14,7 @@ MAX_N = 128
 MAX_LOGPROBS = 20
 MAX_PHRASES = 128  # This bounds the stop strings, and also the bad words.
 MAX_PHRASE_LENGTH = 1024
+MAX_PREDICTION_LENGTH = 200_000
 
 
 @dataclass(kw_only=True)
@@ -64,11 +65,15 @@ class SamplingParams:
     """The shape of the answer: one of json, json_object, regex, choice and grammar."""
     repetition_detection: RepetitionDetectionParams | dict[str, Any] | None = None
     """End an answer that loops: max_pattern_size, min_pattern_size and min_count."""
+    prediction: str | None = dataclasses.field(default=None, repr=False)
+    """Text that much of the answer is likely to repeat. It makes decoding faster, and never changes the answer."""
 
     def __post_init__(self) -> None:
         self._normalise_collections()
         check_fields(self, check)
         check.integer("min_tokens", self.min_tokens, 0, self.max_tokens or 2**31)
+        length = len(self.prediction or "")
+        check.that(length <= MAX_PREDICTION_LENGTH, "prediction", f"at most {MAX_PREDICTION_LENGTH} characters", length)
         if self.seed == -1:
             self.seed = None
 

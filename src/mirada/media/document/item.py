@@ -18,8 +18,10 @@ from mirada.core.checks import is_int, show
 from mirada.core.config.limits import DEFAULT_LIMITS, Limits
 from mirada.core.errors import RequestError
 from mirada.core.media import Size
+from mirada.core.sampling import MAX_PREDICTION_LENGTH
 from mirada.media.cancelling import CheckCancelled, never_cancelled
 from mirada.media.document.pdf import ask_about
+from mirada.media.document.text_layer import running_text
 from mirada.media.fetch.sources import Content, Source, open_file, read_source
 from mirada.media.image import tiff
 from mirada.media.image.file import guarded_pillow, is_image, open_image
@@ -111,6 +113,21 @@ class Document:
                 "and no installed font can stand in for it"
             )
         return Image.frombytes("RGB", size, pixels, "raw", "BGRX")
+
+    def text_layer(self, page: int) -> str:
+        """The page's own text, for `SamplingParams.prediction`. Pages count from 1.
+
+        It is empty for a picture or a bare scan, and for a page that cannot be read: drawing that one says why.
+        """
+        probe = self.probe()
+        if not probe.is_pdf:
+            return ""
+        try:
+            answer, _ = self._ask_pdf_worker({"text": probe.pages[page - 1].location, "most": MAX_PREDICTION_LENGTH})
+        except RequestError:
+            self._check_cancelled()
+            return ""
+        return running_text(answer["text"])[:MAX_PREDICTION_LENGTH]
 
     def _measure(self) -> DocumentProbe:
         limits = self._limits

@@ -122,6 +122,8 @@ def _serve(idle_seconds: float) -> None:
                 file = _OpenPdf(questions.read(asked["length"]), fonts)
             if "page" in asked:
                 answer, pixels = _draw(file, asked["page"], *asked["size"])
+            elif "text" in asked:
+                answer = _extract_text(file, asked["text"], asked["most"])
             else:
                 answer = _measure(file, asked["most"])
         except pdfium.PdfiumError as error:
@@ -157,6 +159,12 @@ def _page_size(document: Any, index: int) -> tuple[float, float] | None:
     """In points. None if the page is damaged."""
     size = raw.FS_SIZEF()
     return (size.width, size.height) if raw.FPDF_GetPageSizeByIndexF(document, index, size) else None
+
+
+def _extract_text(file: _OpenPdf, index: int, most: int) -> dict[str, Any]:
+    """At most so many characters, visible or not, since a scan's recognised text is drawn invisibly."""
+    with contextlib.closing(file.document()[index]) as page, contextlib.closing(page.get_textpage()) as text:
+        return {"text": text.get_text_range(count=min(most, text.count_chars()))}
 
 
 def _draw(file: _OpenPdf, index: int, width: int, height: int) -> tuple[dict[str, Any], Any]:

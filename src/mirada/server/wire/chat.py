@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, NotRequired
 from pydantic import Field, SkipValidation, WithJsonSchema, with_config
 from typing_extensions import TypedDict
 
-from mirada.core.sampling import MAX_LOGPROBS
+from mirada.core.sampling import MAX_LOGPROBS, SamplingParams
 from mirada.prompt.messages import PART_TYPES, ROLES
 from mirada.server.wire.base import Body
 from mirada.server.wire.sampling import GenerationBody, Json
@@ -60,6 +60,22 @@ class NamedTool(Body):
     function: FunctionName
 
 
+class PredictedPart(Body):
+    type: Literal["text"]
+    text: str
+
+    ignored = ("cache_control", "prompt_cache_breakpoint")
+
+
+class PredictedOutput(Body):
+    type: Literal["content"]
+    content: str | Annotated[list[PredictedPart], Field(fail_fast=True)]
+
+    @property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
+
+
 class Conversation(Body):
     """All that decides a chat's prompt."""
 
@@ -97,10 +113,12 @@ class ChatBody(Conversation, GenerationBody):
     include_reasoning: bool | None = None
     echo: bool | None = None
     """With continue_final_message, the reply begins with the text that it continues."""
+    prediction: PredictedOutput | str | None = None
+    """Text that much of the answer is likely to repeat. It makes decoding faster, and never changes the answer."""
 
     ignored: ClassVar[tuple[str, ...]] = (
         *GenerationBody.ignored,
-        *("store", "metadata", "safety_identifier", "service_tier", "prediction", "stream_reasoning"),
+        *("store", "metadata", "safety_identifier", "service_tier", "stream_reasoning"),
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_control"),
     )
     refused: ClassVar[Mapping[str, tuple[Any, ...]]] = {
@@ -112,3 +130,7 @@ class ChatBody(Conversation, GenerationBody):
         "modalities": (["text"],),
         "separate_reasoning": (True,),
     }
+
+    def sampling(self, defaults: Mapping[str, Any], **own: Any) -> SamplingParams:
+        prediction = self.prediction.text if isinstance(self.prediction, PredictedOutput) else self.prediction
+        return super().sampling(defaults, prediction=prediction, **own)

@@ -17,7 +17,7 @@ _AS_JSON = {"structured_outputs": Json, "repetition_detection": Json, "logit_bia
 _TYPES: Json = {
     field.name: _AS_JSON.get(field.name, plain_type(field.type)) for field in dataclasses.fields(SamplingParams)
 }
-del _TYPES["logprobs"]  # Each API spells it in its own way.
+del _TYPES["logprobs"], _TYPES["prediction"]  # Each API spells these in its own way.
 
 
 def sampling_body(wanted: Callable[[str], bool], convert: bool = False) -> type[Body]:
