@@ -89,14 +89,10 @@ def test_the_order_of_outputs_in_a_word():
     assert unpack_awq(word, word * 0, torch.ones(1, 8)).values.flatten().tolist() == list(range(8, 16))
 
 
-def test_an_awq_weight_lies_on_its_grid(pristine):
-    projection = Loader(REFERENCE, stored(pristine)).projection(LAYER, 64, 96, bias=False)
-    steps, floors, group = projection.grid
-    assert (steps.shape, floors.shape, steps.dtype, floors.dtype, group) == ((64, 3),) * 2 + (torch.float32,) * 2 + (
-        32,
-    )
-    codes = (projection.weight.view(64, 3, 32) - floors[..., None]) / steps[..., None]
-    assert codes.unique().tolist() == list(range(16))
+def test_an_awq_weight_stays_in_its_codes(pristine):
+    coded = Loader(REFERENCE, stored(pristine)).projection(LAYER, 64, 96, bias=False).stored
+    assert (coded.scales.shape, coded.offsets.shape, coded.bits, coded.group) == ((64, 3), (64, 3), 4, 32)
+    assert coded.codes.unique().tolist() == list(range(16))
 
 
 def test_a_config_that_names_the_marlin_kernel_is_awq(pristine):

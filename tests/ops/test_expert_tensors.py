@@ -3,10 +3,11 @@
 import pytest
 import torch
 
+from mirada.checkpoint.formats.codes import Coded
 from mirada.ops.cpu import CpuOps, instruction_sets
 from mirada.ops.cuda import flashinfer_experts
 from mirada.ops.cuda.backend import CudaOps
-from mirada.ops.interface import Expert, Int4Grid, Projection, Routing
+from mirada.ops.interface import Expert, Projection, Routing
 from mirada.ops.reference import ReferenceOps
 from tests.gpu.test_triton_experts import make_experts, stand_in  # noqa: F401
 from tests.support.triton_checks import DEVICE
@@ -17,8 +18,7 @@ WIDTH, HIDDEN = 128, 64
 def on_a_grid(outputs, inputs):
     """As AWQ has them."""
     steps, zeros = 0.01 + torch.rand(outputs, inputs // 32) / 50, torch.randint(16, (outputs, inputs // 32))
-    weight = (torch.randint(16, (*steps.shape, 32)) - zeros[..., None]) * steps[..., None]
-    return Projection(weight.flatten(1), None, Int4Grid(steps, -zeros * steps, 32))
+    return Projection(Coded(torch.randint(16, (outputs, inputs)).byte(), steps, -zeros * steps, 4, 32))
 
 
 def check_moving(ops, experts):

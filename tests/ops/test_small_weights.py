@@ -8,8 +8,9 @@ import math
 import pytest
 import torch
 
+from mirada.checkpoint.formats.codes import Coded
 from mirada.ops.cpu import CpuOps, instruction_sets
-from mirada.ops.interface import Int4Grid, Projection
+from mirada.ops.interface import Projection
 from tests.ops.test_kernels import EXACT, STEP, assert_within, exact_product, ints, product_bound, projection, strided
 
 pytestmark = pytest.mark.skipif(not instruction_sets(), reason="the native kernels were not built")
@@ -123,8 +124,7 @@ def test_an_8_bit_table_gives_back_its_rows(instruction_set):
 def on_a_grid(outputs, inputs, group):
     codes, zeros = torch.randint(16, (outputs, inputs // group, group)), torch.randint(16, (outputs, inputs // group))
     steps = (0.01 + torch.rand(zeros.shape)) * (torch.rand(zeros.shape) > 0.1) / math.sqrt(inputs)
-    weight = ((codes - zeros[..., None]) * steps[..., None]).flatten(1)
-    return Projection(weight, torch.randn(outputs), Int4Grid(steps, -zeros * steps, group))
+    return Projection(Coded(codes.flatten(1).byte(), steps, -zeros * steps, 4, group), torch.randn(outputs))
 
 
 @pytest.mark.parametrize("instruction_set", instruction_sets())
@@ -138,11 +138,3 @@ def test_weights_that_come_on_a_grid_stay_on_it(instruction_set, inputs, group):
         x = strided(rows, inputs)
         bound = 16 * torch.cat([product_bound(x, part, True) for part in parts], dim=1)
         assert_within(ops.linear(x, matrix), EXACT.linear(x.double(), EXACT.pack(parts)), bound)
-
-
-@pytest.mark.parametrize("instruction_set", instruction_sets())
-def test_a_grid_that_does_not_fit_is_refused(instruction_set):
-    ops, part = ops_for(instruction_set, "int16", 2), on_a_grid(4, 64, 32)
-    for change in ({"group": 48}, {"group": 64}, {"steps": part.grid.steps[:3]}, {"floors": part.grid.floors[:, :1]}):
-        with pytest.raises(ValueError, match="group"):
-            ops.pack([dataclasses.replace(part, grid=part.grid._replace(**change))])

@@ -5,7 +5,7 @@ import hashlib
 import torch
 from torch import Tensor
 
-from mirada.checkpoint.formats.codes import AnyMatrix, FourBit, Fp8
+from mirada.checkpoint.formats.codes import AnyMatrix, Coded, Fp8
 from mirada.checkpoint.weights import Weights
 
 
@@ -45,7 +45,7 @@ class Fingerprinted(_View):
         matrix = self._weights.read_matrix(name, shape)
         if isinstance(matrix, Fp8):
             self._hash(name, shape, matrix.codes, matrix.scales)
-        elif isinstance(matrix, FourBit):
+        elif isinstance(matrix, Coded):
             self._hash(name, shape, matrix.values)
         else:
             self._hash(name, shape, matrix)

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Iterator
 
-from mirada.checkpoint.formats.codes import FourBit
 from mirada.layers.config import ExpertsConfig
 from mirada.layers.loader import Loader
 from mirada.ops.interface import Expert, Projection
@@ -49,7 +48,6 @@ def _read_stacked(
             matrix = loader.part(name, (config.count, inputs, outputs), columns, rows, index)
         else:
             matrix = loader.part(name, (config.count, outputs, inputs), rows, columns, index)
-        assert not isinstance(matrix, FourBit)
         return Projection(matrix.t() if transposed else matrix)
 
     whole = slice(0, width)

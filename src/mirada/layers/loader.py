@@ -6,9 +6,9 @@ from typing import Self
 
 from torch import Tensor
 
-from mirada.checkpoint.formats.codes import AnyMatrix, FourBit
+from mirada.checkpoint.formats.codes import AnyMatrix, Coded
 from mirada.checkpoint.weights import Weights
-from mirada.ops.interface import Int4Grid, Ops, Projection, Role
+from mirada.ops.interface import Ops, Projection, Role
 from mirada.ops.place import WHOLE, Place
 
 # Shares follow the groups of quantised weights, unless the largest would then exceed the mean by this factor.
@@ -108,8 +108,8 @@ class Loader:
         offsets = self.tensor(f"{name}.bias", outputs)[rows] if bias else None
         if columns.start > 0:
             offsets = None
-        if isinstance(weight, FourBit):
-            return Projection(weight.values, offsets, Int4Grid(weight.steps, weight.floors, weight.group), self.role)
+        if isinstance(weight, Coded):
+            weight = weight.values
         if isinstance(weight, Tensor):
             weight = weight.flatten(1)
         return Projection(weight, offsets, role=self.role)

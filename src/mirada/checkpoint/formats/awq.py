@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mirada.checkpoint.config import Config
 from mirada.checkpoint.formats.base import Quantization
-from mirada.checkpoint.formats.codes import BlockShape, FourBit, span_of
+from mirada.checkpoint.formats.codes import BlockShape, Coded, span_of
 from mirada.checkpoint.tensors import StoredTensors
 from mirada.core.errors import CheckpointError
 
@@ -46,7 +46,7 @@ class Awq(Quantization):
     def holds(self, tensors: StoredTensors, name: str, shape: tuple[int, ...]) -> bool:
         return len(shape) == 2 and self.stored_names(name)[0] in tensors.names
 
-    def read(self, tensors: StoredTensors, name: str, shape: tuple[int, ...], *part: int | slice) -> FourBit:
+    def read(self, tensors: StoredTensors, name: str, shape: tuple[int, ...], *part: int | slice) -> Coded:
         outputs, inputs = shape
         codes, zeros, scales = self.stored_names(name)
         if outputs % _PER_WORD or inputs % self.group:
@@ -68,13 +68,11 @@ class Awq(Quantization):
         )
 
 
-def unpack_awq(codes: Tensor, zeros: Tensor, scales: Tensor) -> FourBit:
+def unpack_awq(codes: Tensor, zeros: Tensor, scales: Tensor) -> Coded:
     """From [inputs, outputs / 8] and [groups, outputs / 8] int32, and [groups, outputs]."""
     steps = scales.t().float().contiguous()
-    floors = _nibbles(zeros).mul_(steps).neg_()
-    values = _nibbles(codes)
-    values.view(*steps.shape, -1).mul_(steps[..., None]).add_(floors[..., None])
-    return FourBit(values, steps, floors, len(codes) // len(scales))
+    offsets = -(_nibbles(zeros) * steps)
+    return Coded(_nibbles(codes), steps, offsets, 4, len(codes) // len(scales))
 
 
 def _checked_words(name: str, words: Tensor) -> Tensor:
@@ -84,9 +82,9 @@ def _checked_words(name: str, words: Tensor) -> Tensor:
 
 
 def _nibbles(words: Tensor) -> Tensor:
-    """[n, outputs / 8] -> [outputs, n] float32"""
+    """[n, outputs / 8] -> [outputs, n] uint8"""
     words = words.t().contiguous()
-    nibbles = torch.empty(len(words), _PER_WORD, words.shape[1], dtype=torch.float32, device=words.device)
+    nibbles = torch.empty(len(words), _PER_WORD, words.shape[1], dtype=torch.uint8, device=words.device)
     for place, shift in enumerate(_SHIFTS):
         nibbles[:, place] = (words >> shift).bitwise_and_(15)
     return nibbles.flatten(0, 1)

@@ -10,6 +10,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from mirada.checkpoint.formats.codes import Coded
 from mirada.ops.cpu.memory import Arena
 from mirada.ops.interface import Matrix, Projection, Role
 
@@ -65,9 +66,9 @@ class Packer:
             first = 0
             for projection in part:
                 weight = projection.weight
-                grid = projection.grid if kept_group else None
-                steps = _source(grid.steps) if grid else None
-                floors = _source(grid.floors) if grid else None
+                grid = projection.stored if kept_group and isinstance(projection.stored, Coded) else None
+                steps = _source(grid.scales) if grid else None
+                floors = _source(grid.full_offsets()) if grid else None
                 self._kernels.pack(_source(weight), steps, floors, matrix, index, first)
                 if projection.bias is not None:
                     bias[:, index].flat[first : first + len(weight)] = projection.bias.float().numpy()
@@ -76,7 +77,7 @@ class Packer:
 
     def _kept_group(self, projections: Sequence[Projection]) -> int | None:
         """Weights that all come in 4 bits, in groups of one size, keep those groups. This is that size."""
-        groups = {projection.grid.group if projection.grid else None for projection in projections}
+        groups = {_four_bit_group(projection) for projection in projections}
         if len(groups) > 1 or self._precision == "float32":
             return None
         return groups.pop()
@@ -87,6 +88,13 @@ class Packer:
         name = self._formats.get(role, "float32" if self._precision == "float32" else "int16")
         group = INT4_GROUP if name == "int4" else 0
         return self._module.Packing(self._module.Format[name], name in _ROTATED, group, inputs)
+
+
+def _four_bit_group(projection: Projection) -> int | None:
+    stored = projection.stored
+    if not isinstance(stored, Coded) or stored.bits != 4 or stored.order is not None or stored.group % 32:
+        return None
+    return stored.group if bool((stored.scales >= 0).all()) else None
 
 
 def _source(weight: Tensor) -> npt.NDArray[Any]:

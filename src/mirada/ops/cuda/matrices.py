@@ -119,4 +119,4 @@ def _kept_fp8(part: Projection) -> Fp8 | None:
 
 
 def _shape(part: Projection) -> torch.Size:
-    return (part.stored.codes if isinstance(part.stored, Fp8) else part.stored).shape
+    return part.stored.shape
