@@ -4,14 +4,14 @@ import contextlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, NamedTuple, NewType, cast
 
 import torch
 from torch import Tensor
 
-from mirada.checkpoint.formats.codes import Fp8
+from mirada.checkpoint.formats.codes import AnyMatrix
 from mirada.ops.activation import Activation
 from mirada.ops.memory import CardMemory
 from mirada.ops.replay import Replays
@@ -60,49 +60,30 @@ class Batch:
         return self.groups.get(kind.group_name, self)
 
 
-class Int4Grid(NamedTuple):
-    """The values that 4-bit weights lie on: floor + step * code, for codes 0 to 15."""
-
-    steps: Tensor
-    """[outputs, inputs / group] float32"""
-    floors: Tensor
-    """[outputs, inputs / group] float32"""
-    group: int
-
-
 @dataclass(frozen=True)
 class Projection:
     """A linear map as a checkpoint stores it."""
 
-    stored: Tensor | Fp8
-    """[outputs, inputs]. A back end that multiplies in FP8 reads this, and nothing is dequantised."""
+    stored: AnyMatrix
+    """[outputs, inputs]. A back end that multiplies the codes reads this, and nothing is dequantised."""
     bias: Tensor | None = None
-    grid: Int4Grid | None = None
     role: Role | None = None
 
     @property
     def weight(self) -> Tensor:
         """[outputs, inputs], in a floating-point type of 16 bits or more."""
-        return self.stored.values if isinstance(self.stored, Fp8) else self.stored
+        return self.stored if isinstance(self.stored, Tensor) else self.stored.values
 
     def rows(self, index: Tensor) -> "Projection":
         """These outputs, in this order."""
         bias = None if self.bias is None else self.bias[index]
-        grid = None
-        if self.grid is not None:
-            grid = Int4Grid(self.grid.steps[index], self.grid.floors[index], self.grid.group)
-        return Projection(self.stored[index], bias, grid, self.role)
+        return replace(self, stored=self.stored[index], bias=bias)
 
     def scaled(self, factor: Tensor) -> "Projection":
         """With all outputs multiplied by a float32 scalar. Quantised weights keep their codes."""
         bias = None if self.bias is None else self.bias * factor
-        if isinstance(self.stored, Fp8):
-            scales = self.stored.scales.float() * factor
-            return Projection(Fp8(self.stored.codes, scales, self.stored.block), bias, None, self.role)
-        grid = None
-        if self.grid is not None:
-            grid = Int4Grid(self.grid.steps * factor, self.grid.floors * factor, self.grid.group)
-        return Projection(self.stored.float() * factor, bias, grid, self.role)
+        stored = self.stored.float() * factor if isinstance(self.stored, Tensor) else self.stored.scaled(factor)
+        return replace(self, stored=stored, bias=bias)
 
 
 class NormWeights(NamedTuple):
