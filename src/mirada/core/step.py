@@ -71,6 +71,8 @@ class Chunk:
     """The prompt's next token, if a draft head needs it. The placements then cover that one too."""
     spans: tuple[range, ...] = ()
     """The runs of tokens that see each other. All end within the chunk; the first may begin in a cached prefix."""
+    is_predicted: bool = False
+    """Whether its drafts come from the request's prediction. A draft head then leaves them as they are."""
 
     @property
     def end(self) -> int:
