@@ -88,6 +88,11 @@ class Layout:
     speech: ClassVar[str | None] = None
     """`module:Class` of a `Speech`, if the family transcribes."""
 
+    prompt_builder: ClassVar[str | None] = None
+    """`module:Class` of a `PromptBuilder`, if the usual one cannot make the model's prompts."""
+    tokenizer_files: Checkpoint | None = None
+    """Where its tokenizer and chat template are, if the checkpoint has them in no form that Mirada reads."""
+
     default_options: Any = None
     """The checkpoint's processor settings, in a form of the family's own."""
 

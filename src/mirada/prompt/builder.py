@@ -5,7 +5,7 @@ import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -56,6 +56,8 @@ class UnexpandedPrompt:
 
 class PromptBuilder:
     """Safe to use from many threads."""
+
+    planned_class: ClassVar[type[PlannedPrompt]] = PlannedPrompt
 
     def __init__(
         self,
@@ -153,7 +155,7 @@ class PromptBuilder:
             items += opened.items
             input_of_item += [given] * len(opened.items)
         self._check_counts(input_of_item)
-        return PlannedPrompt(
+        return self.planned_class(
             layout=self.layout,
             capacity=self.capacity,
             media_ids=self.media_ids,

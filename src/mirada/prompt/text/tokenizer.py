@@ -7,8 +7,6 @@ import secrets
 from collections.abc import Sequence
 from typing import Any
 
-from tokenizers import normalizers
-
 from mirada.checkpoint.config import Config
 from mirada.checkpoint.files import Checkpoint
 from mirada.core.checks import check_request
@@ -18,7 +16,7 @@ from mirada.prompt.text.plain_data import plain_data
 from mirada.prompt.text.template import ChatTemplate, Message
 from mirada.prompt.text.token_kinds import TokenKinds, is_markup
 from mirada.prompt.text.tokenizers.long_text import PIECE, encode_in_pieces
-from mirada.prompt.text.tokenizers.vocabulary import load_backend, spelling_of, token_roles
+from mirada.prompt.text.tokenizers.vocabulary import delete_when_normalising, load_backend, spelling_of, token_roles
 
 JOINER = str(secrets.randbelow(9 * 10**29) + 10**29)
 """Put inside a special token's spelling, it makes that spelling ordinary text.
@@ -41,10 +39,7 @@ class Tokenizer:
         kinds = kinds or TokenKinds()
         config = checkpoint.json("tokenizer_config.json")
         self._backend = load_backend(checkpoint, config)
-        steps = [normalizers.Replace(JOINER, "")]
-        if self._backend.normalizer is not None:
-            steps.append(self._backend.normalizer)
-        self._backend.normalizer = normalizers.Sequence(steps)
+        delete_when_normalising(self._backend, JOINER)
 
         self._join = " ".join if self._backend.decoder is None else self._backend.decoder.decode
         # The decoder shows by two examples how the vocabulary spells bytes.

@@ -51,9 +51,17 @@ def load_backend(checkpoint: Checkpoint, config: Config) -> tokenizers.Tokenizer
     if kind in _LOWER_CASE and config.flag("do_lower_case", _LOWER_CASE[kind]):
         backend.normalizer = lower_cased(backend.normalizer)
     _add_listed_tokens(backend, config.section("added_tokens_decoder"))
+    return backend
+
+
+def delete_when_normalising(backend: tokenizers.Tokenizer, joiner: str) -> None:
+    """From now on the backend looks for its markup first, then deletes these digits, and then splits the text."""
     _find_digits_last(backend)
     _find_markup_first(backend)
-    return backend
+    steps = [tokenizers.normalizers.Replace(joiner, "")]
+    if backend.normalizer is not None:
+        steps.append(backend.normalizer)
+    backend.normalizer = tokenizers.normalizers.Sequence(steps)
 
 
 def token_roles(checkpoint: Checkpoint, config: Config) -> dict[str, Any]:
