@@ -11,6 +11,7 @@ from mirada.checkpoint.files import Checkpoint
 from mirada.checkpoint.weights import StoredWeights
 from mirada.core.config.settings import Settings
 from mirada.core.errors import CheckpointError, RequestError
+from mirada.families.qwen3_5.config import MTP
 from mirada.families.registry import family_of
 from mirada.layers.drafts.mtp import MtpHead
 from mirada.layers.loader import Loader
@@ -53,7 +54,7 @@ def test_a_published_config_accounts_for_every_tensor(name, parameters, tmp_path
     model = family.model_class()(Loader(ops, weights), family.load_layout(checkpoint))
     weights.check_all_read()
     head = StoredWeights({name: Listed(tensors) for name in tensors if name.startswith("mtp.")})
-    MtpHead(Loader(ops, head).at("mtp"), model.decoder)
+    MtpHead(Loader(ops, head).at("mtp"), model.decoder, MTP)
     head.check_all_read()
     assert sum(tensor.numel() for tensor in tensors.values()) == parameters
 

@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 
-import torch.nn.functional as F
-from torch import Tensor
-
 from mirada.core.media import Encoded, Unit
 from mirada.families.glm4v.layout import Glm4vLayout
+from mirada.families.parts.glm.merger import GatedMerger
 from mirada.families.parts.names import DECODER_NAMES, TOWER_NAMES
-from mirada.layers.basic import Linear, Mlp, Norm
+from mirada.layers.basic import Norm
 from mirada.layers.decoder import Decoder
 from mirada.layers.loader import Loader
 from mirada.layers.model import Encoding, Model
@@ -35,24 +33,3 @@ class Glm4v(Model):
         x = self._ops.add(self._positions(grids), to=self._norm(self._embed(units)))
         [embeddings] = yield from self._tower.run(x, self._tower.arrange(grids), self._merger)
         return Encoded(embeddings)
-
-
-class GatedMerger:
-    """A convolution over each square of patches, and then a gated MLP."""
-
-    def __init__(self, visual: Loader, layout: Glm4vLayout) -> None:
-        config = layout.vision
-        width = layout.decoder.width
-        merge = config.patch.merge
-        self._patches_in_a_square = merge**2
-        self._norm = Norm(visual.at("post_layernorm"), config.width, config.eps)
-        self._convolve = Linear.load(visual, "downsample", width, config.width, merge, merge, bias=True)
-        self._project = Linear.load(visual, "merger.proj", width, width, bias=False)
-        self._inner_norm = Norm(visual.at("merger.post_projection_norm"), width, 1e-5, centred=True)
-        self._mlp = Mlp(visual.at("merger"), layout.merger, width)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        """[patches, the tower's width] -> [tokens, the decoder's width]"""
-        squares = self._norm(x).unflatten(0, (-1, self._patches_in_a_square)).transpose(1, 2).flatten(1)
-        tokens = self._project(self._convolve(squares))
-        return self._mlp(F.gelu(self._inner_norm(tokens)))

@@ -15,7 +15,7 @@ from mirada.core.checks import check_request as check
 from mirada.core.media import ImageProbe, MediaPlan, Size, Unit, VideoProbe
 from mirada.core.prompt import Positions
 from mirada.families.base import Layout, PlacedItem, PrecomputedItem
-from mirada.families.keye.config import read_decoder, read_vision
+from mirada.families.keye.config import read_decoder
 from mirada.families.keye.inputs import (
     LEAST_FRAME_TOKENS,
     MOST_FRAME_TOKENS,
@@ -30,6 +30,7 @@ from mirada.families.parts.video.frames import MOST_FRAMES, FrameOptions, choose
 from mirada.families.parts.video.pickers import pick_evenly
 from mirada.families.parts.vision.budget import MOST_PIXELS, FrameBudget, PixelBounds
 from mirada.families.parts.vision.geometry import PatchGeometry
+from mirada.families.parts.vision.navit_config import NavitConfig
 from mirada.families.parts.vision.options import VisionOptions
 from mirada.families.parts.vision.pixels import read_processors, read_resampling
 from mirada.families.parts.vision.positions import TokenGrid, grid_positions
@@ -70,11 +71,10 @@ class KeyeLayout(Layout):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         image, _ = read_processors(checkpoint)
-        vision = checkpoint.config.section("vision_config")
         self.decoder = read_decoder(checkpoint.config)
-        self.vision = read_vision(vision, image)
-        self.table_size = (vision.count("image_size", 224) // self.vision.patch.size) ** 2
-        self._geometry = PatchGeometry(self.vision.patch, read_resampling(image, Resampling.BILINEAR), "thousandths")
+        self.navit = NavitConfig.read(checkpoint.config.section("vision_config"), image)
+        patch = self.navit.tower.patch
+        self._geometry = PatchGeometry(patch, read_resampling(image, Resampling.BILINEAR), "thousandths")
         token_area = self._geometry.token_side**2
         self.default_options = KeyeOptions(
             image=read_qwen_image_budget(image),

@@ -1,18 +1,17 @@
 """The processor's patches, row by row, or the projector's output. A video's grids are runs of equal frames."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mirada.core.checks import check_request as check
-from mirada.core.media import MediaPlan, Size, Unit
+from mirada.core.media import MediaPlan, Size
 from mirada.families.base import PrecomputedItem
 from mirada.families.keye.inputs import SlowFastPlan, slow_fast_plan
 from mirada.families.parts.precomputed.arrays import split_by
 from mirada.families.parts.precomputed.fields import TIMESTAMPS, Fields, checked_timestamps
+from mirada.families.parts.precomputed.row_by_row import read_frames
 from mirada.families.parts.precomputed.units import EncoderOutput
 from mirada.families.parts.vision.geometry import PatchGeometry
-from mirada.media.tensors import Array
 
 _COUNTS = "num_frames"
 _TYPES = "frame_types"
@@ -25,43 +24,13 @@ def read_items(
 ) -> list[PrecomputedItem]:
     known = ("video_grid_thw", _COUNTS, _TYPES, TIMESTAMPS) if modality == "video" else ("image_grid_thw",)
     fields = Fields(given, modality, known)
-    patch = geometry.patch
-    grids = fields.grids(modality, patch.merge)
-    # The data is read first, so that a grid cannot claim more frames than there are.
-    patches = sum(math.prod(grid) for grid in grids)
-    if fields.encoded:
-        data = output.read(fields, patches // patch.merge**2)
-    else:
-        data = fields.data(patches, 3, patch.size, patch.size)
-    sizes = []
-    for frames, rows, columns in grids:
-        sizes += [Size(columns * patch.size, rows * patch.size)] * frames
-    units = _encoded_units(geometry, output, data, sizes) if fields.encoded else _pixel_units(geometry, data, sizes)
+    sizes, units = read_frames(geometry, output, fields, modality)
     plans: Sequence[MediaPlan]
     if modality == "video":
         plans = _video_plans(geometry, fields, sizes)
     else:
         plans = [geometry.plan("image", size, 1) for size in sizes]
     return list(zip(plans, split_by(units, [plan.units for plan in plans]), strict=True))
-
-
-def _encoded_units(geometry: PatchGeometry, output: EncoderOutput, embeddings: Array, sizes: list[Size]) -> list[Unit]:
-    """From [tokens, width], a unit for each frame."""
-    units = []
-    for rows in split_by(embeddings, [geometry.tokens(size) for size in sizes]):
-        units += output.units(rows, 1)
-    return units
-
-
-def _pixel_units(geometry: PatchGeometry, patches: Array, sizes: list[Size]) -> list[Unit]:
-    """From [patches, 3, side, side], a unit for each frame."""
-    side = geometry.patch.size
-    frames = split_by(patches, [math.prod(size) // side**2 for size in sizes])
-    units = []
-    for frame, size in zip(frames, sizes, strict=True):
-        cut = frame.reshape(size.height // side, size.width // side, 3, side, side).transpose(0, 3, 1, 4, 2)
-        units.append(Unit(cut.copy().reshape(1, size.height, size.width, 3), geometry.tokens(size)))
-    return units
 
 
 def _video_plans(geometry: PatchGeometry, fields: Fields, sizes: list[Size]) -> list[SlowFastPlan]:

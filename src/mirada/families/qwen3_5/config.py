@@ -6,9 +6,16 @@ from mirada.checkpoint.config import Config
 from mirada.families.parts.limits import MOST_CHANNELS, bounded
 from mirada.families.parts.text.llama import read_llama_with_partial_rotary
 from mirada.layers.config import DecoderConfig, DeltaNetConfig, ExpertsConfig
+from mirada.layers.drafts.mtp_config import MtpConfig
 
-MTP = "mtp"
-"""The name that a checkpoint keeps its draft head under."""
+MTP = MtpConfig(
+    prefixes=("mtp",),
+    embedding_norm="pre_fc_norm_embedding",
+    state_norm="pre_fc_norm_hidden",
+    projection="fc",
+    layer="layers.0",
+    final_norm="norm",
+)
 SECTIONS = [11, 11, 10]
 _MOST_TAPS = 16
 

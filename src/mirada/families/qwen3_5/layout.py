@@ -11,7 +11,7 @@ from mirada.output.replies.format import QWEN3_5_REPLIES
 
 class Qwen35Layout(Qwen3VisionLayout):
     replies = QWEN3_5_REPLIES
-    mtp_prefix = MTP
+    mtp = MTP
 
     def __init__(self, checkpoint: Checkpoint, experts: bool = False) -> None:
         text = text_section(checkpoint.config)
@@ -24,7 +24,7 @@ class Qwen35TextLayout(Layout):
     """A token of text has the same position on all three axes, so one is enough."""
 
     replies = QWEN3_5_REPLIES
-    mtp_prefix = MTP
+    mtp = MTP
 
     def __init__(self, checkpoint: Checkpoint, experts: bool = False) -> None:
         self.decoder = read_decoder(text_section(checkpoint.config), experts)

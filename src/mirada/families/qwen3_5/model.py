@@ -17,7 +17,7 @@ class Qwen35(Model):
         self.decoder = Decoder(loader, layout.decoder, *DECODER_NAMES)
         visual = loader.at(*TOWER_NAMES)
         self._vision = Qwen3VisionEncoder(visual, layout.vision, layout.deepstack, layout.decoder.width)
-        loader.skip(MTP)
+        loader.skip(*MTP.prefixes)
 
     def encode(self, units: Sequence[Unit]) -> Encoding:
         return self._vision(units)
@@ -28,4 +28,4 @@ class Qwen35Text(Model):
 
     def __init__(self, loader: Loader, layout: Qwen35TextLayout) -> None:
         self.decoder = Decoder(loader, layout.decoder, *DECODER_NAMES)
-        loader.skip(MTP, *TOWER_NAMES)
+        loader.skip(*MTP.prefixes, *TOWER_NAMES)

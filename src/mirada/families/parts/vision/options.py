@@ -35,5 +35,9 @@ class VisionOptions:
         )
 
     def low_detail(self) -> Self:
-        most = min(self.image.frame.max_pixels, LOW_DETAIL_PIXELS)
-        return dataclasses.replace(self, image=self.image.override({"max_pixels": most, "do_resize": True}))
+        return dataclasses.replace(self, image=at_low_detail(self.image))
+
+
+def at_low_detail(image: PixelBudget) -> PixelBudget:
+    most = min(image.frame.max_pixels, LOW_DETAIL_PIXELS)
+    return image.override({"max_pixels": most, "do_resize": True})

@@ -1,0 +1,1 @@
+"""What GLM-4V and GLM-OCR share."""
