@@ -57,7 +57,7 @@ def _settle_method(given: dict[str, Any]) -> None:
     """vLLM has several ways to name a method, and takes it from `model` if none is named."""
     if given.get("method") == "ngram_gpu":
         given["method"] = "ngram"
-    if given.get("method") in ("qwen3_5_mtp", "qwen3_next_mtp"):
+    if given.get("method") in ("qwen3_5_mtp", "qwen3_next_mtp", "glm_ocr_mtp"):
         given["method"] = "mtp"
     if given.get("model") in ("ngram", "[ngram]"):
         given.setdefault("method", "ngram")
