@@ -70,17 +70,19 @@ def load_head(front: Frontend, settings: Settings, ops: Ops, target: Decoder) ->
 
 
 def _load_mtp(front: Frontend, settings: Settings, ops: Ops, target: Decoder) -> MtpHead:
-    prefix = front.layout.mtp_prefix
-    if prefix is None:
+    config = front.layout.mtp
+    if config is None:
         raise SettingError("the method mtp is not supported for this model's family; the method ngram works with it")
     with _naming("method mtp"):
         weights = _open_weights(front.checkpoint, settings)
-        others = [name for name in weights.names if not name.startswith(f"{prefix}.")]
+        loader = Loader(ops, weights).at(*config.prefixes)
+        others = [name for name in weights.names if not name.startswith(loader.prefix)]
         if others and len(others) == len(weights.names):
+            prefix = config.prefixes[0]
             raise CheckpointError(f"the checkpoint has no {prefix} tensors; transformers drops them when it saves")
         for name in others:
             weights.skip(name)
-        head = MtpHead(Loader(ops, weights).at(prefix), target)
+        head = MtpHead(loader, target, config)
         weights.check_all_read()
     return head
 
