@@ -6,7 +6,7 @@ from typing import Self
 
 from torch import Tensor
 
-from mirada.checkpoint.formats.codes import AnyMatrix, Coded
+from mirada.checkpoint.formats.codes import AnyMatrix
 from mirada.checkpoint.weights import Weights
 from mirada.ops.interface import Ops, Projection, Role
 from mirada.ops.place import WHOLE, Place
@@ -108,8 +108,6 @@ class Loader:
         offsets = self.tensor(f"{name}.bias", outputs)[rows] if bias else None
         if columns.start > 0:
             offsets = None
-        if isinstance(weight, Coded):
-            weight = weight.values
         if isinstance(weight, Tensor):
             weight = weight.flatten(1)
         return Projection(weight, offsets, role=self.role)
