@@ -4,11 +4,13 @@ It is made from the defaults of the model's own classes, with nothing downloaded
 wrong is in `hints.py`.
 """
 
+import tempfile
 from pathlib import Path
 
 import transformers
 from transformers.models.auto import modeling_auto
 
+from tests import tiny
 from tests.tiny.generic.config import tiny_config
 from tests.tiny.generic.hints import HINTS, Hint
 from tests.tiny.generic.processor import tiny_processor
@@ -25,9 +27,12 @@ CLASSES: dict[str, str] = dict(sorted({**modeling_auto.MODEL_FOR_MULTIMODAL_LM_M
 
 def build(model_type, folder, seed=0) -> Path:
     hint = HINTS.get(model_type, Hint())
-    processor = tiny_processor(model_type, hint)
-    model = getattr(transformers, CLASSES[model_type])(tiny_config(model_type, processor, hint))
-    randomise(model, seed, hint.redraw)
-    model.save_pretrained(folder)
-    processor.save_pretrained(folder)
+    if hint.recipe:
+        return tiny.build(hint.recipe, folder, seed=seed, **tiny.RECIPES[hint.recipe].variants.get(hint.variant, {}))
+    with tempfile.TemporaryDirectory() as scratch:
+        processor = tiny_processor(model_type, hint, Path(scratch))
+        model = getattr(transformers, CLASSES[model_type])(tiny_config(model_type, processor, hint))
+        randomise(model, seed)
+        model.save_pretrained(folder)
+        processor.save_pretrained(folder)
     return Path(folder)

@@ -81,7 +81,7 @@ def _fit(values, processor):
         size = getattr(pictures, "crop_size", None) or pictures.size
         given = {"image_size": getattr(size, "height", None), "patch_size": getattr(pictures, "patch_size", None)}
         for key, value in given.items():
-            if type(value) is int and key in vision:
+            if type(value) is int and key in vision and (key != "patch_size" or value <= 64):
                 vision[key] = value if type(vision[key]) is int else [value, value]
     if "num_mel_bins" in (audio := values.get("audio_config") or {}) and hasattr(processor, "feature_extractor"):
         audio["num_mel_bins"] = processor.feature_extractor.feature_size
@@ -135,9 +135,11 @@ def _quicken_rotary(values, config_class):
 
 
 def _lay_over(values, changes, tokenizer):
-    """An id may be given as its token."""
+    """An id may be given as its token, and any value as a function of the tokenizer."""
     for key, change in changes.items():
-        if isinstance(change, dict) and isinstance(values.get(key), dict):
+        if callable(change):
+            values[key] = change(tokenizer)
+        elif isinstance(change, dict) and isinstance(values.get(key), dict):
             _lay_over(values[key], change, tokenizer)
         elif isinstance(change, str) and _TOKEN_ID.fullmatch(key):
             values[key] = tokenizer.convert_tokens_to_ids(change)

@@ -7,23 +7,28 @@ import transformers
 from transformers.models.auto import feature_extraction_auto, image_processing_auto, video_processing_auto
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 
+from tests.tiny.generic.tekken import tekken_tokenizer
 from tests.tiny.shared import CHATML, CHATML_TOKENS, byte_tokenizer, template
 
 _SPECIAL_TOKEN = re.compile(r"<[\w|/ ]+>|\[[A-Z_]{3,}\]|\|[A-Z]+\|")
 _ROLES = {"bos_token": "<s>", "eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
 
 
-def tiny_processor(model_type, hint):
+def tiny_processor(model_type, hint, scratch):
+    """`scratch` is a folder that lasts until the processor is saved."""
     model_type = hint.processor_of or model_type
     processor_class = getattr(transformers, hint.classes.get("processor") or PROCESSOR_MAPPING_NAMES[model_type])
     parts = {}
     for name in processor_class.get_attributes():
-        if name.endswith("tokenizer"):
+        if name == "tokenizer" and hint.tekken:
+            parts[name] = tekken_tokenizer(scratch, hint.tekken)
+        elif name.endswith("tokenizer"):
             parts[name] = _tokenizer(inspect.getsource(inspect.getmodule(processor_class)), hint)
         else:
             parts[name] = _part(name, model_type, hint)
     processor = processor_class(**parts, **hint.processor)
-    processor.chat_template = hint.template or template(*CHATML, **_placeholders(processor) | hint.placeholders)
+    if not hint.tekken and not hint.bare:
+        processor.chat_template = template(*CHATML, **_placeholders(processor) | hint.placeholders)
     return processor
 
 
