@@ -31,13 +31,11 @@ class Processor:
 
     def __init__(self, checkpoint: Checkpoint, options: Mapping[str, Any] | None = None) -> None:
         """`options` are the engine's mm_processor_kwargs."""
-        library: Any = transformers
         with contextlib.suppress(CheckpointError):  # Without the hub, the cache may have all that is read.
             checkpoint.fetch(_FILES)
-        # Of a text model, the tokenizer. Unless told, it would offer to run a checkpoint's own code.
-        self.processor = library.AutoProcessor.from_pretrained(checkpoint.folder, trust_remote_code=False)
-        if hasattr(self.processor, "image_processor"):
-            self.processor.image_processor = pillow_image_processor(checkpoint.folder)
+        self.processor = _load(checkpoint)
+        # The template of PaddleOCR-VL's first release drops content that is a plain string.
+        self._needs_parts = checkpoint.config.get("model_type") == "paddleocr_vl"
         self._options = options or {}
         self._video: Any = getattr(self.processor, "video_processor", None)
         # Such a processor paints before it resizes, so here that is a step of its own.
@@ -125,6 +123,8 @@ class Processor:
 
     def _message(self, message: dict[str, Any], plans: Iterator[MediaPlan]) -> dict[str, Any]:
         """The message as the reference takes it. `plans` are those of the videos that are still to come."""
+        if self._needs_parts and isinstance(message["content"], str):
+            return message | {"content": [{"type": "text", "text": message["content"]}]}
         if not isinstance(message["content"], list):
             return message
         return message | {"content": [new for part in message["content"] for new in self._parts(part, plans)]}
@@ -155,6 +155,28 @@ class Processor:
         metadata = transformers.video_utils.VideoMetadata(**_metadata(clip))
         [frames] = self.processor.video_processor._prepare_input_videos([clip.frames], video_metadata=[metadata])
         return np.ascontiguousarray(frames[: len(clip.frames)].permute(0, 2, 3, 1))
+
+
+def _load(checkpoint: Checkpoint) -> Any:
+    """Of a text model, the tokenizer. Unless told, transformers would offer to run a checkpoint's own code."""
+    library: Any = transformers
+    if checkpoint.config.get("model_type") == "paddleocr_vl":
+        return _load_paddleocr(checkpoint.folder)
+    processor = library.AutoProcessor.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    if hasattr(processor, "image_processor"):
+        processor.image_processor = pillow_image_processor(checkpoint.folder)
+    return processor
+
+
+def _load_paddleocr(folder: Path) -> Any:
+    """The first release names SigLIP's image processor and no image token, so the parts are put together here."""
+    library: Any = transformers
+    roles = {"image_token": "<|IMAGE_PLACEHOLDER|>"}
+    tokenizer = library.AutoTokenizer.from_pretrained(folder, extra_special_tokens=roles, trust_remote_code=False)
+    # That release's template writes the markers around an image only while the name `image_token` is not defined.
+    template = tokenizer.chat_template.replace("not image_token is defined", "true")
+    images = library.PaddleOCRVLImageProcessorPil.from_pretrained(folder)
+    return library.PaddleOCRVLProcessor(images, tokenizer, chat_template=template)
 
 
 def pillow_image_processor(folder: Path) -> Any:
