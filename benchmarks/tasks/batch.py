@@ -1,6 +1,6 @@
 """Times `mirada batch` against one `LLM.generate` call on the same pictures, with the same answers.
 
-    python benchmarks/batch.py --files 16 --mm-processor-kwargs '{"do_image_splitting": false}'
+    python benchmarks/tasks/batch.py --files 16 --mm-processor-kwargs '{"do_image_splitting": false}'
 
 Each side has a new engine for each round, warmed by one other picture. Loading is not timed. The job's time covers
 listing the folder, the job file and the rows; the call is given its prompts ready made.

@@ -1,6 +1,6 @@
 """Time and peak memory to probe a video and decode eight frames, for a minute and for an hour.
 
-    python benchmarks/long_video.py [--size 640x360] [--keyint 250] [--runs 5]
+    python benchmarks/tasks/long_video.py [--size 640x360] [--keyint 250] [--runs 5]
 
 Each measurement has a process of its own. Time leaves out the imports, and memory includes them. Linux only.
 """
