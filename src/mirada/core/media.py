@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from mirada.core.adapters import AdapterHalf
 from mirada.core.utils.cores import content_digest
 
 Pixels = npt.NDArray[np.uint8]
@@ -153,6 +154,8 @@ class Unit:
     known_key: bytes | None = None
     modality: UnitModality = "image"
     """What `data` holds. A unit that carries only its output has no need to say."""
+    adapter: AdapterHalf | None = None
+    """What it is encoded with. If there is one, `known_key` covers it."""
 
     def __post_init__(self) -> None:
         if self.data.size and self.data.ndim != _UNIT_AXES[self.modality]:
@@ -167,6 +170,10 @@ class Unit:
         arrays = self.encoded.parts if self.encoded else (self.data,)
         description = [(array.shape, array.dtype.str) for array in arrays], self.tokens, self.salt
         return content_digest(description, [np.ascontiguousarray(array).data for array in arrays], in_parts)
+
+    @property
+    def adapter_key(self) -> bytes:
+        return self.adapter.key if self.adapter else b""
 
     @property
     def is_text(self) -> bool:

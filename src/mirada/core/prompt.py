@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 import numpy.typing as npt
 
+from mirada.core.adapters import Adapter
 from mirada.core.media import MediaPlan, Placement, Unit
 
 Floats = npt.NDArray[np.float32]
@@ -53,6 +54,7 @@ class Prompt:
     """What a decoder with cross-attention sees from the side."""
     spans: tuple[range, ...] = ()
     """The runs of tokens that see each other, in order."""
+    adapter: Adapter | None = None
 
     def spans_between(self, start: int, end: int) -> tuple[range, ...]:
         """The spans with a token in [start, end)."""

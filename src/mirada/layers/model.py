@@ -1,8 +1,10 @@
 """What the runner needs of a family's model."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 
+from mirada.core.adapters import AdapterTarget
 from mirada.core.media import Encoded, Unit
+from mirada.layers.adapters.slots import AdapterSlots
 from mirada.layers.decoder import Decoder
 
 Encoding = Generator[None, None, Encoded]
@@ -14,6 +16,9 @@ class Model:
 
     decoder: Decoder
     """An embedding model has none."""
+    encoder_adapters: AdapterSlots | None = None
+    adapter_targets: Mapping[str, AdapterTarget] = {}
+    """`load_model` sets these two, if adapters are enabled."""
 
     def rows_of(self, unit: Unit) -> int:
         """How many rows the unit has in the output of `encode`."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
+from mirada.core.adapters import LoRARequest
 from mirada.core.checks import check_request as check
 from mirada.core.timings import Timings
 from mirada.families.base import Layout
@@ -22,6 +23,7 @@ PROMPT_KEYS = (
     "mm_processor_kwargs",
     "media_io_kwargs",
     "cache_salt",
+    "lora_request",
 )
 
 
@@ -38,6 +40,7 @@ class Chat:
     mm_processor_kwargs: Mapping[str, Any] | None = None
     media_io_kwargs: Mapping[str, Any] | None = None
     cache_salt: str | None = None
+    lora_request: LoRARequest | None = None
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,15 @@ def as_request(given: Any, chat_options: Mapping[str, Any]) -> Any:
     if isinstance(given, list | tuple):
         return Chat(messages=given, **chat_options)
     return {**chat_options, **prompt_fields(given)}
+
+
+def with_adapter(request: Any, adapter: LoRARequest | None) -> Any:
+    """Either form of a request, with this adapter if there is one."""
+    if adapter is None:
+        return request
+    if isinstance(request, Chat):
+        return dataclasses.replace(request, lora_request=adapter)
+    return prompt_fields(request) | {"lora_request": adapter}
 
 
 def prompt_fields(request: Any) -> dict[str, Any]:

@@ -107,7 +107,10 @@ class EncoderRunner:
         return outcomes
 
     def _encode_together(self, units: list[Unit]) -> _Job:
-        encoded = yield from self._model.encode(units)
+        encoding = self._model.encode(units)
+        if adapters := self._model.encoder_adapters:  # The scheduler sends only units with one adapter together.
+            encoding = adapters.serving_in_turns(adapters.hold(units[0].adapter), encoding)
+        encoded = yield from encoding
         parts = torch.stack(encoded.parts)
         extremes = self._ops.download(parts.aminmax())
         outcomes: _Outcomes = {}

@@ -59,11 +59,11 @@ class EncoderCacheManager:
         self.bytes = 0
 
     def _next_batch(self, wanted: Iterable[Unit]) -> list[Unit]:
-        """A unit that is over the budget by itself goes alone."""
+        """A unit that is over the budget by itself goes alone. All have the same adapter, or none."""
         batch: list[Unit] = []
         tokens = 0
         for unit in wanted:
-            if self.has([unit]):
+            if self.has([unit]) or (batch and unit.adapter_key != batch[0].adapter_key):
                 continue
             tokens += unit.tokens
             if batch and tokens > self._step_tokens:

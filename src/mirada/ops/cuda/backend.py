@@ -10,7 +10,7 @@ from torch import Tensor
 from mirada.ops.activation import Activation
 from mirada.ops.cuda import attention, experts, graphs, matrices
 from mirada.ops.cuda.checks import KernelChecks, checked
-from mirada.ops.cuda.kernels import activations, delta_net, norms, rotary, sampling
+from mirada.ops.cuda.kernels import activations, delta_net, low_rank, norms, rotary, sampling
 from mirada.ops.cuda.plain import PlainOps
 from mirada.ops.interface import (
     Batch,
@@ -26,6 +26,7 @@ from mirada.ops.interface import (
     Router,
     Routing,
 )
+from mirada.ops.low_rank import LowRanks, LowRankSizes
 from mirada.ops.reference import conformer
 from mirada.ops.replay import Replays
 from mirada.scheduler.caches.base import CacheKind
@@ -74,6 +75,9 @@ class CudaOps(Ops):
 
     def expert_tensors(self, experts: Experts, index: int) -> list[Tensor]:
         return [stack[index] for stack in cast(Any, experts).tensors()]
+
+    def new_low_ranks(self, sizes: LowRankSizes) -> LowRanks:
+        return low_rank.TritonLowRanks(sizes, self.dtype, self.device)
 
     def new_cache(self, kind: CacheKind, slots: int) -> Cache:
         if isinstance(kind, RecurrentCache):

@@ -1,8 +1,10 @@
 """What all the media items of one request share."""
 
 import functools
+import hashlib
 from dataclasses import dataclass
 
+from mirada.core.adapters import Adapter
 from mirada.core.config.limits import Limits
 from mirada.core.media import WHITE, Colour
 from mirada.core.timings import Timings
@@ -21,6 +23,13 @@ class MediaContext:
     check_cancelled: CheckCancelled
     background: Colour = WHITE
     """What shows through an image's transparent pixels."""
+    adapter: Adapter | None = None
+
+    def output_key(self, key: bytes) -> bytes:
+        """From a unit's own key, that of its output with the request's adapter. Pixels are shared by all adapters."""
+        if self.adapter is None or self.adapter.encoder is None:
+            return key
+        return hashlib.sha256(key + self.adapter.encoder.key).digest()
 
     @functools.cached_property
     def downloads(self) -> Downloads:

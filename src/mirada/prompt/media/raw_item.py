@@ -180,7 +180,8 @@ class RawItem(MediaItem):
     def _encoded_units(self, record: UnitRecord) -> Sequence[Unit] | None:
         """None unless the output of every unit is cached."""
         units = []
-        for key, tokens in zip(map(bytes, record.keys), record.tokens.tolist(), strict=True):
+        for own_key, tokens in zip(map(bytes, record.keys), record.tokens.tolist(), strict=True):
+            key = self._context.output_key(own_key)
             encoded = self._context.cache.output(key)
             if encoded is None:
                 return None

@@ -29,7 +29,8 @@ def extend_keys(keys: list[bytes], count: int, prompt: Prompt, tokens: list[int]
 
 def _root_key(prompt: Prompt) -> bytes:
     context = prompt.context.key if prompt.context else None
-    return hashlib.sha256(repr((prompt.cache_salt, context)).encode()).digest()
+    adapter = prompt.adapter.kv_key if prompt.adapter else b""  # What it does to the encoder is in the units' keys.
+    return hashlib.sha256(repr((prompt.cache_salt, context)).encode() + adapter).digest()
 
 
 def _media_by_block(prompt: Prompt, start: int, end: int, block_size: int) -> dict[int, bytes]:

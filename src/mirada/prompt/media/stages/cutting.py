@@ -39,7 +39,9 @@ def _keyed(unit: Unit, context: MediaContext) -> Unit:
 
 
 def with_cached_output(unit: Unit, context: MediaContext) -> Unit:
-    """If the encoder's output for the unit is known, the unit carries that in place of its pixels."""
+    """Gives the unit the request's adapter. If its output is then known, it carries that in place of its pixels."""
+    if context.adapter and context.adapter.encoder and not unit.encoded:
+        unit = dataclasses.replace(unit, known_key=context.output_key(unit.key), adapter=context.adapter.encoder)
     with context.timings.stage("cache_lookup_time"):
         encoded = unit.encoded or context.cache.output(unit.key)
     if encoded is None:

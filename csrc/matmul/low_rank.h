@@ -1,0 +1,29 @@
+// The low-rank updates that adapters make to a product. Each row takes those of its own slot.
+#pragma once
+
+#include "kernels.h"
+
+namespace MIRADA_ISA {
+
+constexpr int64_t kMostRank = 512;
+constexpr int64_t kUpdatePanel = 16;  // outputs that are stored together, on every instruction set
+constexpr int64_t kUpdateStep = 4;    // inputs that are stored together
+
+// A product's outputs come in parts, such as queries, keys and values, and each slot has an update for each part.
+//
+// An update is one run of words, so that it is read as one stream: a scale for each rank, the matrix down to the rank,
+// the matrix up from it, and then, if it is affine, a gain and an offset for each output. Everything is padded with
+// zeros to whole panels and steps. A matrix is [panels, lines, kUpdatePanel], where a line has the floats of one input,
+// or the 16-bit integers of two, the first in the low half.
+struct LowRanks {
+  Rows<const int32_t> words;    // [slots * parts, room]
+  Rows<const int32_t> headers;  // [slots * parts, 2]: the rank, which may be 0, and whether it is affine
+  const int32_t* bounds;        // [parts + 1]: the first output of each part
+  int64_t parts;
+  bool integer;
+};
+
+// y = y * gain + offset + x down up. `slots` has one entry for each row, or one for all; a negative one means none.
+void add_low_rank(Pool& pool, Rows<const float> x, LowRanks updates, Rows<const int32_t> slots, Rows<float> y);
+
+}  // namespace MIRADA_ISA

@@ -1,0 +1,87 @@
+"""Lays adapters' updates out for the native kernel. `csrc/matmul/low_rank.h` describes the layout."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+from torch import Tensor
+
+from mirada.core.adapters import ModuleUpdate
+from mirada.ops.cpu.memory import Arena
+from mirada.ops.low_rank import LowRanks, LowRankSizes
+
+PANEL = 16
+STEP = 4
+_LARGEST = 32767
+_HIGH_HALF = 65536.0
+
+Floats = npt.NDArray[np.float32]
+
+
+class NativeLowRanks(LowRanks):
+    """Decoding waits for memory, so unless the arithmetic is float32, the weights are 16-bit integers."""
+
+    def __init__(self, sizes: LowRankSizes, arena: Arena, integer: bool, run_kernel: Callable[..., None]) -> None:
+        self._integer = integer
+        self._run_kernel = run_kernel
+        self._parts = len(sizes.parts)
+        self._bounds = np.array(sizes.bounds, np.int32)
+        outputs = _padded(max(sizes.parts), PANEL)
+        rank = _padded(sizes.rank, PANEL)
+        weights = rank * (_padded(sizes.inputs, STEP) + outputs)
+        room = rank + (weights // 2 if integer else weights) + 2 * outputs
+        self._words = arena.zeros((sizes.slots * self._parts, room), np.int32)
+        self._headers = np.zeros((sizes.slots * self._parts, 2), np.int32)
+
+    def put(self, slot: int, updates: Sequence[ModuleUpdate]) -> None:
+        for index, update in enumerate(updates, slot * self._parts):
+            pieces: list[npt.NDArray[Any]] = []
+            if update.down is not None and update.up is not None:
+                pieces += self._scales_and_matrices(update.down, update.up)
+            if update.gains is not None and update.offsets is not None:
+                pieces += [_in_whole_panels(update.gains), _in_whole_panels(update.offsets)]
+            start = 0
+            for piece in pieces:
+                words = piece.reshape(-1).view(np.int32)
+                self._words[index, start : start + len(words)] = words
+                start += len(words)
+            self._headers[index] = 0 if update.down is None else len(update.down), update.gains is not None
+
+    def apply(self, x: Tensor, y: Tensor, slots: Tensor) -> None:
+        self._run_kernel(x, self._words, self._headers, self._bounds, self._integer, slots, y)
+
+    def _scales_and_matrices(self, down: Floats, up: Floats) -> list[npt.NDArray[Any]]:
+        """`down` is [rank, inputs] and `up` is [outputs, rank]."""
+        if not self._integer:
+            return [_in_whole_panels(np.ones(len(down), np.float32)), _in_panels(down), _in_panels(up)]
+        down_codes, down_scales = _rounded(down)
+        up_codes, up_scales = _rounded(np.ascontiguousarray(up.T))
+        scales = (down_scales / _HIGH_HALF) * (up_scales / _HIGH_HALF)
+        return [_in_whole_panels(scales), _in_panels(down_codes), _in_panels(up_codes.T)]
+
+
+def _rounded(matrix: Floats) -> tuple[npt.NDArray[np.int16], Floats]:
+    """Codes, and a scale for each row."""
+    scales = np.maximum(np.abs(matrix).max(axis=1) / _LARGEST, np.finfo(np.float32).tiny)
+    return np.rint(matrix / scales[:, None]).astype(np.int16), scales
+
+
+def _in_panels(matrix: npt.NDArray[Any]) -> npt.NDArray[Any]:
+    """[outputs, inputs] -> [panels, lines, PANEL] words, of one float or two integers each."""
+    outputs, inputs = matrix.shape
+    padded = np.zeros((_padded(outputs, PANEL), _padded(inputs, STEP)), matrix.dtype)
+    padded[:outputs, :inputs] = matrix
+    words = padded.view(np.int32)
+    return np.ascontiguousarray(words.reshape(-1, PANEL, words.shape[1]).transpose(0, 2, 1))
+
+
+def _in_whole_panels(values: Floats) -> Floats:
+    padded = np.zeros(_padded(len(values), PANEL), np.float32)
+    padded[: len(values)] = values
+    return padded
+
+
+def _padded(count: int, multiple: int) -> int:
+    return math.ceil(count / multiple) * multiple
