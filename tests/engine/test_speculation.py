@@ -240,7 +240,7 @@ def test_a_card_keeps_memory_for_no_more_draws_than_a_step_gets(monkeypatch):
     monkeypatch.setattr(sizing, "heaviest_step", lambda ops, decoder, rows, drawn, *_: profiled.append(drawn))
     kind, head = FullCache(1, 2), SimpleNamespace(cache_kind=FullCache(1, 2), taps=[0, 1, 2])
     ops = SimpleNamespace(memory=card, warms_up=False, dtype=torch.bfloat16, cache_bytes_per_token=lambda _: 8)
-    model = SimpleNamespace(decoder=SimpleNamespace(cache_kinds=[kind], config=SimpleNamespace(width=32)))
+    model = SimpleNamespace(decoder=SimpleNamespace(cache_kinds=[kind], config=SimpleNamespace(width=32, experts=None)))
     budgets, beside_head = (
         sizing.size_budgets(settings, ops, model, 64, sizing.LargestMedia(0, 1, list), h) for h in (None, head)
     )

@@ -40,6 +40,26 @@ def test_random_traffic(ahead, kind, drafting, batches):
         assert all(bool(seen[event]) == ahead for event in ("awaited", "awaited after a pre-emption", "discarded"))
 
 
+@pytest.mark.parametrize(("ahead", "drafting", "batches"), [(True, False, 1), (True, True, 1), (False, False, 3)])
+@pytest.mark.parametrize("kind", ["full", "sliding", "recurrent"])
+def test_predictions_under_random_traffic(ahead, kind, drafting, batches):
+    seen = Counter()
+    for seed in range(20):
+        rng = random.Random(seed)
+        world = random_world(rng, ahead, kind, drafting, batches)
+        world.predicted_share = 0.7
+        for _ in range(60):
+            if rng.random() < 0.4:
+                add_random(world, priority=rng.choice([0, 0, -1]))
+            if world.jobs and rng.random() < 0.03:
+                world.end(rng.choice(list(world.jobs.values())), "aborted")
+            world.step(fails=batches == 1 and rng.random() < 0.03)
+        run_until(world, lambda world=world: not world.jobs)
+        assert not world.scheduler.caches.usage
+        seen += world.seen + Counter(preempted=world.scheduler.preemptions)
+    assert min(seen["accepted"], seen["rejected"], seen["preempted"]) > 20
+
+
 @pytest.mark.parametrize("kind", ["full", "sliding"])
 def test_tokens_that_see_each_other_are_computed_together(kind):
     seen = Counter()

@@ -18,7 +18,8 @@ from mirada.scheduler.caches.cross import CrossCache
 from mirada.scheduler.caches.full import FullCache
 from mirada.scheduler.caches.recurrent import NO_STATE, RecurrentCache, states_left
 from mirada.scheduler.caches.sliding import SlidingCache, blocks_per_sequence
-from mirada.scheduler.drafting import Drafting
+from mirada.scheduler.drafting import Drafting, most_samples
+from mirada.scheduler.prediction import Draft
 from mirada.scheduler.scheduler import Scheduler
 from mirada.scheduler.sequence import Sequence
 
@@ -129,7 +130,24 @@ class Guesses(Drafting):
         pass
 
 
+class Foresight:
+    """A job's prediction. It is mostly right, as `Guesses` are."""
+
+    def __init__(self, job, rng):
+        self.job, self.rng = job, rng
+
+    @property
+    def is_of_use(self):
+        return self.rng.random() < 0.5
+
+    def drafts(self):
+        coming = self.job.tokens[len(self.job.sequence.tokens) :] + [7] * 9
+        return (Draft(token if self.rng.random() < 0.8 else 7, 1.0) for token in coming[: self.rng.randrange(10)])
+
+
 class World:
+    predicted_share = 0
+
     def __init__(self, budgets, rng, ahead=False, drafting=False):
         self.ahead, self.in_flight, self.drawn = ahead, None, {}
         self.budgets, self.rng = budgets, rng
@@ -160,7 +178,9 @@ class World:
     def add(self, prompt, answer_length, **options):
         job = Job(next(self.numbers), prompt, answer_length, **options)
         self.jobs[job.sequence.id] = job
-        if self.scheduler.drafting:
+        if self.predicted_share and self.rng.random() < self.predicted_share:
+            job.sequence.prediction = Foresight(job, self.rng)
+        if self.scheduler.drafting or job.sequence.prediction:
             job.sequence.constraint = None
         self.scheduler.add(job.sequence)
         return job
@@ -191,7 +211,7 @@ class World:
             return
         self.scheduler.restrict(step)
         for chunk in step.chunks:
-            if chunk.samples and chunk.sequence in self.jobs and not self.scheduler.drafting:
+            if chunk.samples and chunk.sequence in self.jobs and self.jobs[chunk.sequence].sequence.constraint:
                 heard = chunk.samples[0].mask
                 assert heard == chunk.end - self.jobs[chunk.sequence].prompt_length, "a stale constraint"
         if self.budgets.batches > 1:
@@ -223,6 +243,7 @@ class World:
     def check_accounts(self, step):
         budgets, scheduler = self.budgets, self.scheduler
         assert sum(len(chunk.token_ids) for chunk in step.chunks) <= budgets.most_rows
+        assert sum(len(chunk.samples) for chunk in step.chunks) <= most_samples(budgets)
         assert len(step.encode) == 1 or sum(u.tokens for u in step.encode) <= budgets.encoder_step_tokens
         assert len(scheduler.running) <= budgets.sequences
         assert sorted(s.id for s in scheduler.running + scheduler.waiting) == sorted(self.jobs)
@@ -240,7 +261,8 @@ class World:
             assert side.pool.available == budgets.caches[1].blocks - len(owners)
             assert all(count == 1 for count in owners.values())
         if self.window:
-            assert not self.window_ran_short
+            # A pipeline may hold the drafts of several steps, and then a stream waits or is pre-empted.
+            assert not self.window_ran_short or (self.predicted_share and budgets.batches > 1)
             held = {sequence: side.held_blocks(sequence) for sequence in scheduler.running}
             assert side.pool.available == budgets.caches[1].blocks - len(set().union(*held.values()))
             most = (self.window + budgets.most_rows) / budgets.block_size + 2

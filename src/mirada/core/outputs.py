@@ -31,6 +31,10 @@ class CompletionOutput:
     stop_reason: int | str | None = None
     """The stop string or stop token that ended the answer; None for the model's own end token.
     After "repetition" it is "repetition_detected", and after "error" it says why the constraint could not be met."""
+    accepted_prediction_tokens: int | None = None
+    """Given with a `prediction`: how many of its tokens the answer has repeated."""
+    rejected_prediction_tokens: int | None = None
+    """The prediction's other tokens. It is 0 until the answer has finished."""
 
     def finished(self) -> bool:
         return self.finish_reason is not None

@@ -8,13 +8,15 @@ from typing import Annotated, Any, Self
 from mirada.core.checks import check_request as check
 from mirada.core.checks import is_int
 from mirada.core.config.fields import Count, Positive, Range, check_fields
+from mirada.core.errors import RequestError
 from mirada.core.structured import RepetitionDetectionParams, StructuredOutputsParams, checked_copy
 
 MAX_N = 128
 MAX_LOGPROBS = 20
 MAX_PHRASES = 128  # This bounds the stop strings, and also the bad words.
 MAX_PHRASE_LENGTH = 1024
-MAX_PREDICTION_LENGTH = 200_000
+MAX_PREDICTION_BYTES = 256 << 10
+MAX_NGRAM_SIZE = 1024
 
 
 @dataclass(kw_only=True)
@@ -67,13 +69,16 @@ class SamplingParams:
     """End an answer that loops: max_pattern_size, min_pattern_size and min_count."""
     prediction: str | None = dataclasses.field(default=None, repr=False)
     """Text that much of the answer is likely to repeat. It makes decoding faster, and never changes the answer."""
+    extra_args: dict[str, Any] | None = None
+    """With {"no_repeat_ngram_size": N}, no run of N tokens comes twice in an answer."""
 
     def __post_init__(self) -> None:
         self._normalise_collections()
         check_fields(self, check)
         check.integer("min_tokens", self.min_tokens, 0, self.max_tokens or 2**31)
-        length = len(self.prediction or "")
-        check.that(length <= MAX_PREDICTION_LENGTH, "prediction", f"at most {MAX_PREDICTION_LENGTH} characters", length)
+        if self.prediction:
+            size = len(self.prediction.encode(errors="replace"))
+            check.that(size <= MAX_PREDICTION_BYTES, "prediction", f"at most {MAX_PREDICTION_BYTES} bytes long", size)
         if self.seed == -1:
             self.seed = None
 
@@ -91,6 +96,8 @@ class SamplingParams:
             check.that(self.allowed_token_ids, "allowed_token_ids", "at least one token", self.allowed_token_ids)
         if self.logit_bias is not None:
             self.logit_bias = _biases(self.logit_bias)
+        if self.extra_args is not None:
+            self.extra_args = checked_extra_args("extra_args", self.extra_args)
         if self.structured_outputs is not None:
             self.structured_outputs = checked_copy(
                 StructuredOutputsParams, "structured_outputs", self.structured_outputs
@@ -104,6 +111,18 @@ class SamplingParams:
 def asks_for_sampling(names: Iterable[str]) -> bool:
     """Whether any of these fields would mean nothing if the likeliest token were always taken."""
     return any(name in ("temperature", "top_p", "top_k", "min_p", "seed") for name in names)
+
+
+def checked_extra_args(name: str, given: Any) -> dict[str, Any]:
+    """vLLM hands these to a server's plug-ins. Those of MinerU's are known, whose `debug` only writes to the log."""
+    check.that(isinstance(given, dict), name, "a dict", given)
+    arguments = {key: value for key, value in given.items() if value is not None}
+    try:
+        check.names(f"key of {name}", arguments, ("no_repeat_ngram_size", "debug"))
+    except RequestError as error:
+        raise RequestError(str(error), f"{name}.{error.field}") from None
+    check.integer(f"{name}.no_repeat_ngram_size", arguments.get("no_repeat_ngram_size", 0), -1, MAX_NGRAM_SIZE)
+    return arguments
 
 
 def _phrases(name: str, given: Any) -> list[str]:

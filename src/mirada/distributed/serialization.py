@@ -54,6 +54,7 @@ def _packed_chunk(chunk: Chunk, last_stage: bool) -> tuple[Any, ...]:
         chunk.scoring if last_stage else None,
         chunk.following,
         chunk.spans,
+        chunk.is_predicted,
     )
 
 

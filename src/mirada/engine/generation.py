@@ -18,6 +18,8 @@ from mirada.output.answer import AnswerBuilder
 from mirada.output.completion import Completion
 from mirada.output.grammar.compiler import Grammar
 from mirada.output.grammar.guide import Guide, ThinkingState
+from mirada.scheduler.ngram_ban import NgramBan
+from mirada.scheduler.prediction import PredictedText, Prediction
 from mirada.scheduler.sequence import Constraint, Sequence
 
 PROMPT_TAIL_TOKENS = 64
@@ -61,6 +63,7 @@ class GenerateTask(EngineTask[RequestOutput]):
         # The last token of an answer is never computed, so it needs no room in the KV cache.
         room = self._longest_prompt + 1 - len(prompt.token_ids)
         max_tokens = min(room, params.max_tokens or room)
+        ngram_size = (params.extra_args or {}).get("no_repeat_ngram_size", 0)
         answers: list[AnswerBuilder] = []
         for index in range(params.n):
             sequence = Sequence(
@@ -72,6 +75,8 @@ class GenerateTask(EngineTask[RequestOutput]):
                 end_tokens=self._end_tokens,
                 bad_words=self._bad_words,
                 constraint=self._constraint_for(prompt),
+                prediction=Prediction(self._predicted_text) if params.prediction is not None else None,
+                ngram_ban=NgramBan(ngram_size) if ngram_size > 0 else None,
             )
             answers.append(Completion(index, sequence, self._tokenizer, max_tokens, self._compact))
         return answers
@@ -117,6 +122,10 @@ class GenerateTask(EngineTask[RequestOutput]):
                 if tokens and tokens[-1] < self._vocabulary_size:
                     words.append(tokens)
         return tuple(words)
+
+    @functools.cached_property
+    def _predicted_text(self) -> PredictedText:
+        return PredictedText(self.params.prediction or "", self._tokenizer, self._vocabulary_size)
 
     def _constraint_for(self, prompt: Prompt) -> Constraint | None:
         if self._new_constraint:

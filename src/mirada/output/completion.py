@@ -77,12 +77,17 @@ class Completion(AnswerBuilder):
         if self._params.logprobs is not None:
             output.cumulative_logprob = self._cumulative_logprob
             output.logprobs = self._logprobs.snapshot() if self.finish_reason else self._logprobs.view()
+        if prediction := self.sequence.prediction:
+            output.accepted_prediction_tokens = prediction.accepted
+            output.rejected_prediction_tokens = prediction.rejected if self.finish_reason else 0
         return output
 
     def _add_token(self, token: int, constraint: Constraint | None) -> None:
         """Applies the stop rules, in order of precedence. This runs for every token of every stream."""
         params = self._params
         self.token_ids.append(token)
+        if self.sequence.prediction:
+            self.sequence.prediction.hear(token)
         length = len(self.token_ids)
         # The end tokens of a sequence are the model's and the request's `stop_token_ids`.
         is_end = token in self.sequence.end_tokens and (not params.ignore_eos or self._is_stop_token(token))

@@ -20,6 +20,7 @@ from mirada.runner.sampler import SETTINGS, settings_of
 from mirada.scheduler.budgets import Budgets
 from mirada.scheduler.caches.base import CacheKind
 from mirada.scheduler.caches.recurrent import NO_STATE, RecurrentCache, states_left
+from mirada.scheduler.drafting import most_samples
 
 T = TypeVar("T")
 Array = npt.NDArray[Any]
@@ -108,7 +109,7 @@ class StepBuffers:
         self._axes = axes
         self._has_spans = budgets.span_tokens > 0
         self._sequences = min(rows, sequences)
-        self._most_samples = sequences * (1 + budgets.drafts)
+        self._most_samples = most_samples(budgets)
         longest = min(budgets.max_model_len, budgets.kv_cache_tokens)
         self._tables = [
             _BlockTables(ops, kind, self._sequences, kind.table_length(longest, budgets.block_size))

@@ -81,7 +81,7 @@ class Drafter:
 
     def draft(self, step: Step) -> None:
         """Before the decoder's step: fills the places for drafts, as far as the head is sure enough."""
-        slotted = [chunk for chunk in step.chunks if chunk.num_drafts]
+        slotted = [chunk for chunk in step.chunks if chunk.num_drafts and not chunk.is_predicted]
         drafts: dict[int, list[int]] = {chunk.sequence: [] for chunk in slotted}
         guessing = []
         for chunk in slotted:

@@ -29,12 +29,16 @@ logger = logging.getLogger(__name__)
 EXPERTS_SHARE = 0.4  # A mixture is balanced at fewer rows, since a further row brings further experts to read.
 
 
+def balanced_rows(on_gpu: bool, decoder: DecoderConfig) -> float:
+    """Computing so many rows takes as long as reading the weights."""
+    share = EXPERTS_SHARE if decoder.experts else 1
+    return share * device_defaults(on_gpu).balanced_rows
+
+
 def drafting_for(speculation: Speculation, on_gpu: bool, decoder: DecoderConfig) -> Drafting:
     for name in speculation.unread:
         logger.warning("speculative_config.%s has no effect here.", name)
-    balance: float = device_defaults(on_gpu).balanced_rows
-    if decoder.experts:
-        balance *= EXPERTS_SHARE
+    balance = balanced_rows(on_gpu, decoder)
     if speculation.has_head:
         return HeadSlots(speculation.num_speculative_tokens, balance)
     sizes = speculation.prompt_lookup_min, speculation.prompt_lookup_max

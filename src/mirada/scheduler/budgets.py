@@ -30,7 +30,9 @@ class Budgets:
     encoder_cache_bytes: int
     prefix_caching: bool
     drafts: int = 0
-    """The most in a chunk."""
+    """The most in a chunk, unless they come from a request's prediction."""
+    balanced_rows: float = 5
+    """Computing so many rows takes as long as reading the weights."""
     batches: int = 1
     """Steps in a pipeline at once. If there are several, a sequence sits out while its token is on the way."""
     span_tokens: int = 0

@@ -1,8 +1,12 @@
 """How many tokens to draft: only those whose chance of being accepted is worth their row in the step."""
 
+import heapq
+import itertools
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 
 from mirada.scheduler.budgets import Budgets
+from mirada.scheduler.prediction import Draft
 from mirada.scheduler.sequence import Sequence
 
 RATE_MEMORY = 32  # About so many of the latest outcomes make up a measured rate.
@@ -10,11 +14,50 @@ HIGHEST_BAR = 0.8  # A draft that has to be surer than this saves too little.
 PROBE_EVERY = 32
 # A step with drafts has no more rows, since each takes a row of logits and a GPU replays no larger step.
 MOST_ROWS = 512
+MOST_PREDICTED = 32  # A chunk gets no more drafts from its request's prediction.
+SURER_THAN_DRAFTING = 0.7  # A prediction that is less sure of the next token gives way to `speculative_config`.
+PREDICTED_ROWS = 256  # A GPU has so many sequences by default, so predictions take no memory from its KV cache.
 
 
 def most_samples(budgets: Budgets) -> int:
-    """The most tokens that one step samples."""
+    """The most tokens that one step samples. Any request may bring a prediction."""
+    return max(configured_samples(budgets), min(budgets.sequences * (1 + MOST_PREDICTED), PREDICTED_ROWS))
+
+
+def configured_samples(budgets: Budgets) -> int:
+    """The most tokens that one step samples without predictions."""
     return min(budgets.sequences * (1 + budgets.drafts), max(budgets.sequences, MOST_ROWS))
+
+
+def predicted_drafts(
+    sequences: Iterable[Sequence], rows: int, balance: float, most: int, least_first: float
+) -> dict[Sequence, list[int]]:
+    """The drafts that make a step give the most tokens for its time, likeliest first and at `most` so many.
+
+    The step has `rows` already. A sequence gets none unless its first has a chance of `least_first`.
+    """
+    offers = [_offers(sequence, least_first) for sequence in sequences]
+    merged = heapq.merge(*offers, key=lambda offer: -offer[1].chance)
+    expected_tokens: float = rows
+    cost = rows + balance
+    chosen: dict[Sequence, list[int]] = {}
+    for sequence, draft in itertools.islice(merged, max(most, 0)):
+        if draft.chance < expected_tokens / cost:
+            break
+        chosen.setdefault(sequence, []).append(draft.token)
+        expected_tokens += draft.chance
+        cost += 1
+    return chosen
+
+
+def _offers(sequence: Sequence, least_first: float) -> Iterator[tuple[Sequence, Draft]]:
+    if not sequence.prediction:
+        return
+    room = min(MOST_PREDICTED, sequence.max_length - sequence.length)
+    for place, draft in enumerate(itertools.islice(sequence.prediction.drafts(), room)):
+        if place == 0 and draft.chance < least_first:
+            return
+        yield sequence, draft
 
 
 def updated_rate(rate: float, succeeded: bool) -> float:

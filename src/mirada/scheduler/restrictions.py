@@ -1,4 +1,4 @@
-"""What a sequence's earlier tokens rule out for its next one: bad words, an early end, and its constraint."""
+"""What a sequence's earlier tokens rule out for its next one: bad words, repeats, an early end, and its constraint."""
 
 import itertools
 from collections import Counter
@@ -9,7 +9,7 @@ from mirada.scheduler.sequence import Constraint, Sequence
 
 def restrict_samples(sequence: Sequence, chunk: Chunk) -> None:
     """Completes the chunk's samples, once all tokens before it are in."""
-    if sequence.constraint or sequence.bad_words or sequence.params.min_tokens:
+    if sequence.constraint or sequence.bad_words or sequence.ngram_ban or sequence.params.min_tokens:
         _restrict(sequence, chunk.samples[0], [], sequence.constraint)
     if len(chunk.samples) > 1:
         _restrict_after_drafts(sequence, chunk)
@@ -45,6 +45,8 @@ def _restrict(sequence: Sequence, sample: SampleSpec, drafts: list[int], constra
     for *start, last in sequence.bad_words:
         if not start or (len(start) <= generated and _ends_with(sequence.tokens, drafts, start)):
             sample.banned.append(last)
+    if sequence.ngram_ban:
+        sample.banned += sequence.ngram_ban.banned_after(drafts)
     if generated < sequence.params.min_tokens:
         sample.banned += sequence.end_tokens
     if constraint:

@@ -13,10 +13,10 @@ import math
 from operator import attrgetter
 
 from mirada.core.media import Unit
-from mirada.core.step import AWAITED, ChunkResult, Step, StepResult
+from mirada.core.step import AWAITED, Chunk, ChunkResult, Step, StepResult
 from mirada.scheduler.budgets import Budgets
 from mirada.scheduler.caches.manager import CacheManager
-from mirada.scheduler.drafting import MOST_ROWS, Drafting
+from mirada.scheduler.drafting import MOST_ROWS, SURER_THAN_DRAFTING, Drafting, most_samples, predicted_drafts
 from mirada.scheduler.encoder import EncoderCacheManager
 from mirada.scheduler.restrictions import restrict_samples
 from mirada.scheduler.sequence import Sequence
@@ -35,18 +35,24 @@ class Scheduler:
         """Both are in order of rank."""
         self.preemptions = 0
         self._by_id: dict[int, Sequence] = {}
+        self._predicted: set[Sequence] = set()
+        """Those that have a prediction. While there are none, steps spend nothing on looking for them."""
         self._lookahead = 1 if drafting and drafting.needs_every_token else 0
         self._latest_step = Step()
         self._latest_prefills: list[Sequence] = []
+        self._latest_has_predicted = False
 
     def add(self, sequence: Sequence) -> None:
         """The caller sees to it that the sequence, alone, never outgrows the cache."""
         self._by_id[sequence.id] = sequence
+        if sequence.prediction:
+            self._predicted.add(sequence)
         bisect.insort(self.waiting, sequence, key=_RANK)
 
     def remove(self, sequence: Sequence) -> None:
         """It has finished, failed or been aborted. Steps run in order, so its blocks are free at once."""
         del self._by_id[sequence.id]
+        self._predicted.discard(sequence)
         if sequence in self.running:
             self.running.remove(sequence)
             self.caches.free(sequence)
@@ -61,6 +67,8 @@ class Scheduler:
     @property
     def needs_tokens(self) -> bool:
         """Whether a step's tokens must be in before the next is scheduled."""
+        if self._latest_has_predicted or (self._predicted and any(map(_expects_drafts, self.running))):
+            return True
         if not self.drafting:
             return False
         return self.drafting.needs_every_token or self.drafting.least_chance(len(self.running)) is not None
@@ -68,7 +76,8 @@ class Scheduler:
     # ---- Making a step
 
     def schedule(self) -> Step:
-        self.caches.trim(self.running)
+        # In a pipeline, steps are scheduled while an earlier one is still checking drafts.
+        self.caches.trim([one for one in self.running if not one.has_open_drafts] if self._predicted else self.running)
         self._reserve_for_streams()
         self._admit()
         streams, prefills = self._ready()
@@ -79,7 +88,10 @@ class Scheduler:
         if streams:
             token_budget = min(token_budget, self.budgets.tokens_beside_streams)
         units = self._add_prefills(step, prefills, token_budget)
-        # Beside a prefill, a step has no arithmetic to spare for drafts.
+        self._latest_has_predicted = False
+        if self._predicted and streams:
+            self._add_predicted(step, streams, SURER_THAN_DRAFTING if self.drafting and not prefills else 0)
+        # Beside a prefill, a step has no arithmetic to spare for guesses that are less sure.
         if self.drafting and streams and not prefills:
             self._add_drafts(step, streams, self.drafting)
         self.encoder.plan(step, units)
@@ -92,7 +104,7 @@ class Scheduler:
         index = 0
         while index < len(self.running):
             sequence = self.running[index]
-            decodes = sequence.is_decoding and sequence.length < sequence.max_length
+            decodes = sequence.is_decoding and sequence.length < sequence.max_length and not sequence.has_open_drafts
             if decodes and self.caches.reserve(sequence, sequence.length) < sequence.length:
                 self._preempt(self.running[-1])
             else:
@@ -104,6 +116,8 @@ class Scheduler:
         most_running = min(self.budgets.sequences, self.budgets.step_tokens)
         while self.waiting:
             sequence = self.waiting[0]
+            if sequence.has_open_drafts:
+                return
             if len(self.running) < most_running and self.caches.admit(sequence):
                 del self.waiting[0]
                 bisect.insort(self.running, sequence, key=_RANK)
@@ -156,21 +170,40 @@ class Scheduler:
         placements = sequence.prompt.placed_between(sequence.computed, end)
         return self.caches.units_needed(sequence) + [placement.unit for placement in placements]
 
+    def _add_predicted(self, step: Step, streams: list[Sequence], least_first: float) -> None:
+        budgets = self.budgets
+        rows = sum(len(chunk.token_ids) for chunk in step.chunks)
+        token_budget = min(budgets.step_tokens - rows, most_samples(budgets) - len(step.chunks))
+        if not self._predicted.issuperset(streams):
+            # The other streams wait no longer for these rows than they would for a prompt's.
+            token_budget = min(token_budget, budgets.tokens_beside_streams + len(streams) - rows)
+        pairs = zip(streams, step.chunks, strict=False)
+        chunks = {sequence: chunk for sequence, chunk in pairs if chunk.token_ids[-1] != AWAITED}
+        chosen = predicted_drafts(chunks, rows, budgets.balanced_rows, token_budget, least_first)
+        for sequence, drafts in chosen.items():
+            if self._append_drafts(sequence, chunks[sequence], drafts):
+                chunks[sequence].is_predicted = True
+                self._latest_has_predicted = True
+
     def _add_drafts(self, step: Step, streams: list[Sequence], drafting: Drafting) -> None:
-        """Drafts take only spare blocks, and pre-empt nobody."""
         least_chance = drafting.least_chance(len(streams))
         if least_chance is None:
             return
         step.least_chance = least_chance
-        token_budget = min(self.budgets.step_tokens, MOST_ROWS) - len(streams)
+        token_budget = min(self.budgets.step_tokens, MOST_ROWS, most_samples(self.budgets))
+        token_budget -= sum(len(chunk.token_ids) for chunk in step.chunks)
         for sequence, chunk in zip(streams, step.chunks, strict=True):
             most = min(token_budget, sequence.max_length - sequence.length)
-            if most <= 0 or chunk.token_ids[-1] == AWAITED:
+            if most <= 0 or chunk.token_ids[-1] == AWAITED or chunk.is_predicted:
                 continue
             if drafts := drafting.propose(sequence, least_chance)[:most]:
-                count = self.caches.reserve(sequence, chunk.end + len(drafts)) - chunk.end
-                sequence.add_drafts(chunk, drafts[:count])
-                token_budget -= count
+                token_budget -= self._append_drafts(sequence, chunk, drafts)
+
+    def _append_drafts(self, sequence: Sequence, chunk: Chunk, drafts: list[int]) -> int:
+        """Returns how many found room. Drafts take only spare blocks, and pre-empt nobody."""
+        count = self.caches.reserve(sequence, chunk.end + len(drafts)) - chunk.end
+        sequence.add_drafts(chunk, drafts[:count])
+        return count
 
     # ---- Following a step. Sequences that were removed meanwhile are passed over.
 
@@ -198,7 +231,7 @@ class Scheduler:
             if result.token_ids and (sequence := self._by_id.get(chunk.sequence)):
                 sequence.append(result.token_ids)
                 self.caches.commit(sequence)
-                if self.drafting:
+                if self.drafting and not chunk.is_predicted:
                     self.drafting.observe(sequence, chunk.num_drafts, len(result.token_ids) - 1)
 
     def is_latest(self, step: Step) -> bool:
@@ -221,6 +254,10 @@ class Scheduler:
             if sequence in self.running:
                 self._preempt(sequence)
         return max(rows, key=lambda sequence: (rows[sequence], sequence.rank), default=None)
+
+
+def _expects_drafts(sequence: Sequence) -> bool:
+    return sequence.is_decoding and sequence.prediction is not None and sequence.prediction.is_of_use
 
 
 def _chunk_end(sequence: Sequence, token_budget: int) -> int:

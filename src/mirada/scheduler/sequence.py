@@ -10,6 +10,8 @@ from mirada.core.prompt import Prompt
 from mirada.core.sampling import SamplingParams
 from mirada.core.step import AWAITED, Chunk, Mask, PromptScoring, SampleSpec
 from mirada.scheduler.caches.keys import extend_keys
+from mirada.scheduler.ngram_ban import NgramBan
+from mirada.scheduler.prediction import Prediction
 
 
 class Constraint(Protocol):
@@ -45,6 +47,9 @@ class Sequence:
     constraint: Constraint | None = None
     max_length: int = sys.maxsize
     """The most tokens that it may reach. The last of them is never computed."""
+    prediction: Prediction | None = None
+    """Whoever builds the answer tells it of each token."""
+    ngram_ban: NgramBan | None = None
 
     def __post_init__(self) -> None:
         self.tokens = list(self.prompt.token_ids)
@@ -55,6 +60,8 @@ class Sequence:
         """The tokens whose KV is stored, or will be once the steps in flight end."""
         self.is_decoding = False
         """Whether its prefill is over. After a pre-emption it has another, which includes the answer so far."""
+        self.has_open_drafts = False
+        """Whether a step in flight is checking drafts. Until it ends, nobody knows which blocks the sequence needs."""
         self.tables: list[list[int]] = []
         """While it runs: its blocks in each cache group."""
         self.committed_blocks = 0
@@ -137,6 +144,7 @@ class Sequence:
 
     def add_drafts(self, chunk: Chunk, drafts: list[int]) -> None:
         """Unlike other tokens, drafts count as computed only once they are accepted."""
+        self.has_open_drafts = bool(drafts)
         chunk.token_ids += drafts
         chunk.samples += [self._sample_spec(self.length + index) for index in range(len(drafts))]
 
@@ -144,8 +152,12 @@ class Sequence:
         """Takes in what a chunk gave: its accepted drafts, and the token that was sampled after them."""
         self.tokens += token_ids
         accepted = len(token_ids) - 1
-        self.computed += accepted
+        self.has_open_drafts = False
         self.length += accepted
+        if self.is_decoding:  # Otherwise it was pre-empted meanwhile.
+            self.computed += accepted
+        if self.ngram_ban:
+            self.ngram_ban.hear(token_ids)
         if self._has_penalties:
             self.seen.update(token_ids)
             self.generated.update(token_ids)
@@ -158,6 +170,7 @@ class Sequence:
     def put_back(self, chunk: Chunk) -> None:
         """Undoes its latest chunk. A constraint has heard nothing of it yet."""
         self.computed = chunk.start
+        self.has_open_drafts = False
         if chunk.samples:
             self.length -= 1
         if chunk.scoring:
@@ -181,6 +194,7 @@ class Sequence:
         self._was_preempted = True
         self.preempt()
         self.tables = []
+        self.has_open_drafts = False
         self.length = len(self.tokens)
         if self.params.prompt_logprobs is not None:
             self._unscored = range(scored, self.prompt_length)

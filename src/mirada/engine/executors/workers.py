@@ -98,7 +98,7 @@ def _load(
     loaded: list[ModelSummary] = _results(groups, loading)
 
     replicas, stages, shards = settings.sizes
-    # A step with drafts must end before the next is planned.
+    # A head or a lookup drafts for all streams at once, so each step must end before the next is planned.
     batches = 1 if settings.speculation else stages
     budgets = common_budgets([summary.budgets for summary in loaded], stages * shards, batches)
     starting = [group.call(index, "start", budgets) for group in groups for index in range(len(group.ranks))]

@@ -18,7 +18,7 @@ from mirada.core.checks import is_int, show
 from mirada.core.config.limits import DEFAULT_LIMITS, Limits
 from mirada.core.errors import RequestError
 from mirada.core.media import Size
-from mirada.core.sampling import MAX_PREDICTION_LENGTH
+from mirada.core.sampling import MAX_PREDICTION_BYTES
 from mirada.media.cancelling import CheckCancelled, never_cancelled
 from mirada.media.document.pdf import ask_about
 from mirada.media.document.text_layer import running_text
@@ -37,6 +37,7 @@ _POINTS_PER_INCH = 72
 _HEAD_BYTES = 1024  # Viewers find a PDF's mark anywhere in these.
 _PDF_MARK = b"%PDF-"
 _PDF_MARK_IN_DATA_URL = ",JVBERi"
+_MOST_CHARACTERS = MAX_PREDICTION_BYTES // 4  # None takes more than four bytes, so a page's text always fits.
 _PICTURES_PER_PAGE = 4  # A TIFF's page may come with thumbnails and masks.
 _RANGE = re.compile(r"\s*(?P<first>[0-9]{1,9})\s*(?P<dash>-\s*(?P<last>[0-9]{1,9})?\s*)?")
 _PDF_WARNINGS = {
@@ -123,11 +124,11 @@ class Document:
         if not probe.is_pdf:
             return ""
         try:
-            answer, _ = self._ask_pdf_worker({"text": probe.pages[page - 1].location, "most": MAX_PREDICTION_LENGTH})
+            answer, _ = self._ask_pdf_worker({"text": probe.pages[page - 1].location, "most": _MOST_CHARACTERS})
         except RequestError:
             self._check_cancelled()
             return ""
-        return running_text(answer["text"])[:MAX_PREDICTION_LENGTH]
+        return running_text(answer["text"])
 
     def _measure(self) -> DocumentProbe:
         limits = self._limits

@@ -20,7 +20,7 @@ from dataclasses import dataclass, field
 
 from mirada.scheduler.budgets import Budgets
 from mirada.scheduler.caches.base import CacheGroup, CacheKind, CacheMemory
-from mirada.scheduler.drafting import most_samples
+from mirada.scheduler.drafting import configured_samples
 from mirada.scheduler.sequence import Sequence
 
 NO_STATE = -1  # A chunk that starts from it starts from zeros, and a row that has it leaves no state.
@@ -60,7 +60,7 @@ class RecurrentCache(CacheKind):
         return [NO_STATE, tokens - 1, 0]
 
     def spare_blocks(self, budgets: Budgets) -> int:
-        drafts = most_samples(budgets) if budgets.drafts else 0
+        drafts = configured_samples(budgets) if budgets.drafts else 0
         snapshots = SNAPSHOTS_PER_SEQUENCE * budgets.sequences + IDLE_SNAPSHOTS if budgets.prefix_caching else 0
         return drafts + snapshots
 

@@ -81,7 +81,7 @@ class ReasoningOptions(Body):
 if TYPE_CHECKING:
     _Sampling = Body
 else:
-    _Sampling = sampling_body(lambda name: name not in ("n", "max_tokens", "prompt_logprobs"))
+    _Sampling = sampling_body(lambda name: name not in ("n", "max_tokens", "prompt_logprobs", "extra_args"))
 
 
 class AsInChat(_Sampling):
@@ -94,6 +94,7 @@ class AsInChat(_Sampling):
     chat_template_kwargs: Json | None = None
     mm_processor_kwargs: Json | None = None
     media_io_kwargs: Json | None = None
+    vllm_xargs: Json | None = None
     priority: int | None = None
     cache_salt: str | None = None
 
@@ -121,7 +122,7 @@ class ResponsesBody(AsInChat):
     refused: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         **dict.fromkeys(("previous_response_id", "conversation", "prompt", "background_options", "moderation"), ()),
         **dict.fromkeys(("access_programs", "image", "previous_input_messages", "thinking_token_budget"), ()),
-        **dict.fromkeys(("vllm_xargs", "kv_transfer_params", "ec_transfer_params", "mm_payload"), ()),
+        **dict.fromkeys(("kv_transfer_params", "ec_transfer_params", "mm_payload"), ()),
         **dict.fromkeys(("background", "enable_response_messages", "return_mm_kwargs", "watermarking"), (False,)),
         "context_management": ([],),
         "truncation": ("disabled",),

@@ -8,7 +8,7 @@ from pydantic import Field, SkipValidation, create_model
 
 from mirada.core.config.fields import plain_type
 from mirada.core.errors import RequestError
-from mirada.core.sampling import SamplingParams
+from mirada.core.sampling import SamplingParams, checked_extra_args
 from mirada.server.wire.base import Body
 
 Json = dict[str, Any]
@@ -73,6 +73,10 @@ class GenerationBody(_Sampling):
     """SGLang's spelling of structured_outputs.regex."""
     ebnf: str | None = None
     """SGLang's spelling of structured_outputs.grammar."""
+    guided_regex: str | None = None
+    """An older spelling of structured_outputs.regex in vLLM, which olmOCR sends."""
+    vllm_xargs: Json | None = None
+    """With {"no_repeat_ngram_size": N}, no run of N tokens comes twice in an answer."""
     priority: int | None = None
     """Lower goes first."""
     cache_salt: str | None = None
@@ -83,7 +87,7 @@ class GenerationBody(_Sampling):
     refused: ClassVar[Mapping[str, tuple[Any, ...]]] = {
         **dict.fromkeys(("use_beam_search", "return_tokens_as_token_ids", "return_hidden_states"), (False,)),
         **dict.fromkeys(("truncate_prompt_tokens", "logprob_token_ids", "thinking_token_budget"), ()),
-        **dict.fromkeys(("kv_transfer_params", "vllm_xargs", "lora_path", "stop_regex", "custom_logit_processor"), ()),
+        **dict.fromkeys(("kv_transfer_params", "lora_path", "stop_regex", "custom_logit_processor"), ()),
         "no_stop_trim": (False,),
         "length_penalty": (1,),
         "spaces_between_special_tokens": (True, False),  # Our tokenizers never add any.
@@ -91,17 +95,23 @@ class GenerationBody(_Sampling):
 
     def sampling(self, defaults: Mapping[str, Any], **own: Any) -> SamplingParams:
         """`own` are the fields that this API spells in its own way."""
+        if self.vllm_xargs is not None:
+            if self.given("extra_args"):
+                raise RequestError("extra_args is another name for vllm_xargs, so give only one", "extra_args")
+            own["extra_args"] = checked_extra_args("vllm_xargs", self.vllm_xargs)
         return SamplingParams(**{**defaults, **self.given(*_TYPES), "structured_outputs": self.constraint(), **own})
 
     def spellings(self) -> dict[str, str]:
         grammar = "tools" if self.ebnf is None else "ebnf"
-        return constraint_spellings(self, json="response_format.json_schema.schema", regex="regex", grammar=grammar)
+        regex = "regex" if self.guided_regex is None else "guided_regex"
+        return constraint_spellings(self, json="response_format.json_schema.schema", regex=regex, grammar=grammar)
 
     def constraint(self) -> Any:
         spellings = {
             "structured_outputs": self.given("structured_outputs").get("structured_outputs"),
             "response_format": self.response_format and self.response_format.constraint(),
             "regex": None if self.regex is None else {"regex": self.regex},
+            "guided_regex": None if self.guided_regex is None else {"regex": self.guided_regex},
             "ebnf": None if self.ebnf is None else {"grammar": self.ebnf},
         }
         given = [name for name, value in spellings.items() if value is not None]

@@ -15,11 +15,17 @@ class CachedTokens(TypedDict):
     cached_tokens: int
 
 
+class PredictionTokens(TypedDict):
+    accepted_prediction_tokens: int
+    rejected_prediction_tokens: int
+
+
 class Usage(TypedDict):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: CachedTokens
+    completion_tokens_details: NotRequired[PredictionTokens]
 
 
 class MediaEntry(TypedDict):
@@ -50,16 +56,24 @@ def usage_of(outputs: Iterable[RequestOutput]) -> Usage:
     prompt = 0
     completion = 0
     cached = 0
+    predicted = []
     for output in outputs:
         prompt = prompt + len(output.prompt_token_ids)
         cached = cached + output.num_cached_tokens
         completion += sum(len(answer.token_ids) for answer in output.outputs)
-    return {
+        predicted += [answer for answer in output.outputs if answer.accepted_prediction_tokens is not None]
+    usage: Usage = {
         "prompt_tokens": prompt,
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
         "prompt_tokens_details": {"cached_tokens": cached},
     }
+    if predicted:
+        usage["completion_tokens_details"] = {
+            "accepted_prediction_tokens": sum(answer.accepted_prediction_tokens or 0 for answer in predicted),
+            "rejected_prediction_tokens": sum(answer.rejected_prediction_tokens or 0 for answer in predicted),
+        }
+    return usage
 
 
 def media_and_timings(output: RequestOutput) -> Any:
