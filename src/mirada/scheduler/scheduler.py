@@ -14,6 +14,7 @@ from operator import attrgetter
 
 from mirada.core.media import Unit
 from mirada.core.step import AWAITED, Chunk, ChunkResult, Step, StepResult
+from mirada.scheduler.adapters import AdapterQueue
 from mirada.scheduler.budgets import Budgets
 from mirada.scheduler.caches.manager import CacheManager
 from mirada.scheduler.drafting import MOST_ROWS, SURER_THAN_DRAFTING, Drafting, most_samples, predicted_drafts
@@ -25,11 +26,12 @@ _RANK = attrgetter("rank")
 
 
 class Scheduler:
-    def __init__(self, budgets: Budgets, drafting: Drafting | None = None) -> None:
+    def __init__(self, budgets: Budgets, drafting: Drafting | None = None, adapter_slots: int = 0) -> None:
         self.budgets = budgets
         self.drafting = drafting
         self.caches = CacheManager(budgets)
         self.encoder = EncoderCacheManager(budgets.encoder_step_tokens, budgets.encoder_cache_bytes)
+        self._adapters = AdapterQueue(adapter_slots)
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
         """Both are in order of rank."""
@@ -95,6 +97,7 @@ class Scheduler:
         if self.drafting and streams and not prefills:
             self._add_drafts(step, streams, self.drafting)
         self.encoder.plan(step, units)
+        self._adapters.assign(step, self._by_id, self.running)
 
         self._latest_step = step
         self._latest_prefills = prefills
@@ -111,20 +114,24 @@ class Scheduler:
                 index += 1
 
     def _admit(self) -> None:
-        """It goes strictly in order of rank, so that small requests cannot starve a large one."""
+        """It goes in order of rank, so that small requests cannot starve a large one. Only a sequence that waits for a
+        slot for its adapter is passed."""
+        for sequence in self._adapters.candidates(self.waiting, self.running):
+            while obstacle := self._adapters.obstacle(sequence, self.running):
+                self._preempt(obstacle)
+            if sequence.has_open_drafts or not self._admit_one(sequence):
+                return
+
+    def _admit_one(self, sequence: Sequence) -> bool:
         # With more sequences than a step has tokens, the streams could leave none for a prefill, for ever.
         most_running = min(self.budgets.sequences, self.budgets.step_tokens)
-        while self.waiting:
-            sequence = self.waiting[0]
-            if sequence.has_open_drafts:
-                return
-            if len(self.running) < most_running and self.caches.admit(sequence):
-                del self.waiting[0]
-                bisect.insort(self.running, sequence, key=_RANK)
-            elif self.running and self.running[-1].priority > sequence.priority:
-                self._preempt(self.running[-1])
-            else:
-                return
+        while not (len(self.running) < most_running and self.caches.admit(sequence)):
+            if not (self.running and self.running[-1].priority > sequence.priority):
+                return False
+            self._preempt(self.running[-1])
+        del self.waiting[bisect.bisect_left(self.waiting, sequence.rank, key=_RANK)]
+        bisect.insort(self.running, sequence, key=_RANK)
+        return True
 
     def _preempt(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
@@ -249,6 +256,7 @@ class Scheduler:
                 sequence.put_back(chunk)
                 rows[sequence] = len(chunk.token_ids)
         self.caches.forget_prefixes()
+        self._adapters.forget()
         spoilt = list(rows) if self.caches.updates_in_place else []
         for sequence in self._latest_prefills + spoilt:
             if sequence in self.running:
