@@ -3,12 +3,14 @@
 import importlib.metadata
 import logging
 import pkgutil
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from mirada.checkpoint.files import Checkpoint
 from mirada.core.checks import show
-from mirada.core.errors import CheckpointError
+from mirada.core.errors import CheckpointError, MiradaError, SettingError
+from mirada.core.utils.extras import require_extra
 from mirada.families.base import Layout
 
 logger = logging.getLogger(__name__)
@@ -96,6 +98,10 @@ BUILT_IN = (
 )
 
 
+FALLBACK = Family("transformers", "mirada.fallback.layout:FallbackLayout", "mirada.fallback.model:FallbackModel")
+"""It stands for any architecture that transformers has."""
+
+
 def families() -> dict[str, Family]:
     """By architecture. Another package adds one with an entry point that names a `Family`."""
     found = list(BUILT_IN)
@@ -110,16 +116,45 @@ def families() -> dict[str, Family]:
     return {family.architecture: family for family in found}
 
 
-def family_of(checkpoint: Checkpoint) -> Family:
-    by_architecture = families()
-    supported = "supported: " + ", ".join(sorted(by_architecture))
-    by_alias = {alias: family for family in by_architecture.values() for alias in family.aliases}
-    known = by_alias | by_architecture
+def family_of(checkpoint: Checkpoint, model_impl: str = "auto") -> Family:
+    """`model_impl` is the setting of that name."""
     if not checkpoint.config.values:
-        raise CheckpointError(f"{checkpoint.name} has no config.json; {supported}")
+        raise CheckpointError(f"{checkpoint.name} has no config.json; {_supported()}")
+    if model_impl == "transformers":
+        require_extra("transformers", "model_impl=transformers", SettingError)
+        return FALLBACK
+    native = native_family(architectures_of(checkpoint))
+    if native:
+        return native
+    if model_impl != "auto":
+        raise unsupported(checkpoint, f"model_impl={model_impl} rules out transformers")
+    try:
+        require_extra("transformers", "running it through transformers")
+    except MiradaError as error:
+        raise unsupported(checkpoint, str(error)) from None
+    return FALLBACK
+
+
+def architectures_of(checkpoint: Checkpoint) -> list[str]:
+    """Those that its config names, or else its `model_type`."""
     named = checkpoint.config.get("architectures")
     candidates = named if isinstance(named, list) else [checkpoint.config.get("model_type")]
-    for architecture in candidates:
-        if isinstance(architecture, str) and architecture in known:
-            return known[architecture]
-    raise CheckpointError(f"{checkpoint.name} has the unsupported architecture {show(named)}; {supported}")
+    return [name for name in candidates if isinstance(name, str)]
+
+
+def native_family(architectures: Iterable[str]) -> Family | None:
+    """That of the first of these which has one."""
+    by_architecture = families()
+    by_alias = {alias: family for family in by_architecture.values() for alias in family.aliases}
+    known = by_alias | by_architecture
+    return next((known[name] for name in architectures if name in known), None)
+
+
+def unsupported(checkpoint: Checkpoint, why_no_fallback: str) -> CheckpointError:
+    named = show(checkpoint.config.get("architectures"))
+    problem = f"{checkpoint.name} has the unsupported architecture {named}"
+    return CheckpointError(f"{problem}, and {why_no_fallback}; {_supported()}")
+
+
+def _supported() -> str:
+    return "supported: " + ", ".join(sorted(families()))

@@ -13,6 +13,7 @@ from mirada.layers.decoder import Decoder
 from mirada.layers.model import Model
 from mirada.ops.interface import Batch, Ops
 from mirada.scheduler.budgets import Budgets
+from mirada.scheduler.caches.base import CacheKind
 from mirada.scheduler.caches.recurrent import NO_STATE, RecurrentCache
 
 LOGIT_COPIES = 4  # They are for penalties, log-probabilities and ranking.
@@ -41,13 +42,11 @@ def heaviest_encoding(model: Model, units: Sequence[Unit], step_tokens: int) -> 
             pass
 
 
-@torch.inference_mode()
-def heaviest_step(ops: Ops, decoder: Decoder, rows: int, samples: int, additions: int, block_size: int) -> None:
-    """One prompt fills the step. Layers share a small cache, since what is computed does not matter."""
+def lone_prompt(ops: Ops, decoder: Decoder, rows: int, block_size: int) -> tuple[Batch, dict[CacheKind, int]]:
+    """A step that holds one whole prompt, and the slots that a cache of each kind needs for it."""
     blocks = math.ceil(rows / block_size)
     recurrent = {kind for kind in decoder.cache_kinds if isinstance(kind, RecurrentCache)}
     sizes = {kind: 1 if kind in recurrent else blocks * block_size for kind in decoder.cache_kinds}
-    caches = {kind: ops.new_cache(kind, size) for kind, size in sizes.items()}
     slots = torch.arange(rows, dtype=torch.int32, device=ops.device)
     batch = Batch(
         positions=slots.float().repeat(decoder.config.position_axes, 1),
@@ -65,8 +64,15 @@ def heaviest_step(ops: Ops, decoder: Decoder, rows: int, samples: int, additions
         blocks=slots.new_full((1, 1), NO_STATE),
         recurrent=True,
     )
-    batch = dataclasses.replace(batch, groups={kind.group_name: from_zeros for kind in recurrent})
-    x = decoder.embed(slots % decoder.config.vocabulary)
+    return dataclasses.replace(batch, groups={kind.group_name: from_zeros for kind in recurrent}), sizes
+
+
+@torch.inference_mode()
+def heaviest_step(ops: Ops, decoder: Decoder, rows: int, samples: int, additions: int, block_size: int) -> None:
+    """One prompt fills the step. Layers share a small cache, since what is computed does not matter."""
+    batch, sizes = lone_prompt(ops, decoder, rows, block_size)
+    caches = {kind: ops.new_cache(kind, size) for kind, size in sizes.items()}
+    x = decoder.embed(torch.arange(rows, dtype=torch.int32, device=ops.device) % decoder.config.vocabulary)
     added = [torch.zeros_like(x) for _ in range(additions)]
     hidden = decoder(x, [caches[kind] for kind in decoder.cache_kinds], batch, added)
     decoder.logits(hidden[:samples]).float().repeat(LOGIT_COPIES, 1)

@@ -15,10 +15,13 @@ from mirada.scheduler.scheduler import Scheduler
 
 
 def start(frontend: Frontend, settings: Settings, save_encoded: SaveEncoded | None) -> RunningModel:
-    loaded = LoadedModel(frontend, settings, select_ops(settings))
+    return start_loop(LoadedModel(frontend, settings, select_ops(settings)), frontend, save_encoded)
+
+
+def start_loop(loaded: LoadedModel, frontend: Frontend, save_encoded: SaveEncoded | None) -> RunningModel:
     runner = loaded.runner(loaded.budgets)
     summary = loaded.summary()
-    loop = LocalLoop(scheduler_for(frontend, settings, summary), runner, save_encoded)
+    loop = LocalLoop(scheduler_for(frontend, loaded.settings, summary), runner, save_encoded)
     return RunningModel([loop], summary, loop.stop)
 
 
