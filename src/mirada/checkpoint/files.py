@@ -19,20 +19,23 @@ _SMALL_FILES = ["*config.json", "tokenizer.json", "special_tokens_map.json", "ch
 
 
 class Checkpoint:
+    why_no_media: str | None = None
+    """If the model could take media, but the files for that are missing."""
+
     def __init__(
         self, name: str, revision: str | None = None, overrides: Mapping[str, Any] | None = None, offline: bool = False
     ) -> None:
         """With `offline`, the hub is not asked about a model that is in its cache."""
         self.name = name
-        local = _local_folder(name)
-        self._from_hub = local is None
-        cached = hub.cached(name, revision, _SMALL_FILES) if offline and self._from_hub else None
+        local = local_folder(name)
+        self.from_hub = local is None
+        cached = hub.cached(name, revision, _SMALL_FILES) if offline and self.from_hub else None
         self.folder = local or cached or hub.newest(name, revision, _SMALL_FILES)
         self.config = Config(overridden(self.json("config.json").values, overrides or {}), "config.json: ")
 
     def fetch(self, files: list[str], progress: bool = False) -> list[Path]:
         """Downloads those that the hub has, if need be."""
-        if self._from_hub:
+        if self.from_hub:
             hub.complete(self.name, self.folder, files, progress)
         return [self.folder / file for file in files]
 
@@ -67,8 +70,16 @@ class Checkpoint:
         candidates = (self.json("processor_config.json").section(part), *map(self.json, files))
         return next((config for config in candidates if config.values), candidates[-1])
 
+    def processor_settings(self) -> list[Mapping[str, Any]]:
+        """All that the processors' files hold."""
+        return [self.json(path.name).values for path in sorted(self.folder.glob("*processor_config.json"))]
 
-def _local_folder(name: str) -> Path | None:
+    def tokenizer_files(self, name: str | None, offline: bool) -> "Checkpoint":
+        """`name` is the setting `tokenizer`."""
+        return Checkpoint(name, offline=offline) if name else self
+
+
+def local_folder(name: str) -> Path | None:
     with contextlib.suppress(OSError, RuntimeError):
         folder = Path(name).expanduser()
         if name and folder.is_dir():

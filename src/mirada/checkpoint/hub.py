@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fnmatch
+import glob
 import json
 import os
 import sys
@@ -24,11 +25,7 @@ def cached(name: str, revision: str | None, patterns: list[str]) -> Path | None:
     It reads the client's cache itself, since importing the client takes as long as the rest of a plan.
     """
     with contextlib.suppress(OSError, ValueError):
-        repository = _repository(name)
-        revision = revision or "main"
-        reference = repository / "refs" / revision
-        commit = reference.read_text().strip() if reference.is_file() else revision
-        folder = repository / "snapshots" / commit
+        folder = _snapshot(name, revision)
         wanted = _matches(folder, patterns)
         return folder if wanted and all((folder / file).is_file() for file in wanted) else None
     return None
@@ -61,6 +58,32 @@ def complete(name: str, folder: Path, files: list[str], progress: bool) -> None:
     _download(name, commit, lacking, silent, bar=progress and sys.stderr.isatty())
 
 
+def listing(name: str, revision: str | None, offline: bool) -> list[str]:
+    """All the files of a repository. With `offline`, or without the hub, only those that are in the cache."""
+    try:
+        folder = _snapshot(name, revision)
+        in_cache = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+    except (OSError, ValueError):
+        in_cache = []
+    if offline:
+        return in_cache
+    info, silent = _info(name, revision)
+    if info is None and not in_cache:
+        _download(name, revision, ["config.json"], silent)  # This raises the error that names the cause.
+    return in_cache if info is None else [file.rfilename for file in info.siblings or ()]
+
+
+def download(name: str, revision: str | None, files: list[str], offline: bool) -> Path:
+    """The snapshot folder, with these files of the repository, which may lie in folders."""
+    commit, silent = (None, True) if offline else _ask(name, revision)
+    folder = _snapshot(name, revision)
+    if commit in (None, folder.name) and all((folder / file).is_file() for file in files):
+        return folder
+    _remove_partial_files(name)
+    print(f"Downloading {', '.join(files)} of {name}", file=sys.stderr)
+    return _download(name, revision, list(map(glob.escape, files)), silent, bar=sys.stderr.isatty(), nested=True)
+
+
 def remedy(path: Path) -> str:
     """To follow a message about a damaged file. The client never looks again at one that is in its cache."""
     in_cache = path.parent.parent.name == "snapshots" and path.parents[2].name.startswith("models--")
@@ -86,6 +109,15 @@ def _repository(name: str) -> Path:
     return _cache_folder() / ("models--" + name.replace("/", "--"))
 
 
+def _snapshot(name: str, revision: str | None) -> Path:
+    """Where the cache has that revision, if it does."""
+    repository = _repository(name)
+    revision = revision or "main"
+    reference = repository / "refs" / revision
+    commit = reference.read_text().strip() if reference.is_file() else revision
+    return repository / "snapshots" / commit
+
+
 def _cache_folder() -> Path:
     home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
     folder = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or Path(home, "hub")
@@ -105,17 +137,24 @@ def _matches(folder: Path, patterns: list[str]) -> dict[str, int] | None:
 
 def _ask(name: str, revision: str | None) -> tuple[str | None, bool]:
     """The revision's commit, and whether the hub is silent. `snapshot_download` would wait for ever for its answer."""
+    info, silent = _info(name, revision)
+    return info and info.sha, silent
+
+
+def _info(name: str, revision: str | None) -> tuple[Any, bool]:
     # The client is slow to import, and a local folder does not need it.
     from huggingface_hub import constants, model_info
 
     try:
-        return model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT).sha, False
+        return model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT), False
     except Exception as error:  # The client's HTTP library differs between its versions.
         return None, "Timeout" in type(error).__name__
 
 
-def _download(name: str, revision: str | None, patterns: list[str], silent: bool, bar: bool = False) -> Path:
-    """If the hub is `silent`, only the cache is tried."""
+def _download(
+    name: str, revision: str | None, patterns: list[str], silent: bool, bar: bool = False, nested: bool = False
+) -> Path:
+    """If the hub is `silent`, only the cache is tried. Files in folders match only if `nested`."""
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
@@ -133,7 +172,7 @@ def _download(name: str, revision: str | None, patterns: list[str], silent: bool
             name,
             revision=revision,
             allow_patterns=patterns,
-            ignore_patterns="*/*",
+            ignore_patterns=None if nested else "*/*",
             local_files_only=silent,
             tqdm_class=Bar,
         )

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from mirada.checkpoint.files import Checkpoint
 from mirada.checkpoint.formats.base import TensorFile
+from mirada.checkpoint.formats.gguf.checkpoint import GgufCheckpoint
 from mirada.checkpoint.formats.safetensors_file import SafetensorsFile
 from mirada.checkpoint.formats.torch_file import TorchFile
 from mirada.core.errors import CheckpointError
@@ -14,6 +15,8 @@ FILE_FORMATS: tuple[type[TensorFile], ...] = (SafetensorsFile, TorchFile)
 
 def weight_files(checkpoint: Checkpoint) -> list[Path]:
     """Downloads them if need be."""
+    if isinstance(checkpoint, GgufCheckpoint):
+        return checkpoint.weight_paths
     for file_format in FILE_FORMATS:
         paths = file_format.find(checkpoint)
         if paths:

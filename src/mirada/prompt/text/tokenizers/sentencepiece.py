@@ -30,14 +30,14 @@ _FIXED_SIZES = {1: 8, 5: 4}
 _NOT_WHOLE = "it is cut off, or is no SentencePiece file"
 
 
-class _VocabularyPiece(NamedTuple):
+class VocabularyPiece(NamedTuple):
     text: str
     score: float
     kind: int
 
 
 class _SentencePieceFile(NamedTuple):
-    pieces: list[_VocabularyPiece]
+    pieces: list[VocabularyPiece]
     model_type: int
     byte_fallback: bool
     treat_whitespace_as_suffix: bool
@@ -51,13 +51,16 @@ def from_sentencepiece(file: bytes, added: Mapping[str, int], special: Collectio
     """For a BPE model. `added` are further tokens with their ids. A file that cannot be used raises `ValueError`."""
     model = _read(file)
     _check_settings(model)
-    kinds = {piece.text: piece.kind for piece in model.pieces}
-    vocabulary = {piece.text: index for index, piece in enumerate(model.pieces)} | dict(added)
+    return from_pieces(model.pieces, added, special)
+
+
+def from_pieces(
+    pieces: list[VocabularyPiece], added: Mapping[str, int], special: Collection[str]
+) -> tokenizers.Tokenizer:
+    kinds = {piece.text: piece.kind for piece in pieces}
+    vocabulary = {piece.text: index for index, piece in enumerate(pieces)} | dict(added)
     unknown = next((text for text, kind in kinds.items() if kind == _UNKNOWN), None)
-    bpe = models.BPE(vocabulary, _merges(model.pieces, kinds), unk_token=unknown, fuse_unk=True, byte_fallback=True)
-    backend = tokenizers.Tokenizer(bpe)
-    backend.normalizer = normalizers.Replace(" ", SPACE)
-    backend.decoder = decoders.Sequence([decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()])
+    backend = with_byte_fallback(vocabulary, _merges(pieces, kinds), unknown)
     special = {*special, *(text for text, kind in kinds.items() if kind in (_UNKNOWN, _CONTROL))}
     tokens = []
     for text in vocabulary:
@@ -66,6 +69,14 @@ def from_sentencepiece(file: bytes, added: Mapping[str, int], special: Collectio
         elif kinds[text] == _USER_DEFINED:
             tokens.append(AddedToken(text, special=False, normalized=True))
     backend.add_tokens(tokens)
+    return backend
+
+
+def with_byte_fallback(vocabulary: dict[str, int], merges: list[Any], unknown: str | None) -> tokenizers.Tokenizer:
+    """BPE over whole texts, in which a space is a character like any other."""
+    backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+    backend.normalizer = normalizers.Replace(" ", SPACE)
+    backend.decoder = decoders.Sequence([decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()])
     return backend
 
 
@@ -82,7 +93,7 @@ def unigram_from_sentencepiece(file: bytes) -> tokenizers.Tokenizer:
     return backend
 
 
-def _merges(pieces: list[_VocabularyPiece], kinds: Mapping[str, int]) -> list[tuple[str, str]]:
+def _merges(pieces: list[VocabularyPiece], kinds: Mapping[str, int]) -> list[tuple[str, str]]:
     """The file lists no merges. Any two pieces that make a third may merge, in the order of the third's score."""
     merges = []
     for text, _, kind in sorted(pieces, key=lambda piece: -piece.score):
@@ -116,7 +127,7 @@ def _read(file: bytes) -> _SentencePieceFile:
     pieces = []
     for entry in map(_fields, model[1]):
         [score] = struct.unpack("<f", _last(entry, 2, bytes(4)))
-        pieces.append(_VocabularyPiece(entry[1][-1].decode(), score, _last(entry, 3, _NORMAL)))
+        pieces.append(VocabularyPiece(entry[1][-1].decode(), score, _last(entry, 3, _NORMAL)))
     trainer = _fields(b"".join(model[2]))
     normaliser = _fields(b"".join(model[3]))
     return _SentencePieceFile(

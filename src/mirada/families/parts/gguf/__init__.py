@@ -1,0 +1,1 @@
+"""What the families share in undoing the work of llama.cpp's converter."""
