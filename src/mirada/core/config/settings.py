@@ -35,6 +35,8 @@ class Settings:
     """Hub name or folder to take the tokenizer from, instead of the model's."""
     runner: Literal["auto", "generate", "pooling"] = "auto"
     """auto; or generate or pooling, which confirm that the model generates or that it embeds."""
+    model_impl: Literal["auto", "native", "vllm", "transformers"] = "auto"
+    """auto (Mirada's code for the family, or else transformers'), transformers, or native (also spelled vllm)."""
     dtype: Dtype = "auto"
     """auto (the fastest arithmetic that stays close to float32), float32, bfloat16 or float16."""
     quantization: str | None = None

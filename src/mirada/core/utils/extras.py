@@ -10,6 +10,7 @@ _MODULES = {
     "heif": ("pillow_heif",),
     "ray": ("ray", "psutil"),
     "server": ("starlette", "uvicorn", "pydantic", "prometheus_client", "python_multipart"),
+    "transformers": ("transformers", "torchvision"),
     "verify": ("transformers", "torchvision"),
 }
 
