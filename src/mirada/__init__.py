@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from mirada.core.adapters import LoRARequest
     from mirada.core.config.engine_args import EngineArgs
     from mirada.core.errors import EngineStoppedError, MiradaError, RequestError
     from mirada.core.outputs import CompletionOutput, EmbeddingOutput, EmbeddingRequestOutput, Logprob, RequestOutput
@@ -24,6 +25,7 @@ __all__ = [
     "EmbeddingRequestOutput",
     "EngineArgs",
     "EngineStoppedError",
+    "LoRARequest",
     "Logprob",
     "MiradaError",
     "RepetitionDetectionParams",
@@ -39,6 +41,7 @@ _HOMES = {
     "LLM": "tasks.llm",
     "AsyncLLM": "tasks.async_llm",
     "EngineArgs": "core.config.engine_args",
+    "LoRARequest": "core.adapters",
     "SamplingParams": "core.sampling",
     **dict.fromkeys(("EngineStoppedError", "MiradaError", "RequestError"), "core.errors"),
     **dict.fromkeys(("CompletionOutput", "Logprob", "RequestOutput"), "core.outputs"),

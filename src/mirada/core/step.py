@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from mirada.core.adapters import NO_SLOT, AdapterHalf
 from mirada.core.media import Placement, Unit
 from mirada.core.outputs import Logprobs
 from mirada.core.prompt import Floats
@@ -73,6 +74,7 @@ class Chunk:
     """The runs of tokens that see each other. All end within the chunk; the first may begin in a cached prefix."""
     is_predicted: bool = False
     """Whether its drafts come from the request's prediction. A draft head then leaves them as they are."""
+    adapter_slot: int = NO_SLOT
 
     @property
     def end(self) -> int:
@@ -116,6 +118,8 @@ class Step:
     """Keys of encoder output to free before anything else."""
     halved: bool = False
     """Whether its halves take turns, while the other's tokens travel to experts on other devices."""
+    adapter_loads: list[tuple[int, AdapterHalf]] = field(default_factory=list)
+    """The adapters to put into these slots of the decoder, before the chunks run."""
 
     def __bool__(self) -> bool:
         return bool(self.chunks or self.encode or self.evict)

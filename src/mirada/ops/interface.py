@@ -13,6 +13,7 @@ from torch import Tensor
 
 from mirada.checkpoint.formats.codes import AnyMatrix
 from mirada.ops.activation import Activation
+from mirada.ops.low_rank import LowRanks, LowRankSizes, Origin, PlainLowRanks
 from mirada.ops.memory import CardMemory
 from mirada.ops.replay import Replays
 from mirada.scheduler.caches.base import CacheKind
@@ -68,6 +69,8 @@ class Projection:
     """[outputs, inputs]. A back end that multiplies the codes reads this, and nothing is dequantised."""
     bias: Tensor | None = None
     role: Role | None = None
+    origin: Origin | None = None
+    """Only if adapters are enabled. Code that rearranges or scales the weight by itself must drop it."""
 
     @property
     def weight(self) -> Tensor:
@@ -77,13 +80,14 @@ class Projection:
     def rows(self, index: Tensor) -> "Projection":
         """These outputs, in this order."""
         bias = None if self.bias is None else self.bias[index]
-        return replace(self, stored=self.stored[index], bias=bias)
+        origin = self.origin and self.origin._replace(rows=self.origin.rows[index])
+        return replace(self, stored=self.stored[index], bias=bias, origin=origin)
 
     def scaled(self, factor: Tensor) -> "Projection":
         """With all outputs multiplied by a float32 scalar. Quantised weights keep their codes."""
         bias = None if self.bias is None else self.bias * factor
         stored = self.stored.float() * factor if isinstance(self.stored, Tensor) else self.stored.scaled(factor)
-        return replace(self, stored=stored, bias=bias)
+        return replace(self, stored=stored, bias=bias, origin=None)
 
 
 class NormWeights(NamedTuple):
@@ -200,6 +204,10 @@ class Ops(ABC):
     @abstractmethod
     def expert_tensors(self, experts: Experts, index: int) -> list[Tensor]:
         """Contiguous views of all that holds one expert. Copying another's into them makes it that expert."""
+
+    def new_low_ranks(self, sizes: LowRankSizes) -> LowRanks:
+        """Room for adapters' updates to one product."""
+        return PlainLowRanks(sizes, self.device)
 
     def constant(self, values: Tensor) -> Tensor:
         """Values as the operations take them: norm weights, tables to add, inputs."""
@@ -398,11 +406,22 @@ class Ops(ABC):
 
         With `multiply_into`, that tensor is multiplied by the result in place, and it is returned. x stays as it is.
         """
+        return self.clamped_product(x, lambda x: self.linear(x, matrix), bounds, activation, multiply_into)
+
+    def clamped_product(
+        self,
+        x: Tensor,
+        product: Callable[[Tensor], Tensor],
+        bounds: Bounds,
+        activation: Activation | None,
+        multiply_into: Tensor | None,
+    ) -> Tensor:
+        """`clamped_linear` around any product, such as one that an adapter updates."""
         if bounds == Bounds():
-            y = self.linear(x, matrix)
+            y = product(x)
         else:
             inputs = self.clamp(self.copy(x, to=self.empty(*x.shape)), bounds.input_min, bounds.input_max)
-            y = self.clamp(self.linear(inputs, matrix), bounds.output_min, bounds.output_max)
+            y = self.clamp(product(inputs), bounds.output_min, bounds.output_max)
         if activation is None:
             return y if multiply_into is None else self.multiply(multiply_into, y)
         if multiply_into is None:

@@ -24,6 +24,9 @@ NO_EFFECT: dict[str, tuple[IgnoredFlag, ...]] = {
         IgnoredFlag("trust_remote_code", "A checkpoint's code is never run.", False),
         IgnoredFlag("enable_mm_processor_stats", "Every reply has its timings.", True),
         IgnoredFlag("compilation_config", "The kernels are fused by hand, not by torch.compile.", kind=dict[str, Any]),
+        IgnoredFlag("enable_tower_connector_lora", "Adapters always reach the towers and the projector.", True),
+        IgnoredFlag("fully_sharded_loras", "Adapters are divided as the weights that they change are.", False),
+        IgnoredFlag("lora_dtype", "Adapters follow dtype.", kind=str),
         IgnoredFlag("mamba_cache_mode", "Recurrent states have snapshots whenever prefixes are cached.", kind=str),
     ),
     "server": (

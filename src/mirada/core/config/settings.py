@@ -78,6 +78,14 @@ class Settings:
     """The same choice, for mixtures of experts."""
     speculative_config: dict[str, Any] | None = None
     """Drafts tokens and checks them together: {"method": "ngram"} or "mtp", or {"method": "eagle3", "model": HEAD}."""
+    enable_lora: bool = False
+    """Lets requests name LoRA adapters, for the decoder, the towers and the projector."""
+    max_loras: Annotated[int, Range(1, 256)] = 1
+    """Most adapters in one step. Requests for further ones wait their turn."""
+    max_lora_rank: Annotated[int, Range(1, 512)] = 16
+    """The highest rank that an adapter may have."""
+    max_cpu_loras: Count | None = None
+    """Adapters that stay in main memory when no request uses them. By default 8, or max_loras if that is more."""
     tensor_parallel_size: _ParallelSize = 1
     """Devices that divide each layer."""
     pipeline_parallel_size: _ParallelSize = 1
