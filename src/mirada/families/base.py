@@ -13,6 +13,7 @@ from mirada.core.errors import RequestError
 from mirada.core.media import AudioProbe, ImageProbe, MediaPlan, Placement, Samples, Unit, VideoProbe
 from mirada.core.prompt import Positions
 from mirada.layers.config import DecoderConfig
+from mirada.layers.drafts.mtp_config import MtpConfig
 from mirada.media.image.item import Picture
 from mirada.output.replies import ReplyFormat
 
@@ -75,8 +76,8 @@ class Layout:
     video_as_images: ClassVar[VideoAsImages | None] = None
     """Only `mirada verify` reads it."""
 
-    mtp_prefix: ClassVar[str | None] = None
-    """The name under which the family's checkpoints keep an `MtpHead`, if they do."""
+    mtp: MtpConfig | None = None
+    """The `MtpHead` that the family's checkpoints keep, if they do."""
 
     sample_rate = 16_000
     """Of the sound that the model hears."""

@@ -82,6 +82,10 @@ BUILT_IN = (
         "Glm46VForConditionalGeneration",
     ),
     _built_in("Glm4vMoeForConditionalGeneration", "glm4v.layout:load_moe_layout", "glm4v.model:Glm4v"),
+    _built_in("GlmOcrForConditionalGeneration", "glm_ocr.layout:GlmOcrLayout", "glm_ocr.model:GlmOcr"),
+    _built_in(
+        "PaddleOCRVLForConditionalGeneration", "paddleocr_vl.layout:PaddleOcrVlLayout", "paddleocr_vl.model:PaddleOcrVl"
+    ),
     _built_in("KeyeVL1_5ForConditionalGeneration", "keye.layout:KeyeLayout", "keye.model:Keye"),
     _built_in("NVILALiteForConditionalGeneration", "vila.layout:VilaLayout", "vila.model:Vila"),
     _built_in("Gemma3ForConditionalGeneration", "gemma3.layout:Gemma3Layout", "gemma3.model:Gemma3"),
