@@ -42,6 +42,9 @@ def load_backend(checkpoint: Checkpoint, config: Config) -> tokenizers.Tokenizer
     # SmolVLM2's files name GPT-2's class, but the reference keeps their own way of splitting, digit by digit.
     if checkpoint.config.get("model_type") == "smolvlm" and tokenizer_json is not None:
         kind = "TokenizersBackend"
+    # PaddleOCR-VL's files name Llama's class, which the reference passes over too.
+    if checkpoint.config.get("model_type") == "paddleocr_vl":
+        kind = "TokenizersBackend"
     backend = for_captions(checkpoint, config, kind)
     if backend is None:
         if tokenizer_json is None and kind not in (*_WORD_PATTERNS, "LlamaTokenizer"):
