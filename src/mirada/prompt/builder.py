@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 
+from mirada.core.adapters import Adapter, LoRARequest
 from mirada.core.checks import check_request as check
 from mirada.core.checks import is_int
 from mirada.core.config.settings import Settings
@@ -70,6 +71,8 @@ class PromptBuilder:
         self.layout = layout
         self.tokenizer = tokenizer
         self.capacity = capacity
+        self.find_adapter: Callable[[LoRARequest], Adapter] | None = None
+        """The engine sets it, if adapters are enabled."""
         """The engine lowers it once it knows the size of the KV cache."""
         defaults = MediaOptions(layout, layout.default_options)
         self.options = defaults.over(settings.mm_processor_kwargs, settings.media_io_kwargs)
@@ -163,6 +166,7 @@ class PromptBuilder:
             make_plan=functools.partial(self._plan_tokens, prompt, items, options),
             text=prompt.text and prompt.text.replace(JOINER, ""),
             salt=context.salt,
+            adapter=context.adapter,
             timings=parsed.timings,
         )
 
@@ -198,8 +202,20 @@ class PromptBuilder:
             options = self.options.over(processor_kwargs, io_kwargs)
         self._check_counts(parsed.media)
         salt = fields.get("cache_salt")
-        context = MediaContext(self._limits, self._cache, parsed.timings, salt, check_cancelled, options.background)
+        adapter = self.adapter_for(fields.get("lora_request"))
+        context = MediaContext(
+            self._limits, self._cache, parsed.timings, salt, check_cancelled, options.background, adapter
+        )
         return options, context
+
+    def adapter_for(self, request: Any) -> Adapter | None:
+        """Reads the adapter that a `LoRARequest` names, unless it is in memory, or refuses it."""
+        if request is None:
+            return None
+        check.that(isinstance(request, LoRARequest), "lora_request", "a LoRARequest", request)
+        if self.find_adapter is None:
+            raise RequestError("lora_request needs the setting enable_lora", "lora_request")
+        return self.find_adapter(request)
 
     def _with_page_placeholders(
         self, prompt: UnexpandedPrompt, parsed: Parsed, media: Sequence[MediaInput]

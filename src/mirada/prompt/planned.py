@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
+from mirada.core.adapters import Adapter
 from mirada.core.prompt import Positions, Prompt
 from mirada.core.timings import Timings
 from mirada.families.base import Layout
@@ -36,6 +37,7 @@ class PlannedPrompt:
     text: str | None
     salt: str | None
     timings: Timings
+    adapter: Adapter | None = field(default=None, kw_only=True)
     _plan: TokenPlan = field(init=False)
 
     def __post_init__(self) -> None:
@@ -125,6 +127,7 @@ class PlannedPrompt:
             text=self.text,
             cache_salt=self.salt,
             item_of=item_of,
+            adapter=self.adapter,
         )
         if self.layout.cross_attends:
             return dataclasses.replace(prompt, context=loaded[0].units[0])
