@@ -21,6 +21,7 @@ from mirada.ops.defaults import GPU_ENCODER_CACHE_SHARE, GPU_LEAST_SPARE_BYTES, 
 from mirada.ops.interface import Ops
 from mirada.ops.memory import CardMemory, is_shortage
 from mirada.runner.profiling import heaviest_encoding, heaviest_step
+from mirada.runner.speculation import balanced_rows
 from mirada.scheduler.budgets import Budgets
 from mirada.scheduler.caches.base import CacheKind
 from mirada.scheduler.caches.memory import LayerCost, common_groups, divide_memory, sequence_bytes, spare_bytes
@@ -159,6 +160,7 @@ def _step_budgets(
         encoder_cache_bytes=encoder_cache_bytes,
         span_tokens=min(media.span_tokens, max_model_len),
         drafts=settings.speculation.num_speculative_tokens if settings.speculation else 0,
+        balanced_rows=balanced_rows(bool(ops.memory), model.decoder.config),
         # Beside a context, a prefix is a few tokens that serve no other recording, and would only fill the memory.
         prefix_caching=settings.enable_prefix_caching and not context_rows,
     )
