@@ -94,6 +94,9 @@ class Layout:
     tokenizer_files: Checkpoint | None = None
     """Where its tokenizer and chat template are, if the checkpoint has them in no form that Mirada reads."""
 
+    why_no_media: str | None = None
+    """The checkpoint's. It goes into the refusal of a picture or a sound."""
+
     default_options: Any = None
     """The checkpoint's processor settings, in a form of the family's own."""
 

@@ -31,6 +31,7 @@ class Family:
 
     def load_layout(self, checkpoint: Checkpoint) -> Layout:
         layout: Layout = pkgutil.resolve_name(self.layout)(checkpoint)
+        layout.why_no_media = checkpoint.why_no_media
         return layout
 
     def model_class(self) -> Any:

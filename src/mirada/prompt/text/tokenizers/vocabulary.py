@@ -3,29 +3,18 @@
 from typing import Any
 
 import tokenizers
-from tokenizers import decoders, models, normalizers, pre_tokenizers
+from tokenizers import decoders, models
 
 from mirada.checkpoint.config import Config
 from mirada.checkpoint.files import Checkpoint
+from mirada.checkpoint.formats.gguf.checkpoint import GgufCheckpoint
 from mirada.core.errors import CheckpointError
 from mirada.prompt.text.token_kinds import is_markup
 from mirada.prompt.text.tokenizers.captions import for_captions, lower_cased
-from mirada.prompt.text.tokenizers.sentencepiece import SPACE, from_sentencepiece
+from mirada.prompt.text.tokenizers.gguf import check_vocabulary, from_gguf
+from mirada.prompt.text.tokenizers.sentencepiece import from_sentencepiece
+from mirada.prompt.text.tokenizers.splitting import WORD_PATTERNS, split_words, with_metaspace
 
-# For these tokenizer classes the reference takes only the vocabulary from the files, and splits text in the
-# class's own way. None is the byte-level splitter's built-in pattern; the others also compose accents first.
-_WORD_PATTERNS = {
-    "GPT2Tokenizer": None,
-    "WhisperTokenizer": None,
-    "Qwen2Tokenizer": (
-        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
-        r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    ),
-    "Qwen3_5Tokenizer": (
-        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
-        r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    ),
-}
 # SigLIP 2 was trained on lower case. Its published files say so, but name a class that pays no heed in the reference.
 # These are the defaults of do_lower_case.
 _LOWER_CASE = {"GemmaTokenizer": False, "Siglip2Tokenizer": True}
@@ -39,6 +28,8 @@ def load_backend(checkpoint: Checkpoint, config: Config) -> tokenizers.Tokenizer
     if kind == "Qwen2Tokenizer" and str(checkpoint.config.get("model_type")).startswith("qwen3_5"):
         kind = "Qwen3_5Tokenizer"
     tokenizer_json = checkpoint.text("tokenizer.json")
+    if isinstance(checkpoint, GgufCheckpoint) and tokenizer_json is None:
+        return from_gguf(checkpoint)
     # SmolVLM2's files name GPT-2's class, but the reference keeps their own way of splitting, digit by digit.
     if checkpoint.config.get("model_type") == "smolvlm" and tokenizer_json is not None:
         kind = "TokenizersBackend"
@@ -47,13 +38,15 @@ def load_backend(checkpoint: Checkpoint, config: Config) -> tokenizers.Tokenizer
         kind = "TokenizersBackend"
     backend = for_captions(checkpoint, config, kind)
     if backend is None:
-        if tokenizer_json is None and kind not in (*_WORD_PATTERNS, "LlamaTokenizer"):
+        if tokenizer_json is None and kind not in (*WORD_PATTERNS, "LlamaTokenizer"):
             backend = _from_pieces(checkpoint, config)
         else:
             backend = _from_json(checkpoint, config, kind, tokenizer_json)
     if kind in _LOWER_CASE and config.flag("do_lower_case", _LOWER_CASE[kind]):
         backend.normalizer = lower_cased(backend.normalizer)
     _add_listed_tokens(backend, config.section("added_tokens_decoder"))
+    if isinstance(checkpoint, GgufCheckpoint):
+        check_vocabulary(backend, checkpoint)
     return backend
 
 
@@ -127,7 +120,7 @@ def _special_spellings(checkpoint: Checkpoint, config: Config) -> list[str]:
 
 
 def _from_json(checkpoint: Checkpoint, config: Config, kind: str, text: str | None) -> tokenizers.Tokenizer:
-    pair = checkpoint.fetch(["vocab.json", "merges.txt"]) if text is None and kind in _WORD_PATTERNS else []
+    pair = checkpoint.fetch(["vocab.json", "merges.txt"]) if text is None and kind in WORD_PATTERNS else []
     if text is None and not (pair and all(path.is_file() for path in pair)):
         raise CheckpointError(f"{checkpoint.name} has no tokenizer.json")
     try:
@@ -141,41 +134,15 @@ def _from_json(checkpoint: Checkpoint, config: Config, kind: str, text: str | No
         raise CheckpointError(f"{file} of {checkpoint.name} is damaged: {error}") from None
     backend.no_truncation()
     backend.no_padding()
-    if kind in _WORD_PATTERNS:
-        _split_words(backend, _WORD_PATTERNS[kind], config.flag("add_prefix_space", False))
+    if kind in WORD_PATTERNS:
+        split_words(backend, WORD_PATTERNS[kind], config.flag("add_prefix_space", False))
     elif kind == "LlamaTokenizer" and not _is_byte_level(backend):
-        backend = _with_metaspace(backend, config.flag("add_prefix_space", True), config.flag("legacy", False))
+        backend = with_metaspace(backend, config.flag("add_prefix_space", True), config.flag("legacy", False))
     return backend
-
-
-def _split_words(backend: tokenizers.Tokenizer, pattern: str | None, prefix_space: bool) -> None:
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space, use_regex=pattern is None)
-    if pattern is not None:
-        words = pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
-        backend.pre_tokenizer = pre_tokenizers.Sequence([words, backend.pre_tokenizer])
-        backend.normalizer = normalizers.NFC()
 
 
 def _is_byte_level(backend: tokenizers.Tokenizer) -> bool:
     return any("ByteLevel(" in repr(part) for part in (backend.pre_tokenizer, backend.decoder))
-
-
-def _with_metaspace(stored: tokenizers.Tokenizer, prefix_space: bool, legacy: bool) -> tokenizers.Tokenizer:
-    """Older files put a space after every special token. The reference does so only if `legacy` is set."""
-    backend = tokenizers.Tokenizer(stored.model)
-    if not prefix_space:
-        scheme = "never"
-    elif legacy:
-        scheme = "always"
-    else:
-        scheme = "first"
-    backend.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, prepend_scheme=scheme, split=False)
-    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=int(prefix_space))])
-    if stored.post_processor is not None:
-        backend.post_processor = stored.post_processor
-    backend.add_tokens([token for _, token in sorted(stored.get_added_tokens_decoder().items())])
-    return backend
 
 
 def _add_listed_tokens(backend: tokenizers.Tokenizer, listed: Config) -> None:
