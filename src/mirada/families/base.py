@@ -10,7 +10,7 @@ import numpy.typing as npt
 
 from mirada.checkpoint.files import Checkpoint
 from mirada.core.errors import RequestError
-from mirada.core.media import AudioProbe, ImageProbe, MediaPlan, Placement, Samples, Unit, VideoProbe
+from mirada.core.media import AudioProbe, ImageProbe, MediaPlan, Placement, Samples, Size, Unit, VideoProbe
 from mirada.core.prompt import Positions
 from mirada.layers.config import DecoderConfig
 from mirada.layers.drafts.mtp_config import MtpConfig
@@ -76,6 +76,9 @@ class Layout:
     video_as_images: ClassVar[VideoAsImages | None] = None
     """Only `mirada verify` reads it."""
 
+    document_prompt: ClassVar[str] = "Convert this page to Markdown. Write all of its text, and nothing else."
+    """What makes the model write out a whole page, for `mirada convert`."""
+
     mtp: MtpConfig | None = None
     """The `MtpHead` that the family's checkpoints keep, if they do."""
 
@@ -131,6 +134,10 @@ class Layout:
     def shrunk(self, plan: Any, share: float) -> Mapping[str, Any]:
         """Processor options that bring an item down to about this share of its planned tokens, or to its least."""
         return {}
+
+    def page_size(self, size: Size) -> Size:
+        """The size at which `mirada convert` shows a page that was drawn at `size`."""
+        return size
 
     def template_part(self, modality: str) -> dict[str, str]:
         """The part of a message that makes the chat template write the modality's placeholder."""
