@@ -5,9 +5,9 @@ import logging
 from collections.abc import Iterator, Sequence
 
 from mirada.checkpoint.files import Checkpoint
+from mirada.checkpoint.opening import open_weights
 from mirada.checkpoint.quantization import quantization_of
-from mirada.checkpoint.weight_files import weight_files
-from mirada.checkpoint.weights import RandomWeights, StoredWeights, Weights
+from mirada.checkpoint.weights import RandomWeights, Weights
 from mirada.core.config.settings import Settings
 from mirada.core.config.speculation import Speculation
 from mirada.core.errors import CheckpointError, SettingError
@@ -94,7 +94,7 @@ def _load_mtp(front: Frontend, settings: Settings, ops: Ops, target: Decoder) ->
 def _open_weights(checkpoint: Checkpoint, settings: Settings) -> Weights:
     if settings.load_format == "dummy":
         return RandomWeights(settings.seed)
-    return StoredWeights.open(weight_files(checkpoint), quantization_of(checkpoint, None))
+    return open_weights(checkpoint, quantization_of(checkpoint, None))
 
 
 @contextlib.contextmanager
