@@ -17,7 +17,7 @@ from mirada.core.errors import MiradaError
 if TYPE_CHECKING:
     from cyclopts import App
 
-COMMANDS = ("ask", "plan", "batch", "transcribe", "serve", "bench", "verify", "experts")
+COMMANDS = ("ask", "plan", "batch", "convert", "transcribe", "serve", "bench", "verify", "experts")
 _DISGUISE = "\0-"  # No real argument has a NUL.
 
 

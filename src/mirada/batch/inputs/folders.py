@@ -9,6 +9,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from mirada.batch.records import Input, Item, JobError, as_id
 from mirada.core.checks import show
@@ -18,21 +19,36 @@ _IMAGES = (
 )
 _VIDEOS = "3g2 3gp asf avi dv flv ivf m2ts m4v mkv mov mp4 mpeg mpg mts mxf ogv ts vob webm wmv"
 _RECORDINGS = "aac aif aiff amr caf flac m4a m4b mka mp3 mpga oga ogg opus wav weba wma"
-_ENDINGS = tuple(f".{ending}" for ending in f"{_IMAGES} {_VIDEOS} {_RECORDINGS} pdf".split())
+
+
+class FileKinds(NamedTuple):
+    """What a job takes from a folder."""
+
+    name: str
+    described: str
+    endings: str
+
+    def has(self, file: str) -> bool:
+        _, dot, ending = file.lower().rpartition(".")
+        return bool(dot) and ending in self.endings.split()
+
+
+MEDIA = FileKinds("media", "pictures, videos, recordings or PDFs", f"{_IMAGES} {_VIDEOS} {_RECORDINGS} pdf")
+DOCUMENTS = FileKinds("documents", "PDFs or pictures", f"{_IMAGES} pdf")
 
 
 def is_media(name: str) -> bool:
     """It goes by the name, so that a broken picture gets a row and a stray note does not."""
-    return name.lower().endswith(_ENDINGS)
+    return MEDIA.has(name)
 
 
-def read_files(names: Sequence[str], prompt: str | None) -> Input:
+def read_files(names: Sequence[str], prompt: str | None, wanted: FileKinds = MEDIA) -> Input:
     """The names are listed once: what appears later belongs to the next run."""
     left_out: Counter[str] = Counter()
 
     def media(paths: Iterable[str]) -> Iterator[str]:
         for path in paths:
-            if is_media(path) or path.endswith(os.sep):
+            if wanted.has(path) or path.endswith(os.sep):
                 yield path
             elif not os.path.isdir(path):
                 left_out[Path(path).suffix.lower() or "no ending"] += 1
@@ -55,9 +71,9 @@ def read_files(names: Sequence[str], prompt: str | None) -> Input:
         roots.append(os.path.abspath(root))  # Links stay as they are named.
         found.update(map(os.path.abspath, paths))
     kinds = ", ".join(f"{count} {ending}" for ending, count in left_out.most_common(5))
-    notes = (f"Left out {left_out.total()} files that are not named as media: {kinds}.",) if left_out else ()
+    notes = (f"Left out {left_out.total()} files that are not named as {wanted.name}: {kinds}.",) if left_out else ()
     if not found:
-        raise JobError(" ".join([f"{show(' '.join(names))} has no pictures, videos, recordings or PDFs.", *notes]))
+        raise JobError(" ".join([f"{show(' '.join(names))} has no {wanted.described}.", *notes]))
     common = os.path.commonpath(roots)
     listed = sorted(os.path.relpath(path, common) for path in found)
 

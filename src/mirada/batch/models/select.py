@@ -39,6 +39,12 @@ class ModelChoice:
     api_key: str | None = None
     concurrency: int | None = None
 
+    def recorded(self) -> Json:
+        """What the job file keeps, so that a later run can tell whether its answers would be comparable."""
+        folder = Path(self.model).expanduser()
+        name = os.path.realpath(folder) if folder.is_dir() else self.model
+        return {"model": name, **{key: value for key, value in self.settings.items() if key in _RECORDED}}
+
 
 class ModelSource:
     """Loads no weights until `answerer` is entered."""
@@ -59,10 +65,7 @@ class ModelSource:
         self.name = server.model if server else choice.model
 
     def recorded(self) -> Json:
-        """What the job file keeps, so that a later run can tell whether its answers would be comparable."""
-        folder = Path(self.name).expanduser()
-        name = os.path.realpath(folder) if folder.is_dir() else self.name
-        return {"model": name, **{key: value for key, value in self._choice.settings.items() if key in _RECORDED}}
+        return dataclasses.replace(self._choice, model=self.name).recorded()
 
     def planner(self) -> "Planner":
         from mirada.batch.models.dry_run import LocalPlanner

@@ -65,6 +65,10 @@ class OutputFile:
         """Gives a row that has no fingerprint one. The job file keeps it, so that the row stays as it is."""
         self._job.adopt(name, fingerprint)
 
+    def adopted(self, name: str) -> str:
+        """The fingerprint that the job file keeps under this name, if any."""
+        return self._job.fingerprints.get(name, "")
+
     def begin(self, settings: Json, drop: Collection[str]) -> None:
         """Nothing is changed before this. `drop` are the rows that will be made again."""
         self.settings = settings

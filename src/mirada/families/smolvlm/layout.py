@@ -32,6 +32,7 @@ IMAGE = "<image>"
 VIDEO = PlainPlaceholder("<video>")
 FENCE = "<fake_token_around_image>"
 WHOLE = "<global-img>"
+MOST_PAGE_STRETCH = 1.05
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,15 @@ class SmolVlmLayout(Layout):
             return {"num_frames": max(1, int(plan.units * share)), "do_sample_frames": True}
         tiles = max(1, math.ceil(max(plan.rows, plan.columns) * math.sqrt(share)))
         return {"size": {"longest_edge": tiles * self.tile}, "do_resize": True}
+
+    def page_size(self, size: Size) -> Size:
+        """US Letter is 3.09 tiles wide. Made a little longer, it needs a column less and loses no pixel."""
+        along = math.ceil(self.default_options.longest_edge / self.tile)
+        across = along * min(size) / max(size)
+        if across < 1 or across / int(across) > MOST_PAGE_STRETCH:
+            return size
+        longer = math.ceil(min(size) * along / int(across))
+        return Size(longer, size.height) if size.width > size.height else Size(size.width, longer)
 
     def template_part(self, modality: str) -> dict[str, str]:
         # The checkpoint's template knows no video part, and would drop it.

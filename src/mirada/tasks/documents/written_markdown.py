@@ -1,0 +1,130 @@
+"""Reads the answer of a model that writes Markdown itself. Its code, tables and formulas become blocks of their own."""
+
+import re
+from collections.abc import Iterator
+from html.parser import HTMLParser
+
+from markdown_it import MarkdownIt
+
+from mirada.tasks.documents.doctags import read_doctags
+from mirada.tasks.documents.records import PageBlock, TableCell
+
+MOST_SPAN = 100
+
+PARSER = MarkdownIt().enable("table")
+_WRAPPED = re.compile(r"\A\s*```(?:markdown|md)\n(.*?)(?:\n```\s*)?\Z", re.DOTALL)
+_EMBEDDED = re.compile(
+    r"(?P<html><table[\s>](?=.*?<t[dh][\s>]).*?(?:</table>|\Z))"
+    r"|(?P<otsl><(?:fcel|ecel|ched)>.*?(?:<nl>(?!\s*<(?:[felux]cel|[cr]hed)>)|\Z))"
+    r"|^\$\$(?P<formula>.+?)\$\$[ \t]*$",
+    re.DOTALL | re.MULTILINE,
+)
+_TAG_START = re.compile(r"<(?!/?su[bp]>|br ?/?>)(?=\S)")
+_LINK_TARGET = re.compile(r"(\\*)\](?=[(:])")
+
+
+def read_markdown(answer: str) -> list[PageBlock]:
+    text = _WRAPPED.sub(r"\1", re.sub(r"\r\n?", "\n", answer))
+    lines = text.split("\n")
+    blocks: list[PageBlock] = []
+    done = 0
+    for token in PARSER.parse(text):
+        if token.type == "fence" and token.level == 0 and token.map:
+            blocks += _outside_code("\n".join(lines[done : token.map[0]]))
+            blocks.append(PageBlock("code", token.content.removesuffix("\n"), language=token.info.strip()))
+            done = token.map[1]
+    return [*blocks, *_outside_code("\n".join(lines[done:]))]
+
+
+def _outside_code(text: str) -> Iterator[PageBlock]:
+    done = 0
+    for match in _EMBEDDED.finditer(text):
+        yield from _prose(text[done : match.start()])
+        if match["html"]:
+            yield from _HtmlTable(match["html"]).blocks()
+        elif match["otsl"]:
+            yield from read_doctags(match["otsl"])[0]
+        else:
+            yield PageBlock("formula", match["formula"].strip())
+        done = match.end()
+    yield from _prose(text[done:])
+
+
+def _prose(text: str) -> Iterator[PageBlock]:
+    """The model copies whatever a page shows, so tags and links are made text. Code stays as it is."""
+    text = text.strip()
+    before = None
+    while text != before:  # What was a block of HTML may turn out to hold more, once it is text.
+        before = text
+        lines = text.split("\n")
+        code: set[int] = set()
+        tagged: set[int] = set()
+        for token in PARSER.parse(text):
+            if token.map and token.type in ("fence", "code_block"):
+                code.update(range(*token.map))
+            elif token.map and any(part.type.startswith(("html", "link")) for part in [token, *(token.children or ())]):
+                tagged.update(range(*token.map))
+        for number in set(range(len(lines))) - code:
+            lines[number] = _LINK_TARGET.sub(_escaped_bracket, lines[number])
+            if number in tagged:
+                lines[number] = _TAG_START.sub("&lt;", lines[number])
+        text = "\n".join(lines)
+    if text:
+        yield PageBlock("markdown", text)
+
+
+def _escaped_bracket(match: re.Match[str]) -> str:
+    return match[0] if len(match[1]) % 2 else f"{match[1]}\\]"
+
+
+class _HtmlTable(HTMLParser):
+    """Keeps a table's text and spans, and nothing else of its markup."""
+
+    def __init__(self, html: str) -> None:
+        super().__init__()
+        self._outside: list[str] = []
+        self._cells: list[tuple[TableCell, list[str]]] = []
+        self._texts = self._outside
+        self._row = -1
+        self._column = 0
+        self._free_from: dict[int, int] = {}
+        """For each column, the first row that no cell above reaches."""
+        self.feed(html)
+        self.close()
+
+    def blocks(self) -> Iterator[PageBlock]:
+        if caption := "".join(self._outside).strip():
+            yield PageBlock("caption", caption)
+        cells = tuple(TableCell(**vars(cell) | {"text": "".join(texts).strip()}) for cell, texts in self._cells)
+        if cells:
+            yield PageBlock("table", cells=cells)
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        if tag == "tr":
+            self._row += 1
+            self._column = 0
+        elif tag in ("td", "th"):
+            self._start_cell(dict(attrs), header=tag == "th")
+        else:
+            self._texts.append(" ")
+
+    def handle_endtag(self, tag: str) -> None:
+        if tag in ("td", "th"):
+            self._texts = self._outside
+
+    def handle_data(self, data: str) -> None:
+        self._texts.append(data)
+
+    def _start_cell(self, attributes: dict[str, str | None], header: bool) -> None:
+        self._row = max(self._row, 0)
+        while self._free_from.get(self._column, 0) > self._row:
+            self._column += 1
+        rows = _span(attributes.get("rowspan"))
+        columns = _span(attributes.get("colspan"))
+        self._texts = []
+        self._cells.append((TableCell("", self._row, self._column, rows, columns, header), self._texts))
+        self._free_from |= dict.fromkeys(range(self._column, self._column + columns), self._row + rows)
+
+
+def _span(value: str | None) -> int:
+    return min(int(value), MOST_SPAN) if value and re.fullmatch(r"[1-9][0-9]{0,8}", value) else 1
