@@ -1,6 +1,7 @@
 """Turns pages into blocks, with a request to the engine for each."""
 
 import asyncio
+import itertools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -29,6 +30,7 @@ from mirada.tasks.documents.written_markdown import read_markdown
 
 CPU_PAGES_AT_ONCE = 16
 """More would be no faster on a CPU, and each holds its pixels and its share of the KV cache."""
+PAGES_BETWEEN_RELEASES = 32
 SURE_LOGPROB = -0.15
 """The mean for a token. A model that invents its text is less sure than this."""
 LEAST_SHARE_READ = 0.5
@@ -77,10 +79,14 @@ class PageConverter:
         self._prompt = options.prompt or (doctags.PROMPT if self._writes_doctags else layout.document_prompt)
         self._params = SamplingParams(temperature=0, **with_length({"max_tokens": options.max_tokens}))
         self._drawing = asyncio.Semaphore(decoding_threads())
+        self._begun = itertools.count(1)
         self.pages_at_once = engine.max_running if engine.on_gpu else CPU_PAGES_AT_ONCE * len(engine.loops)
 
     async def convert(self, document: Document, number: int) -> ConvertedPage:
         """A fault of the page is in its `error`, and is not raised."""
+        # No page is seen twice, so a long document would fill the engine's caches for nothing.
+        if next(self._begun) % PAGES_BETWEEN_RELEASES == 0 and not self._engine.on_gpu:
+            await asyncio.to_thread(self._engine.release_caches)
         try:
             readings = [await self._read(document, number)]
             for rotation in readings[0].orientations.rotations[1:]:
