@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from mirada.batch.job import Job, RowCounts
+from mirada.batch.job import Answerer, Job, RowCounts
 from mirada.batch.models.select import ModelChoice, open_model
 from mirada.batch.output.captions import Captions
 from mirada.batch.output.file import open_output
@@ -52,25 +52,40 @@ async def run(job_input: Input, task: Task, choice: ModelChoice, run_options: Ru
                 retry_failed=run_options.retry_failed,
                 force=run_options.force,
             )
-            counts = job.counts
-            left = counts.left
-            for text in job.resume.notes():
-                note(text)
-            if 0 < left < counts.total:
-                note(f"Resuming: {counts.total - left} of {counts.total} items are done.")
-            if left:
-                async with model.answerer() as answerer:
-                    started = time.perf_counter()
-                    with _progress(counts.total, counts.total - left) as advance:
-                        await job.run(answerer, _reporter(advance))
-                    seconds = time.perf_counter() - started
-                note(f"{left} items in {seconds:.1f} s, {left / seconds:.2f} a second.")
-            else:
-                job.tidy()
+            await run_job(job, model.answerer, _reporter(), "items")
     if job_input.manifest and not job_input.manifest.holds():
         name = show(job_input.manifest.path.name)
         note(f"Warning: {name} has changed, and the rows answer it as it was. Run the job again to take that in.")
     _sum_up(job.counts, path)
+
+
+async def run_job(
+    job: Job,
+    open_answerer: Callable[[], contextlib.AbstractAsyncContextManager[Answerer]],
+    on_row: Callable[[Row], None],
+    unit: str,
+) -> None:
+    """Does what is left of the job, and loads the model only if there is any. `unit` is what its items are called."""
+    counts = job.counts
+    left = counts.left
+    for text in job.resume.notes():
+        note(text)
+    if 0 < left < counts.total:
+        note(f"Resuming: {counts.total - left} of {counts.total} {unit} are done.")
+    if not left:
+        job.tidy()
+        return
+    async with open_answerer() as answerer:
+        started = time.perf_counter()
+        with item_progress(counts.total, counts.total - left) as advance:
+
+            def report(row: Row) -> None:
+                advance()
+                on_row(row)
+
+            await job.run(answerer, report)
+        seconds = time.perf_counter() - started
+    note(f"{left} {unit} in {seconds:.1f} s, {left / seconds:.2f} a second.")
 
 
 async def plan(job_input: Input, task: Task, choice: ModelChoice, settings: Settings) -> None:
@@ -81,7 +96,7 @@ async def plan(job_input: Input, task: Task, choice: ModelChoice, settings: Sett
     total = sum(1 for _ in job_input.items())
     async with open_model(choice, task, job_input) as model:
         dry_run = DryRun(model.planner(), task, settings)
-        with _progress(total, 0) as advance:
+        with item_progress(total, 0) as advance:
 
             def planned(item: Item, problem: str | None) -> None:
                 advance()
@@ -94,12 +109,11 @@ async def plan(job_input: Input, task: Task, choice: ModelChoice, settings: Sett
         raise JobError(f"{dry_run.total.failed} of {total} items would fail")
 
 
-def _reporter(advance: Callable[[], None]) -> Callable[[Row], None]:
+def _reporter() -> Callable[[Row], None]:
     errors = 0
 
     def report(row: Row) -> None:
         nonlocal errors
-        advance()
         if row.error and errors < SHOWN_ERRORS:
             errors += 1
             note(f"{show(row.id)} failed: {row.error}")
@@ -119,7 +133,7 @@ def _sum_up(counts: RowCounts, path: Path) -> None:
 
 
 @contextlib.contextmanager
-def _progress(total: int, done: int) -> Iterator[Callable[[], None]]:
+def item_progress(total: int, done: int) -> Iterator[Callable[[], None]]:
     """Gives the function to call after each item. The bar is drawn only on a terminal."""
     if not sys.stderr.isatty():
         yield lambda: None
