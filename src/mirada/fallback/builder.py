@@ -18,10 +18,12 @@ from mirada.core.errors import RequestError
 from mirada.core.media import NO_PIXELS, NO_SIZE, MediaPlan, Unit
 from mirada.core.prompt import Positions, Prompt
 from mirada.fallback.layout import FallbackLayout, UnprocessedPlan
+from mirada.fallback.messages import MessageProcessor
 from mirada.fallback.options import check_no_costlier
 from mirada.fallback.processor import DecodedItem, Tensors
 from mirada.fallback.stepping import without_media
 from mirada.prompt.builder import PromptBuilder, UnexpandedPrompt
+from mirada.prompt.inputs import Chat
 from mirada.prompt.media.items import ItemUnits, MediaInput, MediaItem, ProcessedItem
 from mirada.prompt.media.options import BUDGET, MediaOptions
 from mirada.prompt.placement import with_placements
@@ -95,6 +97,21 @@ class FallbackBuilder(PromptBuilder):
     layout: FallbackLayout
     planned_class = _PlannedByProcessor
 
+    def _render(self, chat: Chat, copies: Mapping[str, int] | None = None) -> tuple[str, list[MediaInput]]:
+        processor = self.layout.processor
+        if not isinstance(processor, MessageProcessor):
+            return super()._render(chat, copies)
+        unusable = {
+            "tools": chat.tools,
+            "chat_template": chat.chat_template or self.tokenizer.chat_template,
+            "chat_template_kwargs": chat.chat_template_kwargs,
+        }
+        for name, value in unusable.items():
+            if value:
+                raise RequestError(f"{name} is refused, since this model's processor writes the chat itself", name)
+        messages, media = self._chats.reader(None).take_apart(chat.messages, copies or {})
+        return processor.write(messages, chat.continue_final_message), media
+
     def _check_counts(self, media: Sequence[MediaInput]) -> None:
         super()._check_counts(media)
         for given in media:
@@ -116,17 +133,19 @@ class FallbackBuilder(PromptBuilder):
         decoded, keys, alone = self._decode(items, keywords, max(prompt.most_text_tokens, self.capacity.context))
 
         processor = self.layout.processor
-        is_chat = prompt.token_ids is None and not prompt.add_special_tokens
-        tensors = processor(text, decoded, keywords, is_chat or prompt.token_ids is not None)
+        is_chat = prompt.token_ids is not None or not prompt.add_special_tokens  # Either has its first token already.
+        tensors = processor(text, decoded, keywords, is_chat)
         media_tokens = processor.media_tokens(tensors)
-        if self.layout.findings.takes_rows and self.media_ids and len(media_tokens) < len(items):
+        placed = [item for item in decoded if self.layout.placeholders[item.modality]]
+        if self.media_ids and len(media_tokens) < len(placed):
             raise RequestError(f"the prompt has no place for its {len(items)} media item(s)", "prompt")
         if isinstance(options.budget, int) and len(media_tokens) > options.budget:
             problem = f"{BUDGET} is {options.budget} and the media takes {len(media_tokens)} tokens"
             raise RequestError(f"{problem}, but {_NO_BUDGET}", BUDGET)
 
         each = [processor.media_tokens(one) for one in alone]
-        if alone and [token for tokens in each for token in tokens] == media_tokens:
+        is_the_same = [token for tokens in each for token in tokens] == media_tokens
+        if alone and is_the_same and not _is_sound_padded(decoded, alone, tensors):
             counts = [len(tokens) for tokens in each]
             units = [self._unit([key], one) for key, one in zip(keys, alone, strict=True)]
         else:
@@ -154,7 +173,9 @@ class FallbackBuilder(PromptBuilder):
             try:
                 return self.layout.processor(text, [], {}, is_chat=not prompt.add_special_tokens)
             except RequestError:
-                pass  # Some processors insist on media, although their models do without.
+                # Some processors insist on media, although their models do without.
+                if isinstance(self.layout.processor, MessageProcessor):
+                    raise
         ids = torch.tensor([plain_ids], dtype=torch.int64)
         return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
@@ -231,6 +252,15 @@ class FallbackBuilder(PromptBuilder):
         key = hashlib.sha256(repr((item_keys, text, tokens)).encode()).digest()
         encoded = self._cache.output(key)
         return ProcessedUnit(NO_PIXELS, tokens, encoded=encoded, known_key=key, tensors={} if encoded else tensors)
+
+
+def _is_sound_padded(items: Sequence[DecodedItem], alone: Sequence[Tensors], together: Tensors) -> bool:
+    """Padding a clip to a longer one can change its last frames, at some lengths only, so no proof would show it."""
+    for item, tensors in zip(items, alone, strict=True):
+        features = tensors.keys() - without_media(tensors).keys() if item.modality == "audio" else ()
+        if any(np.shape(tensors[name][0]) != np.shape(together[name][0]) for name in features):
+            return True
+    return False
 
 
 def _processed(plan: MediaPlan, tokens: int) -> MediaPlan:

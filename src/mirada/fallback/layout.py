@@ -6,6 +6,7 @@ is, and decoded whole into one unit. `FallbackBuilder` then passes that to the p
 
 import contextlib
 import dataclasses
+import importlib.util
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +19,9 @@ from mirada.checkpoint.files import Checkpoint
 from mirada.core.config.settings import MODALITIES
 from mirada.core.errors import RequestError
 from mirada.core.media import AudioProbe, ImageProbe, MediaPlan, Samples, Unit, VideoProbe
-from mirada.fallback.checkpoint import model_class_of, quietly, read_config, refusing
+from mirada.core.utils.extras import missing_extra
+from mirada.fallback.checkpoint import model_class_of, quietly, read_config, refusal, refusing
+from mirada.fallback.messages import MessageProcessor
 from mirada.fallback.options import FallbackOptions
 from mirada.fallback.processor import Processor
 from mirada.families.base import Layout
@@ -30,6 +33,7 @@ from mirada.media.image.item import Picture
 USUAL_FRAMES = 32  # A processor that does not choose frames itself gets no more, unless the user says so.
 MOST_VIDEO_BYTES = 1 << 30  # The processor takes all of a video's frames at once, and at their full size.
 UNSTATED_CONTEXT = 8192
+_TOKENIZER_FILES = ["tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json", "tekken.json"]
 _DETAIL_IS_UNUSED = 'detail "low" has no effect on a model that runs through transformers'
 
 
@@ -66,9 +70,10 @@ class FallbackLayout(Layout):
         with quietly():
             self.model_class = model_class_of(checkpoint)
             self.config = read_config(checkpoint, self.model_class)
-            self.processor = Processor(checkpoint, self.config)
+            self.processor = _load_processor(checkpoint, self.config)
         self.findings = Findings()
         processor = self.processor
+        self.tokenizer_files = processor.tokenizer_files
         self.sample_rate = processor.sample_rate
         # Other layouts know these as a class, and this one only from its checkpoint.
         vars(self).update(
@@ -152,6 +157,27 @@ class FallbackLayout(Layout):
             if not options.asked:
                 options = dataclasses.replace(options, max_frames=USUAL_FRAMES)
         return pick_evenly(total, rate, dataclasses.replace(options, fps=min(options.fps, 2 * rate)))
+
+
+def _load_processor(checkpoint: Checkpoint, config: Any) -> Processor:
+    keywords = {"trust_remote_code": False, "local_files_only": True}
+    if (checkpoint.folder / "tokenizer.json").exists():
+        keywords["mistral_format"] = False  # A tekken.json beside it would otherwise win.
+    else:
+        checkpoint.fetch(_TOKENIZER_FILES)
+        if (checkpoint.folder / "tekken.json").exists() and not importlib.util.find_spec("mistral_common"):
+            raise refusal(checkpoint, missing_extra("transformers", "its tekken.json"))
+    with refusing(checkpoint, "its processor cannot be loaded"):
+        loader: Any = transformers.AutoProcessor
+        processor = loader.from_pretrained(checkpoint.folder, **keywords)
+        tokenizer = getattr(processor, "tokenizer", processor)  # A model that takes only text has nothing else.
+        if hasattr(tokenizer, "backend_tokenizer"):
+            return Processor(processor, config, tokenizer)
+        if isinstance(tokenizer, transformers.MistralCommonBackend) and hasattr(processor, "feature_extractor"):
+            return MessageProcessor(processor, config, checkpoint)
+    raise refusal(
+        checkpoint, f"its processor has no tokenizer of the tokenizers library, but {type(tokenizer).__name__}"
+    )
 
 
 def _plan(modality: str, options: FallbackOptions, **fields: Any) -> UnprocessedPlan:

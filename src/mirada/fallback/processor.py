@@ -1,5 +1,6 @@
 """transformers' processor, which makes a prompt's tokens and tensors from its text and its decoded media."""
 
+import contextlib
 import functools
 import re
 import threading
@@ -16,7 +17,8 @@ from PIL import Image
 from mirada.checkpoint.files import Checkpoint
 from mirada.core.config.settings import MODALITIES
 from mirada.core.errors import RequestError
-from mirada.fallback.checkpoint import cause_of, refusal, refusing
+from mirada.fallback.checkpoint import cause_of
+from mirada.ops.memory import is_shortage
 from mirada.prompt.text.token_kinds import is_markup
 from mirada.prompt.text.tokenizer import JOINER
 from mirada.prompt.text.tokenizers.vocabulary import delete_when_normalising
@@ -30,7 +32,6 @@ _PARTS = {
     "video": ("video_processor",),
     "audio": ("audio_processor", "feature_extractor"),
 }
-_TOKENIZER_FILES = ["tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json", "tekken.json"]
 _MILLISECONDS = 1000
 
 
@@ -49,17 +50,12 @@ class DecodedItem:
 class Processor:
     """Safe to use from many threads."""
 
-    def __init__(self, checkpoint: Checkpoint, config: Any) -> None:
-        if not (checkpoint.folder / "tokenizer.json").exists():
-            checkpoint.fetch(_TOKENIZER_FILES)
-        with refusing(checkpoint, "its processor cannot be loaded"):
-            loader: Any = transformers.AutoProcessor
-            self._processor = loader.from_pretrained(checkpoint.folder, trust_remote_code=False, local_files_only=True)
-        # For a model that takes only text, the processor is the tokenizer.
-        self.tokenizer = getattr(self._processor, "tokenizer", self._processor)
-        if not hasattr(self.tokenizer, "backend_tokenizer"):
-            raise refusal(checkpoint, f"its {type(self.tokenizer).__name__} is no tokenizer of the tokenizers library")
-        delete_when_normalising(self.tokenizer.backend_tokenizer, JOINER)
+    tokenizer_files: Checkpoint | None = None
+
+    def __init__(self, processor: Any, config: Any, tokenizer: Any) -> None:
+        self._processor = processor
+        self.tokenizer = tokenizer
+        delete_when_normalising(tokenizer.backend_tokenizer, JOINER)
         self._lock = threading.Lock()  # The tokenizer changes its own settings in each call.
 
         self.parts: dict[str, Any] = {}
@@ -79,28 +75,30 @@ class Processor:
 
     def __call__(self, text: str, items: Sequence[DecodedItem], options: Mapping[str, Any], is_chat: bool) -> Tensors:
         """The items of each modality take that modality's placeholders in turn."""
-        keywords = {**options, **self._media_keywords(items), "return_tensors": "pt"}
-        # This is transformers' own rule: some templates write the first token, and others leave it to the tokenizer.
-        if is_chat and self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token):
-            keywords["add_special_tokens"] = False
         try:
             with self._lock:
-                tensors = dict(self._processor(text=text, **keywords))
-        except MemoryError:
-            raise RequestError("the prompt's media does not fit the free memory; send less of it") from None
+                tensors = dict(self._process(text, items, options, is_chat))
         except Exception as error:
-            raise RequestError(
-                f"the model's processor refuses the prompt: {cause_of(error)}".replace(JOINER, "")
-            ) from None
+            if is_shortage(error):
+                raise RequestError("the prompt's media does not fit the free memory; send less of it") from None
+            problem = f"the model's processor refuses the prompt: {cause_of(error)}"
+            raise RequestError(problem.replace(JOINER, "")) from None
+        if len(tensors.get("input_ids", ())) != 1:
+            raise RequestError(f"the model's processor does not make one prompt of a text and {len(items)} item(s)")
         tensors.pop("video_metadata", None)
         return tensors
 
     def with_question(self, items: Sequence[DecodedItem], options: Mapping[str, Any], text: str = QUESTION) -> Tensors:
         """A short prompt about these items alone."""
         modalities = tuple(item.modality for item in items)
-        chat = self._chat(modalities, text)
-        bare = "".join(self.placeholders[modality] for modality in modalities) + text
-        return self(chat or bare, items, options, is_chat=bool(chat))
+        if chat := self._chat(modalities, text):
+            return self(chat, items, options, is_chat=True)
+        with contextlib.suppress(RequestError):  # Some processors put the media tokens in by themselves.
+            tensors = self(text, items, options, is_chat=False)
+            if self.media_tokens(tensors):
+                return tensors
+        placeholders = "".join(self.placeholders[modality] for modality in modalities)
+        return self(placeholders + text, items, options, is_chat=False)
 
     def is_media(self, tensors: Tensors) -> torch.Tensor:
         """[tokens] bool"""
@@ -119,10 +117,21 @@ class Processor:
         kinds += [getattr(part, "valid_kwargs", None) for part in self.parts.values()]
         return frozenset(name for kind in kinds for name in getattr(kind, "__annotations__", ()))
 
+    def _process(self, text: str, items: Sequence[DecodedItem], options: Mapping[str, Any], is_chat: bool) -> Any:
+        keywords = {**options, **self._media_keywords(items), "return_tensors": "pt"}
+        # This is transformers' own rule: some templates write the first token, and others leave it to the tokenizer.
+        if is_chat and self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token):
+            keywords["add_special_tokens"] = False
+        return self._processor(text=text, **keywords)
+
+    @staticmethod
+    def _question(modalities: Sequence[str], text: str) -> dict[str, Any]:
+        parts = [{"type": modality} for modality in modalities]
+        return {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
+
     def _chat(self, modalities: Sequence[str], text: str) -> str | None:
         """None if the checkpoint's template cannot write that."""
-        content = [*({"type": modality} for modality in modalities), {"type": "text", "text": text}]
-        messages = [{"role": "user", "content": content}]
+        messages = [self._question(modalities, text)]
         try:
             template = self._processor.chat_template or self.tokenizer.chat_template
             if isinstance(template, dict):

@@ -34,6 +34,7 @@ def check_settings(settings: Settings) -> None:
         "video_pruning_rate": settings.video_pruning_rate,
         "load_format=dummy": settings.load_format == "dummy",
         f"quantization={settings.quantization}": settings.quantization not in (None, "int8", "int4"),
+        "enable_lora": settings.enable_lora,
         "tokenizer": settings.tokenizer,
     }
     for name, is_asked in asked.items():
@@ -78,8 +79,9 @@ def _foreign_budgets(layout: FallbackLayout, settings: Settings, ops: Ops, max_m
                 f"{name} needs Mirada's own decoder, and this model runs on transformers' language model"
             )
     text = layout.text_config
-    heads = getattr(text, "num_attention_heads", None)
-    kv_heads = getattr(text, "num_key_value_heads", None)
+    sizes = text.to_dict()
+    heads = sizes.get("num_attention_heads")
+    kv_heads = sizes.get("num_key_value_heads")
     shared = kv_heads / heads if isinstance(heads, int) and isinstance(kv_heads, int) else 1
     cache = ForeignCache(heads=1, head_dim=math.ceil(text.hidden_size * shared))
     token_bytes = 2 * cache.head_dim * getattr(text, "num_hidden_layers", 1) * ops.dtype.itemsize

@@ -168,6 +168,8 @@ class Continuation:
         outputs = model(**inputs, return_dict=True)
         self._keywords = model._update_model_kwargs_for_generation(outputs, self._keywords, is_encoder_decoder=False)
         self._state = self._model.state()
+        if len(outputs.logits) != 1:
+            raise ValueError("it takes the prompt's items for as many prompts")
         logits: Tensor = outputs.logits[0].float()
         return logits
 

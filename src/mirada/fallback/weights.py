@@ -1,7 +1,7 @@
 """Loads transformers' model with one copy of its weights, and puts the native products under its linear layers.
 
 Its matrices first stay as they are stored, mapped from their files, and are widened one at a time when they are used.
-That is enough for the proof. Each is then packed for the kernels, or goes to Mirada's decoder, and the files are let go.
+That is enough for the proof. Each is then packed for the kernels or goes to Mirada's decoder, and the files are let go.
 """
 
 import contextlib
@@ -216,7 +216,7 @@ def _matrices_made_in(dtype: torch.dtype) -> Iterator[None]:
 
 
 def _check_report(checkpoint: Checkpoint, model: nn.Module, report: dict[str, Any]) -> None:
-    """transformers would go on with random values for a missing tensor, and without the layers that it has no use for."""
+    """transformers would go on with random values for a missing tensor, and without layers that it has no use for."""
     if missing := report["missing_keys"]:
         raise refusal(checkpoint, f"it lacks tensor {min(missing)}, of {len(missing)} that are missing")
     if mismatched := report["mismatched_keys"]:

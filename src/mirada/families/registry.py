@@ -44,6 +44,7 @@ def _built_in(architecture: str, layout: str, model: str, *aliases: str) -> Fami
 
 BUILT_IN = (
     _built_in("LlamaForCausalLM", "llama.layout:LlamaLayout", "parts.text.model:TextModel"),
+    _built_in("MistralForCausalLM", "mistral.layout:MistralLayout", "parts.text.model:TextModel"),
     _built_in("Idefics3ForConditionalGeneration", "smolvlm.layout:SmolVlmLayout", "smolvlm.model:SmolVlm"),
     _built_in("SmolVLMForConditionalGeneration", "smolvlm.layout:SmolVlm2Layout", "smolvlm.model:SmolVlm"),
     _built_in("Qwen2ForCausalLM", "qwen2.layout:Qwen2Layout", "parts.text.model:TextModel"),

@@ -4,10 +4,21 @@ import transformers
 from tests.tiny.shared import CHATML, CHATML_TOKENS, Recipe, byte_tokenizer, template, text_config
 
 
-def llama(**changes):
+def _tokenizer():
     tokenizer = byte_tokenizer(CHATML_TOKENS, eos_token="<|im_end|>", pad_token="<|endoftext|>")
     tokenizer.chat_template = template(*CHATML)
+    return tokenizer
+
+
+def llama(**changes):
+    tokenizer = _tokenizer()
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**text_config(tokenizer, **changes))), tokenizer
+
+
+def mistral(sliding_window=None, **changes):
+    tokenizer = _tokenizer()
+    config = transformers.MistralConfig(sliding_window=sliding_window, **text_config(tokenizer, **changes))
+    return transformers.MistralForCausalLM(config), tokenizer
 
 
 def _tied(head):
@@ -48,4 +59,7 @@ VARIANTS = {
     "yarn-tuned": {"rope": {**_YARN, "beta_fast": 16, "beta_slow": 4, "truncate": False, "attention_factor": 1.3}},
 }
 
-RECIPES = {"llama": Recipe("LlamaForCausalLM", llama, variants=VARIANTS)}
+RECIPES = {
+    "llama": Recipe("LlamaForCausalLM", llama, variants=VARIANTS),
+    "mistral": Recipe("MistralForCausalLM", mistral, variants={"window": {"sliding_window": 20}}),
+}
