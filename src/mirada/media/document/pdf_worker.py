@@ -38,6 +38,7 @@ _CJK_CHARSETS = (
 _STAND_INS = (_CJK_FONT, b"DejaVu Sans Book", b"Liberation Sans", b"Arial Unicode MS", b"FreeSerif")
 _STANDARD_FONT = re.compile(r"(Helvetica|Times|Courier)(-\w+)?|Symbol|ZapfDingbats")
 _USER_UNIT = re.compile(rb"/UserUnit\s+(\d+\.?\d*)")  # PDFium neither applies it nor tells of it.
+_SAMPLED_CHARACTERS = 100
 _NO_CHARACTER = "\uffff"
 _STRAY_BLANKS = (9, 10, 13)  # Programs leave tabs and line ends in their text, which no encoding defines.
 
@@ -163,8 +164,24 @@ def _page_size(document: Any, index: int) -> tuple[float, float] | None:
 
 def _extract_text(file: _OpenPdf, index: int, most: int) -> dict[str, Any]:
     """At most so many characters, visible or not, since a scan's recognised text is drawn invisibly."""
-    with contextlib.closing(file.document()[index]) as page, contextlib.closing(page.get_textpage()) as text:
-        return {"text": text.get_text_range(count=min(most, text.count_chars()))}
+    with contextlib.closing(file.document()[index]) as page:
+        rotation = page.get_rotation()
+        # PDFium orders text as it is shown, so it would reverse the lines of a page that lies on its side.
+        page.set_rotation(_upright_rotation(page))
+        try:
+            with contextlib.closing(page.get_textpage()) as text:
+                return {"text": text.get_text_range(count=min(most, text.count_chars()))}
+        finally:
+            page.set_rotation(rotation)
+
+
+def _upright_rotation(page: Any) -> int:
+    """The clockwise turn, in degrees, that makes most of the page's text upright."""
+    with contextlib.closing(page.get_textpage()) as text:
+        count = text.count_chars()
+        angles = [raw.FPDFText_GetCharAngle(text, index) for index in range(0, count, 1 + count // _SAMPLED_CHARACTERS)]
+    turns = Counter(-90 * round(math.degrees(angle) / 90) % 360 for angle in angles)
+    return max(turns, key=turns.__getitem__, default=0)
 
 
 def _draw(file: _OpenPdf, index: int, width: int, height: int) -> tuple[dict[str, Any], Any]:

@@ -16,6 +16,7 @@ MOST_PIXELS = 2**40
 
 _BOUNDS = ("min_pixels", "max_pixels")
 _SIZE_KEYS = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}  # They are areas, despite their names.
+_SIZE_KEYS |= {name: name for name in _BOUNDS}  # Some checkpoints spell them so, and PaddleX's client does.
 
 # These are the constants of qwen-vl-utils, the library of Qwen's makers.
 FRAME_TOKENS = 768
