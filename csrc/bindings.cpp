@@ -9,6 +9,7 @@
 #include <optional>
 
 #include "kernels.h"
+#include "matmul/low_rank.h"
 #include "runtime/processor.h"
 
 namespace nb = nanobind;
@@ -170,6 +171,17 @@ class Kernels {
     require(matrix.view.parts == 1, "clamped_linear: the matrix must not be gated");
     product(x, range_of(input_low, input_high), matrix,
             {activation, multiplying ? Combine::multiply : Combine::overwrite, range_of(output_low, output_high)}, out);
+  }
+
+  void add_low_rank(Array<const float, 2> x, Array<const int32_t, 2> words, Array<const int32_t, 2> headers, Ints bounds,
+                    bool integer, Ints slots, Array<float, 2> y) {
+    const int64_t rows = size(x, 0), parts = size(bounds, 0) - 1;
+    require(parts > 0 && has_shape(headers, {size(words, 0), 2}) && size(y, 0) == rows &&
+                (size(slots, 0) == rows || size(slots, 0) == 1),
+            "add_low_rank: each update needs a header, and each row of x a row of y and a slot");
+    submit(MIRADA_ISA::add_low_rank, rows_of(x),
+           LowRanks{rows_of(words), rows_of(headers), bounds.data(), parts, integer},
+           Rows<const int32_t>{slots.data(), rows, 1, size(slots, 0) > 1}, rows_of(y));
   }
 
   void route(Array<const float, 2> logits, bool renormalise, bool sigmoid, std::optional<Floats> bias, double gain,
@@ -396,6 +408,7 @@ void define_module(nb::module_& module) {
   define(kernels, "embed", &Kernels::embed);
   define(kernels, "linear", &Kernels::linear);
   define(kernels, "clamped_linear", &Kernels::clamped_linear);
+  define(kernels, "add_low_rank", &Kernels::add_low_rank);
   define(kernels, "route", &Kernels::route);
   define(kernels, "experts", &Kernels::experts);
   define(kernels, "norm", &Kernels::norm);

@@ -1,14 +1,19 @@
 """How a layer gets its tensors: it asks for each by name and shape."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from typing import Self
 
+import torch
 from torch import Tensor
 
 from mirada.checkpoint.formats.codes import AnyMatrix
 from mirada.checkpoint.weights import Weights
+from mirada.core.adapters import AdapterTarget
+from mirada.layers.adapters.slots import AdapterSlots
 from mirada.ops.interface import Ops, Projection, Role
+from mirada.ops.low_rank import Origin
 from mirada.ops.place import WHOLE, Place
 
 # Shares follow the groups of quantised weights, unless the largest would then exceed the mean by this factor.
@@ -27,12 +32,18 @@ class Loader:
     place: Place = WHOLE
     norm_offset: float = 0.0
     """Added to the stored weight of each `Norm` that it reads."""
+    adapters: AdapterSlots | None = None
+    """Where the layers that it loads register, if adapters are enabled."""
 
     def with_norm_offset(self, offset: float) -> Self:
         return dataclasses.replace(self, norm_offset=offset)
 
     def with_role(self, role: Role | None) -> Self:
         return dataclasses.replace(self, role=role)
+
+    def without_adapters(self) -> Self:
+        """For a weight that is not used through `Linear.__call__`. An adapter that changes it is then refused."""
+        return dataclasses.replace(self, adapters=None)
 
     def for_decoder(self) -> "Loader":
         return dataclasses.replace(self.decoder or self, prefix=self.prefix)
@@ -110,4 +121,18 @@ class Loader:
             offsets = None
         if isinstance(weight, Tensor):
             weight = weight.flatten(1)
-        return Projection(weight, offsets, role=self.role)
+        projection = Projection(weight, offsets, role=self.role)
+        if self.adapters is None:
+            return projection
+        target = AdapterTarget("linear", self.adapters.in_encoder, (outputs, *inputs), bias)
+        flat_columns = slice(0, math.prod(inputs)) if columns == all_columns else columns
+        origin = Origin(self.adapters, f"{self.prefix}{name}.weight", target, torch.arange(outputs)[rows], flat_columns)
+        return dataclasses.replace(projection, origin=origin)
+
+    def transposed_projection(self, name: str, outputs: int, inputs: int) -> Projection:
+        """From the bare tensor of this name, which is [inputs, outputs]."""
+        origin = None
+        if self.adapters:
+            target = AdapterTarget("transposed", self.adapters.in_encoder, (inputs, outputs))
+            origin = Origin(self.adapters, self.prefix + name, target, torch.arange(outputs), slice(0, inputs))
+        return Projection(self.tensor(name, inputs, outputs).T.contiguous(), origin=origin)

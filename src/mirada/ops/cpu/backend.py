@@ -1,5 +1,6 @@
 """The operations on the native kernels: each makes room for its result, and calls one kernel."""
 
+import functools
 import importlib
 import importlib.util
 import math
@@ -15,7 +16,8 @@ from torch import Tensor
 
 from mirada.core.errors import SettingError
 from mirada.ops.activation import Activation
-from mirada.ops.cpu.memory import aligned, untouched
+from mirada.ops.cpu.low_rank import NativeLowRanks
+from mirada.ops.cpu.memory import Arena, aligned, untouched
 from mirada.ops.cpu.packing import Packer, Precision
 from mirada.ops.cpu.recording import Buffers, Recording
 from mirada.ops.interface import (
@@ -32,6 +34,7 @@ from mirada.ops.interface import (
     Router,
     Routing,
 )
+from mirada.ops.low_rank import LowRanks, LowRankSizes
 from mirada.ops.replay import Replays
 from mirada.scheduler.caches.base import CacheKind
 from mirada.scheduler.caches.recurrent import RecurrentCache
@@ -118,6 +121,14 @@ class CpuOps(Ops):
 
     def expert_tensors(self, experts: Experts, index: int) -> list[Tensor]:
         return [torch.from_numpy(array) for array in cast(_PackedExperts, experts).arrays[index]]
+
+    def new_low_ranks(self, sizes: LowRankSizes) -> LowRanks:
+        run_kernel = functools.partial(self._run, self._kernels.add_low_rank)
+        return NativeLowRanks(sizes, self._adapter_arena, self._integer, run_kernel)
+
+    @functools.cached_property
+    def _adapter_arena(self) -> Arena:
+        return Arena()
 
     def new_cache(self, kind: CacheKind, slots: int) -> Cache:
         if isinstance(kind, RecurrentCache):
