@@ -32,12 +32,13 @@ def pack_step(step: Step, last_stage: bool = True) -> bytes:
     """The stages before the last neither sample nor score."""
     chunks = [_packed_chunk(chunk, last_stage) for chunk in step.chunks]
     contexts = [Context(_unit(context.unit, context.unit.encoded), context.blocks) for context in step.contexts]
-    return pickle.dumps((chunks, contexts, step.least_chance, step.halved), pickle.HIGHEST_PROTOCOL)
+    return pickle.dumps((chunks, contexts, step.least_chance, step.halved, step.adapter_loads), pickle.HIGHEST_PROTOCOL)
 
 
 def unpack_step(packed: bytes) -> Step:
-    chunks, contexts, least_chance, halved = pickle.loads(packed)
-    return Step([_unpacked_chunk(*chunk) for chunk in chunks], contexts, least_chance, halved=halved)
+    chunks, contexts, least_chance, halved, adapter_loads = pickle.loads(packed)
+    unpacked = [_unpacked_chunk(*chunk) for chunk in chunks]
+    return Step(unpacked, contexts, least_chance, halved=halved, adapter_loads=adapter_loads)
 
 
 def _packed_chunk(chunk: Chunk, last_stage: bool) -> tuple[Any, ...]:
@@ -55,6 +56,7 @@ def _packed_chunk(chunk: Chunk, last_stage: bool) -> tuple[Any, ...]:
         chunk.following,
         chunk.spans,
         chunk.is_predicted,
+        chunk.adapter_slot,
     )
 
 
