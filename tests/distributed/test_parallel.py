@@ -71,6 +71,8 @@ LAYOUTS = [
     layout("qwen3_5_moe", dp=2, **EXPERTS, **OVERLAP, marks=long),
     layout("ernie", dp=2, **EXPERTS, **OVERLAP, marks=long),
     layout("glm4v_moe", tp=2, **EXPERTS, marks=long),
+    layout("glm_ocr", tp=2, pp=2, mtp=True, marks=long),
+    layout("paddleocr_vl", tp=2, pp=2, marks=long),
     layout("gemma4_text", tp=2, pp=2, marks=long),
     layout("gemma4_moe_text", tp=2, **EXPERTS, marks=long),
     layout("gemma3n", dp=2, marks=long),
@@ -111,7 +113,7 @@ def test_a_layout_answers_as_one_process_does(name, settings, tmp_path, seen):
     options = {"num_experts": 8} if name.startswith("qwen") and "moe" in name else {}
     settings, common = dict(settings), dict(BASE)
     if mtp := settings.pop("mtp", False):
-        options["edit"] = tiny.qwen3_5.add_draft_head
+        options["edit"] = (tiny.glm if name == "glm_ocr" else tiny.qwen3_5).add_draft_head
         common["speculative_config"] = {"method": "mtp"}
     folder = tiny.build(name, tmp_path / "model", **options)
     sees = "image" in tiny.RECIPES[name].modalities

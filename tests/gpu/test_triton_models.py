@@ -69,6 +69,8 @@ MODELS = {
     "gemma3n_text": ("gemma3n_text", GEMMA, ()),
     "glm4v": ("glm4v", ONE_LAYER | {"vision": {"depth": 1}}, ["image"]),
     "glm4v_moe": ("glm4v_moe", ONE_LAYER | {"first_k_dense_replace": 0}, ()),
+    "glm_ocr": ("glm_ocr", ONE_LAYER | {"vision": {"depth": 1}}, ["image"]),
+    "paddleocr_vl": ("paddleocr_vl", ONE_LAYER | {"vision": ONE_LAYER}, ["image"]),
     "keye": ("keye", ONE_LAYER | {"vision": ONE_LAYER}, ["image"]),
     "vila": ("vila", ONE_LAYER | {"vision": {"num_hidden_layers": 2, "image_size": 8}}, ["video"]),
     "whisper": ("whisper", {"seconds": 1, "encoder_layers": 1, "decoder_layers": 1}, ["audio"]),

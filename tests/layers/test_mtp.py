@@ -1,4 +1,4 @@
-"""The numbers of Qwen3.5's draft head. Equal answers say nothing about them, since a wrong draft is only rejected."""
+"""The numbers of a model's own draft head. Equal answers say nothing of them, since a wrong draft is only rejected."""
 
 import copy
 
@@ -16,7 +16,7 @@ from mirada.verify.cases import cases_for
 from mirada.verify.processor import Processor
 from mirada.verify.reference import Reference
 from tests import tiny
-from tests.tiny.families import qwen, qwen3_5
+from tests.tiny.families import glm, qwen, qwen3_5
 
 DRAFTS = 3
 MTP = {"method": "mtp", "num_speculative_tokens": DRAFTS}
@@ -30,13 +30,8 @@ class PlainHead:
         reference = Reference(checkpoint)
         self.model = reference._model
         self.decoder = self.model.get_decoder()
-        stored = load_file(folder / "model.safetensors")
-        self.weights = {name.removeprefix("mtp."): tensor for name, tensor in stored.items() if name.startswith("mtp.")}
-        if any(".experts.0." in name for name in self.weights):
-            qwen.fuse_experts(self.weights)
         self.layer = copy.deepcopy(self.decoder.layers[-1])
-        own = {name.removeprefix("layers.0."): value for name, value in self.weights.items() if "layers.0." in name}
-        self.layer.load_state_dict(own)
+        self.load(load_file(folder / "model.safetensors"))
 
         seen = {}
         self.decoder.layers[0].register_forward_pre_hook(lambda _, inputs: seen.update(embedded=inputs[0][0].clone()))
@@ -46,16 +41,14 @@ class PlainHead:
         self.states = seen["states"]
 
     def norm(self, name, x):
-        return torch.rms_norm(x, x.shape[-1:], eps=self.decoder.config.rms_norm_eps) * (
-            1 + self.weights[f"{name}.weight"]
-        )
+        norm = copy.deepcopy(self.layer.input_layernorm)
+        norm.load_state_dict({"weight": self.weights[f"{name}.weight"]})
+        return norm(x)
 
-    def next_state(self, embedded, states):
-        joined = torch.cat([self.norm("pre_fc_norm_embedding", embedded), self.norm("pre_fc_norm_hidden", states)], 1)
-        x = (joined @ self.weights["fc.weight"].T)[None]
-        rotary = self.decoder.rotary_emb(x, self.positions[:, None, : len(states)])
-        causal = torch.full((1, 1, len(states), len(states)), -torch.inf).triu(1)
-        return self.norm("norm", self.layer(x, rotary, attention_mask=causal)[0, -1:])
+    def last_row_after_layer(self, x):
+        rotary = self.decoder.rotary_emb(x, self.positions[:, None, : len(x)])
+        causal = torch.full((1, 1, len(x), len(x)), -torch.inf).triu(1)
+        return self.layer(x[None], rotary, attention_mask=causal)[0, -1:]
 
     @torch.inference_mode()
     def logits(self, known, drafts):
@@ -66,7 +59,42 @@ class PlainHead:
         for draft in drafts:
             embedded = torch.cat([embedded, self.decoder.embed_tokens.weight[[draft]]])
             states = torch.cat([states, self.next_state(embedded, states)])
-        return self.model.lm_head(states[known:])
+        return self.model.lm_head(self.before_output(states[known:]))
+
+
+def _under(prefix, weights):
+    return {name.removeprefix(prefix): tensor for name, tensor in weights.items() if name.startswith(prefix)}
+
+
+class PlainQwenHead(PlainHead):
+    def load(self, stored):
+        self.weights = _under("mtp.", stored)
+        if any(".experts.0." in name for name in self.weights):
+            qwen.fuse_experts(self.weights)
+        self.layer.load_state_dict(_under("layers.0.", self.weights))
+
+    def next_state(self, embedded, states):
+        joined = torch.cat([self.norm("pre_fc_norm_embedding", embedded), self.norm("pre_fc_norm_hidden", states)], 1)
+        return self.norm("norm", self.last_row_after_layer(joined @ self.weights["fc.weight"].T))
+
+    def before_output(self, states):
+        return states
+
+
+class PlainGlmHead(PlainHead):
+    """As vLLM computes it: the first row sees no embedding, and only the output is normed."""
+
+    def load(self, stored):
+        self.weights = _under(f"model.language_model.layers.{len(self.decoder.layers)}.", stored)
+        self.layer.load_state_dict({name: self.weights[name] for name in self.layer.state_dict()})
+
+    def next_state(self, embedded, states):
+        embedded = torch.cat([torch.zeros_like(embedded[:1]), embedded[1:]])
+        joined = torch.cat([self.norm("enorm", embedded), self.norm("hnorm", states)], 1)
+        return self.last_row_after_layer(joined @ self.weights["eh_proj.weight"].T)
+
+    def before_output(self, states):
+        return self.norm("shared_head.norm", states)
 
 
 def _fused_throughout(weights):
@@ -80,6 +108,7 @@ def _fused_throughout(weights):
         ("qwen3_5", qwen3_5.PUBLISHED | {"tie_word_embeddings": True}, {"max_num_batched_tokens": 9}),
         ("qwen3_5_moe", qwen3_5.PUBLISHED, {}),
         ("qwen3_5_moe_text", {"edit": _fused_throughout}, {"enforce_eager": True}),
+        ("glm_ocr", {"edit": glm.add_draft_head}, {"max_num_batched_tokens": 9}),
     ],
 )
 def test_draft_logits_equal_a_plain_statement(name, options, settings, tmp_path, monkeypatch, record_property):
@@ -112,7 +141,7 @@ def test_draft_logits_equal_a_plain_statement(name, options, settings, tmp_path,
         assert answer(llm, case, params, score_prompt=False).token_ids == plain.token_ids
         assert sum(llm.engine.loop.scheduler.drafting.accepted) >= 4
 
-    head = PlainHead(folder, plain)
+    head = (PlainGlmHead if name == "glm_ocr" else PlainQwenHead)(folder, plain)
     largest = 0.0
     for first in range(0, 4 * DRAFTS, DRAFTS):
         starts, tokens, logits = zip(*passes[first : first + DRAFTS], strict=True)
@@ -134,6 +163,7 @@ def _with_a_second_layer(weights):
     [
         ("qwen3", None, MTP, SettingError, "mtp is not supported for this model's family"),
         ("qwen3_5_text", None, {"method": "qwen3_next_mtp"}, CheckpointError, "method mtp: .* has no mtp tensors"),
+        ("glm_ocr", None, {"method": "glm_ocr_mtp"}, CheckpointError, "method mtp: .* has no .*layers.3 tensors"),
         ("qwen3_5_text", _with_a_second_layer, MTP, CheckpointError, "method mtp: .* mtp.layers.1"),
         ("qwen3_5_text", None, MTP | {"model": "another"}, SettingError, "model must be absent with mtp"),
     ],

@@ -17,6 +17,7 @@ from tests.tiny.families import (
     keye,
     llama,
     omni,
+    paddleocr,
     qwen,
     qwen3_5,
     smolvlm,
@@ -40,6 +41,7 @@ _MODULES = (
     glm,
     ernie,
     keye,
+    paddleocr,
     vila,
     whisper,
 )

@@ -1,6 +1,7 @@
-"""GLM-4V and GLM-4V-MoE. A picture is 2 to 64 tokens, each 28 pixels a side."""
+"""GLM-4V, GLM-4V-MoE and GLM-OCR. A picture is 2 to 64 tokens, each 28 pixels a side."""
 
 import functools
+import math
 
 import transformers
 
@@ -28,6 +29,7 @@ TEXT = {"rope": ROPE, "max_position_embeddings": 8192}
 DENSE = TEXT | {"num_attention_heads": 2, "num_key_value_heads": 1}
 EXPERTS = {"n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "n_shared_experts": 2}
 MOE = TEXT | EXPERTS | {"head_dim": 32, "routed_scaling_factor": 1.5}
+OCR = TEXT | {"head_dim": 32, "rope": {"partial_rotary_factor": 1.0, "mrope_section": [4, 7, 5]}}
 TOWER = {
     "depth": 2,
     "hidden_size": 32,
@@ -76,15 +78,39 @@ def published_config(folder):
     edit_json(folder / "config.json", respell)
 
 
-def _recipe(name, base, variants):
-    make = functools.partial(vision_model, name, base)
-    return Recipe(f"{name}ForConditionalGeneration", make, ("image", "video"), variants, published_config)
+def draft_head_shapes(weights):
+    """GLM-OCR's is one more layer, with copies of the embedding and the output head. transformers skips it."""
+    layers = "model.language_model.layers."
+    count = sum(name.startswith(layers) and name.endswith("input_layernorm.weight") for name in weights)
+    first = f"{layers}0."
+    shapes = {name.removeprefix(first): tensor.shape for name, tensor in weights.items() if name.startswith(first)}
+    vocabulary, width = weights["model.language_model.embed_tokens.weight"].shape
+    shapes |= {f"{norm}.weight": (width,) for norm in ("enorm", "hnorm", "shared_head.norm")}
+    shapes |= {f"{table}.weight": (vocabulary, width) for table in ("embed_tokens", "shared_head.head")}
+    shapes["eh_proj.weight"] = (width, 2 * width)
+    return {f"{layers}{count}.{name}": shape for name, shape in shapes.items()}
+
+
+def add_draft_head(weights):
+    for name, shape in draft_head_shapes(weights).items():
+        noise = draw(name, shape, 0)
+        weights[name] = 1 + 0.3 * noise if len(shape) == 1 else noise / math.sqrt(shape[-1])
+
+
+def _recipe(name, base, variants, to_old_config=published_config, **options):
+    make = functools.partial(vision_model, name, base, **options)
+    return Recipe(f"{name}ForConditionalGeneration", make, ("image", "video"), variants, to_old_config)
 
 
 _OTHER_ROUTER = {"norm_topk_prob": False, "first_k_dense_replace": 0, "attention_bias": False}
+_OCR_VARIANTS = {
+    "published": {"old_config": True, "edit": add_draft_head},
+    "tied-unbiased": {"tie_word_embeddings": True, "vision": {"attention_bias": False}},
+}
 RECIPES = {
     "glm4v": _recipe("Glm4v", DENSE, {"flat-fp8": {"old_config": True, "fp8": (20, 28)}}),
     "glm4v_moe": _recipe(
         "Glm4vMoe", MOE, {"4.6": {"processor": "Glm46V", "vision": {"attention_bias": True}} | _OTHER_ROUTER}
     ),
+    "glm_ocr": _recipe("GlmOcr", OCR, _OCR_VARIANTS, old_config, processor="Glm46V"),
 }
