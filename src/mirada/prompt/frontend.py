@@ -1,6 +1,7 @@
 """All of a model that planning needs: no weights, and no torch."""
 
 import contextlib
+import pkgutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -22,7 +23,7 @@ class Frontend:
     def __init__(self, model: str, settings: Settings, cache: MediaCache | None = None, offline: bool = False) -> None:
         """With `offline`, the hub is not asked about a model that is in its cache."""
         self.checkpoint = Checkpoint(model, settings.revision, settings.hf_overrides, offline)
-        self.family = family_of(self.checkpoint)
+        self.family = family_of(self.checkpoint, settings.model_impl)
         self.layout = self.family.load_layout(self.checkpoint)
         runner = "pooling" if self.layout.embeds else "generate"
         if settings.runner not in ("auto", runner):
@@ -32,13 +33,17 @@ class Frontend:
         if self.context > longest:
             raise SettingError(f"max_model_len is {self.context}, but the model's context is {longest}")
 
-        tokenizer_files = Checkpoint(settings.tokenizer, offline=offline) if settings.tokenizer else self.checkpoint
+        tokenizer_files = self.layout.tokenizer_files or self.checkpoint
+        if settings.tokenizer:
+            tokenizer_files = Checkpoint(settings.tokenizer, offline=offline)
         template = _given_template(settings) or template_source(tokenizer_files) or template_source(self.checkpoint)
         kinds = self._token_kinds(settings)
         with _as_setting_error():
             self.tokenizer = Tokenizer(tokenizer_files, template, kinds)
             self.replies = reply_format(self.layout, self.tokenizer, settings)
             builder = EmbeddingBuilder if self.layout.embeds else PromptBuilder
+            if self.layout.prompt_builder:
+                builder = pkgutil.resolve_name(self.layout.prompt_builder)
             capacity = PromptCapacity(context=self.context, kv_cache=self.context)
             self.prompts = builder(self.layout, self.tokenizer, capacity, settings, cache)
 
