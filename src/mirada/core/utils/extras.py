@@ -6,6 +6,7 @@ import shlex
 from mirada.core.errors import MiradaError
 
 _MODULES = {
+    "documents": ("docling_core", "latex2mathml"),
     "flashinfer": ("flashinfer",),
     "heif": ("pillow_heif",),
     "ray": ("ray", "psutil"),
