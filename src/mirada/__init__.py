@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from mirada.core.sampling import SamplingParams
     from mirada.core.structured import RepetitionDetectionParams, StructuredOutputsParams
     from mirada.tasks.async_llm import AsyncLLM
+    from mirada.tasks.documents.records import Conversion, ConvertedPage
     from mirada.tasks.llm import LLM
     from mirada.tasks.transcription.records import Segment, Transcription
 
@@ -21,6 +22,8 @@ __all__ = [
     "LLM",
     "AsyncLLM",
     "CompletionOutput",
+    "Conversion",
+    "ConvertedPage",
     "EmbeddingOutput",
     "EmbeddingRequestOutput",
     "EngineArgs",
@@ -47,6 +50,7 @@ _HOMES = {
     **dict.fromkeys(("CompletionOutput", "Logprob", "RequestOutput"), "core.outputs"),
     **dict.fromkeys(("EmbeddingOutput", "EmbeddingRequestOutput"), "core.outputs"),
     **dict.fromkeys(("RepetitionDetectionParams", "StructuredOutputsParams"), "core.structured"),
+    **dict.fromkeys(("Conversion", "ConvertedPage"), "tasks.documents.records"),
     **dict.fromkeys(("Segment", "Transcription"), "tasks.transcription.records"),
 }
 

@@ -18,6 +18,7 @@ from mirada.prompt.embedding import ToEmbed
 from mirada.prompt.inputs import Chat, as_request, is_conversation
 from mirada.tasks.base import BaseLLM
 from mirada.tasks.coroutines import run_blocking
+from mirada.tasks.documents.records import DocumentFormat
 from mirada.tasks.feed import Feed, FeedEntry, naming_prompt
 from mirada.tasks.transcription.records import Transcription
 
@@ -101,6 +102,31 @@ class LLM(BaseLLM):
     def transcribe(self, audio: Any, **options: Any) -> Transcription:
         """`audio` is a path, URL, bytes or (samples, rate), of any length. See `TranscriptionOptions`."""
         return run_blocking(self._transcriber.transcribe(audio, options))
+
+    def convert(
+        self,
+        documents: Any,
+        *,
+        format: DocumentFormat = "markdown",
+        pages: str | int | Sequence[int | str] | None = None,
+        dpi: int | None = None,
+        prompt: str | None = None,
+        max_tokens: int | None = None,
+        use_tqdm: bool = True,
+    ) -> Any:
+        """The `Conversion` of a PDF or a scan, which is a path, URL, bytes or picture. A list gives a list.
+
+        A file that does not open raises before any page runs. A page that fails is logged, and has an `error`.
+        """
+        from mirada.tasks.documents.converter import ConversionOptions
+        from mirada.tasks.documents.whole import DocumentBatch
+
+        several = isinstance(documents, list | tuple)
+        options = ConversionOptions(prompt=prompt, dpi=dpi, max_tokens=max_tokens)
+        batch = DocumentBatch(self.engine, documents if several else [documents], format, pages, options)
+        with _progress_bar(batch.page_count, use_tqdm) as advance:
+            conversions = run_blocking(batch.run(advance))
+        return conversions if several else conversions[0]
 
     def plan(self, prompts: Any, **chat_options: Any) -> Any:
         """What a prompt, or a conversation with the options of `chat`, would cost. A list gives a list of plans."""
