@@ -158,6 +158,12 @@ class Engine:
         self._media_cache.clear()
         self._on_live_replicas(lambda loop: loop.call(loop.scheduler.encoder.forget_all))
 
+    def release_caches(self) -> None:
+        """Lets go of the prefixes, pixels and encoder outputs that are kept for later requests. The uuids stay."""
+        self._media_cache.pixels.clear()
+        self.reset_prefix_cache()
+        self._on_live_replicas(lambda loop: loop.call(loop.scheduler.encoder.forget_all))
+
     def count_experts(self, counting: bool) -> None:
         """Starts or stops counting the tokens that choose each expert."""
         self._require_experts()
