@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mirada.layers.adapters.slots import AdapterSlots
 from mirada.layers.basic import Norm, Rotary
 from mirada.layers.config import CrossAttentionConfig, DecoderConfig, RotaryConfig
 from mirada.layers.experts import pool_table
@@ -43,6 +44,7 @@ class Decoder:
         outer = loader.for_decoder().with_norm_offset(config.norm_offset)
         inner = outer.with_role("decoder").at(*body)
         self.config = config
+        self.adapters = outer.adapters or AdapterSlots(outer.ops)
         self._ops = outer.ops
         self._place = outer.place
         self._stream = stream or ResidualStream(config.width)

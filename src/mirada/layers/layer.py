@@ -86,7 +86,7 @@ class DecoderLayer(Layer):
         for mixer, following in zip(self.mixers, self._residuals[1:], strict=True):
             mixed = mixer(normed, inputs.mixers[mixer])
             if residual.is_direct:
-                normed = self._ops.add_and_norm(mixed, mixer.output.matrix, x, following.input_norm.weights)
+                normed = mixer.output.add_and_norm(mixed, x, following.input_norm.weights)
             else:
                 normed = following.input_norm(residual.add(mixer.output(mixed), to=x))
             residual = following

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mirada.core.adapters import AdapterTarget
+from mirada.layers.adapters.vocabulary import AdaptedVocabulary
 from mirada.layers.basic import Linear
 from mirada.layers.config import DecoderConfig
 from mirada.layers.loader import Loader
@@ -72,17 +74,38 @@ class EmbeddingAndHead:
         elif place.is_last:
             self._head = Linear(self._ops, [self._read(tables[-1])])
 
+        self._adapted = None
+        if inner.adapters:
+            self._adapted = AdaptedVocabulary(self._ops, inner.adapters, self._adapter_targets(inner, outer, tables))
+
     def embed(self, token_ids: Tensor) -> Tensor:
         """[rows] -> [rows, width]"""
         x = self._share.look_up(token_ids, self._embed_own)
+        if self._adapted:
+            self._adapted.update_embeddings(token_ids, x)
         scale = self._config.embedding_scale
         return x if scale == 1 else self._ops.scale(x, scale)
 
     def logits(self, normed: Tensor) -> Tensor:
         """[rows, width] -> [rows, vocabulary]"""
         logits = self._share.join(self._head(normed))
+        if self._adapted:
+            self._adapted.update_logits(normed, logits)
         cap = self._config.logit_cap
         return logits if cap is None else self._ops.soft_cap(logits, cap)
+
+    def _adapter_targets(self, inner: Loader, outer: Loader, tables: list[_StoredTable]) -> dict[str, AdapterTarget]:
+        """An adapter changes the two apart, even if they are stored as one."""
+        config = self._config
+        shape = (config.vocabulary, config.width)
+        stored = [f"{table.loader.prefix}{table.name}.weight" if config.tied else None for table in tables]
+        targets = {}
+        if self.has_embedding:
+            targets[f"{inner.prefix}embed_tokens.weight"] = AdapterTarget("embedding", False, shape, tied_to=stored[0])
+        if inner.place.is_last:
+            head = f"{outer.prefix}{config.head_name}.weight"
+            targets[head] = AdapterTarget("head", False, shape, tied_to=stored[-1])
+        return targets
 
     def _embed_own(self, indices: Tensor) -> Tensor:
         return self._ops.embed(self._embedding.matrix, indices)
@@ -98,7 +121,8 @@ class EmbeddingAndHead:
 
     def _read(self, table: _StoredTable) -> Projection:
         shape = (self._config.vocabulary, self._config.width)
-        return table.loader.with_role("vocabulary").projection(table.name, *shape, bias=False, rows=self._share.rows)
+        loader = table.loader.with_role("vocabulary").without_adapters()
+        return loader.projection(table.name, *shape, bias=False, rows=self._share.rows)
 
 
 def _stored_tables(inner: Loader, outer: Loader, config: DecoderConfig) -> list[_StoredTable]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from mirada.core.adapters import LoRARequest
 from mirada.core.checks import check_request as check
 from mirada.core.checks import is_int
 from mirada.core.errors import RequestError
@@ -16,7 +17,7 @@ from mirada.core.prompt import Positions, Prompt
 from mirada.families.embedding import EmbeddingLayout, TextMarks
 from mirada.media.cancelling import CheckCancelled
 from mirada.prompt.builder import MAX_CHARACTERS_PER_TOKEN, PromptBuilder, UnexpandedPrompt
-from mirada.prompt.inputs import Chat, Parsed
+from mirada.prompt.inputs import Chat, Parsed, with_adapter
 from mirada.prompt.media.context import MediaContext
 from mirada.prompt.media.items import MediaInput
 from mirada.prompt.media.opening import OpenedInput, open_input
@@ -44,6 +45,7 @@ class ToEmbed:
     """A string, a dict, token ids, or a `Chat`."""
     truncate: Any = None
     """The most tokens that are kept of a text; -1 for the context."""
+    lora_request: LoRARequest | None = None
 
 
 @dataclass
@@ -100,7 +102,8 @@ class EmbeddingBuilder(PromptBuilder):
         valid = most is None or (is_int(most) and (most == -1 or 1 <= most <= context))
         check.that(valid, TRUNCATE, f"from 1 to the context of {context}, or -1 for all of that", most)
         is_ids = isinstance(given.prompt, list | tuple | np.ndarray)
-        parsed = super().parse({"prompt_token_ids": given.prompt} if is_ids else given.prompt, sent)
+        prompt = {"prompt_token_ids": given.prompt} if is_ids else given.prompt
+        parsed = super().parse(with_adapter(prompt, given.lora_request), sent)
         return dataclasses.replace(parsed, fields={**parsed.fields, TRUNCATE: context if most == -1 else most})
 
     def _render(self, chat: Chat, copies: Mapping[str, int] | None = None) -> tuple[str, list[MediaInput]]:
@@ -145,6 +148,7 @@ class EmbeddingBuilder(PromptBuilder):
             make_plan=make_plan,
             text=text.replace(JOINER, "") if ids is None else None,
             salt=context.salt,
+            adapter=context.adapter,
             timings=parsed.timings,
             text_unit=functools.partial(self._text_unit, context),
         )

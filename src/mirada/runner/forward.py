@@ -1,5 +1,6 @@
 """The decoder's pass over a step: replayed where the back end can, else operation by operation."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -9,8 +10,10 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from mirada.core.adapters import NO_SLOT
 from mirada.core.media import Encoded
 from mirada.core.step import Chunk, Context
+from mirada.layers.adapters.slots import RowSlots
 from mirada.layers.decoder import Decoder
 from mirada.ops.interface import Batch, Cache, Ops
 from mirada.ops.replay import Computation
@@ -50,6 +53,17 @@ class Forward:
         if ops.dtype != torch.float32 and self.replays.flexible:
             shape = self.most_sampled_rows, decoder.config.vocabulary
             self._wide_logits = torch.empty(shape, dtype=torch.float32, device=ops.device)
+        self._adapter_slots = torch.zeros(self.padded(budgets.most_rows), dtype=torch.int32, device=ops.device)
+        """Where replays of all sizes find their rows' adapters."""
+
+    def adapting(self, chunks: list[Chunk], rows: int, always: bool = False) -> contextlib.AbstractContextManager[None]:
+        """Around a pass over these chunks, padded to `rows`. With `always`, it runs as one with adapters does."""
+        if not always and all(chunk.adapter_slot == NO_SLOT for chunk in chunks):
+            return contextlib.nullcontext()
+        slots = [chunk.adapter_slot for chunk in chunks for _ in chunk.token_ids]
+        slots += [NO_SLOT] * (rows - len(slots))
+        on_device = self._ops.upload(torch.tensor(slots, dtype=torch.int32), into=self._adapter_slots[:rows])
+        return self._decoder.adapters.serving(RowSlots(slots, on_device))
 
     def padded(self, rows: int) -> int:
         return rows if self.paused else self.replays.size_for(rows) or rows
@@ -59,6 +73,8 @@ class Forward:
 
     def run(self, key: Hashable, rows: int, computation: Computation, overwrites: Sequence[Tensor] = ()) -> Tensor:
         """Replays it, if steps of so many rows are replayed."""
+        if self._decoder.adapters.rows:
+            key = key, "with adapters"
         if self.is_replayed(rows):
             return cast(Tensor, self.replays.run((key, rows), computation, [*overwrites, *self._states]))
         return cast(Tensor, computation())

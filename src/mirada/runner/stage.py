@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from mirada.layers.adapters.slots import RowSlots
 from mirada.layers.decoder import Decoder
 from mirada.ops.interface import Batch, Cache, Ops
 from mirada.ops.place import Pausable
@@ -59,7 +60,10 @@ class StageForward(Forward):
         if rows.start == rows.stop:
             return self._decoder.serve_others()
         x, *additions = (part[rows] for part in parts)
-        return self._decoder.run(x, self._caches, rows_of(batch, rows), additions, rows.start)
+        work = self._decoder.run(x, self._caches, rows_of(batch, rows), additions, rows.start)
+        adapters = self._decoder.adapters
+        own = adapters.rows and RowSlots(adapters.rows.on_host[rows], adapters.rows.on_device[rows])
+        return adapters.serving_in_turns(own, work)
 
 
 class StageRunner(Runner):

@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from mirada.core.adapters import LoRARequest
 from mirada.core.checks import show
-from mirada.core.errors import RequestError
+from mirada.core.errors import RequestError, SettingError
 from mirada.core.sampling import SamplingParams
 from mirada.core.timings import Timings
 from mirada.engine.engine import Engine
@@ -33,12 +34,18 @@ class RawPrompt:
 class Service:
     def __init__(self, model: str | os.PathLike[str], server: ServerSettings, **settings: Any) -> None:
         given = {name: value for name, value in settings.items() if value is not None}
+        self.model = os.fspath(model)
+        self.names = server.served_model_name or [self.model]
+        self.adapters = server.adapters()
+        if both := self.adapters.keys() & self.names:
+            raise SettingError(f"lora_modules gives an adapter the model's own name, {show(min(both))}")
+        if self.adapters:
+            given["enable_lora"] = True
         self.engine = Engine(model, **MEDIA_GUARDS | given)
+        self._check_adapters()
         self.requests = AsyncEngine(self.engine, compact=True)
         self.transcriber = Transcriber(self.engine)
         self.server = server
-        self.model = os.fspath(model)
-        self.names = server.served_model_name or [self.model]
         self.started = int(time.time())
         self.queues_downloads = True
         """Whether downloads count against the queue as bodies do. If not, they take turns, as they do in Python."""
@@ -52,9 +59,22 @@ class Service:
     def close(self) -> None:
         self.engine.close()
 
+    def _check_adapters(self) -> None:
+        """A bad one stops the start, and not its first request."""
+        try:
+            for adapter in self.adapters.values():
+                self.engine.prompts.adapter_for(adapter)
+        except RequestError as error:
+            self.close()
+            raise SettingError(str(error)) from None
+
+    def adapter_for(self, asked: str | None) -> LoRARequest | None:
+        """None for a name of the model itself. Raises as `name_for` does."""
+        return self.adapters.get(self.name_for(asked))
+
     def name_for(self, asked: str | None) -> str:
         """The model's name in a reply. Raises a 404 for a model that is not served."""
-        if asked and asked not in self.names:
+        if asked and asked not in self.names and asked not in self.adapters:
             message = f"this server has the model {show(self.names[0])}, not {show(asked)}"
             raise HttpError(404, message, "model", "model_not_found")
         return asked or self.names[0]

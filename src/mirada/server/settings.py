@@ -1,9 +1,11 @@
 """The server's own settings, declared once. Its flags come from this class."""
 
+import json
 import re
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Self
 
+from mirada.core.adapters import LoRARequest
 from mirada.core.checks import check_setting as check
 from mirada.core.config.fields import Count, Matches, Range, check_fields, field_names
 from mirada.core.config.no_effect import NO_EFFECT, effective_keywords
@@ -35,6 +37,8 @@ class ServerSettings:
     MIRADA_API_KEY or VLLM_API_KEY, which other users cannot see in the list of processes."""
     served_model_name: list[Annotated[str, Matches(".+", "a name that is not empty")]] | None = None
     """The name that clients ask for. By default, MODEL as it was typed."""
+    lora_modules: list[str] | None = None
+    """A LoRA adapter as NAME=PATH, which clients ask for as the model NAME. It turns enable_lora on."""
     allowed_origins: list[_Origin] | None = None
     """A site whose web pages may use the server, such as https://example.com, or * for all. A JSON list will do."""
     metrics_prefix: Annotated[str, Matches(r"(?a)[a-zA-Z_]\w*", "a word such as vllm")] = "mirada"
@@ -54,6 +58,18 @@ class ServerSettings:
         if self.api_key is not None and not _are_keys(self.api_key):
             raise SettingError("api_key must not be empty, and must be printable ASCII without spaces")
         check_fields(self, check)
+        self.adapters()
+
+    def adapters(self) -> dict[str, LoRARequest]:
+        """By name."""
+        adapters: dict[str, LoRARequest] = {}
+        for number, entry in enumerate(self.lora_modules or (), 1):
+            name, path = _name_and_path(entry)
+            is_valid = all(isinstance(part, str) and part for part in (name, path))
+            check.that(is_valid, "lora_modules", 'NAME=PATH, or JSON with "name" and "path"', entry)
+            check.that(name not in adapters, "lora_modules", "adapters with different names", entry)
+            adapters[name] = LoRARequest(name, number, path)
+        return adapters
 
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> Self:
@@ -63,6 +79,17 @@ class ServerSettings:
     def queue_places(self, engine: Settings) -> int:
         each = max(PLACES_PER_REPLICA, 2 * (engine.max_num_seqs or 0))
         return self.max_num_queued_reqs or each * engine.data_parallel_size
+
+
+def _name_and_path(entry: str) -> tuple[Any, Any]:
+    if not entry.lstrip().startswith("{"):
+        name, _, path = entry.partition("=")
+        return name, path
+    try:
+        fields = json.loads(entry)
+    except (ValueError, RecursionError):
+        return None, None
+    return fields.get("name"), fields.get("path")
 
 
 def _are_keys(keys: object) -> bool:

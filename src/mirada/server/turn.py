@@ -136,7 +136,9 @@ class Turn:
         return Mapped(reported, answer.token_ids[start:], answer.logprobs[start:])
 
     def _chat(self) -> Chat:
-        return Chat(messages=self._body.messages, **self._body.options(), **self._body.given("cache_salt"))
+        body = self._body
+        adapter = self._service.adapter_for(body.model)
+        return Chat(messages=body.messages, lora_request=adapter, **body.options(), **body.given("cache_salt"))
 
     def _sampling(self) -> SamplingParams:
         body = self._body

@@ -5,11 +5,12 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from mirada.core.adapters import LoRARequest
 from mirada.core.outputs import EmbeddingRequestOutput
 from mirada.core.sampling import SamplingParams
 from mirada.engine.embedding import EmbedTask
 from mirada.prompt.embedding import ToEmbed
-from mirada.prompt.inputs import Chat, as_request
+from mirada.prompt.inputs import Chat, as_request, with_adapter
 from mirada.tasks.async_engine import AsyncEngine, OutputStream
 from mirada.tasks.base import BaseLLM
 from mirada.tasks.transcription.transcriber import TranscriptionStream
@@ -29,9 +30,11 @@ class AsyncLLM(BaseLLM):
         *,
         priority: int = 0,
         stream: bool = True,
+        lora_request: LoRARequest | None = None,
     ) -> OutputStream:
         """Each output holds the whole answer so far; with `stream=False`, only the finished one is given.
         Closing the stream, or cancelling its reader, aborts the request."""
+        prompt = with_adapter(prompt, lora_request)
         return self._requests.generate(prompt, sampling_params, request_id, priority=priority, stream=stream)
 
     def chat(
@@ -50,6 +53,7 @@ class AsyncLLM(BaseLLM):
         mm_processor_kwargs: Mapping[str, Any] | None = None,
         media_io_kwargs: Mapping[str, Any] | None = None,
         cache_salt: str | None = None,
+        lora_request: LoRARequest | None = None,
     ) -> OutputStream:
         chat = Chat(
             messages=messages,
@@ -61,6 +65,7 @@ class AsyncLLM(BaseLLM):
             mm_processor_kwargs=mm_processor_kwargs,
             media_io_kwargs=media_io_kwargs,
             cache_salt=cache_salt,
+            lora_request=lora_request,
         )
         return self._requests.generate(chat, sampling_params, request_id, priority=priority, stream=stream)
 
@@ -72,10 +77,11 @@ class AsyncLLM(BaseLLM):
         truncate_prompt_tokens: int | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         priority: int = 0,
+        lora_request: LoRARequest | None = None,
     ) -> EmbeddingRequestOutput:
         """Of one text or one image. Calls that overlap are batched. Cancelling one aborts it."""
         task = EmbedTask(self.engine.layout, self.engine.checkpoint.name)
-        to_embed = ToEmbed(prompt, task.truncation(truncate_prompt_tokens, tokenization_kwargs))
+        to_embed = ToEmbed(prompt, task.truncation(truncate_prompt_tokens, tokenization_kwargs), lora_request)
         return await self._requests.embed(to_embed, task, request_id, priority=priority)
 
     def transcribe(self, audio: Any, *, stream: bool = True, **options: Any) -> TranscriptionStream:

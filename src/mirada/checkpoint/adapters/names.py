@@ -9,7 +9,15 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 # The versions of transformers put the same modules into different ones of these.
-_WRAPPERS = {"model", "language_model", "thinker", "vision_model", "vision_tower"}
+_WRAPPERS = {"model", "language_model", "thinker", "vision_model", "vision_tower", "multimodal_embedder"}
+_RENAMED = {
+    ".vision_embedder.": ".embed_vision.",
+    ".mlp_AR.": ".mm_projector.",
+    "_linear.0.": "_linear.fc1.",
+    "_linear.2.": "_linear.fc2.",
+    "_linear.3.": "_linear.ln.",
+}
+"""Old and new names in Gemma 4, Keye and ERNIE."""
 _LAYER = re.compile(r"(?<=\.layers\.)\d+(?=\.)")
 _ENDINGS = {
     "lora_A.weight": "down",
@@ -68,4 +76,7 @@ class NameIndex:
 
 
 def _core(name: str) -> str:
+    name = f".{name}"
+    for old, new in _RENAMED.items():
+        name = name.replace(old, new)
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)

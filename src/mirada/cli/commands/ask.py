@@ -6,9 +6,11 @@ import sys
 import time
 from typing import TYPE_CHECKING, Any
 
+from mirada.checkpoint.adapters.files import settings_for
 from mirada.cli.flags import DEFAULT_MODEL, Switch, check_settings, given, schema_from, with_flags
 from mirada.cli.question import Question, read_question
 from mirada.cli.terminal import harmless, note, progress
+from mirada.core.adapters import LoRARequest
 from mirada.core.answer_length import find_cut, with_length
 from mirada.core.config.settings import Settings
 from mirada.core.errors import MiradaError, SettingError
@@ -31,6 +33,7 @@ def ask(
     /,
     *files: str,
     model: str = DEFAULT_MODEL,
+    lora: str | None = None,
     system: str | None = None,
     pages: str | None = None,
     dpi: float | None = None,
@@ -57,6 +60,8 @@ def ask(
         Pictures, documents, videos and recordings, as paths or URLs. - is stdin, which may hold text too.
     model
         A hub name or a folder.
+    lora
+        A LoRA adapter to answer with, as a hub name or a folder.
     system
         A system message.
     pages
@@ -74,6 +79,10 @@ def ask(
 
     settings = given(Settings, flags)
     sampling = given(SamplingParams, flags)
+    adapter = None
+    if lora is not None:
+        settings = settings_for(lora) | settings
+        adapter = LoRARequest(lora, 1, lora)
     # All that can be refused without the model is refused before the wait for it.
     if schema is not None:
         if "structured_outputs" in sampling:
@@ -90,7 +99,7 @@ def ask(
     with Engine(model, **settings) as engine:
         note(f"Loaded in {time.perf_counter() - started:.1f} s.")
         params = _with_defaults(engine.defaults, sampling)
-        output = asyncio.run(_answer(AsyncEngine(engine), asked, params, sampling, json))
+        output = asyncio.run(_answer(AsyncEngine(engine), asked, adapter, params, sampling, json))
     if timings:
         for name, seconds in output.timings.items():
             note(f"{name:<24}{seconds:>9}" if name.startswith("num_") else f"{name:<24}{seconds:>9.3f} s")
@@ -110,13 +119,18 @@ def _with_defaults(defaults: "GenerationDefaults", sampling: dict[str, Any]) -> 
 
 
 async def _answer(
-    engine: "AsyncEngine", asked: Question, params: SamplingParams, sampling: dict[str, Any], as_json: bool
+    engine: "AsyncEngine",
+    asked: Question,
+    adapter: LoRARequest | None,
+    params: SamplingParams,
+    sampling: dict[str, Any],
+    as_json: bool,
 ) -> "RequestOutput":
     """`sampling` has the fields of `params` that the user gave."""
     from mirada.prompt.inputs import Chat
 
     started = time.perf_counter()
-    outputs = engine.generate(Chat(messages=asked.messages), params, _REQUEST_ID)
+    outputs = engine.generate(Chat(messages=asked.messages, lora_request=adapter), params, _REQUEST_ID)
     output = await _first(engine, outputs)
     first = time.perf_counter()
     early_tokens = len(output.outputs[0].token_ids)

@@ -22,7 +22,7 @@ def _with_vllms_lists(command: Command) -> Command:
     """Several values may follow one flag, and origins may be a JSON list."""
     signature = inspect.signature(command)
     annotations = command.__annotations__
-    for name in ("api_key", "served_model_name", "allowed_origins", "allowed_media_domains"):
+    for name in ("api_key", "served_model_name", "lora_modules", "allowed_origins", "allowed_media_domains"):
         spelling = Parameter(consume_multiple=True, json_list=name == "allowed_origins")
         annotations[name] = Annotated[annotations[name], spelling]
     parameters = [parameter.replace(annotation=annotations[name]) for name, parameter in signature.parameters.items()]

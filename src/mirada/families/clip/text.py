@@ -30,7 +30,7 @@ class TextTower:
         self._causal = causal
         self._kind = FullCache(config.heads, config.width // config.heads)
         self._scale = self._kind.head_dim**-0.5
-        tables = loader.at("embeddings")
+        tables = loader.at("embeddings").without_adapters()
         tables.skip("position_ids")
         self._tokens = Linear.load(tables, "token_embedding", layout.vocabulary_size, config.width, bias=False)
         self._positions = tables.constant("position_embedding.weight", layout.context_length, config.width)

@@ -12,7 +12,6 @@ from mirada.layers.loader import Loader
 from mirada.layers.model import Encoding, Model
 from mirada.layers.towers.patches import in_merge_order
 from mirada.layers.towers.vision import PatchEmbedding, VisionTower
-from mirada.ops.interface import Projection
 
 
 class Gemma3(Model):
@@ -33,8 +32,8 @@ class Gemma3(Model):
         projector = loader.at("model.multi_modal_projector", "multi_modal_projector")
         self._token_patches = config.patch.merge**2
         self._token_norm = Norm(projector.with_norm_offset(1.0).at("mm_soft_emb_norm"), config.width, config.eps)
-        transposed = projector.tensor("mm_input_projection_weight", config.width, layout.decoder.width)
-        self._project = Linear(loader.ops, [Projection(transposed.T.contiguous())])
+        projection = projector.transposed_projection("mm_input_projection_weight", layout.decoder.width, config.width)
+        self._project = Linear(loader.ops, [projection])
 
     def encode(self, units: Sequence[Unit]) -> Encoding:
         patches = self._tower.arrange([self._embed.grid(unit) for unit in units])

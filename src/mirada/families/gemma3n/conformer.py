@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mirada.families.gemma3n.config import ConformerConfig
-from mirada.layers.basic import Linear, Mlp, Norm
+from mirada.layers.basic import FixedProduct, Linear, Mlp, Norm
 from mirada.layers.config import MlpConfig
 from mirada.layers.loader import Loader
 from mirada.layers.towers.convolution import DenseConv
@@ -115,8 +115,8 @@ class RelativeAttention:
         angles = torch.arange(config.span)[:, None] * rates
         sinusoids = ops.constant(torch.cat([angles.sin(), angles.cos()], 1))
         project = Linear.load(loader.with_role(None), "relative_position_embedding.pos_proj", width, width, bias=False)
-        self._key_offsets = project(sinusoids).float().unflatten(1, (-1, head_dim))
-        """[span, heads, head_dim]: what is added to a key that lies so many frames back."""
+        self._key_offsets = FixedProduct(project, sinusoids)
+        """[span, width]: what is added to a key that lies so many frames back."""
 
     def __call__(self, x: Tensor) -> Tensor:
         """[frames, width] -> the same."""
@@ -126,9 +126,10 @@ class RelativeAttention:
         distances = range(min(self._config.span, frames))
         queries, keys, values = self._qkv(x).float().view(frames, 3, heads, -1).unbind(1)
         queries = queries * self._gains
+        key_offsets = self._key_offsets().float().unflatten(1, (heads, -1))
         logits = queries.new_full((len(distances), frames, heads), -torch.inf)
         for distance in distances:
-            scores = (keys[: frames - distance] + self._key_offsets[distance]).mul_(queries[distance:]).sum(2)
+            scores = (keys[: frames - distance] + key_offsets[distance]).mul_(queries[distance:]).sum(2)
             logits[distance, distance:] = (scores / cap).tanh() * cap
         weights = logits.softmax(0)[..., None]
         attended = torch.zeros_like(queries)

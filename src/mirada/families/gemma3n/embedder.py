@@ -14,7 +14,9 @@ class Embedder:
         self._ops = loader.ops
         self._eps = config.eps
         self._norm = Norm(loader.at("soft_embedding_norm"), config.width, config.eps)
-        self._project = Linear.load(loader, "embedding_projection", outputs, config.width, bias=False)
+        # `tokens` are projected once, and become part of the decoder's table, where no adapter would reach them.
+        fixed = loader.without_adapters()
+        self._project = Linear.load(fixed, "embedding_projection", outputs, config.width, bias=False)
         self._ones = loader.ops.constant(torch.ones(outputs))
         table = loader.constant("embedding.weight", config.vocabulary, config.width)[: len(config.ids)]
         self.tokens = self._finish(Norm(loader.at("hard_embedding_norm"), config.width, config.eps)(table))

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from mirada.layers.basic import Linear
 from mirada.layers.loader import Loader
 from mirada.ops.activation import Activation
 from mirada.ops.interface import Bounds
@@ -14,12 +15,14 @@ class ClampedLinear:
         """`order`, [outputs], rearranges the outputs."""
         self._ops = loader.ops
         projection = loader.projection("linear", outputs, inputs, bias=False)
-        self._matrix = loader.ops.pack([projection if order is None else projection.rows(order)])
+        self._linear = Linear(loader.ops, [projection if order is None else projection.rows(order)])
         self._bounds = _read_bounds(loader) if clamped else Bounds()
 
     def __call__(self, x: Tensor, activation: Activation | None = None, multiply_into: Tensor | None = None) -> Tensor:
         """[rows, inputs] -> [rows, outputs], as `Ops.clamped_linear`."""
-        return self._ops.clamped_linear(x, self._matrix, self._bounds, activation, multiply_into)
+        if self._linear.is_adapted:
+            return self._ops.clamped_product(x, self._linear, self._bounds, activation, multiply_into)
+        return self._ops.clamped_linear(x, self._linear.matrix, self._bounds, activation, multiply_into)
 
 
 def _read_bounds(loader: Loader) -> Bounds:

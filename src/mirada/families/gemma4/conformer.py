@@ -12,7 +12,7 @@ from mirada.families.gemma4.clamped import ClampedLinear
 from mirada.families.gemma4.config import SoundTowerConfig
 from mirada.families.gemma4.embedder import MediaEmbedder
 from mirada.families.parts.towers import upload
-from mirada.layers.basic import Linear, Norm
+from mirada.layers.basic import FixedProduct, Linear, Norm
 from mirada.layers.loader import Loader
 from mirada.layers.towers.audio import sinusoids
 from mirada.layers.towers.convolution import DenseConv
@@ -139,14 +139,14 @@ class SoundAttention:
         gains = F.softplus(loader.tensor("per_dim_scale", head_dim).float()) / (math.sqrt(head_dim) * math.log(2))
         self._query_gains = ops.constant((gains * key_scale).repeat(config.heads))
         project = Linear.load(loader.with_role(None), "relative_k_proj", width, width, bias=False)
-        distances = ops.constant(sinusoids(config.window, width) / key_scale)
-        self._relative = project(distances).unflatten(1, self._heads)
+        self._relative = FixedProduct(project, ops.constant(sinusoids(config.window, width) / key_scale))
 
     def __call__(self, x: Tensor) -> Tensor:
         """[frames, width] -> the same."""
         queries, keys, values = (project(x).unflatten(1, self._heads) for project in self._projections)
         self._ops.multiply(queries.flatten(1), self._query_gains)
-        return self._out(self._ops.local_attention(queries, keys, values, self._relative, self._cap).flatten(1))
+        relative = self._relative().unflatten(1, self._heads)
+        return self._out(self._ops.local_attention(queries, keys, values, relative, self._cap).flatten(1))
 
 
 class LightConvolution:

@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 Updates = Mapping[str, ModuleUpdate]
 """By the name of their target."""
+Targets = Mapping[str, AdapterTarget]
 
 
 class RowSlots(NamedTuple):
@@ -35,24 +36,27 @@ class AdapterSlots:
         self.count = count
         self.most_rank = most_rank
         self.in_encoder = in_encoder
-        self.targets: dict[str, AdapterTarget] = {}
         self.rows: RowSlots | None = None
         """It is None unless a pass with some adapter is under way."""
         self._ops = ops
-        self._receivers: list[weakref.WeakMethod[Callable[[int, Updates], None]]] = []
+        self._receivers: list[tuple[Targets, weakref.WeakMethod[Callable[[int, Updates], None]]]] = []
         """The layers refer to this object, and a cycle would keep the device's memory until a collection."""
         self._with_vocabulary: set[int] = set()
         self._keys: list[bytes | None] = [None] * count
         self._next_slot = 0
 
-    def register(self, targets: Mapping[str, AdapterTarget], receive: Callable[[int, Updates], None]) -> None:
+    def register(self, targets: Targets, receive: Callable[[int, Updates], None]) -> None:
         """The method `receive` is called with a slot and the updates of each adapter that is loaded."""
-        self.targets |= targets
-        self._receivers.append(weakref.WeakMethod(receive))
+        self._receivers.append((targets, weakref.WeakMethod(receive)))
+
+    @property
+    def targets(self) -> dict[str, AdapterTarget]:
+        """A layer that was used up while the model loaded has none, so an adapter that changes it is refused."""
+        return {name: target for own, reference in self._receivers if reference() for name, target in own.items()}
 
     def load(self, slot: int, half: AdapterHalf) -> None:
         self._keys[slot] = None  # Loading may run out of memory halfway.
-        for reference in self._receivers:
+        for _, reference in self._receivers:
             if receive := reference():
                 receive(slot, half.updates)
         self._keys[slot] = half.key

@@ -18,7 +18,7 @@ class DenseConv:
     ) -> None:
         self.size = size
         self.stride = stride
-        stored = loader.projection(name, outputs, inputs, size, size, bias=bias)
+        stored = loader.without_adapters().projection(name, outputs, inputs, size, size, bias=bias)
         weight = stored.weight.unflatten(1, (inputs, -1)).transpose(1, 2).flatten(1)
         self._product = Linear(loader.ops, [dataclasses.replace(stored, stored=weight)])
 

@@ -44,7 +44,7 @@ class Block:
 
     def finish(self, x: Tensor, attended: Tensor) -> Tensor:
         """All that follows attention, where rows no longer see each other. `attended` is [patches, heads, dim]."""
-        normed = self._ops.add_and_norm(attended.flatten(1), self._out.matrix, x, self._mlp_norm.weights)
+        normed = self._out.add_and_norm(attended.flatten(1), x, self._mlp_norm.weights)
         return self._mlp(normed, add_to=x)
 
 
@@ -53,6 +53,7 @@ class Tower:
         self._ops = loader.ops
         self._config = config
         self._blocks = [block(loader.with_role("tower").at(str(index)), config) for index in range(config.layers)]
+        self._adapters = loader.adapters
         self._replays = TowerReplays(loader.ops.tower_replays())
 
     def states(self, x: Tensor, patches: Patches) -> Iterator[Tensor]:
@@ -69,7 +70,8 @@ class Tower:
         inner_heads = [(layer, head) for layer, head in sorted((inner or {}).items()) if layer < len(self._blocks)]
         heads = [(len(self._blocks) - 1, last), *inner_heads]
         taps = frozenset(layer for layer, _ in heads)
-        if states := self._replays(self.states, x, patches, taps):
+        is_adapted = self._adapters and self._adapters.rows  # The replays were recorded without adapters.
+        if not is_adapted and (states := self._replays(self.states, x, patches, taps)):
             return [head(states[layer]) for layer, head in heads]
         outputs: dict[int, Tensor] = {}
         for layer, state in enumerate(self.states(x, patches)):

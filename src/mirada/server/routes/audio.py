@@ -74,7 +74,8 @@ class _AudioReplyWriter:
         service = self._service
         file = self._form.file
         self._context.reserve(1)
-        results = service.transcriber.stream(file, {"task": self._task, **self._form.given(*_OPTIONS)})
+        options = {"task": self._task, "lora_request": service.adapter_for(self._model), **self._form.given(*_OPTIONS)}
+        results = service.transcriber.stream(file, options)
         async with contextlib.aclosing(results):
             result = await anext(results)
             self._context.reserve_bytes(

@@ -40,8 +40,9 @@ def _jobs(service: Service, context: RequestContext, body: CompletionBody) -> li
         own["prompt_logprobs"] = max(asked, body.logprobs)
     params = body.sampling({**service.engine.defaults.sampling, "max_tokens": 16}, **own)
     check.that(body.best_of in (None, 1, params.n), "best_of", "1 or the same as n", body.best_of)
+    shared = body.given("cache_salt") | {"lora_request": service.adapter_for(body.model)}
     prompts = [
-        RawPrompt(fields | body.given("cache_salt"), add_special_tokens=body.add_special_tokens is not False)
+        RawPrompt(fields | shared, add_special_tokens=body.add_special_tokens is not False)
         for fields in listed_prompts("prompt", body.prompt)[0]
     ]
     return [

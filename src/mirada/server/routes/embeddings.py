@@ -42,7 +42,8 @@ async def embeddings(service: Service, context: RequestContext, body: EmbeddingB
         name = f"embd-{context.unique_id}-{index}"
         priority = body.priority or 0
         with naming_prompt(field, index, len(prompts)):
-            output = await service.requests.embed(ToEmbed(prompts[index], most), task, name, priority=priority)
+            prompt = ToEmbed(prompts[index], most, service.adapter_for(model))
+            output = await service.requests.embed(prompt, task, name, priority=priority)
         context.note_embedding(output)
         return output
 

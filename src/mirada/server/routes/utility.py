@@ -1,7 +1,7 @@
 """The routes that generate nothing: models and caches."""
 
 import asyncio
-from typing import Literal
+from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict
 
@@ -16,6 +16,8 @@ class ModelCard(TypedDict):
     created: int
     owned_by: str
     max_model_len: int
+    parent: NotRequired[str]
+    """The model that an adapter changes."""
 
 
 class ModelList(TypedDict):
@@ -28,20 +30,24 @@ class Success(TypedDict):
 
 
 async def models(service: Service, context: RequestContext) -> ModelList:
-    """The model, under each of its names."""
-    return {"object": "list", "data": [await one_model(service, context, name) for name in service.names]}
+    """The model, under each of its names, and its adapters."""
+    names = [*service.names, *service.adapters]
+    return {"object": "list", "data": [await one_model(service, context, name) for name in names]}
 
 
 async def one_model(service: Service, context: RequestContext, model: str) -> ModelCard:
     """The model of this name."""
     name = service.name_for(model)
-    return {
+    card: ModelCard = {
         "id": name,
         "object": "model",
         "created": service.started,
         "owned_by": "mirada",
         "max_model_len": service.engine.prompts.capacity.context,
     }
+    if name in service.adapters:
+        card["parent"] = service.names[0]
+    return card
 
 
 async def reset_prefix_cache(service: Service, context: RequestContext) -> Success:

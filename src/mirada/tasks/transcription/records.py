@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+from mirada.core.adapters import LoRARequest
 from mirada.core.checks import check_request as check
 from mirada.core.sampling import SamplingParams
 
@@ -33,6 +34,7 @@ class TranscriptionOptions:
     """The most tokens of each window."""
     priority: int = 0
     cache_salt: str | None = None
+    lora_request: LoRARequest | None = None
 
     def __post_init__(self) -> None:
         check.choice("task", self.task, TASKS)

@@ -89,6 +89,7 @@ class Transcriber:
             "prompt_token_ids": tokens,
             "multi_modal_data": {"audio": (samples, self.engine.layout.sample_rate)},
             "cache_salt": options.cache_salt,
+            "lora_request": options.lora_request,
         }
         # Such a prompt has no template to render, so it needs no thread to be parsed in.
         parsed = self.engine.prompts.parse(prompt)
