@@ -11,11 +11,12 @@ from mirada.families.parts.gguf.decoder import LAYER_NAMES, decoder_config, expe
 from mirada.families.parts.gguf.qwen import QwenConversion
 from mirada.families.qwen3_5.config import MTP
 
+_DRAFT = f"{MTP.prefixes[0]}."
 _DRAFT_NAMES = {
-    "nextn.eh_proj": "fc",
-    "nextn.enorm": "pre_fc_norm_embedding",
-    "nextn.hnorm": "pre_fc_norm_hidden",
-    "nextn.shared_head_norm": "norm",
+    "nextn.eh_proj": MTP.projection,
+    "nextn.enorm": MTP.embedding_norm,
+    "nextn.hnorm": MTP.state_norm,
+    "nextn.shared_head_norm": MTP.final_norm,
 }
 _LAYER_NAMES = LAYER_NAMES | {
     "post_attention_norm": "post_attention_layernorm",
@@ -77,11 +78,11 @@ class Qwen35Conversion(QwenConversion):
         body = "model.language_model" if sees else "model"
         layers = config["num_hidden_layers"]
         self._split_joined(table, config)
-        table.rename(_DRAFT_NAMES, f"{MTP}.", f"blk.{layers}.")
+        table.rename(_DRAFT_NAMES, _DRAFT, f"blk.{layers}.")
         name_decoder(table, config, body, _LAYER_NAMES)
         draft_layer = f"{body}.layers.{layers}."
         for name in [name for name in table.sources if name.startswith(draft_layer)]:
-            table.sources[name.replace(draft_layer, f"{MTP}.layers.0.")] = table.sources.pop(name)
+            table.sources[name.replace(draft_layer, f"{_DRAFT}{MTP.layer}.")] = table.sources.pop(name)
 
         _restore_delta_net(table, config)
         for name in table.ending_in("norm.weight", "norm_embedding.weight", "norm_hidden.weight"):

@@ -76,7 +76,8 @@ def _from_merges(checkpoint: GgufCheckpoint, kinds: list[int], settings: Config)
     merges = [tuple(merge.split(" ")) for merge in checkpoint.model.strings("tokenizer.ggml.merges")]
     splitting = settings.get("pre")
     if settings.get("model") == "gemma4":
-        backend = with_byte_fallback(vocabulary, merges, checkpoint.json("tokenizer_config.json").get("unk_token"))
+        unknown = checkpoint.token_id("unknown")
+        backend = with_byte_fallback(vocabulary, merges, None if unknown is None else checkpoint.tokens[unknown])
     else:
         backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, ignore_merges=splitting in _LLAMA3_NAMES))
         backend.decoder = decoders.ByteLevel()
