@@ -98,7 +98,8 @@ class MessageReader:
 def require_modality(layout: Layout, modality: str, name: str) -> None:
     if modality not in layout.placeholders:
         takes = " and ".join(["text", *layout.placeholders])
-        raise RequestError(f"{name}: this model takes no {modality}, only {takes}", name)
+        cause = f", since {layout.why_no_media}" if layout.why_no_media else ""
+        raise RequestError(f"{name}: this model takes no {modality}, only {takes}{cause}", name)
 
 
 def _fields_besides_content(message: Any, name: str) -> dict[str, Any]:
