@@ -5,9 +5,9 @@ import pkgutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from mirada.checkpoint.files import Checkpoint
 from mirada.core.config.settings import Settings
 from mirada.core.errors import RequestError, SettingError
+from mirada.families.gguf import open_checkpoint
 from mirada.families.registry import family_of
 from mirada.prompt.builder import PromptBuilder
 from mirada.prompt.capacity import PromptCapacity
@@ -22,7 +22,7 @@ from mirada.prompt.text.tokenizer import Tokenizer
 class Frontend:
     def __init__(self, model: str, settings: Settings, cache: MediaCache | None = None, offline: bool = False) -> None:
         """With `offline`, the hub is not asked about a model that is in its cache."""
-        self.checkpoint = Checkpoint(model, settings.revision, settings.hf_overrides, offline)
+        self.checkpoint = open_checkpoint(model, settings.revision, settings.hf_overrides, settings.tokenizer, offline)
         self.family = family_of(self.checkpoint, settings.model_impl)
         self.layout = self.family.load_layout(self.checkpoint)
         runner = "pooling" if self.layout.embeds else "generate"
@@ -33,9 +33,9 @@ class Frontend:
         if self.context > longest:
             raise SettingError(f"max_model_len is {self.context}, but the model's context is {longest}")
 
-        tokenizer_files = self.layout.tokenizer_files or self.checkpoint
-        if settings.tokenizer:
-            tokenizer_files = Checkpoint(settings.tokenizer, offline=offline)
+        tokenizer_files = self.checkpoint.tokenizer_files(settings.tokenizer, offline)
+        if not settings.tokenizer:
+            tokenizer_files = self.layout.tokenizer_files or tokenizer_files
         template = _given_template(settings) or template_source(tokenizer_files) or template_source(self.checkpoint)
         kinds = self._token_kinds(settings)
         with _as_setting_error():

@@ -5,10 +5,10 @@ import json
 
 import torch
 
+from mirada.checkpoint.opening import open_weights
 from mirada.checkpoint.quantization import quantization_of
 from mirada.checkpoint.views import Fingerprinted, Skipped
-from mirada.checkpoint.weight_files import weight_files
-from mirada.checkpoint.weights import RandomWeights, StoredWeights, Weights
+from mirada.checkpoint.weights import RandomWeights, Weights
 from mirada.core.config.settings import Settings
 from mirada.layers.loader import Loader
 from mirada.layers.model import Model
@@ -28,7 +28,7 @@ def load_model(front: Frontend, settings: Settings, ops: Ops, place: Place = WHO
         weights = RandomWeights(settings.seed)
         decoder = Loader(ops, RandomWeights(settings.seed, quantization), place=place)
     else:
-        weights = StoredWeights.open(weight_files(checkpoint), quantization)
+        weights = open_weights(checkpoint, quantization)
         decoder = Loader(ops, weights, place=place)
     fingerprinted = Fingerprinted(weights)
     if not front.layout.embeds and all(limits.get(modality) == 0 for modality in front.layout.placeholders):
@@ -37,8 +37,6 @@ def load_model(front: Frontend, settings: Settings, ops: Ops, place: Place = WHO
         loader = Loader(ops, fingerprinted if settings.cache_dir else weights, decoder=decoder)
     model = front.family.model_class()(loader, front.layout)
     weights.check_all_read()
-    processors = [
-        checkpoint.json(path.name).values for path in sorted(checkpoint.folder.glob("*processor_config.json"))
-    ]
+    processors = checkpoint.processor_settings()
     inputs = [ops.cached_arithmetic, checkpoint.config.values, processors, fingerprinted.digest.hexdigest()]
     return model, hashlib.sha256(json.dumps(inputs, sort_keys=True, default=repr).encode()).digest()
