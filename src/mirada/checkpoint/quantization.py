@@ -4,6 +4,7 @@ from mirada.checkpoint.files import Checkpoint
 from mirada.checkpoint.formats.awq import Awq
 from mirada.checkpoint.formats.base import Quantization
 from mirada.checkpoint.formats.fp8 import BlockFp8
+from mirada.checkpoint.formats.gguf.checkpoint import GgufCheckpoint
 from mirada.core.checks import show
 from mirada.core.errors import CheckpointError, SettingError
 
@@ -14,6 +15,10 @@ _APPLIED_BY_THE_BACK_END = ("int8", "int4")
 
 def quantization_of(checkpoint: Checkpoint, asked: str | None) -> Quantization | None:
     """`asked` is the user's setting, which is refused if the checkpoint cannot give it."""
+    if asked == "gguf":
+        if not isinstance(checkpoint, GgufCheckpoint):
+            raise SettingError(f"quantization 'gguf' is not supported for {checkpoint.name}: not a GGUF model")
+        return None
     config = checkpoint.config.section("quantization_config")
     if not config.values:
         config = checkpoint.config.section("text_config").section("quantization_config")

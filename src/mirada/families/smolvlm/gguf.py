@@ -10,7 +10,7 @@ from mirada.families.smolvlm.layout import FENCE
 
 
 class SmolVlmConversion(LlamaConversion):
-    model_types = ("llama", "idefics3", "smolvlm")
+    model_types = ("llama", "mistral", "idefics3", "smolvlm")
     projector_types = ("idefics3",)
     image_token = FENCE
 

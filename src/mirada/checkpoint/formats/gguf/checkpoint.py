@@ -84,7 +84,7 @@ class GgufCheckpoint(Checkpoint):
         made = [values for file, values in sorted(self._made.items()) if file.endswith("processor_config.json")]
         return [*(self.original.processor_settings() if self.original else []), *made]
 
-    def tokenizer_files(self, name: str | None, offline: bool) -> Self:
+    def tokenizer_files(self, name: str, offline: bool) -> Self:
         return self
 
     def sources(self) -> dict[str, TensorSource]:
@@ -119,7 +119,7 @@ class GgufCheckpoint(Checkpoint):
         decoder = config.get("text_config") or config
         for section in (config, decoder):
             section.pop("quantization_config", None)
-        if self.projector:
+        if self.projector or "vision_config" not in config:
             return config
         # This is the decoder alone, whose class may have other defaults than that of the whole model.
         numbers = {key: value for key, value in text.items() if not isinstance(value, dict | list)}

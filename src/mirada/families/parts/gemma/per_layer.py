@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mirada.checkpoint.formats.codes import Coded
 from mirada.families.parts.gemma.config import PerLayerConfig
 from mirada.layers.basic import Linear, Norm
 from mirada.layers.config import DecoderConfig
@@ -25,12 +26,14 @@ class PerLayerEmbeddings:
         self._config = config
         self._width = len(decoder.layers) * config.width
         self._share = TokenShare(loader, config.vocabulary)
-        # The table is as large as all the layers together, and is only looked up. Packing would hold it twice, so it
-        # is kept as it is stored.
         shape = (config.vocabulary, self._width)
-        table = loader.projection("embed_tokens_per_layer", *shape, bias=False, rows=self._share.rows).weight
-        narrowest = min(table.dtype, loader.ops.dtype, key=lambda dtype: dtype.itemsize)
-        self._table = table.to(loader.ops.device, narrowest)
+        table = loader.projection("embed_tokens_per_layer", *shape, bias=False, rows=self._share.rows)
+        # The table is as large as all the layers together, and is only looked up. Packing would hold it twice, so it
+        # is kept as it is stored. Codes are the exception, since their values would take several times the room.
+        self._packed = loader.ops.pack([table]) if isinstance(table.stored, Coded) else None
+        if self._packed is None:
+            narrowest = min(table.weight.dtype, loader.ops.dtype, key=lambda dtype: dtype.itemsize)
+            self._table = table.weight.to(loader.ops.device, narrowest)
         self._project = Linear.load(loader, "per_layer_model_projection", self._width, decoder.width, bias=False)
         self._norm = Norm(loader.at("per_layer_projection_norm"), config.width, decoder.eps)
 
@@ -56,6 +59,8 @@ class PerLayerEmbeddings:
         torch.index_select(self._row_of, 0, token_ids, out=rows)
 
     def _read_rows(self, indices: Tensor) -> Tensor:
+        if self._packed is not None:
+            return self._ops.embed(self._packed, indices)
         rows = self._ops.empty(len(indices), self._width)
         return self._ops.in_place(lambda rows, indices: rows.copy_(F.embedding(indices, self._table)), rows, indices)
 
