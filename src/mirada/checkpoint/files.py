@@ -74,9 +74,9 @@ class Checkpoint:
         """All that the processors' files hold."""
         return [self.json(path.name).values for path in sorted(self.folder.glob("*processor_config.json"))]
 
-    def tokenizer_files(self, name: str, offline: bool) -> "Checkpoint":
+    def tokenizer_files(self, name: str | None, offline: bool) -> "Checkpoint":
         """`name` is the setting `tokenizer`."""
-        return Checkpoint(name, offline=offline)
+        return Checkpoint(name, offline=offline) if name else self
 
 
 def local_folder(name: str) -> Path | None:

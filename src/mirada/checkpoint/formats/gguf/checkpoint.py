@@ -84,7 +84,7 @@ class GgufCheckpoint(Checkpoint):
         made = [values for file, values in sorted(self._made.items()) if file.endswith("processor_config.json")]
         return [*(self.original.processor_settings() if self.original else []), *made]
 
-    def tokenizer_files(self, name: str, offline: bool) -> Self:
+    def tokenizer_files(self, name: str | None, offline: bool) -> Self:
         return self
 
     def sources(self) -> dict[str, TensorSource]:
