@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
+from mirada.core.adapters import AdapterTarget
 from mirada.core.config.settings import Settings
 from mirada.core.errors import SettingError
 from mirada.core.media import Unit
@@ -39,6 +40,7 @@ class ModelSummary(NamedTuple):
     device: str
     memory: str
     """This and `device` are phrases for the log."""
+    adapter_targets: Mapping[str, AdapterTarget] = {}
 
 
 class LoadedModel:
@@ -104,10 +106,10 @@ class LoadedModel:
         total = card.total if card else total_memory()
         memory = f"{used / 2**30:.1f} of {total / 2**30:.1f} GiB in use"
         device = f"{self.ops.device}; {self.ops.description}"
-        return ModelSummary(self.budgets, self._identity, bool(card), device, memory)
+        return ModelSummary(self.budgets, self._identity, bool(card), device, memory, self.model.adapter_targets)
 
 
 def scheduler_for(front: Frontend, settings: Settings, summary: ModelSummary) -> Scheduler:
     speculation = settings.speculation
     drafting = drafting_for(speculation, summary.on_gpu, front.layout.decoder) if speculation else None
-    return Scheduler(summary.budgets, drafting)
+    return Scheduler(summary.budgets, drafting, settings.max_loras if settings.enable_lora else 0)
