@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import io
 import sys
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -76,6 +77,8 @@ def to_stdout(source: str, order: ConversionOrder) -> None:
         numbers = chosen_pages(order.pages, len(document.probe().pages))
     name = name_of(source)
     notices = _Notices()
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # The locale's may lack the document's letters.
     with order.converter() as converter, asyncio.Runner() as runner, item_progress(len(numbers), 0) as advance:
         started = time.perf_counter()
         results = pages_in_order(converter, (PageOf(0, document, number) for number in numbers), advance)

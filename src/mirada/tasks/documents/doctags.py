@@ -109,7 +109,9 @@ def _blocks_of(element: _Element) -> Iterator[PageBlock]:
     elif not element.texts:
         return
     elif name == "otsl":
-        yield _table(element.pieces)
+        table = _table(element.pieces)
+        if table.cells:
+            yield table
     elif name == "key_value_region":
         [form] = _parse(name, element.pieces).key_value_items
         yield from (PageBlock(cell.label.value, _shown(cell.text)) for cell in form.graph.cells)

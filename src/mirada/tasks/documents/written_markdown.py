@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from html.parser import HTMLParser
 
 from markdown_it import MarkdownIt
+from markdown_it.token import Token
 
 from mirada.tasks.documents.doctags import read_doctags
 from mirada.tasks.documents.records import PageBlock, TableCell
@@ -60,9 +61,13 @@ def _prose(text: str) -> Iterator[PageBlock]:
         code: set[int] = set()
         tagged: set[int] = set()
         for token in PARSER.parse(text):
-            if token.map and token.type in ("fence", "code_block"):
+            if not token.map:
+                continue
+            if token.type == "fence" and token.level == 0:  # It was none in the answer, and might never be closed.
+                lines[token.map[0]] = "\\" + lines[token.map[0]].lstrip()
+            elif token.type in ("fence", "code_block"):
                 code.update(range(*token.map))
-            elif token.map and any(part.type.startswith(("html", "link")) for part in [token, *(token.children or ())]):
+            elif any(map(_is_tag, [token, *(token.children or ())])):
                 tagged.update(range(*token.map))
         for number in set(range(len(lines))) - code:
             lines[number] = _LINK_TARGET.sub(_escaped_bracket, lines[number])
@@ -71,6 +76,10 @@ def _prose(text: str) -> Iterator[PageBlock]:
         text = "\n".join(lines)
     if text:
         yield PageBlock("markdown", text)
+
+
+def _is_tag(token: Token) -> bool:
+    return token.markup == "autolink" or (token.type.startswith("html") and bool(_TAG_START.search(token.content)))
 
 
 def _escaped_bracket(match: re.Match[str]) -> str:
