@@ -17,7 +17,7 @@ from mirada.layers.model import Model
 from mirada.ops.interface import Ops
 from mirada.ops.place import PoolId
 from mirada.runner import sampler
-from mirada.runner.buffers import StepBuffers
+from mirada.runner.buffers import Inputs, StepBuffers
 from mirada.runner.drafter import Drafter
 from mirada.runner.executor import Launch, LocalExecutor
 from mirada.runner.forward import Forward
@@ -57,15 +57,22 @@ class Runner(LocalExecutor):
         for size in forward.replays.warm_up_sizes:
             rows = min(size, forward.padded(self._budgets.step_tokens))
             inputs = self._buffers.fill([example_chunk(self._budgets, rows, self._decoder.config.vocabulary)], rows, {})
-            for count in sorted({0, additions}):
-                x = self._decoder.embed(inputs.token_ids)
-                hidden = forward.through_layers([x, *(x.clone() for _ in range(count))], inputs.batch)
-            if rows <= forward.most_sampled_rows:
-                logits = forward.logits(inputs) if forward.gives_logits else self._decoder.logits(hidden).float()
-                if logits.numel():  # A stage before the last has none.
-                    self.ops.sample(logits, self.ops.upload(example_settings(rows)))
+            if self._decoder.adapters.count:
+                with forward.adapting([], rows, always=True):
+                    self._warm_up_passes(inputs, rows, additions)
+            self._warm_up_passes(inputs, rows, additions)
             if self._drafter:
                 self._drafter.warm_up(inputs.batch)
+
+    def _warm_up_passes(self, inputs: Inputs, rows: int, additions: int) -> None:
+        forward = self._forward
+        for count in sorted({0, additions}):
+            x = self._decoder.embed(inputs.token_ids)
+            hidden = forward.through_layers([x, *(x.clone() for _ in range(count))], inputs.batch)
+        if rows <= forward.most_sampled_rows:
+            logits = forward.logits(inputs) if forward.gives_logits else self._decoder.logits(hidden).float()
+            if logits.numel():  # A stage before the last has none.
+                self.ops.sample(logits, self.ops.upload(example_settings(rows)))
 
     def run(self, step: Step) -> Launch:
         launch = Launch.of(step)
@@ -84,6 +91,8 @@ class Runner(LocalExecutor):
     def compute(self, launch: Launch) -> None:
         """All up to the logits."""
         launch.started = self._decoder_clock()
+        for slot, half in launch.step.adapter_loads:
+            self._decoder.adapters.load(slot, half)
         if launch.step.chunks:
             self._decode(launch.step.chunks, launch)
 
@@ -134,10 +143,12 @@ class Runner(LocalExecutor):
 
     def _decode(self, chunks: list[Chunk], launch: Launch) -> None:
         forward = self._forward
+        adapters = self._decoder.adapters
         rows = sum([len(chunk.token_ids) for chunk in chunks])
         inputs = self._buffers.fill(chunks, forward.padded(rows), self._last_samples)
         for context in launch.step.contexts:
-            forward.store_context(context, self.encoder.outputs, inputs.batch)
+            with adapters.serving_slots([chunk.adapter_slot for chunk in chunks if context.blocks in chunk.tables]):
+                forward.store_context(context, self.encoder.outputs, inputs.batch)
         launch.batch = inputs.batch
         samples = [sample for chunk in chunks for sample in chunk.samples]
         # No step is launched past one that has drafts, so each of these sequences has one sample.
@@ -145,19 +156,23 @@ class Runner(LocalExecutor):
         self._last_samples = {sequence: number for number, sequence in enumerate(sampled)}
 
         only_samples = len(samples) == rows and not any(chunk.placements or chunk.scoring for chunk in chunks)
-        if only_samples and forward.gives_logits:
-            logits = forward.logits(inputs)[:rows]
+        sampled_slots = [chunk.adapter_slot for chunk in chunks for _ in chunk.samples]
+        if only_samples and forward.gives_logits and not adapters.change_vocabulary(sampled_slots):
+            with forward.adapting(chunks, len(inputs.token_ids)):
+                logits = forward.logits(inputs)[:rows]
         else:
             needs_all_rows = len(samples) == rows or any(chunk.scoring for chunk in chunks)
             tail = needs_all_rows or not forward.skips_tail(rows)
-            hidden = forward.hidden(inputs, chunks, self.encoder.outputs, tail)
+            with forward.adapting(chunks, len(inputs.token_ids)):
+                hidden = forward.hidden(inputs, chunks, self.encoder.outputs, tail)
             self._score_prompts(hidden, launch)
             if not samples:
                 return
             hidden = hidden.index_select(0, inputs.sampled_rows[: len(samples)])
-            if not tail:
-                hidden = forward.through_tail(hidden, inputs, chunks)
-            logits = self._decoder.logits(hidden).float()
+            with adapters.serving_slots(sampled_slots):
+                if not tail:
+                    hidden = forward.through_tail(hidden, inputs, chunks)
+                logits = self._decoder.logits(hidden).float()
         launch.to_sample = logits, sampler.Samples(samples, inputs.settings[: len(samples)])
 
     def _take_tokens(self, launch: Launch, tokens: list[int]) -> None:
@@ -190,7 +205,8 @@ class Runner(LocalExecutor):
                 for first in range(0, len(scoring.indices), SCORED_ROWS):
                     ids = scoring.token_ids[first : first + SCORED_ROWS]
                     start = row + scoring.indices[first] - 1 - chunk.start
-                    logits = self._decoder.logits(hidden[start : start + len(ids)]).float()
+                    with self._decoder.adapters.serving_slots([chunk.adapter_slot]):
+                        logits = self._decoder.logits(hidden[start : start + len(ids)]).float()
                     scores = sampler.score(self.ops, logits, self.ops.upload(torch.tensor(ids)), scoring.alternatives)
                     launch.prompt_logprobs.append((outcome, scores))
             row += len(chunk.token_ids)

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from mirada.core.adapters import LoRARequest
 from mirada.core.checks import check_request as check
 from mirada.core.checks import is_int
 from mirada.core.outputs import EmbeddingRequestOutput, RequestOutput
@@ -15,7 +16,7 @@ from mirada.engine.embedding import EmbedTask
 from mirada.engine.generation import GenerateTask
 from mirada.engine.request import EngineTask, OutputT
 from mirada.prompt.embedding import ToEmbed
-from mirada.prompt.inputs import Chat, as_request, is_conversation
+from mirada.prompt.inputs import Chat, as_request, is_conversation, with_adapter
 from mirada.tasks.base import BaseLLM
 from mirada.tasks.coroutines import run_blocking
 from mirada.tasks.documents.records import DocumentFormat
@@ -25,6 +26,7 @@ from mirada.tasks.transcription.records import Transcription
 PromptInput = str | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class LLM(BaseLLM):
@@ -40,12 +42,11 @@ class LLM(BaseLLM):
         *,
         use_tqdm: bool = True,
         priority: Sequence[int] | None = None,
-        lora_request: None = None,
+        lora_request: Adapters = None,
     ) -> list[RequestOutput]:
         """Answers in the order of the prompts. A lower priority goes first. A bad prompt raises before any runs."""
-        _refuse_adapters(lora_request)
         listed = list(prompts) if isinstance(prompts, list | tuple) else [prompts]
-        return self._generate(listed, sampling_params, priority, use_tqdm)
+        return self._generate(_with_adapters(listed, lora_request), sampling_params, priority, use_tqdm)
 
     def chat(
         self,
@@ -62,10 +63,9 @@ class LLM(BaseLLM):
         mm_processor_kwargs: Mapping[str, Any] | None = None,
         media_io_kwargs: Mapping[str, Any] | None = None,
         cache_salt: str | None = None,
-        lora_request: None = None,
+        lora_request: Adapters = None,
     ) -> list[RequestOutput]:
         """As `generate`, for one conversation in OpenAI's form or a list of them."""
-        _refuse_adapters(lora_request)
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         chats = [
             Chat(
@@ -81,7 +81,7 @@ class LLM(BaseLLM):
             )
             for conversation in (messages if several else [messages])
         ]
-        return self._generate(chats, sampling_params, priority, use_tqdm)
+        return self._generate(_with_adapters(chats, lora_request), sampling_params, priority, use_tqdm)
 
     def embed(
         self,
@@ -91,12 +91,15 @@ class LLM(BaseLLM):
         tokenization_kwargs: Mapping[str, Any] | None = None,
         use_tqdm: bool = True,
         priority: Sequence[int] | None = None,
+        lora_request: Adapters = None,
     ) -> list[EmbeddingRequestOutput]:
         """A vector for each prompt, which is one text or one image. A bad prompt raises before any runs."""
         task = EmbedTask(self.engine.layout, self.engine.checkpoint.name)
         truncation = task.truncation(truncate_prompt_tokens, tokenization_kwargs)
         several = isinstance(prompts, list | tuple) and not (prompts and is_int(prompts[0]))
-        inputs = [ToEmbed(prompt, truncation) for prompt in (prompts if several else [prompts])]
+        listed: list[Any] = list(prompts) if several else [prompts]
+        adapters = _for_each("lora_request", lora_request, len(listed))
+        inputs = [ToEmbed(prompt, truncation, adapter) for prompt, adapter in zip(listed, adapters, strict=True)]
         return self._run(inputs, lambda index: task, priority, use_tqdm)
 
     def transcribe(self, audio: Any, **options: Any) -> Transcription:
@@ -204,9 +207,9 @@ class LLM(BaseLLM):
         return [outputs[index] for index in range(len(prompts))]
 
 
-def _refuse_adapters(lora_request: object) -> None:
-    """Scripts that are written for many models pass it even when there is none."""
-    check.that(lora_request is None, "lora_request", "None, since there is no LoRA here", lora_request)
+def _with_adapters(prompts: Sequence[Any], adapters: Adapters) -> list[Any]:
+    each = _for_each("lora_request", adapters, len(prompts))
+    return [with_adapter(prompt, adapter) for prompt, adapter in zip(prompts, each, strict=True)]
 
 
 def _for_each(name: str, value: Any, count: int) -> list[Any]:
