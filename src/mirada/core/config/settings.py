@@ -19,7 +19,7 @@ from mirada.core.errors import SettingError
 MODALITIES = ("image", "video", "audio")
 
 Dtype = Literal["auto", "float32", "float", "bfloat16", "float16", "half"]
-LoadFormat = Literal["auto", "safetensors", "dummy"]
+LoadFormat = Literal["auto", "safetensors", "gguf", "dummy"]
 _ParallelSize = Annotated[int, Range(1, MOST_WORKERS)]
 # Any other word is one of vLLM's back ends, which is accepted with a line in the log.
 _Backend = Annotated[str, Matches(r"(?a)\w{1,64}", "auto, triton or flashinfer")]
@@ -32,7 +32,7 @@ class Settings:
     revision: str | None = None
     """Branch, tag or commit of the model on the hub."""
     tokenizer: str | None = None
-    """Hub name or folder to take the tokenizer from, instead of the model's."""
+    """Hub name or folder to take the tokenizer from, instead of the model's. For a GGUF file, its original model."""
     runner: Literal["auto", "generate", "pooling"] = "auto"
     """auto; or generate or pooling, which confirm that the model generates or that it embeds."""
     model_impl: Literal["auto", "native", "vllm", "transformers"] = "auto"
@@ -42,7 +42,7 @@ class Settings:
     quantization: str | None = None
     """int8 or int4 shrinks the weights as they load, on a CPU. fp8 and awq are read from a checkpoint that is so."""
     load_format: LoadFormat = "auto"
-    """auto, safetensors, or dummy for random weights."""
+    """auto, safetensors or gguf, which all read what the model has; or dummy for random weights."""
     max_model_len: Count | None = None
     """Most tokens in a prompt plus its answer. By default, the model's context."""
     chat_template: str | None = None
