@@ -41,8 +41,10 @@ class ModelChoice:
 
     def recorded(self) -> Json:
         """What the job file keeps, so that a later run can tell whether its answers would be comparable."""
-        folder = Path(self.model).expanduser()
-        name = os.path.realpath(folder) if folder.is_dir() else self.model
+        path = Path(self.model).expanduser()
+        name = os.path.realpath(path) if path.is_dir() else self.model
+        if path.is_file():  # A GGUF file may be a link, and its mmproj lies beside the link.
+            name = str(path.parent.resolve() / path.name)
         return {"model": name, **{key: value for key, value in self.settings.items() if key in _RECORDED}}
 
 
