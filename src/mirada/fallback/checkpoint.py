@@ -44,18 +44,21 @@ def read_config(checkpoint: Checkpoint, model_class: Any) -> Any:
     if "quantization_config" in checkpoint.config:
         raise refusal(checkpoint, "it is quantised, and such weights are read only for a native family")
     with refusing(checkpoint, "its config.json cannot be read"):
-        config = model_class.config_class.from_dict(_without_code(checkpoint.config.values))
+        config = model_class.config_class.from_dict(_cleaned(checkpoint.config.values))
     if config.is_encoder_decoder:
         raise refusal(checkpoint, "it is an encoder-decoder, whose answer does not continue its prompt")
     return config
 
 
-def _without_code(values: Any) -> Any:
+def _cleaned(values: Any) -> Any:
+    """JSON values as a config takes them, without the keys that could name code."""
     if isinstance(values, list):
-        return [_without_code(value) for value in values]
+        return [_cleaned(value) for value in values]
+    if isinstance(values, dict) and values.keys() == {"__float__"}:
+        return float(values["__float__"])  # This is how transformers writes an infinity.
     if isinstance(values, dict):
         kept = (key for key in values if not any(word in str(key) for word in _NAMING_CODE))
-        return {key: _without_code(values[key]) for key in kept}
+        return {key: _cleaned(values[key]) for key in kept}
     return values
 
 

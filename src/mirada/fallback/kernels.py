@@ -30,8 +30,11 @@ class NativeKernels(TorchFunctionMode):
     them: a `Weight` sees to those.
     """
 
-    def __init__(self, ops: Ops, threads: int, pause: Callable[[], None] = lambda: None) -> None:
-        """`pause` is called before each product. Heavy work that has no kernel gets so many of PyTorch's `threads`."""
+    def __init__(self, ops: Ops, threads: int | None = None, pause: Callable[[], None] = lambda: None) -> None:
+        """`pause` is called before each product.
+
+        PyTorch works alone in a thread that `ops` has claimed. Heavy work without a kernel gets so many `threads`.
+        """
         super().__init__()
         self._ops = ops
         self._threads = threads
@@ -39,6 +42,7 @@ class NativeKernels(TorchFunctionMode):
         self._kernels: dict[Any, Callable[..., Tensor | None]] = {
             F.scaled_dot_product_attention: self._attention,
             F.layer_norm: self._layer_norm,
+            Tensor.add: self._add,
             F.gelu: self._gelu,
             F.silu: self._silu,
         }
@@ -54,6 +58,8 @@ class NativeKernels(TorchFunctionMode):
         result = kernel(*args, **kwargs) if kernel else None
         if result is not None:
             return result
+        if self._threads is None:
+            return func(*args, **kwargs)
         torch.set_num_threads(self._threads)
         try:
             return func(*args, **kwargs)
@@ -96,6 +102,14 @@ class NativeKernels(TorchFunctionMode):
             return None
         return self._ops.norm(_as_rows(x), weight, bias, eps).view(x.shape)
 
+    def _add(self, x: Tensor, other: Any, alpha: float = 1) -> Tensor | None:
+        """A tower's residual stream often starts transposed, and PyTorch would keep it so, which slows every layer."""
+        if alpha != 1 or not (_is_large(other) and _is_large(x) and x.ndim == 3 and x.shape == other.shape):
+            return None
+        if not other.is_contiguous():
+            return None
+        return self._ops.add(_as_rows(x), to=self._copied(other)).view(x.shape)
+
     def _gelu(self, x: Tensor, approximate: str = "none") -> Tensor:
         return self._activated(x, "gelu" if approximate == "none" else "gelu_tanh")
 
@@ -103,8 +117,12 @@ class NativeKernels(TorchFunctionMode):
         return None if inplace else self._activated(x, "silu")
 
     def _activated(self, x: Tensor, activation: Activation) -> Tensor:
+        return self._ops.activate(self._copied(x), activation).view(x.shape)
+
+    def _copied(self, x: Tensor) -> Tensor:
+        """As [rows, width]."""
         rows = _as_rows(x)
-        return self._ops.activate(self._ops.copy(rows, to=self._ops.empty(*rows.shape)), activation).view(x.shape)
+        return self._ops.copy(rows, to=self._ops.empty(*rows.shape))
 
 
 def _is_large(x: Any) -> bool:

@@ -4,16 +4,17 @@ import functools
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import cast
 
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 
 from mirada.checkpoint.weight_files import weight_files
 from mirada.core.config.settings import Settings
 from mirada.core.media import NO_PIXELS, Encoded, Unit
+from mirada.core.step import Chunk
 from mirada.fallback.builder import ProcessedUnit
 from mirada.fallback.checkpoint import quietly, refusing
 from mirada.fallback.kernels import NativeKernels, in_slices
@@ -21,10 +22,13 @@ from mirada.fallback.layout import FallbackLayout
 from mirada.fallback.native import unusual_in
 from mirada.fallback.processor import Tensors
 from mirada.fallback.proof import Proof, Verdict
-from mirada.fallback.stepping import TransformersModel
+from mirada.fallback.rows import MediaRows
+from mirada.fallback.stepping import Call, TransformersModel
 from mirada.fallback.weights import Weight, load_pretrained, pack_weights
 from mirada.layers.model import Encoding, Model
+from mirada.ops.cpu import CpuOps
 from mirada.ops.interface import Ops, Role
+from mirada.runner.forward import with_media
 
 logger = logging.getLogger(__name__)
 
@@ -43,12 +47,17 @@ class FallbackModel(Model):
             module = load_pretrained(layout, ops)
             with refusing(layout.checkpoint, "its language model cannot be found"):
                 self.transformers = TransformersModel(module, ops.device, ops.dtype)
-            verdict = Proof(layout, self.transformers, ops).verdict(modalities)
+            # The encoders take most of the proof's time, and it does not depend on how exact they are.
+            pack_weights(self._encoder_modules(), ops, self._role_of)
+            is_rounded = isinstance(ops, CpuOps) and settings.dtype not in ("float32", "float")
+            with NativeKernels(ops):
+                verdict = Proof(layout, self.transformers, ops, is_rounded).verdict(modalities)
         layout.findings = verdict.findings
+        self._rows = verdict.rows
         if verdict.native:
             self.decoder = verdict.native.take_over(ops)
             layout.decoder = self.decoder.config
-        pack_weights(module, ops, self._role_of)
+        pack_weights(module.named_modules(), ops, self._role_of)
         self.examples = [self._unit_of(tensors) for tensors in verdict.examples]
         """A small unit of each modality."""
         _log_path(verdict)
@@ -57,10 +66,22 @@ class FallbackModel(Model):
         return NativeKernels(self._ops, self._threads, pause)
 
     def encode(self, units: Sequence[Unit]) -> Encoding:
-        rows = []
+        outputs = []
         for unit in units:
-            rows.append((yield from in_slices(functools.partial(self._rows_of, cast(ProcessedUnit, unit).tensors))))
-        return Encoded(torch.cat(rows))
+            work = functools.partial(self._encode_prompt, cast(ProcessedUnit, unit).tensors)
+            outputs.append((yield from in_slices(work)))
+        embeddings, *additions = map(torch.cat, zip(*outputs, strict=True))
+        return Encoded(embeddings, tuple(additions))
+
+    def put_media(self, call: Call, chunk: Chunk, outputs: Mapping[bytes, Encoded]) -> None:
+        """Puts the encoder's output into a call of transformers' language model, whose prompt begins the chunk."""
+        if self._rows and chunk.placements:
+            embeddings = call["inputs_embeds"][0]
+            is_media = torch.zeros(len(embeddings), dtype=torch.bool)
+            for placement in chunk.placements:
+                is_media[placement.start : placement.end] = True
+            parts = with_media(self._ops, embeddings, [chunk], outputs)
+            self._rows.put([part[is_media] for part in parts], call, is_media)
 
     def identity(self) -> bytes:
         """A digest of all that the encoder's output depends on. It reads all the weights' files."""
@@ -73,16 +94,22 @@ class FallbackModel(Model):
         return digest.digest()
 
     @torch.inference_mode()
-    def _rows_of(self, tensors: Tensors, pause: Callable[[], None]) -> Tensor:
-        """[media tokens, width]. It runs in a thread of its own."""
+    def _encode_prompt(self, tensors: Tensors, pause: Callable[[], None]) -> list[Tensor]:
+        """The parts of its media, [media tokens, width] each. It runs in a thread of its own."""
         self._ops.claim_thread()
         with self.kernels(pause):
             call = self.transformers.call_for(tensors)
         # The proof saw a few small items. Should another bring more than embeddings, it is refused.
         if self._layout.findings.is_native and (name := unusual_in(call, self.transformers.language_model)):
             raise ValueError(f"it comes with special {name}, which Mirada's decoder does not take")
-        rows: Tensor = call["inputs_embeds"][0, self._layout.processor.is_media(tensors)]
-        return rows
+        return cast(MediaRows, self._rows).take(call, self._layout.processor.is_media(tensors))
+
+    def _encoder_modules(self) -> list[tuple[str, nn.Module]]:
+        """Those outside the language model that share no weight with it or with the head."""
+        model = self.transformers
+        head = model.module.get_output_embeddings()
+        others = {*model.language_model.parameters(), *(head.parameters() if head else ())}
+        return [(path, one) for path, one in model.module.named_modules() if others.isdisjoint(one.parameters(False))]
 
     def _unit_of(self, tensors: Tensors) -> Unit:
         return ProcessedUnit(NO_PIXELS, max(len(self._layout.processor.media_tokens(tensors)), 1), tensors=tensors)
@@ -105,7 +132,7 @@ def _log_path(verdict: Verdict) -> None:
         path = f"transformers' processor and encoders, and Mirada's own decoder for its {verdict.native.name}"
     else:
         path = f"transformers' processor, encoders and language model, since {verdict.why_not_native}"
-    if not findings.takes_rows:
+    if verdict.examples and not findings.takes_rows:
         path += "; the encoders' output is not cached"
     logger.info("Fallback: %s", path)
     for modality, cause in findings.refused.items():

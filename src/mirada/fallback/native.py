@@ -8,13 +8,13 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 from transformers.models.auto import modeling_auto
 
 from mirada.checkpoint.config import Config
 from mirada.checkpoint.weights import Weights
 from mirada.core.errors import CheckpointError
 from mirada.fallback.layout import FallbackLayout
+from mirada.fallback.rows import tensors_in
 from mirada.fallback.stepping import Call, TransformersModel
 from mirada.fallback.weights import Weight
 from mirada.families.registry import native_family
@@ -58,14 +58,15 @@ class NativeDecoder:
         if self.layout.decoder.vocabulary != layout.vocabulary_size:
             raise CheckpointError("a media token lies beyond the language model's vocabulary")
 
-    def logits(self, ops: Ops, token_ids: Tensor, is_media: Tensor, rows: Tensor, count: int) -> Tensor:
+    def logits(self, ops: Ops, token_ids: Tensor, is_media: Tensor, rows: Tensor | None, count: int) -> Tensor:
         """[count, vocabulary], after the last of the tokens. `rows` replace the embeddings of those that are media."""
         plain = _Unpacked(ops.device, ops.dtype)
         decoder = self._load(plain)
         batch, slots = lone_prompt(plain, decoder, len(token_ids), _BLOCK_SIZE)
         token_ids = token_ids.to(ops.device, torch.int32)
         x = decoder.embed(token_ids)
-        x[is_media, : rows.shape[1]] = rows
+        if rows is not None:
+            x[is_media, : rows.shape[1]] = rows
         caches = [plain.new_cache(kind, slots[kind]) for kind in decoder.cache_kinds]
         hidden = decoder(x, caches, dataclasses.replace(batch, token_ids=token_ids))
         return decoder.logits(hidden[-count:]).float()
@@ -97,7 +98,7 @@ def unusual_in(call: Call, language_model: Any, start: int = 0) -> str | None:
     """What the call asks for besides causal attention over embeddings at consecutive positions, from `start` on."""
     named = inspect.signature(language_model.forward).parameters
     for name, value in call.items():
-        for tensor in (leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)):
+        for tensor in tensors_in(value):
             if name == "position_ids":
                 is_usual = bool((tensor.cpu() == torch.arange(start, start + tensor.shape[-1])).all())
             elif name == "attention_mask":

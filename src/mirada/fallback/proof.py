@@ -7,23 +7,25 @@ The reference is always transformers' own `generate`. The ways are, from the fas
 3. transformers' whole model, with the processor's tensors.
 """
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from mirada.core.errors import CheckpointError
 from mirada.fallback.checkpoint import cause_of, refusal
 from mirada.fallback.layout import FallbackLayout, Findings
 from mirada.fallback.native import NativeDecoder, unusual_in
 from mirada.fallback.processor import DecodedItem, Tensors
+from mirada.fallback.rows import MediaRows, tensors_in
 from mirada.fallback.stepping import PLAIN_GENERATION, Call, Continuation, TransformersModel, without_media
 from mirada.ops.interface import Ops
 from mirada.ops.memory import is_shortage
+
+T = TypeVar("T")
 
 STEPS = 2  # The first shows the prefill, and the second how the positions go on.
 OTHER_QUESTION = "Tell me how they differ, in a few words."
@@ -35,12 +37,13 @@ class Verdict(NamedTuple):
     findings: Findings
     native: NativeDecoder | None
     why_not_native: str
+    rows: MediaRows | None
+    """None if the model takes no media, or not as rows."""
     examples: list[Tensors]
     """A prompt for each modality that works."""
 
 
-@dataclass(frozen=True)
-class _Reference:
+class _Reference(NamedTuple):
     """What `generate` did with one prompt."""
 
     modality: str | None
@@ -52,63 +55,62 @@ class _Reference:
     """[STEPS, vocabulary]"""
     answer: list[int]
 
-    @property
-    def rows(self) -> Tensor:
-        """[media tokens, width]"""
-        if not self.is_media.any():
-            if self.modality:
-                raise CheckpointError("its media takes no tokens of the prompt")
-            return torch.empty(0, 0)
-        embeddings = self.calls[0].get("inputs_embeds") if self.calls else None
-        if embeddings is None or embeddings.shape[:2] != (1, len(self.is_media)):
-            raise CheckpointError("its media does not reach the language model as embeddings of the prompt's tokens")
-        rows: Tensor = embeddings[0, self.is_media]
-        return rows
-
 
 class Proof:
-    def __init__(self, layout: FallbackLayout, model: TransformersModel, ops: Ops) -> None:
+    """Each check raises an error with the reason if it fails."""
+
+    def __init__(self, layout: FallbackLayout, model: TransformersModel, ops: Ops, is_rounded: bool) -> None:
+        """`is_rounded` tells that the encoders compute in less than their type. The language model never does."""
         self._layout = layout
         self._processor = layout.processor
         self._model = model
         self._ops = ops
+        self._tolerance = _TOLERANCES[ops.dtype]
+        self._encoder_tolerance = max(self._tolerance, _TOLERANCES[torch.float16] if is_rounded else 0)
 
     @torch.inference_mode()
-    def verdict(self, modalities: Collection[str]) -> Verdict:
+    def verdict(self, modalities: Sequence[str]) -> Verdict:
         """`modalities` are those that requests may bring."""
-        references: list[_Reference] = []
+        references = []
         refused = {}
-        for modality in modalities or [None]:  # type: ignore[list-item]
-            if cause := _failure(lambda: references.append(self._reference(modality))):  # noqa: B023
-                refused[modality] = cause
+        for modality in modalities or [None]:
+            reference, cause = _attempt(self._reference, modality)
+            if reference:
+                references.append(reference)
+            else:
+                refused[modality or "text"] = cause
         if not references:
-            modality, cause = next(iter(refused.items()))
-            raise refusal(self._layout.checkpoint, f"a short prompt with {modality or 'text'} fails: {cause}")
+            name, cause = next(iter(refused.items()))
+            raise refusal(self._layout.checkpoint, f"a short prompt with {name} fails: {cause}")
 
-        natives: list[NativeDecoder] = []
-        why_not_native = _failure(lambda: natives.append(self._native(references)))
-        takes_rows = bool(natives) or not _failure(lambda: self._check_own(references, with_rows=True))
-        if not takes_rows and (cause := _failure(lambda: self._check_own(references, with_rows=False))):
-            raise refusal(self._layout.checkpoint, f"it cannot be run one token at a time: {cause}")
+        native, why_not_native = _attempt(self._native, references)
+        rows = None
+        if modalities:
+            rows, _ = _attempt(self._media_rows, references, native)
+        if not (native or rows):
+            _, cause = _attempt(self._check_continuation, references, None)
+            if cause:
+                raise refusal(self._layout.checkpoint, f"it cannot be run one token at a time: {cause}")
 
         separable = set()
         reading_text = set()
-        with_media = [reference for reference in references if reference.modality]
-        for reference in with_media if takes_rows else ():
-            if not _failure(lambda: self._check_rows_stay(reference, others=1)):  # noqa: B023
+        for reference in references:
+            if not rows:
+                break
+            if _holds(self._check_rows_stay, reference, rows, 1):
                 separable.add(str(reference.modality))
-            elif _failure(lambda: self._check_rows_stay(reference, others=0)):  # noqa: B023
+            elif not _holds(self._check_rows_stay, reference, rows, 0):
+                self._check_repeatable(reference, rows)
                 reading_text.add(str(reference.modality))
-        findings = Findings(bool(natives), takes_rows, frozenset(separable), frozenset(reading_text), refused)
-        examples = [reference.tensors for reference in with_media]
-        return Verdict(findings, natives[0] if natives else None, why_not_native, examples)
+        findings = Findings(bool(native), bool(rows), frozenset(separable), frozenset(reading_text), refused)
+        examples = [reference.tensors for reference in references if reference.modality]
+        return Verdict(findings, native, why_not_native, rows, examples)
 
     def _reference(self, modality: str | None) -> _Reference:
         items = [_example(modality, 0, self._processor.sample_rate)] if modality else []
         tensors = self._processor.with_question(items, {})
-        if modality and not any(
-            leaf.ndim > 1 for leaf in _tensors_in(dict(tensors)) if leaf.shape != tensors["input_ids"].shape
-        ):
+        shapes = {tensor.shape for tensor in tensors_in(dict(tensors))}
+        if modality and len(shapes) == 1:
             raise CheckpointError(f"the processor makes no tensors of {modality}")
         calls: list[Call] = []
         self._model.restore(self._model.first_state)
@@ -123,9 +125,7 @@ class Proof:
             )
         logits = torch.cat(outputs.logits).float()
         if len(logits) != STEPS or logits.shape[1] > self._layout.vocabulary_size:
-            raise CheckpointError(
-                f"its logits are {list(logits.shape)}, and not a row of its vocabulary for each token"
-            )
+            raise CheckpointError(f"its logits are {list(logits.shape)}, and not one for each token of its vocabulary")
         answer = outputs.sequences[0, -STEPS:].tolist()
         return _Reference(modality, tensors, self._processor.is_media(tensors), calls, logits, answer)
 
@@ -136,61 +136,82 @@ class Proof:
             for call, start in zip(reference.calls, [0, *range(length, length + STEPS - 1)], strict=True):
                 if name := unusual_in(call, self._model.language_model, start):
                     raise CheckpointError(f"the model gives its language model special {name}")
+            rows = None
+            if reference.modality:
+                first = reference.calls[0]
+                (rows,) = MediaRows(first, reference.is_media).take(first, reference.is_media)
             answered = torch.tensor(reference.answer[:-1])
             token_ids = torch.cat([reference.tensors["input_ids"][0], answered])
             is_media = torch.cat([reference.is_media, torch.zeros_like(answered, dtype=torch.bool)])
-            rows = reference.rows.to(self._ops.device, self._ops.dtype)
-            self._require_close(native.logits(self._ops, token_ids, is_media, rows, STEPS), reference.logits, "logits")
+            logits = native.logits(self._ops, token_ids, is_media, rows, STEPS)
+            _require_close(logits, reference.logits, "logits", self._tolerance)
         return native
 
-    def _check_own(self, references: list[_Reference], with_rows: bool) -> None:
+    def _media_rows(self, references: list[_Reference], native: NativeDecoder | None) -> MediaRows:
+        rows = MediaRows(references[0].calls[0], references[0].is_media)
+        if not native:
+            self._check_continuation(references, rows)
+        return rows
+
+    def _check_continuation(self, references: list[_Reference], rows: MediaRows | None) -> None:
+        """With `rows`, the model gets those in place of pixels, and must call its language model just as before."""
+
+        def put_rows_in(rows: MediaRows, reference: _Reference, call: Call) -> None:
+            expected = reference.calls[0]
+            rows.put(rows.take(expected, reference.is_media), call, reference.is_media)
+            for name in call.keys() | expected.keys():
+                for ours, theirs in zip(tensors_in(call.get(name)), tensors_in(expected.get(name)), strict=True):
+                    _require_close(ours, theirs, name, self._tolerance)
+
         for reference in references:
-
-            def put_rows_in(call: Call, reference: _Reference = reference) -> None:
-                if reference.modality:
-                    call["inputs_embeds"][0, reference.is_media] = reference.rows
-                    for ours, theirs in zip(_tensors_in(call), _tensors_in(reference.calls[0]), strict=True):
-                        self._require_close(ours, theirs, "inputs")
-
             continuation = Continuation(self._model)
-            if with_rows:
-                with self._model.listening(put_rows_in):
+            if rows:
+                with self._model.listening(functools.partial(put_rows_in, rows, reference)):
                     logits = [continuation.prefill(without_media(reference.tensors))]
             else:
                 logits = [continuation.prefill(reference.tensors)]
             logits += [continuation.step(token) for token in reference.answer[:-1]]
-            self._require_close(torch.cat(logits), reference.logits, "logits")
+            _require_close(torch.cat(logits), reference.logits, "logits", self._tolerance)
 
-    def _check_rows_stay(self, reference: _Reference, others: int) -> None:
+    def _check_repeatable(self, reference: _Reference, rows: MediaRows) -> None:
+        first = rows.take(reference.calls[0], reference.is_media)[0]
+        again = rows.take(self._model.call_for(reference.tensors), reference.is_media)[0]
+        if not _holds(_require_close, again, first, "rows", self._encoder_tolerance):
+            problem = f"its encoder adds noise to {reference.modality}, so no answer could be repeated or checked"
+            raise refusal(self._layout.checkpoint, problem)
+
+    def _check_rows_stay(self, reference: _Reference, rows: MediaRows, others: int) -> None:
         """The item's rows must be the same with another question, and after so many larger items."""
         rate = self._processor.sample_rate
         items = [_example(str(reference.modality), index, rate) for index in range(others, -1, -1)]
         tensors = self._processor.with_question(items, {}, OTHER_QUESTION)
-        rows = self._model.call_for(tensors)["inputs_embeds"][0, self._processor.is_media(tensors)]
-        self._require_close(rows[-len(reference.rows) :], reference.rows, "rows")
-
-    def _require_close(self, ours: Tensor, theirs: Tensor, what: str) -> None:
-        if ours.shape != theirs.shape:
-            raise CheckpointError(f"the {what} have another shape than transformers'")
-        ours = ours.double().clamp(min=_MASKED)
-        theirs = theirs.double().clamp(min=_MASKED)
-        if not (ours - theirs).norm() <= _TOLERANCES[self._ops.dtype] * theirs[theirs > _MASKED].norm():
-            raise CheckpointError(f"the {what} differ from transformers'")
+        parts = rows.take(self._model.call_for(tensors), self._processor.is_media(tensors))
+        for part, alone in zip(parts, rows.take(reference.calls[0], reference.is_media), strict=True):
+            _require_close(part[-len(alone) :], alone, "rows", self._encoder_tolerance)
 
 
-def _failure(attempt: Callable[[], None]) -> str:
-    """Why it fails, or an empty string."""
+def _require_close(ours: Tensor, theirs: Tensor, what: str, tolerance: float) -> None:
+    """`tolerance` is a share of the length of `theirs`."""
+    if ours.shape != theirs.shape:
+        raise CheckpointError(f"the {what} have another shape than transformers'")
+    ours = ours.float().clamp(min=_MASKED)
+    theirs = theirs.float().clamp(min=_MASKED)
+    if not (ours - theirs).norm() <= tolerance * theirs[theirs > _MASKED].norm():
+        raise CheckpointError(f"the {what} differ from transformers'")
+
+
+def _attempt(function: Callable[..., T], *arguments: Any) -> tuple[T | None, str]:
+    """Its result, or why there is none."""
     try:
-        attempt()
+        return function(*arguments), ""
     except Exception as error:
         if is_shortage(error):
             raise
-        return cause_of(error)
-    return ""
+        return None, cause_of(error)
 
 
-def _tensors_in(values: Call) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(sorted(values.items())) if isinstance(leaf, Tensor)]
+def _holds(check: Callable[..., None], *arguments: Any) -> bool:
+    return not _attempt(check, *arguments)[1]
 
 
 def _example(modality: str, index: int, sample_rate: int) -> DecodedItem:

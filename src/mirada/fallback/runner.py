@@ -1,5 +1,6 @@
 """Runs steps on transformers' own language model: each sequence has its own cache, and they take turns."""
 
+import functools
 import time
 from dataclasses import dataclass, field
 
@@ -11,11 +12,10 @@ from mirada.core.step import AWAITED, Chunk, ChunkResult, PromptScoring, Step, S
 from mirada.fallback.builder import ProcessedPrompt
 from mirada.fallback.checkpoint import cause_of
 from mirada.fallback.model import FallbackModel
-from mirada.fallback.stepping import Call, Continuation
+from mirada.fallback.stepping import Continuation
 from mirada.ops.interface import Ops
 from mirada.runner import sampler
 from mirada.runner.executor import Launch, LocalExecutor
-from mirada.runner.forward import with_media
 from mirada.runner.runner import SCORED_ROWS
 from mirada.scheduler.budgets import Budgets
 from mirada.scheduler.caches.base import CacheGroup
@@ -42,6 +42,8 @@ class ForeignCache(FullCache):
 
 
 class _ForeignGroup(FullGroup):
+    updates_in_place = True
+
     def __init__(self, index: int, blocks: int, budgets: Budgets, running: dict[int, _Running]) -> None:
         super().__init__(index, blocks, budgets)
         self._running = running
@@ -54,8 +56,6 @@ class _ForeignGroup(FullGroup):
     def free(self, sequence: Sequence) -> None:
         super().free(sequence)
         del self._running[sequence.id]
-
-    updates_in_place = True
 
 
 class TransformersRunner(LocalExecutor):
@@ -123,11 +123,8 @@ class TransformersRunner(LocalExecutor):
     def _prefill(
         self, continuation: Continuation, prompt: ProcessedPrompt, chunk: Chunk, outcome: ChunkResult
     ) -> Tensor:
-        def put_rows_in(call: Call) -> None:
-            if chunk.placements:
-                with_media(self.ops, call["inputs_embeds"][0], [chunk], self.outputs)
-
-        with self._model.transformers.listening(put_rows_in), self._model.kernels():
+        put_media = functools.partial(self._model.put_media, chunk=chunk, outputs=self.outputs)
+        with self._model.transformers.listening(put_media), self._model.kernels():
             logits = continuation.prefill(prompt.tensors, all_logits=chunk.scoring is not None)
         if chunk.scoring:
             if len(logits) != len(prompt.token_ids):

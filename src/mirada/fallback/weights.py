@@ -9,7 +9,7 @@ import functools
 import logging
 import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -158,10 +158,12 @@ def load_pretrained(layout: FallbackLayout, ops: Ops) -> Any:
     return model.eval()
 
 
-def pack_weights(model: nn.Module, ops: Ops, role_of: Callable[[str, Weight], Role | None]) -> None:
+def pack_weights(
+    modules: Iterable[tuple[str, nn.Module]], ops: Ops, role_of: Callable[[str, Weight], Role | None]
+) -> None:
     """Without the native kernels, and for a matrix that its module reads directly, a plain tensor takes its place."""
     plain: dict[Weight, Tensor] = {}
-    for path, module in model.named_modules():
+    for path, module in modules:
         own: dict[str, Any] = module._parameters
         for name, weight in own.items():
             if not isinstance(weight, Weight) or weight.stored is None:
