@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mirada.checkpoint.files import Checkpoint
+from mirada.checkpoint.formats.gguf.checkpoint import GgufCheckpoint
 from mirada.core.checks import show
 from mirada.core.errors import CheckpointError, MiradaError, SettingError
 from mirada.core.utils.extras import require_extra
@@ -30,6 +31,8 @@ class Family:
     """Other names that configs give it, or the `model_type` of those that name no architecture."""
 
     def load_layout(self, checkpoint: Checkpoint) -> Layout:
+        if self is FALLBACK and isinstance(checkpoint, GgufCheckpoint):
+            raise SettingError(f"{checkpoint.name} is a GGUF model, which only native code runs, not transformers")
         layout: Layout = pkgutil.resolve_name(self.layout)(checkpoint)
         layout.why_no_media = checkpoint.why_no_media
         return layout
