@@ -72,11 +72,18 @@ Cache cache_of(const AnyDense& array, int64_t dim) {
 struct OwnedMatrix {
   Dense<int32_t, 4> words;
   Dense<float, 3> scales, bias;
+  std::optional<Ints> order;
+  std::optional<Floats> gains;
   Matrix view;
 
-  OwnedMatrix(Dense<int32_t, 4> words, Dense<float, 3> scales, Dense<float, 3> bias, Packing packing, int64_t outputs)
-      : words(words), scales(scales), bias(bias), view{packing,     words.data(),   scales.data(),
-                                                       bias.data(), size(words, 1), outputs} {
+  OwnedMatrix(Dense<int32_t, 4> words, Dense<float, 3> scales, Dense<float, 3> bias, std::optional<Ints> order,
+              std::optional<Floats> gains, Packing packing, int64_t outputs)
+      : words(words),
+        scales(scales),
+        bias(bias),
+        order(order),
+        gains(gains),
+        view{packing, words.data(), scales.data(), bias.data(), size(words, 1), outputs} {
     require(outputs > 0 && outputs <= INT32_MAX && (view.parts == 1 || view.parts == 2),
             "Matrix: sizes must be positive, in one or two parts");
     require(has_shape(words, {view.panels(), view.parts, view.lines, kPanel}),
@@ -84,12 +91,21 @@ struct OwnedMatrix {
     require(
         has_shape(scales, {view.panels(), view.parts, kPanel}) && has_shape(bias, {view.panels(), view.parts, kPanel}),
         "Matrix: scales and bias are [panels, parts, panel]");
+    view.columns = {order ? order->data() : nullptr, gains ? gains->data() : nullptr};
+    auto is_input = [&](int32_t index) { return index >= 0 && index < view.inputs; };
+    require(!order || (size(*order, 0) == view.inputs && std::all_of(order->data(), order->data() + view.inputs, is_input)),
+            "Matrix: the order names an input for each column");
+    require(!gains || (size(*gains, 0) == view.inputs && view.rotated), "Matrix: rotated columns may each have a gain");
+  }
+
+  bool has_room(int64_t count, int64_t width, int64_t part, int64_t first) const {
+    return width == view.inputs && part >= 0 && part < view.parts && first >= 0 && first <= view.outputs - count;
   }
 };
 
 bool alike(const Matrix& a, const Matrix& b) {
   return a.inputs == b.inputs && a.outputs == b.outputs && a.format == b.format && a.rotated == b.rotated &&
-         a.group == b.group;
+         a.lines == b.lines;
 }
 
 struct OwnedExperts {
@@ -126,33 +142,40 @@ class Kernels {
   }
 
   // NumPy has no bfloat16, so int16 stands for its bits.
-  void pack(nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu, nb::c_contig> source,
-            std::optional<Array<const float, 2>> steps, std::optional<Array<const float, 2>> floors,
-            const OwnedMatrix& matrix, int64_t part, int64_t first) {
+  void pack(nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu, nb::c_contig> source, const OwnedMatrix& matrix,
+            int64_t part, int64_t first) {
     const int64_t count = size(source, 0), width = size(source, 1);
-    require(width == matrix.view.inputs && part >= 0 && part < matrix.view.parts && first >= 0 &&
-                first <= matrix.view.outputs - count,
-            "pack: the source does not fit the matrix");
-    std::optional<Grid> grid;
-    if (steps || floors) {
-      require(matrix.view.format == Format::int4 && !matrix.view.rotated && steps && floors,
-              "pack: a grid is steps and floors, for int4 without rotation");
-      const int64_t groups = ceil_div(width, matrix.view.group);
-      require(has_shape(*steps, {count, groups}) && has_shape(*floors, {count, groups}),
-              "pack: a grid is [outputs, groups]");
-      grid = {rows_of(*steps), rows_of(*floors)};
-    }
+    require(matrix.has_room(count, width, part, first), "pack: the source does not fit the matrix");
     auto from = [&](auto element) {
       using T = const decltype(element);
       execute([&](Pool& pool) {
-        MIRADA_ISA::pack(pool, Rows<T>{static_cast<T*>(source.data()), count, width, width}, grid ? &*grid : nullptr,
-                         matrix.view, part, first);
+        MIRADA_ISA::pack(pool, Rows<T>{static_cast<T*>(source.data()), count, width, width}, matrix.view, part, first);
       });
     };
     if (source.dtype() == kHalf) return from(Half{});
     if (source.dtype() == nb::dtype<int16_t>()) return from(BFloat{});
     require(source.dtype() == nb::dtype<float>(), "pack: the source is float32, float16 or bfloat16");
     from(float{});
+  }
+
+  void pack_codes(Array<const uint8_t, 2> codes, Array<const float, 2> scales,
+                  std::optional<Array<const float, 2>> offsets, std::optional<Array<const float, 2>> units,
+                  int64_t group, const OwnedMatrix& matrix, int64_t part, int64_t first) {
+    const int64_t count = size(codes, 0), width = size(codes, 1);
+    const Grouping own = matrix.view.grouping;
+    require(matrix.has_room(count, width, part, first) && own.size && !matrix.view.rotated &&
+                own.offsets == bool(offsets) && own.units == bool(units),
+            "pack_codes: the source does not fit the matrix");
+    require(group >= width || (group > 0 && group % own.size == 0), "pack_codes: a group holds whole packed groups");
+    const int64_t groups = ceil_div(width, group);
+    require(has_shape(scales, {count, groups}) && (!offsets || has_shape(*offsets, {count, groups})),
+            "pack_codes: scales and offsets are [outputs, groups]");
+    require(!units || has_shape(*units, {count, ceil_div(width, kCodeSpan) * (1 + own.offsets)}),
+            "pack_codes: each span has a unit for its scales, and one for any offsets");
+    const Rows<const float> none{};
+    const Codes source{rows_of(codes), rows_of(scales), offsets ? rows_of(*offsets) : none,
+                       units ? rows_of(*units) : none, group};
+    execute([&](Pool& pool) { MIRADA_ISA::pack(pool, source, matrix.view, part, first); });
   }
 
   void embed(const OwnedMatrix& table, Ints ids, Array<float, 2> out) {
@@ -385,14 +408,20 @@ void define_module(nb::module_& module) {
       .value("int16", Format::int16)
       .value("int12", Format::int12)
       .value("int8", Format::int8)
-      .value("int4", Format::int4)
+      .value("codes4", Format::codes4)
+      .value("codes5", Format::codes5)
+      .value("codes6", Format::codes6)
+      .value("codes8", Format::codes8)
       .value("bytes", Format::bytes);
+  nb::class_<Grouping>(module, "Grouping").def(nb::init<int32_t, bool, bool>());
   nb::class_<Packing>(module, "Packing")
-      .def(nb::init<Format, bool, int64_t, int64_t>())
+      .def(nb::init<Format, bool, Grouping, int64_t>())
       .def_ro("lines", &Packing::lines);
   nb::class_<OwnedMatrix>(module, "Matrix")
-      .def(nb::init<Dense<int32_t, 4>, Dense<float, 3>, Dense<float, 3>, Packing, int64_t>(), nb::arg().noconvert(),
-           nb::arg().noconvert(), nb::arg().noconvert(), nb::arg(), nb::arg())
+      .def(nb::init<Dense<int32_t, 4>, Dense<float, 3>, Dense<float, 3>, std::optional<Ints>, std::optional<Floats>,
+                    Packing, int64_t>(),
+           nb::arg().noconvert(), nb::arg().noconvert(), nb::arg().noconvert(), nb::arg().noconvert().none(),
+           nb::arg().noconvert().none(), nb::arg(), nb::arg())
       .def_prop_ro("outputs", [](const OwnedMatrix& matrix) { return matrix.view.outputs; })
       .def_prop_ro("inputs", [](const OwnedMatrix& matrix) { return matrix.view.inputs; });
   nb::class_<OwnedExperts>(module, "Experts")
@@ -405,6 +434,7 @@ void define_module(nb::module_& module) {
       .def("stop_recording", &Kernels::stop_recording)
       .def("replay", &Kernels::replay);
   define(kernels, "pack", &Kernels::pack);
+  define(kernels, "pack_codes", &Kernels::pack_codes);
   define(kernels, "embed", &Kernels::embed);
   define(kernels, "linear", &Kernels::linear);
   define(kernels, "clamped_linear", &Kernels::clamped_linear);

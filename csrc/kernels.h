@@ -2,6 +2,7 @@
 // from a buffer, since those change between replays.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <stdexcept>
 
@@ -48,12 +49,21 @@ struct Range {
 // How weights are stored, and what they are multiplied with. formats.h has the layouts.
 enum class Format {
   float32,
-  int16,  // with 16-bit activations, as are the next three
+  int16,  // with 16-bit activations, as are all but the last
   int12,
   int8,
-  int4,
+  codes4,
+  codes5,
+  codes6,  // never with offsets
+  codes8,
   bytes,  // with 8-bit activations
 };
+
+// 0 for a format without groups of codes.
+constexpr int code_bits(Format format) {
+  if (format < Format::codes4 || format > Format::codes8) return 0;
+  return format == Format::codes8 ? 8 : 4 + static_cast<int>(format) - static_cast<int>(Format::codes4);
+}
 
 constexpr bool is_widened(Format format) { return format > Format::int16 && format < Format::bytes; }
 
@@ -63,33 +73,59 @@ constexpr int64_t kRotated = 64;  // inputs that a rotation mixes
 constexpr int64_t kByteGroup = kByteSumsAreHalves ? 768 : 128;
 constexpr int64_t kByteRun = kByteSumsAreHalves ? 32 : kByteGroup;
 
+constexpr int64_t kChunk = 192;  // steps that a panel takes at a time: so much of it stays in the nearest cache
+
+constexpr int64_t kCodeSpan = 256;  // inputs whose codes share a header
+constexpr int64_t kStrip = 32;  // inputs whose codes fill whole lines
+
+// What the header of a span of codes holds. codes.h has the layout.
+struct Grouping {
+  int32_t size = 0;  // the inputs that share a scale: a power of two from 16 to kCodeSpan
+  bool offsets = false, units = false;
+
+  int64_t header_lines(int64_t inputs) const {
+    const int64_t groups = (inputs + size - 1) >> __builtin_ctz(size), pairs = offsets ? groups : (groups + 1) / 2;
+    return units && pairs ? 1 + (pairs + 1) / 2 : pairs;
+  }
+};
+
 // How one output's weights are stored.
 struct Packing {
   Format format;
-  bool rotated;   // whether the weights, and so the activations, go through `rotate_blocks` first
-  int64_t group;  // for int4, the inputs that share a step and a floor
+  bool rotated;       // whether the weights, and so the activations, go through `rotate_blocks` first
+  Grouping grouping;  // for codes
   int64_t inputs;
   int64_t padded;  // the inputs, with zeros up to what a product takes together
   int64_t depth;   // the steps of a product: each takes one word of a row of activations
+  int64_t chunk;   // the steps that a product takes at a time, at most kChunk
   int64_t lines;
 
-  Packing(Format format, bool rotated, int64_t group, int64_t inputs);
+  Packing(Format format, bool rotated, Grouping grouping, int64_t inputs);
 
-  // The lines of a panel that come before this step, which is a multiple of 8.
+  // The lines of a panel that come before this step, which ends a chunk.
   int64_t lines_before(int64_t step) const {
+    if (const int bits = code_bits(format)) {
+      const int64_t before = 2 * step;
+      return before / kStrip * bits + before / kCodeSpan * grouping.header_lines(kCodeSpan) +
+             grouping.header_lines(before % kCodeSpan);
+    }
     switch (format) {
       case Format::int12:
         return step / 4 * 3;
       case Format::int8:
         return step / 2;
-      case Format::int4:
-        return step / 4 + ceil_div(2 * step, group);
       case Format::bytes:
         return step + ceil_div(4 * step, kByteGroup);
       default:
         return step;
     }
   }
+};
+
+// How a matrix's stored columns differ from the true ones. Each of these is [inputs], or null.
+struct Columns {
+  const int32_t* order;  // the input that each belongs to
+  const float* gains;    // what each was divided by before it was rotated
 };
 
 // A weight matrix in panels of outputs: [panels, parts, lines, kPanel] words of 32 bits. Two parts are a gate and the
@@ -99,19 +135,24 @@ struct Matrix : Packing {
   float* scales;      // [panels, parts, kPanel]
   const float* bias;  // [panels, parts, kPanel]
   int64_t parts, outputs;
+  Columns columns = {};
 
   int64_t panels() const { return ceil_div(outputs, kPanel); }
   int32_t* panel(int64_t index) const { return words + index * lines * kPanel; }
 };
 
-// Weights that are already on a grid of 16 values for each group of inputs: floor + step * (0 to 15).
-struct Grid {
-  Rows<const float> steps, floors;  // [outputs, groups]
+// Weights that come as codes: each is offset + scale * code.
+struct Codes {
+  Rows<const uint8_t> codes;
+  Rows<const float> scales, offsets;  // [outputs, groups]
+  Rows<const float> units;            // [outputs, spans * 2], or [outputs, spans] without offsets
+  int64_t group;                      // a multiple of the packing's, or all inputs
 };
 
-// Writes `source` as the outputs of one part, from output `first` on. An int4 matrix without a grid finds its own.
+// Writes `source` as the outputs of one part, from output `first` on. Given floats, a matrix of codes finds its own.
 template <class T>
-void pack(Pool& pool, Rows<const T> source, const Grid* grid, const Matrix& matrix, int64_t part, int64_t first);
+void pack(Pool& pool, Rows<const T> source, const Matrix& matrix, int64_t part, int64_t first);
+void pack(Pool& pool, const Codes& source, const Matrix& matrix, int64_t part, int64_t first);
 void embed(Pool& pool, const Matrix& table, const int32_t* ids, Rows<float> out);
 
 // What becomes of x W + bias: it is clamped, activated, multiplied by the second part's if there is one, and stored.

@@ -46,6 +46,10 @@ MIRADA_INLINE IntVec add_byte_products(IntVec a, IntVec b, IntVec sum) {
 }
 #endif
 
+MIRADA_INLINE PairVec multiply_fraction(PairVec a, PairVec b) {
+  return PairVec(_mm256_mulhrs_epi16(__m256i(a), __m256i(b)));
+}
+
 MIRADA_INLINE IntVec round_to_int(Vec v) { return IntVec(_mm256_cvtps_epi32(v)); }
 
 MIRADA_INLINE PairVec narrow(IntVec a, IntVec b) {

@@ -36,6 +36,10 @@ MIRADA_INLINE IntVec multiply_add(IntVec a, IntVec b, IntVec sum) {
   return sum;
 }
 
+MIRADA_INLINE PairVec multiply_fraction(PairVec a, PairVec b) {
+  return PairVec(_mm512_mulhrs_epi16(__m512i(a), __m512i(b)));
+}
+
 constexpr int kByteOffset = 128;
 constexpr bool kByteSumsAreHalves = false;
 constexpr bool kHasByteDot = true;

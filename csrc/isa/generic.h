@@ -26,6 +26,13 @@ MIRADA_INLINE IntVec multiply_add(IntVec a, IntVec b, IntVec sum) {
   return IntVec(BitsVec(sum) + BitsVec(low(a) * low(b)) + BitsVec((a >> 16) * (b >> 16)));
 }
 
+// a * b / 2^15 in each half, rounded to the nearest with ties up. They are not both -2^15.
+MIRADA_INLINE PairVec multiply_fraction(PairVec a, PairVec b) {
+  using Wide = int32_t __attribute__((vector_size(8 * kLanes)));
+  const Wide product = __builtin_convertvector(a, Wide) * __builtin_convertvector(b, Wide);
+  return __builtin_convertvector((product + 0x4000) >> 15, PairVec);
+}
+
 // Each lane holds four bytes, and their products are added to the lane's sum. Those of `a` carry kByteOffset.
 constexpr int kByteOffset = 0;
 constexpr bool kByteSumsAreHalves = false;

@@ -29,6 +29,10 @@ MIRADA_INLINE IntVec multiply_add(IntVec a, IntVec b, IntVec sum) {
   return IntVec(vmlal_s16(low, vshrn_n_s32(x, 16), vshrn_n_s32(y, 16)));
 }
 
+MIRADA_INLINE PairVec multiply_fraction(PairVec a, PairVec b) {
+  return PairVec(vqrdmulhq_s16(int16x8_t(a), int16x8_t(b)));
+}
+
 constexpr int kByteOffset = 0;
 constexpr bool kByteSumsAreHalves = false;
 constexpr bool kHasByteDot = true;

@@ -20,7 +20,9 @@ struct Group {
 
 void multiply_groups(Pool& pool, const std::vector<Group>& groups, Rows<const float> x, const Matrix* matrices,
                      Activation activation, Rows<float> out) {
-  const Operand operand = operand_of(pool, x, *matrices);
+  std::vector<Columns> columns(x.count);
+  for (const Group& group : groups) std::fill_n(&columns[group.first], group.count, matrices[group.expert].columns);
+  const Operand operand = operand_of(pool, x, *matrices, {columns.data(), x.count, 1, 1});
   const int64_t panels = matrices->panels(), grain = Product::panel_grain(*matrices, x.count / groups.size());
   Workspace* workspaces = pool.spare.take<Workspace>(pool.threads());
   pool.run(groups.size() * panels, grain, [&](int64_t begin, int64_t end, int thread) {

@@ -5,21 +5,19 @@
 //   int12    three lines for eight inputs. The top 12 bits of their halves are three int16 lines, and `fourth` makes
 //            another of their low bits.
 //   int8     a line for four inputs, in the order 0, 2, 1, 3, so that two shifts give two int16 lines.
-//   int4     for each group, a line of 16-bit steps and floors, then a line for eight inputs: nibble j of each
-//            half is an input of the pair j. A code times the step, plus the floor, is an int16 weight.
+//   codes    of 4 to 8 bits, as codes.h describes.
 //   bytes    for each kByteGroup inputs, a line of float scales, then a line for four inputs, each plus kByteOffset.
 //
 // All integer formats but the last read as int16 lines, so they share a tile and give the same sums in any tile.
 #pragma once
 
-#include "kernels.h"
-#include "simd/tile.h"
+#include "matmul/codes.h"
 
 namespace MIRADA_ISA {
 
 // The largest int16 weight that a format reads as, where it is known without looking; otherwise 0.
 constexpr int largest_weight(Format format) {
-  return format == Format::int12 ? 2047 : format == Format::int8 ? 127 : 0;
+  return format == Format::int12 ? 2047 : format == Format::int8 ? 127 : code_bits(format) ? 8191 : 0;
 }
 
 // The words' other bits stay mixed in, which saves masking them; the packer chooses the low bits to allow for that.
@@ -32,26 +30,33 @@ MIRADA_INLINE Halves fourth(Halves a, Halves b, Halves c) {
 struct Piece {
   const int32_t *begin, *end;
   int64_t first, depth;  // in steps, and both in whole octets
-  int64_t group;         // the steps of an int4 group
   int64_t gap;
+  Grouping grouping;
 
   // Whether earlier pieces of the panel have left sums to add to.
   bool continues() const { return first > 0; }
 
   // The same steps as int16 lines.
-  Piece widened(const int32_t* lines) const { return {lines, lines + depth * kPanel, first, depth, 0, 0}; }
+  Piece widened(const int32_t* lines) const { return {lines, lines + depth * kPanel, first, depth, 0, {}}; }
 
   // Vector v of a line.
   MIRADA_INLINE const int32_t* at(const int32_t* line, int v) const {
     return line + v / kPanelVecs * gap + v % kPanelVecs * kLanes;
   }
+
+  // The strip of codes from this step on, in one of the panels.
+  template <int Bits>
+  MIRADA_INLINE Strip<Bits> strip(int64_t step, int panel = 0) const {
+    const int32_t* lines = end - uint64_t(depth - step) / kStripSteps * Bits * kPanel;
+    return {begin + panel * gap, lines + panel * gap, grouping, 2 * step};
+  }
 };
 
-// At most `most` steps of the panel with this index, counted through the parts.
-inline Piece piece_of(const Matrix& matrix, int64_t index, int64_t first, int64_t most, int64_t gap = 0) {
-  const int64_t depth = std::min(most, matrix.depth - first);
+// A chunk of the panel with this index, counted through the parts.
+inline Piece piece_of(const Matrix& matrix, int64_t index, int64_t first, int64_t gap = 0) {
+  const int64_t depth = std::min(matrix.chunk, matrix.depth - first);
   auto line = [&](int64_t step) { return matrix.panel(index) + matrix.lines_before(step) * kPanel; };
-  return {line(first), line(first + depth), first, depth, matrix.group / 2, gap};
+  return {line(first), line(first + depth), first, depth, gap, matrix.grouping};
 }
 
 // Calls use(step, column) for each int16 or float line of the piece, where column(v) gives the line's vector v, and
@@ -85,27 +90,12 @@ MIRADA_INLINE void read_piece(const Piece piece, const Use& use, Fetch&& fetch) 
       use(k + 1, [&](int v) MIRADA_INLINED { return high_bytes(stored(v)); });
     }
   } else {
-    static_assert(F == Format::int4);
-    const int64_t group = piece.group;
-    int64_t passed = piece.first % group;  // a piece may begin inside a group
-    if (passed) line -= (1 + passed / 4) * kPanel;
-    for (int64_t k = 0; k < piece.depth; passed = 0) {
-      PairBitsVec steps[Vecs], floors[Vecs];
-      for (int v = 0; v < Vecs; ++v) {
-        const BitsVec both = BitsVec(stored(v));
-        steps[v] = PairBitsVec((both & 0xffff) | both << 16);
-        floors[v] = PairBitsVec(both >> 16 | (both >> 16) << 16);
-      }
-      line += (1 + passed / 4) * kPanel;
-      for (const int64_t end = std::min(piece.depth, k + group - passed); k < end; k += 4, line += kPanel) {
-        if (k % kOctet == 0) fetch();
-#pragma GCC unroll 4
-        for (int j = 0; j < 4; ++j)
-          use(k + j, [&](int v) MIRADA_INLINED {
-            return IntVec((PairBitsVec(stored(v)) >> 4 * j & 15) * steps[v] + floors[v]);
-          });
-      }
-    }
+    static_assert(Vecs == kPanelVecs);
+    for (int64_t k = 0; k < piece.depth; k += kStripSteps)
+      piece.strip<code_bits(F)>(k).widen([&](int step, const auto& column) MIRADA_INLINED {
+        if (step % kOctet == 0) fetch();
+        use(k + step, column);
+      });
   }
 }
 

@@ -20,7 +20,7 @@ int64_t block_rows(const Matrix& matrix, int64_t rows, int threads) {
 
 void linear(Pool& pool, Rows<const float> x, Range range, const Matrix& matrix, Epilogue epilogue, Rows<float> out) {
   if (x.count == 0) return;
-  const Product product{operand_of(pool, x, matrix, range), matrix, epilogue, out};
+  const Product product{operand_of(pool, x, matrix, {&matrix.columns, x.count, 1, 0}, range), matrix, epilogue, out};
   const int64_t rows = x.count, panels = matrix.panels(), block = block_rows(matrix, rows, pool.threads());
   const int64_t grain = Product::panel_grain(matrix, std::min(block, rows));
   Workspace* workspaces = pool.spare.take<Workspace>(pool.threads());

@@ -42,6 +42,52 @@ __attribute__((noinline)) void multiply(const Chunk* x, const Piece& piece, Look
   lookahead.next = ahead.next;
 }
 
+// Multiplies with the 4-bit codes themselves, and applies their step and centre to the strip's sum. Integers make that
+// the same as `multiply`, in under two thirds of the instructions for one row.
+template <int Height>
+MIRADA_INLINE void add_plain_codes(Tile<Height, IntVec>& tile, const Chunk* x, int64_t k, const Strip<4>& strip) {
+  Tile<Height, IntVec> plain;
+#pragma GCC unroll 16
+  for (int step = 0; step < kStripSteps; ++step)
+    plain.add(x->words + k + step, kChunkStride, [&](int v) MIRADA_INLINED { return IntVec(strip.codes(step, v)); });
+  Level levels[kPanelVecs];
+  strip.read_levels(0, levels);
+  plain.each([&](int row, int column, IntVec sum) MIRADA_INLINED {
+    const Level& level = levels[column / kLanes];
+    const BitsVec step = BitsVec(IntVec(level.whole_step()) >> 16), centre = BitsVec(IntVec(level.centre) >> 16);
+    const BitsVec values = broadcast<BitsVec>(x[row].words + Chunk::kStripSums + k / kStripSteps);
+    IntVec& total = tile.sums[row][column / kLanes];
+    total = IntVec(BitsVec(total) + (BitsVec(sum) - (values << 3)) * step + values * centre);
+  });
+}
+
+// For a few rows. The panels take turns strip by strip, so that only one has its levels in registers.
+template <int Bits, int Height, int Panels = 1>
+__attribute__((noinline)) void multiply_codes(const Chunk* x, const Piece& given, Lookahead& lookahead, int32_t* sums) {
+  const Piece piece = given;
+  Lookahead ahead = lookahead;
+  Tile<Height, IntVec> tiles[Panels];
+  if (piece.continues())
+#pragma GCC unroll 4
+    for (int panel = 0; panel < Panels; ++panel) tiles[panel].load(sums + panel * kPanel, Panels * kPanel);
+  for (int64_t k = 0; k < piece.depth; k += kStripSteps) {
+    ahead();
+    ahead();
+#pragma GCC unroll 4
+    for (int panel = 0; panel < Panels; ++panel) {
+      Strip<Bits> strip = piece.strip<Bits>(k, panel);
+      if constexpr (Bits == 4)
+        add_plain_codes(tiles[panel], x, k, strip);
+      else
+        strip.widen([&](int step, const auto& column)
+                        MIRADA_INLINED { tiles[panel].add(x->words + k + step, kChunkStride, column); });
+    }
+  }
+#pragma GCC unroll 4
+  for (int panel = 0; panel < Panels; ++panel) tiles[panel].save(sums + panel * kPanel, Panels * kPanel);
+  lookahead.next = ahead.next;
+}
+
 constexpr int kByteTileRows = std::min(6, kTileRows);  // so that the floats stay in registers too
 
 // Each group is summed exactly, in integers, and then scaled and added to the floats in order of depth.

@@ -5,14 +5,16 @@
 
 namespace MIRADA_ISA {
 
-constexpr int64_t kChunk = 192;  // steps that a panel takes at a time: so much of it stays in the nearest cache
-
-// So many steps of one row. Those of neighbouring rows lie side by side, so a product reads them as one stream.
+// A chunk of one row. Those of neighbouring rows lie side by side, so a product reads them as one stream.
 struct alignas(64) Chunk {
   int32_t words[kChunk];
   float scales[4 * kChunk / kByteGroup];  // of each group of bytes
   int32_t starts[4 * kChunk / kByteRun];  // what each run's sum begins with, to cancel the weights' offset
   int32_t term, peak;                     // for Winograd's inner product
+
+  // A chunk for codes is shorter than the others. For 4-bit ones, the sums of its strips' values follow it.
+  static constexpr int64_t kStripSums = kCodeSpan / 2;
+  static_assert(kStripSums + kCodeSpan / kStrip <= kChunk);
 };
 
 constexpr int64_t kChunkStride = sizeof(Chunk) / sizeof(int32_t);
@@ -40,13 +42,14 @@ MIRADA_INLINE void split_bytes(const int32_t* from, int32_t* to, int64_t gap) {
 struct Operand {
   const Chunk* chunks;
   const Chunk* split;  // 16-bit words again, for the tile unit: of each 32 steps the low bytes, then the high ones
-  int64_t rows;
+  int64_t rows, chunk;
   const float* scales;  // of each row
 
-  int64_t index_of(int64_t row, int64_t step) const { return step / kChunk * rows + row; }
+  int64_t index_of(int64_t row, int64_t step) const { return uint32_t(step) / uint32_t(chunk) * rows + row; }
 };
 
-// Of x, clamped to `range`.
-Operand operand_of(Pool& pool, Rows<const float> x, const Packing& packing, Range range = {});
+// Of x, clamped to `range`. Each row is prepared for its own `columns`; with a stride of 0, one serves all rows.
+Operand operand_of(Pool& pool, Rows<const float> x, const Packing& packing, Rows<const Columns> columns,
+                   Range range = {});
 
 }  // namespace MIRADA_ISA

@@ -37,56 +37,16 @@ float pack_bytes(const float* row, int64_t count, float* out) {
   return 1;
 }
 
-struct Levels {
-  float step, floor;
-  Vec codes(Vec x) const {
-    return to_float(round_to_int(min(max((x - floor) * (step > 0 ? 1 / step : 0), Vec{}), splat(15))));
+// One thread's memory for a row: each part holds a word for each input, and then some.
+struct Room {
+  float *floats, *spare, *groups, *words;
+  int64_t size;
+
+  CodedRow coded_row(const float* units) const {
+    return {reinterpret_cast<uint8_t*>(groups + size / 2), groups, groups + size / 8, units};
   }
+  float* units() const { return groups + size / 4; }
 };
-
-// From the group's whole range, a few rounds of rounding and then fitting a line to the codes.
-Levels fit_levels(const float* x, int64_t count) {
-  const auto [least, most] = std::minmax_element(x, x + count);
-  Levels levels{(*most - *least) / 15, *least};
-  for (int round = 0; round < 3; ++round) {
-    Vec codes{}, squares{}, values{}, products{};
-    for (int64_t i = 0; i < count; i += kLanes) {
-      const Vec value = load(x + i), code = levels.codes(value);
-      codes += code, squares += code * code, values += value, products += code * value;
-    }
-    const float mean = sum_of(codes) / count, spread = sum_of(squares) - mean * sum_of(codes);
-    if (!(spread > 0)) break;
-    levels.step = (sum_of(products) - mean * sum_of(values)) / spread;
-    levels.floor = sum_of(values) / count - levels.step * mean;
-  }
-  return levels;
-}
-
-// Steps and floors become integers. The floor is set from the code nearest to zero, so that the step's rounding
-// error grows with a weight's size. `row` is overwritten.
-float pack_int4(float* row, int64_t count, int64_t group, const float* steps, const float* floors, int64_t given,
-                Levels* levels, uint32_t* out) {
-  for (int64_t first = 0, g = 0; first < count; first += group, ++g) {
-    levels[g] = !steps ? fit_levels(row + first, group) : g < given ? Levels{steps[g], floors[g]} : Levels{};
-    uint32_t* words = out + g * (1 + group / 8) + 1;
-    std::fill_n(words, group / 8, 0);
-    for (int64_t i = 0; i < group; i += kLanes) {
-      const Vec codes = levels[g].codes(load(row + first + i));
-      store(row + first + i, codes * levels[g].step + levels[g].floor);
-      for (int64_t j = i; j < i + kLanes; ++j) words[j / 8] |= uint32_t(codes[j - i]) << (j % 2 * 16 + j % 8 / 2 * 4);
-    }
-  }
-  const Extent extent = extent_of(row, count);
-  const float top = std::min(32750.f, (kLongestRow - 8 * std::sqrt(float(count))) / extent.length);
-  auto whole = [&](double x) { return std::isfinite(x) ? std::llrint(std::fmod(x * top / extent.peak, 65536)) : 0; };
-  for (int64_t g = 0; g < count / group; ++g) {
-    const double centre = levels[g].codes(Vec{})[0];
-    const int64_t step = whole(levels[g].step),
-                  floor = whole(levels[g].floor + centre * levels[g].step) - centre * step;
-    out[g * (1 + group / 8)] = uint16_t(step) | uint32_t(uint16_t(floor)) << 16;
-  }
-  return extent.scale_for(top);
-}
 
 int64_t index_of(const Matrix& matrix, int64_t part, int64_t output) { return output / kPanel * matrix.parts + part; }
 
@@ -103,7 +63,9 @@ void read_output(const Matrix& matrix, int64_t output, float* values) {
     }
   } else {
     const float scale = matrix.scales[index * kPanel + column];
-    auto take = [&](int64_t k, const auto& vector) {
+    int64_t first = 0;
+    auto take = [&](int64_t step, const auto& vector) {
+      const int64_t k = first + step;
       const auto word = vector(column / kLanes)[column % kLanes];
       if constexpr (F == Format::float32) {
         values[k] = word;
@@ -112,72 +74,101 @@ void read_output(const Matrix& matrix, int64_t output, float* values) {
         values[2 * k + 1] = (word >> 16) * scale;
       }
     };
-    read_piece<F, kPanelVecs>(piece_of(matrix, index, 0, matrix.depth), take, [] {});
+    for (; first < matrix.depth; first += matrix.chunk)
+      read_piece<F, kPanelVecs>(piece_of(matrix, index, first), take, [] {});
   }
 }
 
-}  // namespace
-
-Packing::Packing(Format format, bool rotated, int64_t group, int64_t inputs)
-    : format(format), rotated(rotated), group(group), inputs(inputs) {
-  require(inputs > 0 && inputs <= kMostInputs, "Packing: there must be 1 to 2^17 inputs");
-  require(format == Format::int4 ? group > 0 && group <= kMostInputs && group % 32 == 0 : group == 0,
-          "Packing: int4, and no other format, has groups of a multiple of 32 inputs");
-  require(format == Format::int4 ? !rotated || kRotated % group == 0 : rotated == (format >= Format::int8),
-          "Packing: int8 and bytes are rotated, and int4 may be if its groups divide 64");
-  const int64_t per_step = format == Format::float32 ? 1 : format == Format::bytes ? 4 : 2;
-  padded = round_up(inputs, rotated ? kRotated : format == Format::int4 ? group : kOctet * per_step);
-  depth = padded / per_step;
-  lines = lines_before(depth);
-}
-
-template <class T>
-void pack(Pool& pool, Rows<const T> source, const Grid* grid, const Matrix& matrix, int64_t part, int64_t first) {
-  const int64_t inputs = source.width, padded = matrix.padded, lines = matrix.lines;
-  const int64_t room = round_up(padded, kRotated) + kPanel, own = (kPanel + 2) * room;
+// pack_row(row, room) writes the words of one of `count` outputs to room.words, and returns its scale.
+template <class PackRow>
+void pack_rows(Pool& pool, int64_t count, const Matrix& matrix, int64_t part, int64_t first, const PackRow& pack_row) {
+  const int64_t size = round_up(matrix.padded, kRotated) + kPanel, own = (kPanel + 3) * size;
   float* buffers = pool.work.take<float>(pool.threads() * own);
-  auto pack_row = [&](int64_t row, float* floats, float* spare, float* words) {
-    if (matrix.format == Format::int16) return quantise(source[row], inputs, padded, reinterpret_cast<int16_t*>(words));
-    if (matrix.format == Format::int12)
-      return pack_int12(source[row], inputs, padded, reinterpret_cast<int16_t*>(spare),
-                        reinterpret_cast<uint32_t*>(words));
-    if (matrix.format == Format::float32) floats = words;
-    if (matrix.rotated)
-      rotate_blocks(source[row], inputs, padded, floats);
-    else
-      for (int64_t i = 0; i < padded; i += kLanes) store(floats + i, load(source[row] + i, inputs - i));
-    switch (matrix.format) {
-      case Format::int8:
-        return pack_int8(floats, padded, reinterpret_cast<int16_t*>(spare), reinterpret_cast<int8_t*>(words));
-      case Format::bytes:
-        return pack_bytes(floats, padded, words);
-      case Format::int4:
-        return pack_int4(floats, padded, matrix.group, grid ? grid->steps[row] : nullptr,
-                         grid ? grid->floors[row] : nullptr, grid ? grid->steps.width : 0,
-                         reinterpret_cast<Levels*>(spare), reinterpret_cast<uint32_t*>(words));
-      default:
-        return 1.f;
-    }
-  };
   // A panel at a time, so that each of its lines is written once.
-  const int64_t last = first + source.count, skipped = first / kPanel;
+  const int64_t last = first + count, skipped = first / kPanel;
   pool.run(ceil_div(last, kPanel) - skipped, 2, [&](int64_t begin, int64_t end, int thread) {
-    float *floats = buffers + thread * own, *spare = floats + room, *words = spare + room;
+    float *floats = buffers + thread * own, *words = floats + 3 * size;
     for (int64_t start = (skipped + begin) * kPanel; start < (skipped + end) * kPanel; start += kPanel) {
       const int64_t index = index_of(matrix, part, start), from = std::max(first, start) - start,
                     to = std::min(last - start, int64_t(kPanel));
-      for (int64_t i = from; i < to; ++i)
-        matrix.scales[index * kPanel + i] = pack_row(start + i - first, floats, spare, words + i * room);
+      for (int64_t i = from; i < to; ++i) {
+        const Room room{floats, floats + size, floats + 2 * size, words + i * size, size};
+        matrix.scales[index * kPanel + i] = pack_row(start + i - first, room);
+      }
       int32_t* line = matrix.panel(index);
-      for (int64_t k = 0; k < lines; ++k, line += kPanel)
-        for (int64_t i = from; i < to; ++i) line[i] = read<int32_t>(words + i * room + k);
+      for (int64_t k = 0; k < matrix.lines; ++k, line += kPanel)
+        for (int64_t i = from; i < to; ++i) line[i] = read<int32_t>(words + i * size + k);
     }
   });
 }
 
-template void pack(Pool&, Rows<const float>, const Grid*, const Matrix&, int64_t, int64_t);
-template void pack(Pool&, Rows<const Half>, const Grid*, const Matrix&, int64_t, int64_t);
-template void pack(Pool&, Rows<const BFloat>, const Grid*, const Matrix&, int64_t, int64_t);
+}  // namespace
+
+Packing::Packing(Format format, bool rotated, Grouping grouping, int64_t inputs)
+    : format(format), rotated(rotated), grouping(grouping), inputs(inputs) {
+  require(inputs > 0 && inputs <= kMostInputs, "Packing: there must be 1 to 2^17 inputs");
+  const bool coded = code_bits(format);
+  if (coded) {
+    require(grouping.size >= (format == Format::codes4 ? 32 : 16) && kCodeSpan % grouping.size == 0,
+            "Packing: a group is a power of two up to 256, from 32 for 4-bit codes and from 16 for others");
+    require(format != Format::codes6 || !grouping.offsets, "Packing: 6-bit codes have no offsets");
+  } else {
+    require(grouping.size == 0, "Packing: only codes have groups");
+    require(rotated == (format >= Format::int8), "Packing: int8 and bytes are rotated, and codes may be");
+  }
+  const int64_t per_step = format == Format::float32 ? 1 : format == Format::bytes ? 4 : 2;
+  padded = round_up(inputs, rotated ? kRotated : coded ? kStrip : kOctet * per_step);
+  depth = padded / per_step;
+  chunk = coded ? kCodeSpan / per_step : kChunk;
+  lines = lines_before(depth);
+}
+
+template <class T>
+void pack(Pool& pool, Rows<const T> source, const Matrix& matrix, int64_t part, int64_t first) {
+  const int64_t inputs = source.width, padded = matrix.padded;
+  const Grouping grouping = matrix.grouping;
+  require(!grouping.size || (matrix.rotated && grouping.units && !grouping.offsets && kRotated % grouping.size == 0 &&
+                             grouping.size >= kStrip),
+          "pack: codes are found for rotated groups of 32 or 64, with units and no offsets");
+  pack_rows(pool, source.count, matrix, part, first, [&](int64_t row, const Room& room) {
+    int16_t* halves = reinterpret_cast<int16_t*>(room.spare);
+    uint32_t* words = reinterpret_cast<uint32_t*>(room.words);
+    if (matrix.format == Format::int16) return quantise(source[row], inputs, padded, reinterpret_cast<int16_t*>(words));
+    if (matrix.format == Format::int12) return pack_int12(source[row], inputs, padded, halves, words);
+    float* floats = matrix.format == Format::float32 ? room.words : room.floats;
+    for (int64_t i = 0; i < padded; i += kLanes) store(floats + i, load(source[row] + i, inputs - i));
+    if (const float* gains = matrix.columns.gains)
+      for (int64_t i = 0; i < inputs; i += kLanes)
+        store(floats + i, load(floats + i) / load(gains + i, inputs - i), inputs - i);
+    if (matrix.rotated) rotate_blocks(floats, padded, padded, floats);
+    if (matrix.format == Format::float32) return 1.f;
+    if (matrix.format == Format::int8) return pack_int8(floats, padded, halves, reinterpret_cast<int8_t*>(words));
+    if (matrix.format == Format::bytes) return pack_bytes(floats, padded, room.words);
+    const CodedRow coded = room.coded_row(room.units());
+    fit_codes(floats, matrix, coded, room.units());
+    return pack_codes(coded, matrix, room.spare, words);
+  });
+}
+
+template void pack(Pool&, Rows<const float>, const Matrix&, int64_t, int64_t);
+template void pack(Pool&, Rows<const Half>, const Matrix&, int64_t, int64_t);
+template void pack(Pool&, Rows<const BFloat>, const Matrix&, int64_t, int64_t);
+
+void pack(Pool& pool, const Codes& source, const Matrix& matrix, int64_t part, int64_t first) {
+  const int64_t inputs = matrix.inputs, size = matrix.grouping.size, repeats = ceil_div(source.group, size);
+  pack_rows(pool, source.codes.count, matrix, part, first, [&](int64_t row, const Room& room) {
+    const CodedRow coded = room.coded_row(source.units[row]);
+    std::copy_n(source.codes[row], inputs, coded.codes);
+    // The padding meets only zeros, but must be no larger than the other weights.
+    std::fill(coded.codes + inputs, coded.codes + matrix.padded, coded.codes[inputs - 1]);
+    for (int64_t g = 0, groups = ceil_div(matrix.padded, size); g < groups; ++g) {
+      const int64_t own = std::min(repeats == 1 ? g : g / repeats, source.scales.width - 1);
+      coded.scales[g] = source.scales[row][own];
+      if (matrix.grouping.offsets) coded.offsets[g] = source.offsets[row][own];
+    }
+    return pack_codes(coded, matrix, room.spare, reinterpret_cast<uint32_t*>(room.words));
+  });
+}
 
 void embed(Pool& pool, const Matrix& table, const int32_t* ids, Rows<float> out) {
   for (int64_t row = 0; row < out.count; ++row)
@@ -189,7 +180,13 @@ void embed(Pool& pool, const Matrix& table, const int32_t* ids, Rows<float> out)
     for (int64_t row = begin; row < end; ++row) {
       with_format(table.format, [&](auto format) { read_output<format()>(table, ids[row], values); });
       if (table.rotated) rotate_blocks(values, padded, padded, values);
-      std::copy_n(values, out.width, out[row]);
+      const auto [order, gains] = table.columns;
+      if (gains)
+        for (int64_t i = 0; i < out.width; ++i) values[i] *= gains[i];
+      if (order)
+        for (int64_t i = 0; i < out.width; ++i) out[row][order[i]] = values[i];
+      else
+        std::copy_n(values, out.width, out[row]);
     }
   });
 }

@@ -16,7 +16,7 @@ constexpr int64_t kNearBytes = 320 << 10;  // of rows that stay in the core's ow
 
 // Rows that are too large for that take several panels at a time, chunk by chunk.
 bool shares_chunks(const Matrix& matrix, int64_t rows) {
-  return matrix.depth > kChunk && rows * matrix.depth * 4 > kNearBytes;
+  return matrix.depth > matrix.chunk && rows * matrix.depth * 4 > kNearBytes;
 }
 
 // Fetches as much as `sized` holds, from `from` on, in so many octets.
@@ -73,7 +73,12 @@ MIRADA_INLINE void Product::multiply_piece(int64_t first, int64_t count, const P
       each_vector_tile(0, count,
                        [&](auto height, auto* x, auto* to) { multiply_bytes<height()>(x, piece, ahead, to); });
     } else if (F == Format::float32 || count <= kTileRows) {
-      each_vector_tile(0, count, [&](auto height, auto* x, auto* to) { multiply<F, height()>(x, piece, ahead, to); });
+      each_vector_tile(0, count, [&](auto height, auto* x, auto* to) {
+        if constexpr (code_bits(F) && height() <= kMostStreamedRows)
+          multiply_codes<code_bits(F), height()>(x, piece, ahead, to);
+        else
+          multiply<F, height()>(x, piece, ahead, to);
+      });
     } else {
       // The first tile widens narrow weights for the others.
       each_tile(0, kTileRows, [&](int64_t, int64_t) {
@@ -106,18 +111,18 @@ void Product::run(int64_t first, int64_t count, int64_t begin, int64_t end, Work
   const int64_t parts = matrix.parts, height = tile_rows(matrix, count), tiles = ceil_div(count, height);
   const bool shared = shares_chunks(matrix, count);
   const int64_t together = shared ? kMostPanels : 1;
-  const int64_t lead = count <= kTileRows ? kLead : matrix.lines_before(std::min(kChunk, matrix.depth)) * kPanel;
+  const int64_t lead = count <= kTileRows ? kLead : matrix.lines_before(std::min(matrix.chunk, matrix.depth)) * kPanel;
   for (int64_t from = begin * parts; from < end * parts; from += together) {
     const int64_t to = std::min(from + together, end * parts);
-    for (int64_t step = 0; step < matrix.depth; step += kChunk)
+    for (int64_t step = 0; step < matrix.depth; step += matrix.chunk)
       for (int64_t index = from; index < to; ++index) {
-        const Piece piece = piece_of(matrix, index, step, kChunk);
-        const bool last = step + kChunk >= matrix.depth;
+        const Piece piece = piece_of(matrix, index, step);
+        const bool last = step + matrix.chunk >= matrix.depth;
         // The tiles share the job of fetching the next piece, so memory is busy for as long as they compute.
         const Piece next = !shared          ? piece
-                           : index + 1 < to ? piece_of(matrix, index + 1, step, kChunk)
-                           : last           ? piece_of(matrix, to, 0, kChunk)
-                                            : piece_of(matrix, from, step + kChunk, kChunk);
+                           : index + 1 < to ? piece_of(matrix, index + 1, step)
+                           : last           ? piece_of(matrix, to, 0)
+                                            : piece_of(matrix, from, step + matrix.chunk);
         const Lookahead ahead = paced(next.begin + (shared ? 0 : lead), next, tiles * piece.depth / kOctet);
         const int64_t slot = shared ? index - from : index % parts, panel = index / parts;
         const bool finishes = last && index % parts == parts - 1;
@@ -145,13 +150,16 @@ void Product::run_streams(int64_t first, int64_t count, int64_t panel, int64_t g
     for (int stream = 0; stream < kStreams; ++stream) expect(panel + stream * gap);
     with_format(matrix.format, [&](auto format) {
       for (int64_t part = 0; part < parts; ++part)
-        for (int64_t step = 0; step < matrix.depth; step += kChunk) {
-          const Piece piece = piece_of(matrix, panel * parts + part, step, kChunk, gap * parts * matrix.lines * kPanel);
+        for (int64_t step = 0; step < matrix.depth; step += matrix.chunk) {
+          const Piece piece = piece_of(matrix, panel * parts + part, step, gap * parts * matrix.lines * kPanel);
           Lookahead none{};
+          const Chunk* rows = x.chunks + x.index_of(first, step);
           if constexpr (format() == Format::bytes)
-            multiply_bytes<kRows, kVecs>(x.chunks + x.index_of(first, step), piece, none, sums[part][0][0]);
-          else if constexpr (format() != Format::int4)
-            multiply<format(), kRows, kVecs>(x.chunks + x.index_of(first, step), piece, none, sums[part][0][0]);
+            multiply_bytes<kRows, kVecs>(rows, piece, none, sums[part][0][0]);
+          else if constexpr (code_bits(format()))
+            multiply_codes<code_bits(format()), kRows, kStreams>(rows, piece, none, sums[part][0][0]);
+          else
+            multiply<format(), kRows, kVecs>(rows, piece, none, sums[part][0][0]);
         }
     });
     for (int row = 0; row < kRows; ++row)

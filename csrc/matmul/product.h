@@ -35,9 +35,7 @@ struct Product {
   // For a few rows: `streams_for` them panels, `gap` apart. The chip fetches ahead in each stream by itself, so
   // several reach a speed that one cannot.
   void run_streams(int64_t first, int64_t count, int64_t panel, int64_t gap) const;
-  int streams(int64_t rows) const {
-    return rows <= kMostStreamedRows && matrix.format != Format::int4 ? streams_for(rows) : 1;
-  }
+  static int streams(int64_t rows) { return rows <= kMostStreamedRows ? streams_for(rows) : 1; }
 
   // For so many rows: the rows of a tile, and the panels that make a task.
   static int64_t tile_rows(const Matrix& matrix, int64_t rows);

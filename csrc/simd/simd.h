@@ -29,6 +29,11 @@ MIRADA_INLINE Vec load(const float* from) { return read<Vec>(from); }
 MIRADA_INLINE IntVec load(const int32_t* from) { return read<IntVec>(from); }
 MIRADA_INLINE Vec load(const BFloat* from) { return Vec(__builtin_convertvector(read<HalfVec>(from), BitsVec) << 16); }
 
+MIRADA_INLINE Vec load(const uint8_t* from) {
+  const HalfVec halves = __builtin_convertvector(read<NarrowVec>(from), HalfVec);
+  return to_float(__builtin_convertvector(halves, IntVec));
+}
+
 MIRADA_INLINE Vec load(const Half* from) {
   const BitsVec bits = __builtin_convertvector(read<HalfVec>(from), BitsVec);
   const BitsVec size = BitsVec(Vec((bits & 0x7fff) << 13) * 0x1p112f);

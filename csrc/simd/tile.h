@@ -39,12 +39,12 @@ struct Tile {
       for (int v = 0; v < Vecs; ++v) use(r, v * kLanes, sums[r][v]);
   }
 
-  // From and to [Rows, Vecs * kLanes] words.
-  MIRADA_INLINE void load(const int32_t* from) {
-    each([&](int row, int column, Sum& sum) MIRADA_INLINED { sum = read<Sum>(from + row * Vecs * kLanes + column); });
+  // From and to rows that are `stride` words apart.
+  MIRADA_INLINE void load(const int32_t* from, int stride = Vecs * kLanes) {
+    each([&](int row, int column, Sum& sum) MIRADA_INLINED { sum = read<Sum>(from + row * stride + column); });
   }
-  MIRADA_INLINE void save(int32_t* to) {
-    each([&](int row, int column, Sum sum) MIRADA_INLINED { write(to + row * Vecs * kLanes + column, sum); });
+  MIRADA_INLINE void save(int32_t* to, int stride = Vecs * kLanes) {
+    each([&](int row, int column, Sum sum) MIRADA_INLINED { write(to + row * stride + column, sum); });
   }
 };
 

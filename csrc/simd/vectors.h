@@ -17,6 +17,7 @@ using PairBitsVec = uint16_t __attribute__((vector_size(4 * kLanes)));
 using ShortVec = int16_t __attribute__((vector_size(2 * kLanes)));
 using HalfVec = uint16_t __attribute__((vector_size(2 * kLanes)));
 using ByteVec = uint8_t __attribute__((vector_size(2 * kLanes)));
+using NarrowVec = uint8_t __attribute__((vector_size(kLanes)));
 
 enum class Half : uint16_t {};
 enum class BFloat : uint16_t {};

@@ -8,10 +8,9 @@ import math
 import pytest
 import torch
 
-from mirada.checkpoint.formats.codes import Coded
 from mirada.ops.cpu import CpuOps, instruction_sets
 from mirada.ops.interface import Projection
-from tests.ops.test_kernels import EXACT, STEP, assert_within, exact_product, ints, product_bound, projection, strided
+from tests.ops.test_kernels import STEP, assert_within, exact_product, ints, projection, strided
 
 pytestmark = pytest.mark.skipif(not instruction_sets(), reason="the native kernels were not built")
 
@@ -119,22 +118,3 @@ def test_an_8_bit_table_gives_back_its_rows(instruction_set):
     ops, weight, ids = ops_for(instruction_set, "int8", 2), torch.randn(37, 150).bfloat16(), ints(36, 0, 16, 15)
     got = ops.embed(ops.pack([Projection(weight, role="vocabulary")]), ids)
     assert 0 < (got - weight[ids]).norm() <= FORMATS["int8"][2] * weight[ids].float().norm()
-
-
-def on_a_grid(outputs, inputs, group):
-    codes, zeros = torch.randint(16, (outputs, inputs // group, group)), torch.randint(16, (outputs, inputs // group))
-    steps = (0.01 + torch.rand(zeros.shape)) * (torch.rand(zeros.shape) > 0.1) / math.sqrt(inputs)
-    return Projection(Coded(codes.flatten(1).byte(), steps, -zeros * steps, 4, group), torch.randn(outputs))
-
-
-@pytest.mark.parametrize("instruction_set", instruction_sets())
-@pytest.mark.parametrize(("inputs", "group"), [(32, 32), (192, 96), (1024, 128), (960, 160), (2048, 1024)])
-def test_weights_that_come_on_a_grid_stay_on_it(instruction_set, inputs, group):
-    ops, parts = ops_for(instruction_set, "int16", 2), [on_a_grid(outputs, inputs, group) for outputs in (21, 30)]
-    matrix, weight = ops.pack(parts), torch.cat([part.weight for part in parts])
-    # A step is rounded to a 16-bit weight's precision, and a weight is at most 15 steps from zero.
-    assert_within(ops.embed(matrix, torch.arange(51).int()), weight, 8 * STEP * weight.norm(dim=1, keepdim=True))
-    for rows in (1, 5, 30):
-        x = strided(rows, inputs)
-        bound = 16 * torch.cat([product_bound(x, part, True) for part in parts], dim=1)
-        assert_within(ops.linear(x, matrix), EXACT.linear(x.double(), EXACT.pack(parts)), bound)

@@ -18,7 +18,7 @@ from mirada.core.errors import SettingError
 from mirada.ops.activation import Activation
 from mirada.ops.cpu.low_rank import NativeLowRanks
 from mirada.ops.cpu.memory import Arena, aligned, untouched
-from mirada.ops.cpu.packing import Packer, Precision
+from mirada.ops.cpu.packing import Packer, Precision, bands_of
 from mirada.ops.cpu.recording import Buffers, Recording
 from mirada.ops.interface import (
     Batch,
@@ -105,6 +105,8 @@ class CpuOps(Ops):
         return self.arithmetic.replace("avx_vnni", "avx2")
 
     def pack(self, projections: Sequence[Projection], gate: Projection | None = None) -> Matrix:
+        if gate is None:
+            return self._packer.pack_bands(projections)
         return self._packer.pack(projections, gate, projections[0].role).matrix
 
     def pack_float32(self, weight: Tensor) -> Matrix:
@@ -164,7 +166,8 @@ class CpuOps(Ops):
         self, x: Tensor, matrix: Matrix, activation: Activation | None = None, add_to: Tensor | None = None
     ) -> Tensor:
         out = self._empty((x.shape[0], cast(Any, matrix).outputs)) if add_to is None else add_to
-        self._run(self._kernels.linear, x, matrix, self._activations[activation], add_to is not None, out)
+        for band, columns in bands_of(matrix, out):
+            self._run(self._kernels.linear, x, band, self._activations[activation], add_to is not None, columns)
         return out
 
     def clamped_linear(
@@ -178,7 +181,8 @@ class CpuOps(Ops):
         multiplying = multiply_into is not None
         out = self._empty((x.shape[0], cast(Any, matrix).outputs)) if multiply_into is None else multiply_into
         kind = self._activations[activation]
-        self._run(self._kernels.clamped_linear, x, matrix, *map(float, bounds), kind, multiplying, out)
+        for band, columns in bands_of(matrix, out):
+            self._run(self._kernels.clamped_linear, x, band, *map(float, bounds), kind, multiplying, columns)
         return out
 
     def linear_float32(self, x: Tensor, matrix: Matrix) -> Tensor:
