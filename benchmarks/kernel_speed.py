@@ -6,12 +6,21 @@ from collections.abc import Callable
 
 import torch
 
+from mirada.checkpoint.formats.codes import UNIT_SPAN, Coded
 from mirada.core.utils.machine import usable_cores
 from mirada.ops.cpu import CpuOps, instruction_sets
-from mirada.ops.interface import Batch, Projection, Role
+from mirada.ops.interface import Batch, Projection
 from mirada.scheduler.caches.full import FullCache
 
-BITS = {"float32": 32, "int16": 16, "int12": 12, "int8": 8, "int4": 5}  # for each weight, with its share of the steps
+BITS = {"float32": 32, "int16": 16, "int12": 12, "int8": 8, "int4": 4.375}  # for each weight, with its share of scales
+# The bits of a code, the group, whether it has offsets and units, and the bits for each weight in a file.
+CODES = {
+    "Q4_0": (4, 32, False, False, 4.5),
+    "Q4_K": (4, 32, True, True, 4.5),
+    "Q5_K": (5, 32, True, True, 5.5),
+    "Q6_K": (6, 16, False, True, 6.5625),
+    "Q8_0": (8, 32, False, False, 8.5),
+}
 STREAMED_BYTES = 256 << 20  # more than any cache holds, so that few-row products read from memory
 
 
@@ -24,8 +33,17 @@ def best_time(ops: CpuOps, work: Callable[[], object]) -> float:
     return min(times)
 
 
-def time_linear(ops: CpuOps, outputs: int, inputs: int, bits: int, role: Role) -> None:
-    weight, size = Projection(torch.randn(outputs, inputs), role=role), outputs * inputs * bits // 8
+def random_codes(outputs: int, inputs: int, bits: int, group: int, has_offsets: bool, has_units: bool) -> Coded:
+    codes = torch.randint(1 << bits, (outputs, inputs), dtype=torch.uint8)
+    scales, multiples = torch.randint(32, 64, (2, outputs, inputs // group)).float()
+    middle = 1 << bits - 1
+    units = torch.tensor([1.0, -middle][: 1 + has_offsets]).repeat(outputs, inputs // UNIT_SPAN, 1)
+    return Coded(codes, scales, -middle * multiples if has_offsets else None, bits, group, units if has_units else None)
+
+
+def time_linear(ops: CpuOps, name: str, weight: Projection, bits: float) -> None:
+    outputs, inputs = weight.stored.shape
+    size = int(outputs * inputs * bits / 8)
     matrices = [ops.pack([weight]) for _ in range(1 + STREAMED_BYTES // size)]
     cells = []
     for rows in (1, 8, 16, 256, 1024):
@@ -37,7 +55,7 @@ def time_linear(ops: CpuOps, outputs: int, inputs: int, bits: int, role: Role) -
             else f"{2 * rows * outputs * inputs / seconds / 1e9:.0f} GOP/s"
         )
         cells.append(f"{rows}: {rate}")
-    print(f"{role} {outputs}x{inputs}, by rows  " + "  ".join(cells))
+    print(f"{name} {outputs}x{inputs}, by rows  " + "  ".join(cells))
 
 
 def time_attention(ops: CpuOps, rows: int, heads: int, dim: int) -> None:
@@ -66,14 +84,23 @@ def time_paged_attention(ops: CpuOps, rows: int, length: int, heads: int, kind: 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--precision", choices=BITS, default="int12")
-    precision = parser.parse_args().precision
+    parser.add_argument("--codes", nargs="+", choices=CODES, help="time only products with weights of these types")
+    parser.add_argument("--kernels", choices=instruction_sets(), default=instruction_sets()[0])
+    arguments = parser.parse_args()
+    precision = arguments.precision
     torch.set_num_threads(1)
-    ops = CpuOps(instruction_sets()[0], usable_cores(), precision)
+    ops = CpuOps(arguments.kernels, usable_cores(), precision)
     print(ops.description)
-    for outputs, inputs in [(576, 576), (576, 1536), (2048, 6144)]:
-        time_linear(ops, outputs, inputs, BITS[precision], "decoder")
-    for outputs, inputs in [(3072, 768), (768, 3072)]:
-        time_linear(ops, outputs, inputs, {"int4": 8}.get(precision, BITS[precision]), "tower")
+    if arguments.codes:
+        for name in arguments.codes:
+            *layout, bits = CODES[name]
+            time_linear(ops, name, Projection(random_codes(2048, 6144, *layout)), bits)
+        return
+    for shape in [(576, 576), (576, 1536), (2048, 6144)]:
+        time_linear(ops, "decoder", Projection(torch.randn(shape), role="decoder"), BITS[precision])
+    for shape in [(3072, 768), (768, 3072)]:
+        bits = 8 if precision == "int4" else BITS[precision]
+        time_linear(ops, "tower", Projection(torch.randn(shape), role="tower"), bits)
     time_attention(ops, 1024, 12, 64)
     time_attention(ops, 3520, 16, 64)
     for rows, length in [(1, 256), (1, 8000), (256, 1024)]:

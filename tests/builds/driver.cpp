@@ -25,14 +25,14 @@ void report(const char* name, const Floats& got, const std::vector<double>& exac
 
 void try_product(Pool& pool, const char* name, Format format) {
   const int64_t rows = 29, outputs = 45, inputs = 203;
-  const Packing packing(format, format >= Format::int8, format == Format::int4 ? 32 : 0, inputs);
+  const Packing packing(format, format >= Format::int8, code_bits(format) ? Grouping{32, false, true} : Grouping{}, inputs);
   const Floats x = noise(rows * inputs), weights = noise(outputs * inputs), bias = noise(64);
   Floats scales(64), got(rows * outputs), alone(outputs);
   std::vector<int32_t> words(64 * packing.lines);
   const Matrix matrix{packing, words.data(), scales.data(), bias.data(), 1, outputs};
-  pack<float>(pool, {weights.data(), outputs, inputs, inputs}, nullptr, matrix, 0, 0);
+  pack<float>(pool, {weights.data(), outputs, inputs, inputs}, matrix, 0, 0);
   auto multiply = [&](int64_t first, Floats& out) {
-    linear(pool, {&x[first * inputs], rows - first, inputs, inputs}, matrix, Activation::none, false,
+    linear(pool, {&x[first * inputs], rows - first, inputs, inputs}, {}, matrix, {Activation::none},
            {out.data(), rows - first, outputs, outputs});
   };
   multiply(0, got), multiply(rows - 1, alone);
@@ -75,8 +75,8 @@ void try_attention(Pool& pool, const char* name, bool integer) {
 
 int main() {
   Pool pool(3);
-  const char* names[] = {"float32", "int16", "int12", "int8", "int4", "bytes"};
-  for (int format = 0; format < 6; ++format) try_product(pool, names[format], Format(format));
+  const char* names[] = {"float32", "int16", "int12", "int8", "int4", "int5", "int6", "codes8", "bytes"};
+  for (int format = 0; format < 9; ++format) try_product(pool, names[format], Format(format));
   try_attention(pool, "float32-attention", false);
   try_attention(pool, "int16-attention", true);
 }

@@ -25,7 +25,7 @@ pytestmark = [pytest.mark.long, pytest.mark.timeout(1800)]
 ROOT = Path(__file__).parents[2]
 SOURCES = sorted((ROOT / "csrc").rglob("*.cpp"))
 SIMDE = Path(os.environ.get("SIMDE_INCLUDE", "/usr/include"))
-KERNEL_TESTS = ["tests/ops/test_kernels.py", "tests/ops/test_small_weights.py", "tests/ops/test_experts.py"]
+KERNEL_TESTS = [f"tests/ops/test_{name}.py" for name in ("kernels", "small_weights", "codes", "experts")]
 AVX512 = ["-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni", "-mfma"]
 FLAGS = {"avx512_zen": AVX512, "avx512": AVX512, "avx2": ["-mavx2", "-mfma"], "generic": []}
 
@@ -97,6 +97,7 @@ def test_neon_on_an_emulated_chip(tmp_path):
     bounds = {name: 1.1 * math.hypot(error, STEP * (203 / 12) ** 0.5) for name, (_, _, error) in FORMATS.items()}
     bounds |= {
         "bytes": 1.1 * WHOLE_BYTES_ERROR,
+        "codes8": 1.1 * FORMATS["int8"][2],
         "float32": 1e-6,
         "int16": STEP * (203 / 6) ** 0.5,
         "float32-attention": 1e-6,

@@ -1,4 +1,4 @@
-"""The native kernels on 12-bit, 8-bit and 4-bit weights, against the reference in float64."""
+"""The native kernels on weights that they round to 4 to 12 bits, against the reference in float64."""
 
 import dataclasses
 import functools
@@ -15,12 +15,14 @@ from tests.ops.test_kernels import STEP, assert_within, exact_product, ints, pro
 pytestmark = pytest.mark.skipif(not instruction_sets(), reason="the native kernels were not built")
 
 # Each with the typical error of a product, as a share of its typical size. After a rotation values are normal, and a
-# step is the row's largest, some 3.5 deviations, over 2047, 127 or 90. For 4 bits it is a group's range,
-# 4.1 deviations, over 15.
+# step is the row's largest, some 3.5 deviations, over 2047, 127 or 90. Codes have a scale for each 32 values,
+# whose largest is some 2.4 deviations, and searching it gains a tenth.
 FORMATS = {
     "int12": ("int12", "decoder", 3.5 / 2047 / math.sqrt(12)),
     "int8": ("int8", "decoder", 3.5 / 127 / math.sqrt(12)),
-    "int4": ("int4", "decoder", 4.1 / 15 / math.sqrt(12)),
+    "int4": ("int4", "decoder", 0.9 * 2.4 / 7.5 / math.sqrt(12)),
+    "int5": ("int4", "decoder_down", 0.9 * 2.4 / 15.5 / math.sqrt(12)),
+    "int6": ("int4", "decoder_value", 0.9 * 2.4 / 31.5 / math.sqrt(12)),
     "bytes": ("int8", "tower", 3.5 / 90 * math.sqrt(2 / 12)),
 }
 # Only AVX2 stops bytes at 90. Elsewhere both sides use all 8 bits, under the largest of 128 values: 2.8 deviations.
@@ -58,13 +60,15 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.mark.parametrize(("outputs", "inputs"), [(33, 9), (17, 63), (47, 64), (130, 257), (33, 1537)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(33, 9), (17, 63), (47, 64), (130, 257), (40, 512), (33, 1537)])
 def test_the_error_is_that_of_unbiased_rounding(small, outputs, inputs):
     part, x = projection(outputs, inputs), strided(100, inputs)
     sizes = x.norm(dim=1).outer(part.weight.norm(dim=1)) / math.sqrt(inputs)
     error = ((small.layer(part)(x) - exact_product(x, part)) / sizes).square().mean().sqrt()
     assert error <= 1.1 * math.hypot(small.error, STEP * math.sqrt(inputs / 12))  # with that of 16-bit activations
-    assert inputs < 64 or error >= 0.5 * small.error, "it kept more bits than it was asked to"
+    has_another_bit = small.precision == "int4" and small.role != "decoder_value" and inputs % 256
+    least = (0.25 if has_another_bit else 0.5) * small.error
+    assert inputs < 64 or error >= least, "it kept more bits than it was asked to"
 
 
 def test_rotating_spreads_an_outlier_and_a_common_offset(small):
@@ -72,6 +76,16 @@ def test_rotating_spreads_an_outlier_and_a_common_offset(small):
     for changed in (x + 25 * torch.eye(1, 768), x + 3):
         exact = exact_product(changed, part)
         assert (small.layer(part)(changed) - exact).norm() <= 1.5 * small.error * exact.norm()
+
+
+@pytest.mark.parametrize("instruction_set", instruction_sets())
+def test_large_columns_cost_the_others_little_in_int4(instruction_set):
+    """As in trained models, the large weights meet small activations. Left in place, they would multiply the error by
+    four."""
+    sizes = torch.where(torch.arange(512) % 64 == 0, 30.0, 1.0)
+    part, x = Projection(torch.randn(64, 512) * sizes), torch.randn(64, 512) / sizes
+    small, exact = Format(instruction_set, *FORMATS["int4"]), exact_product(x, part)
+    assert (small.layer(part)(x) - exact).norm() <= 1.5 * small.error * exact.norm()
 
 
 @pytest.mark.parametrize("inputs", [64, 4096, 65536])
@@ -113,8 +127,9 @@ def test_a_deep_product_has_the_same_bits_in_any_batch(small):
         assert layer(x[:rows], activation="silu").equal(alone[:rows]), rows
 
 
+@pytest.mark.parametrize(("precision", "name"), [("int8", "int8"), ("int4", "int6")])
 @pytest.mark.parametrize("instruction_set", instruction_sets())
-def test_an_8_bit_table_gives_back_its_rows(instruction_set):
-    ops, weight, ids = ops_for(instruction_set, "int8", 2), torch.randn(37, 150).bfloat16(), ints(36, 0, 16, 15)
+def test_a_small_table_gives_back_its_rows(instruction_set, precision, name):
+    ops, weight, ids = ops_for(instruction_set, precision, 2), torch.randn(37, 150).bfloat16(), ints(36, 0, 16, 15)
     got = ops.embed(ops.pack([Projection(weight, role="vocabulary")]), ids)
-    assert 0 < (got - weight[ids]).norm() <= FORMATS["int8"][2] * weight[ids].float().norm()
+    assert 0 < (got - weight[ids]).norm() <= FORMATS[name][2] * weight[ids].float().norm()

@@ -1,5 +1,7 @@
 """Reads the projections of attention, or under tensor parallelism those of this device's heads."""
 
+import dataclasses
+
 import torch
 
 from mirada.checkpoint.formats.codes import groups_of
@@ -32,7 +34,8 @@ class HeadShare:
         return self._read("k_proj", self._config.kv_heads, self._own_kv, inputs, bias)
 
     def values(self, inputs: int) -> Projection:
-        return self._read("v_proj", self._config.kv_heads, self._own_kv, inputs, self._config.qkv_bias)
+        values = self._read("v_proj", self._config.kv_heads, self._own_kv, inputs, self._config.qkv_bias)
+        return dataclasses.replace(values, role="decoder_value") if values.role == "decoder" else values
 
     def output(self, width: int) -> Linear:
         config = self._config
