@@ -18,8 +18,9 @@ from mirada.ops.memory import CardMemory
 from mirada.ops.replay import Replays
 from mirada.scheduler.caches.base import CacheKind
 
-Role = Literal["tower", "tower_out", "decoder", "decoder_down", "vocabulary"]
-"""Where a matrix stands, which says how much precision it can spare. One without a role spares none."""
+Role = Literal["tower", "tower_out", "decoder", "decoder_value", "decoder_down", "embedding", "vocabulary"]
+"""Where a matrix stands, which says how much precision it can spare. One without a role spares none. An embedding is a
+vocabulary that is only looked up."""
 Matrix = NewType("Matrix", object)
 """A packed weight. Only the back end that made it can read it."""
 Experts = NewType("Experts", object)
