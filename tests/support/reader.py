@@ -37,6 +37,8 @@ SMOLVLM, QWEN, OMNI = "HuggingFaceTB/SmolVLM-256M-Instruct", "Qwen/Qwen3-VL-2B-I
 TEXT, MOE = "HuggingFaceTB/SmolLM2-135M-Instruct", "Qwen/Qwen3-VL-30B-A3B-Instruct"
 WHISPER, SIGLIP = "openai/whisper-base", "google/siglip2-base-patch16-224"
 TINY = {SMOLVLM: "smolvlm", QWEN: "qwen3_vl", OMNI: "qwen2_5_omni", TEXT: "llama", MOE: "qwen3_moe", SIGLIP: "siglip"}
+DOCLING = "ibm-granite/granite-docling-258M"
+TINY[DOCLING] = "smolvlm"
 PAGES_MODEL = {
     "docs/guides/search.md": SIGLIP,
     "docs/guides/speech.md": WHISPER,
@@ -97,6 +99,7 @@ class Reader(contextlib.ExitStack):
             Path(name).parent.mkdir(parents=True, exist_ok=True)
             Path(name).write_bytes(content)
         named = block.text + (WHISPER if "mirada transcribe" in block.text else "")
+        named += DOCLING if "mirada convert" in block.text else ""
         for name in {SMOLVLM, self.model, *filter(named.__contains__, [*TINY, WHISPER, f"{QWEN}-FP8"])}:
             Path(name).parent.mkdir(exist_ok=True)
             Path(name).symlink_to(self._checkpoint(name, block.page))
