@@ -69,7 +69,7 @@ class ConvertedPage:
 
 
 @dataclass
-class Conversion:
+class ConvertedDocument:
     text: str
     """The whole document, in the format that was asked for."""
     pages: list[ConvertedPage]

@@ -19,7 +19,7 @@ from mirada.media.image.item import ImageItem
 from mirada.tasks.coroutines import in_order
 from mirada.tasks.documents.converter import ConversionOptions, PageConverter
 from mirada.tasks.documents.formats import WRITERS
-from mirada.tasks.documents.records import Conversion, ConvertedPage
+from mirada.tasks.documents.records import ConvertedDocument, ConvertedPage
 
 HELD_BYTES = 256 << 20
 """So much of the files that have been checked stays in memory. The others are read again in their turn."""
@@ -90,7 +90,7 @@ class DocumentBatch:
                 self._held[index] = document
         self.page_count = sum(map(len, self._numbers))
 
-    async def run(self, on_page: Callable[[], None]) -> list[Conversion]:
+    async def run(self, on_page: Callable[[], None]) -> list[ConvertedDocument]:
         converted: list[list[ConvertedPage]] = [[] for _ in self._sources]
         async for asked, page in pages_in_order(self._converter, self._pages(), on_page):
             converted[asked.index_of_document].append(page)
@@ -98,7 +98,7 @@ class DocumentBatch:
                 name = show(name_of(self._sources[asked.index_of_document]))
                 logger.warning("Warning: %s: %s", name, page.notices[0])
         return [
-            Conversion("".join(self._writer.pieces(pages, name_of(source))), pages)
+            ConvertedDocument("".join(self._writer.pieces(pages, name_of(source))), pages)
             for source, pages in zip(self._sources, converted, strict=True)
         ]
 
