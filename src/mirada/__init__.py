@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from mirada.core.sampling import SamplingParams
     from mirada.core.structured import RepetitionDetectionParams, StructuredOutputsParams
     from mirada.tasks.async_llm import AsyncLLM
-    from mirada.tasks.documents.records import Conversion, ConvertedPage
+    from mirada.tasks.documents.records import ConvertedDocument, ConvertedPage
     from mirada.tasks.llm import LLM
     from mirada.tasks.transcription.records import Segment, Transcription
 
@@ -22,7 +22,7 @@ __all__ = [
     "LLM",
     "AsyncLLM",
     "CompletionOutput",
-    "Conversion",
+    "ConvertedDocument",
     "ConvertedPage",
     "EmbeddingOutput",
     "EmbeddingRequestOutput",
@@ -50,7 +50,7 @@ _HOMES = {
     **dict.fromkeys(("CompletionOutput", "Logprob", "RequestOutput"), "core.outputs"),
     **dict.fromkeys(("EmbeddingOutput", "EmbeddingRequestOutput"), "core.outputs"),
     **dict.fromkeys(("RepetitionDetectionParams", "StructuredOutputsParams"), "core.structured"),
-    **dict.fromkeys(("Conversion", "ConvertedPage"), "tasks.documents.records"),
+    **dict.fromkeys(("ConvertedDocument", "ConvertedPage"), "tasks.documents.records"),
     **dict.fromkeys(("Segment", "Transcription"), "tasks.transcription.records"),
 }
 

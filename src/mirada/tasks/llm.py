@@ -117,7 +117,7 @@ class LLM(BaseLLM):
         max_tokens: int | None = None,
         use_tqdm: bool = True,
     ) -> Any:
-        """The `Conversion` of a PDF or a scan, which is a path, URL, bytes or picture. A list gives a list.
+        """The `ConvertedDocument` of a PDF or a scan, which is a path, URL, bytes or picture. A list gives a list.
 
         A file that does not open raises before any page runs. A page that fails is logged, and has an `error`.
         """
