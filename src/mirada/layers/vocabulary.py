@@ -121,7 +121,8 @@ class EmbeddingAndHead:
 
     def _read(self, table: _StoredTable) -> Projection:
         shape = (self._config.vocabulary, self._config.width)
-        loader = table.loader.with_role("vocabulary").without_adapters()
+        only_looked_up = not self._config.tied and table.name != self._config.head_name
+        loader = table.loader.with_role("embedding" if only_looked_up else "vocabulary").without_adapters()
         return loader.projection(table.name, *shape, bias=False, rows=self._share.rows)
 
 
