@@ -8,7 +8,10 @@ namespace MIRADA_ISA {
 namespace {
 
 constexpr int kRunRows = kLanes == 16 ? 6 : 2;  // as many as leave the sums in registers
-constexpr int64_t kAhead = 1024;                // words that are fetched before they are read
+constexpr int kChains = 4;                      // of sums for each row, so that a lone row does not wait for its own
+constexpr int64_t kAhead = 1536;                // words that are fetched before they are read
+
+constexpr int step_lines(bool integer) { return integer ? 3 : kUpdateStep; }
 
 // Neighbouring rows with the same slot, which share one pass over its weights.
 struct Run {
@@ -22,12 +25,12 @@ struct Update {
 
   Update(const LowRanks& all, int64_t inputs, int64_t slot, int64_t part) {
     const int32_t* header = all.headers[slot * all.parts + part];
-    const int64_t line = all.integer ? kUpdatePanel / 2 : kUpdatePanel;
+    const int64_t step = step_lines(all.integer) * kUpdatePanel;
     rank = header[0];
     affine = header[1];
     outputs = all.bounds[part + 1] - all.bounds[part];
-    down_panel = round_up(inputs, kUpdateStep) * line;
-    up_panel = round_up(rank, kUpdateStep) * line;
+    down_panel = ceil_div(inputs, kUpdateStep) * step;
+    up_panel = ceil_div(rank, kUpdateStep) * step;
     down = round_up(rank, kUpdatePanel);
     up = down + ceil_div(rank, kUpdatePanel) * down_panel;
     gains = up + ceil_div(outputs, kUpdatePanel) * up_panel;
@@ -36,24 +39,35 @@ struct Update {
   }
 };
 
+// The weights of one input of a step. Integers are read from the top of their words, so they count 65536 times, and
+// the scales allow for that.
+template <bool Integer>
+MIRADA_INLINE Vec weights_of(const int32_t* step, int input) {
+  auto line = [&](int index) MIRADA_INLINED { return BitsVec(load(step + index * kUpdatePanel)); };
+  if constexpr (!Integer) return Vec(line(input));
+  auto nibbles = [&](int index) MIRADA_INLINED { return (line(index) & 0x000f000fu) << (12 - 4 * index); };
+  const BitsVec pair = input / 2 < step_lines(true) ? line(input / 2) : nibbles(0) | nibbles(1) | nibbles(2);
+  return to_float(IntVec(input % 2 ? pair & 0xffff0000u : pair << 16));
+}
+
 // Calls finish(row, sums) for a vector of outputs from `column` on. A row's sums do not depend on the other rows.
-// Integers are read from the top of their words, so they count 65536 times, and the scales allow for that.
+// Nothing past `end` is fetched, since that would take a tenth of the time.
 template <int Height, bool Integer, class Finish>
 MIRADA_INLINE void multiply_columns(Rows<const float> x, const int32_t* matrix, int64_t panel_words, int64_t column,
-                                    const Finish& finish) {
-  constexpr int kLines = Integer ? kUpdateStep / 2 : kUpdateStep;
+                                    const int32_t* end, const Finish& finish) {
+  constexpr int64_t kStepWords = step_lines(Integer) * kUpdatePanel;
   const int32_t* words = matrix + column / kUpdatePanel * panel_words + column % kUpdatePanel;
-  Vec sums[Height][kUpdateStep] = {};
+  Vec sums[Height][kChains] = {};
   auto step = [&](const auto& input) MIRADA_INLINED {
-    prefetch(words + kAhead, kLines * kUpdatePanel);
-#pragma GCC unroll 4
-    for (int k = 0; k < kUpdateStep; ++k) {
-      const BitsVec line = BitsVec(load(words + (Integer ? k / 2 : k) * kUpdatePanel));
-      const Vec weights = Integer ? to_float(IntVec(k % 2 ? line & 0xffff0000u : line << 16)) : Vec(line);
+    if (end - words > kAhead) prefetch(words + kAhead, kStepWords);
 #pragma GCC unroll 8
-      for (int row = 0; row < Height; ++row) sums[row][k] = multiply_add(splat(input(row, k)), weights, sums[row][k]);
+    for (int k = 0; k < kUpdateStep; ++k) {
+      const Vec weights = weights_of<Integer>(words, k);
+#pragma GCC unroll 8
+      for (int row = 0; row < Height; ++row)
+        sums[row][k % kChains] = multiply_add(splat(input(row, k)), weights, sums[row][k % kChains]);
     }
-    words += kLines * kUpdatePanel;
+    words += kStepWords;
   };
   int64_t first = 0;
   for (; first + kUpdateStep <= x.width; first += kUpdateStep)
@@ -71,12 +85,12 @@ void apply(Rows<const float> x, const Update& update, const int32_t* words, Rows
   alignas(64) float narrow[Height][kMostRank];
   for (int64_t column = 0; column < update.rank; column += kLanes)
     multiply_columns<Height, Integer>(
-        x, words + update.down, update.down_panel, column,
+        x, words + update.down, update.down_panel, column, words + update.end,
         [&](int row, Vec sum) MIRADA_INLINED { store(narrow[row] + column, sum * load(floats + column)); });
   const Rows<const float> ranks{narrow[0], Height, round_up(update.rank, kUpdateStep), kMostRank};
   for (int64_t column = 0; column < update.outputs; column += kLanes)
     multiply_columns<Height, Integer>(
-        ranks, words + update.up, update.up_panel, column, [&](int row, Vec sum) MIRADA_INLINED {
+        ranks, words + update.up, update.up_panel, column, words + update.end, [&](int row, Vec sum) MIRADA_INLINED {
           Vec base = load(y[row] + column, update.outputs - column);
           if (update.affine)
             base = multiply_add(base, load(floats + update.gains + column), load(floats + update.offsets + column));

@@ -7,14 +7,15 @@ namespace MIRADA_ISA {
 
 constexpr int64_t kMostRank = 512;
 constexpr int64_t kUpdatePanel = 16;  // outputs that are stored together, on every instruction set
-constexpr int64_t kUpdateStep = 4;    // inputs that are stored together
+constexpr int64_t kUpdateStep = 8;    // inputs that are stored together
 
 // A product's outputs come in parts, such as queries, keys and values, and each slot has an update for each part.
 //
 // An update is one run of words, so that it is read as one stream: a scale for each rank, the matrix down to the rank,
 // the matrix up from it, and then, if it is affine, a gain and an offset for each output. Everything is padded with
-// zeros to whole panels and steps. A matrix is [panels, lines, kUpdatePanel], where a line has the floats of one input,
-// or the 16-bit integers of two, the first in the low half.
+// zeros to whole panels and steps. A matrix is [panels, steps, lines, kUpdatePanel]. As floats, a step has a line for
+// each input. As integers it has three lines, with two inputs in the 16-bit halves of each word, the first in the low
+// one. The last two inputs are made of those halves' lowest 4 bits, so a weight has 12 bits in all.
 struct LowRanks {
   Rows<const int32_t> words;    // [slots * parts, room]
   Rows<const int32_t> headers;  // [slots * parts, 2]: the rank, which may be 0, and whether it is affine

@@ -13,15 +13,15 @@ from mirada.ops.cpu.memory import Arena
 from mirada.ops.low_rank import LowRanks, LowRankSizes
 
 PANEL = 16
-STEP = 4
-_LARGEST = 32767
+STEP = 8
+_LARGEST = 32767 - 16  # Rounding to 12 bits must not overflow.
 _HIGH_HALF = 65536.0
 
 Floats = npt.NDArray[np.float32]
 
 
 class NativeLowRanks(LowRanks):
-    """Decoding waits for memory, so unless the arithmetic is float32, the weights are 16-bit integers."""
+    """Decoding waits for memory, so unless the arithmetic is float32, the weights are 12-bit integers."""
 
     def __init__(self, sizes: LowRankSizes, arena: Arena, integer: bool, run_kernel: Callable[..., None]) -> None:
         self._integer = integer
@@ -31,7 +31,7 @@ class NativeLowRanks(LowRanks):
         outputs = _padded(max(sizes.parts), PANEL)
         rank = _padded(sizes.rank, PANEL)
         weights = rank * (_padded(sizes.inputs, STEP) + outputs)
-        room = rank + (weights // 2 if integer else weights) + 2 * outputs
+        room = rank + (weights * 3 // 8 if integer else weights) + 2 * outputs
         self._words = arena.zeros((sizes.slots * self._parts, room), np.int32)
         self._headers = np.zeros((sizes.slots * self._parts, 2), np.int32)
 
@@ -55,26 +55,42 @@ class NativeLowRanks(LowRanks):
     def _scales_and_matrices(self, down: Floats, up: Floats) -> list[npt.NDArray[Any]]:
         """`down` is [rank, inputs] and `up` is [outputs, rank]."""
         if not self._integer:
-            return [_in_whole_panels(np.ones(len(down), np.float32)), _in_panels(down), _in_panels(up)]
-        down_codes, down_scales = _rounded(down)
-        up_codes, up_scales = _rounded(np.ascontiguousarray(up.T))
+            return [
+                _in_whole_panels(np.ones(len(down), np.float32)),
+                _in_panels(_in_steps(down)),
+                _in_panels(_in_steps(up)),
+            ]
+        down_scales = _scales(np.abs(down).max(axis=1))
+        up_scales = _scales(np.abs(up).max(axis=0))
         scales = (down_scales / _HIGH_HALF) * (up_scales / _HIGH_HALF)
-        return [_in_whole_panels(scales), _in_panels(down_codes), _in_panels(up_codes.T)]
+        matrices = (down / down_scales[:, None], up / up_scales)
+        return [_in_whole_panels(scales), *(_in_panels(_rounded(_in_steps(matrix))) for matrix in matrices)]
 
 
-def _rounded(matrix: Floats) -> tuple[npt.NDArray[np.int16], Floats]:
-    """Codes, and a scale for each row."""
-    scales = np.maximum(np.abs(matrix).max(axis=1) / _LARGEST, np.finfo(np.float32).tiny)
-    return np.rint(matrix / scales[:, None]).astype(np.int16), scales
+def _scales(largest: Floats) -> Floats:
+    return np.maximum(largest / _LARGEST, np.finfo(np.float32).tiny)
 
 
-def _in_panels(matrix: npt.NDArray[Any]) -> npt.NDArray[Any]:
-    """[outputs, inputs] -> [panels, lines, PANEL] words, of one float or two integers each."""
+def _in_steps(matrix: Floats) -> Floats:
+    """[outputs, inputs] -> [outputs, steps, STEP], with zeros up to whole panels and steps."""
     outputs, inputs = matrix.shape
-    padded = np.zeros((_padded(outputs, PANEL), _padded(inputs, STEP)), matrix.dtype)
+    padded = np.zeros((_padded(outputs, PANEL), _padded(inputs, STEP)), np.float32)
     padded[:outputs, :inputs] = matrix
-    words = padded.view(np.int32)
-    return np.ascontiguousarray(words.reshape(-1, PANEL, words.shape[1]).transpose(0, 2, 1))
+    return padded.reshape(len(padded), -1, STEP)
+
+
+def _rounded(steps: Floats) -> npt.NDArray[np.int16]:
+    """[outputs, steps, STEP] -> [outputs, steps, 6]. The kernel reads the first six with the last two's bits in them,
+    so they are rounded to the nearest number that ends in those bits."""
+    last = np.rint(steps[..., 6:] / 16).astype(np.int16)
+    nibbles = np.concatenate([last >> 8, last >> 4, last], axis=2) & 15
+    return (np.rint((steps[..., :6] - nibbles) / 16).astype(np.int16) << 4) | nibbles
+
+
+def _in_panels(steps: npt.NDArray[Any]) -> npt.NDArray[np.int32]:
+    """[outputs, steps, values] -> [panels, lines, PANEL] words."""
+    words = steps.view(np.int32).reshape(len(steps) // PANEL, PANEL, -1)
+    return np.ascontiguousarray(words.transpose(0, 2, 1))
 
 
 def _in_whole_panels(values: Floats) -> Floats:
