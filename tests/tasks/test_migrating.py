@@ -62,10 +62,10 @@ def test_runner_must_be_the_models_own(tiny_smolvlm, tmp_path_factory):
             LLM(folder, runner=asked)
 
 
-def test_an_adapter_may_be_mentioned_but_not_asked_for(llm):
+def test_an_adapter_may_be_mentioned_without_enable_lora(llm):
     for call, prompt in ((llm.generate, "a"), (llm.chat, [{"role": "user", "content": "a"}])):
         assert call(prompt, PARAMS, lora_request=None)[0].finished
-        with pytest.raises(RequestError, match="no LoRA"):
+        with pytest.raises(RequestError, match="must be a LoRARequest"):
             call(prompt, PARAMS, lora_request=object())
 
 
