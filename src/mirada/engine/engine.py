@@ -39,6 +39,7 @@ from mirada.prompt.frontend import Frontend
 from mirada.prompt.media.cache import MediaCache
 from mirada.prompt.media.disk import DiskCache
 from mirada.prompt.planned import PlannedPrompt
+from mirada.runner.loading import adapter_library
 
 logger = logging.getLogger(__name__)
 
@@ -81,6 +82,9 @@ class Engine:
         self._media_cache.in_memory = self.loop.output_of
         if disk:
             disk.identity = running.summary.identity
+        self.adapter_targets = running.summary.adapter_targets
+        if settings.enable_lora:
+            self.prompts.find_adapter = adapter_library(self.checkpoint, settings, self.adapter_targets).get
 
         self._seeds = random.Random(int(settings.seed))
         self._sequence_ids = itertools.count()
