@@ -1,6 +1,5 @@
 """From a checkpoint to a runner, for either path."""
 
-import math
 from collections.abc import Callable
 from typing import cast
 
@@ -79,12 +78,10 @@ def _foreign_budgets(layout: FallbackLayout, settings: Settings, ops: Ops, max_m
                 f"{name} needs Mirada's own decoder, and this model runs on transformers' language model"
             )
     text = layout.text_config
-    sizes = text.to_dict()
-    heads = sizes.get("num_attention_heads")
-    kv_heads = sizes.get("num_key_value_heads")
-    shared = kv_heads / heads if isinstance(heads, int) and isinstance(kv_heads, int) else 1
-    cache = ForeignCache(heads=1, head_dim=math.ceil(text.hidden_size * shared))
-    token_bytes = 2 * cache.head_dim * getattr(text, "num_hidden_layers", 1) * ops.dtype.itemsize
+    sizes = {name: size for name, size in text.to_dict().items() if isinstance(size, int) and size > 0}
+    heads = sizes.get("num_attention_heads", 1)
+    cache = ForeignCache(sizes.get("num_key_value_heads", heads), sizes.get("head_dim", text.hidden_size // heads))
+    token_bytes = 2 * cache.heads * cache.head_dim * getattr(text, "num_hidden_layers", 1) * ops.dtype.itemsize
     if ops.memory:
         total, free, _ = ops.memory.read()
         usable = min(free, int(total * settings.gpu_memory_utilization)) // 2
