@@ -37,6 +37,7 @@ class Task:
     per_page: bool | None = None
     pages: str | None = None
     dpi: int | None = None
+    lora: str | None = None
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from mirada.batch import asking
 from mirada.batch.file_cache import FileCache, size_of
 from mirada.batch.flow import MemoryBudget
 from mirada.batch.records import Item, JobError, Json, Row, Task, usage
+from mirada.core.adapters import LoRARequest
 from mirada.core.outputs import RequestOutput
 from mirada.core.sampling import SamplingParams
 from mirada.engine.engine import Engine
@@ -36,7 +37,11 @@ class LocalAnswerer:
         self._memory = MemoryBudget()
         self._begun = itertools.count(1)
         self.max_in_flight = RECORDINGS_AT_ONCE if self.engine.layout.speech else 2 * self.engine.max_running
+        self._adapter = LoRARequest(task.lora, 1, task.lora) if task.lora else None
         try:
+            if adapter := self.engine.prompts.adapter_for(self._adapter):
+                # The job file has its digest, so every row must have it, even if its files are written meanwhile.
+                self.engine.prompts.find_adapter = lambda request: adapter
             self._generate_task = _generate_task(self.engine, task)
         except BaseException:
             self.engine.close()
@@ -76,7 +81,8 @@ class LocalAnswerer:
         """It waits for memory between planning the media and decoding it."""
 
         def plan() -> PlannedPrompt:
-            planned = self.engine.prompts.plan_prompt(self.engine.prompts.parse(Chat(messages=messages)))
+            chat = Chat(messages=messages, lora_request=self._adapter)
+            planned = self.engine.prompts.plan_prompt(self.engine.prompts.parse(chat))
             if self._memory.is_full:
                 planned.release_files()
             return planned
@@ -87,7 +93,7 @@ class LocalAnswerer:
 
     async def _transcribed(self, item: Item) -> Row:
         source = asking.recording_of(item)
-        options = asking.transcription_options(item, self._task)
+        options = asking.transcription_options(item, self._task) | {"lora_request": self._adapter}
         fetching = self.engine.run_in_pool(
             lambda: content_of(source, self._limits), "downloads" if is_web_url(source) else "decoding"
         )
