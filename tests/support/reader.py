@@ -24,6 +24,7 @@ from mirada.checkpoint.weight_files import weight_files
 from mirada.cli.picture import draw_picture
 from mirada.engine.engine import Engine
 from tests import tiny
+from tests.adapters import by_hand
 from tests.samples import speaking
 from tests.samples.clips import clip
 from tests.samples.documents import filled, pdf
@@ -103,6 +104,8 @@ class Reader(contextlib.ExitStack):
         for name in {SMOLVLM, self.model, *filter(named.__contains__, [*TINY, WHISPER, f"{QWEN}-FP8"])}:
             Path(name).parent.mkdir(exist_ok=True)
             Path(name).symlink_to(self._checkpoint(name, block.page))
+        if "my-adapter" in block.text:
+            Path("my-adapter").symlink_to(by_hand.make(Path(SMOLVLM), factory.mktemp("adapter")).folder)
         eagle.build(Path("a-head-for-it"))
         speaking.Ear().install(monkeypatch)
         monkeypatch.setattr("mirada.ops.select.usable_cores", lambda: 1)
