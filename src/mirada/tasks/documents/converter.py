@@ -14,6 +14,7 @@ from mirada.core.errors import RequestError
 from mirada.core.media import Size
 from mirada.core.outputs import CompletionOutput
 from mirada.core.sampling import SamplingParams
+from mirada.core.utils.machine import return_freed_memory
 from mirada.engine.engine import Engine
 from mirada.engine.generation import GenerateTask
 from mirada.engine.pools import decoding_threads
@@ -87,6 +88,7 @@ class PageConverter:
         # No page is seen twice, so a long document would fill the engine's caches for nothing.
         if next(self._begun) % PAGES_BETWEEN_RELEASES == 0 and not self._engine.on_gpu:
             await asyncio.to_thread(self._engine.release_caches)
+            await asyncio.to_thread(return_freed_memory)
         try:
             readings = [await self._read(document, number)]
             for rotation in readings[0].orientations.rotations[1:]:
@@ -103,7 +105,7 @@ class PageConverter:
     async def _read(self, document: Document, number: int, rotation: int | None = None) -> _Reading:
         """Without a rotation it takes the likeliest."""
         async with self._drawing:  # A scan at its full size is large, so few are held at once.
-            drawing = self._engine.run_in_pool(lambda: self._draw(document, number, rotation), "documents")
+            drawing = self._engine.run_in_pool(lambda: self._draw(document, number, rotation))
             picture, text_layer, orientations, warnings = await asyncio.wrap_future(drawing)
             page = ConvertedPage(number, rotation=orientations.rotations[0] if rotation is None else rotation)
             page.warnings = warnings
