@@ -104,7 +104,8 @@ def _load(
     starting = [group.call(index, "start", budgets) for group in groups for index in range(len(group.ranks))]
     first: ModelSummary = _results(groups, starting)[0]
     device = f"{replicas} replicas x {stages} stages x {shards} shards; the first on {first.device}"
-    return first._replace(budgets=budgets, device=device)
+    targets = {name: target for summary in loaded for name, target in summary.adapter_targets.items()}
+    return first._replace(budgets=budgets, device=device, adapter_targets=targets)
 
 
 def _rendezvous_ports(groups: Sequence[WorkerGroup]) -> list[int]:
