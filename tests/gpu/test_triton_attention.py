@@ -199,8 +199,9 @@ def test_store_kv(dtype):
 @needs_fp8
 @pytest.mark.parametrize("spans", [MIXED, DECODE], ids=["mixed", "decode"])
 @pytest.mark.parametrize("dtype", QUICK_DTYPES, ids=str)
-def test_attention_over_an_fp8_cache(spans, dtype):
-    (queries, cache, batch, scale, _), _ = paged_step(spans, 4, 2, 80, dtype)
+@pytest.mark.parametrize("dim", [16, 64, 80, 128, 256] if DEVICE.type == "cuda" else [80])
+def test_attention_over_an_fp8_cache(spans, dtype, dim):
+    (queries, cache, batch, scale, _), _ = paged_step(spans, 4, 2, dim, dtype)
     narrow = attention.KeysAndValues(*(part.nan_to_num().to(E4M3) for part in cache))
     on_host = replace(batch, starts=batch.starts.cpu(), lengths=batch.lengths.cpu(), blocks=batch.blocks.cpu())
     stored = torch.stack([part.cpu().float() for part in narrow])

@@ -164,3 +164,7 @@ def compile_cases(capability):
             matrices.linear(meta(rows, 6144, dtype=dtype), matrix, add_to=meta(rows, 2048, dtype=dtype))
     gated = matrices.pack([meta_fp8(6144, 2048)], meta_fp8(6144, 2048), torch.bfloat16, torch.device("meta"))
     matrices.linear(meta(64, 2048), gated, "silu")
+    plain = matrices.pack(
+        [Projection(meta(2048, 6144))], Projection(meta(2048, 6144)), torch.bfloat16, gated.weight.device
+    )
+    matrices.linear(meta(1, 6144), plain, "silu")

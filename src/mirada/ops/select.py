@@ -56,6 +56,11 @@ def _device(name: str) -> torch.device:
 
 def _cpu_ops(settings: Settings, device: torch.device, named: torch.dtype | None, kernels: str) -> Ops:
     available = [*instruction_sets(), "reference"]
+    if not kernels and len(available) == 1:
+        logger.warning(
+            "The native kernels were not built, so Mirada runs slowly. Install a C++ compiler and Python's "
+            "headers, then Mirada again with pip's --force-reinstall --no-deps --no-cache-dir."
+        )
     kernels = kernels or available[0]
     check_setting.choice("MIRADA_KERNELS", kernels, ["triton", *available])
     if kernels == "triton":
@@ -68,11 +73,6 @@ def _cpu_ops(settings: Settings, device: torch.device, named: torch.dtype | None
         return _triton_ops(settings, device, named or torch.float32)
     _ignore_gpu_settings(settings, "on a CPU")
     if kernels == "reference":
-        if len(available) == 1:
-            logger.warning(
-                "The native kernels were not built, so Mirada runs slowly. Install a C++ compiler and Python's "
-                "headers, then Mirada again with pip's --force-reinstall --no-deps --no-cache-dir."
-            )
         if settings.threads:
             torch.set_num_threads(settings.threads)
         return ReferenceOps(device, named or torch.float32)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from mirada.ops.cuda.kernels import attention as attention_kernels
 from mirada.ops.cuda.kernels import cache as cache_kernels
+from mirada.ops.cuda.kernels.overlap import overlap_options
 from mirada.ops.interface import Batch, Cache, NormWeights
 from mirada.scheduler.caches.base import CacheKind
 
@@ -67,7 +68,7 @@ def paged_attention(
     sequences = batch.lengths.shape[0]
     group = heads // kv_heads
     thin = rows <= sequences
-    tiling = _tiling(dim, queries.element_size(), group, 16 if thin else 128, True)
+    tiling = _tiling(dim, queries.element_size(), keys.element_size(), group, 16 if thin else 128, True)
     tokens = tiling.queries // group
     # Several thin programs share a multiprocessor, and it takes that many to keep the memory busy.
     programs = 4 * MULTIPROCESSORS if thin else MULTIPROCESSORS
@@ -81,7 +82,7 @@ def paged_attention(
         batch.blocks, *batch.blocks.stride(), sequences, rows, scale * LOG2_E, *_strides(queries, keys, values),
         kv_heads, group, dim, tiling.main, tiling.rest, batch.block_size, window, batch.causal, ahead is not None,
         tiling.queries, tiling.keys,
-        num_warps=tiling.warps, num_stages=tiling.stages,
+        num_warps=tiling.warps, num_stages=tiling.stages, **overlap_options(out),
     )  # fmt: skip
     if splits > 1:
         attention_kernels.merge[(rows * heads,)](
@@ -91,6 +92,7 @@ def paged_attention(
             dim,
             _power_of_two(dim),
             _power_of_two(MOST_SPLITS),
+            **overlap_options(out),
         )
     return out
 
@@ -100,13 +102,15 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, starts: Tensor, sca
     kv_heads = keys.shape[1]
     segments = starts.shape[0] - 1
     group = heads // kv_heads
-    tiling = _tiling(dim, queries.element_size(), group, 64 if rows <= 64 * segments else 128, False)
+    tiling = _tiling(
+        dim, queries.element_size(), keys.element_size(), group, 64 if rows <= 64 * segments else 128, False
+    )
     out = queries.new_empty(queries.shape)
     # There are no shares, lengths, rows ahead or blocks: `out` and `starts` stand in for them, unread.
     attention_kernels.attend[((rows // (tiling.queries // group) + segments + 1) * kv_heads,)](
         queries, keys, values, out, out, starts, starts, starts, starts, 0, 0, segments, rows, scale * LOG2_E,
         *_strides(queries, keys, values), kv_heads, group, dim, tiling.main, tiling.rest, 0, 0, False, False,
-        tiling.queries, tiling.keys, num_warps=tiling.warps, num_stages=tiling.stages,
+        tiling.queries, tiling.keys, num_warps=tiling.warps, num_stages=tiling.stages, **overlap_options(out),
     )  # fmt: skip
     return out
 
@@ -120,7 +124,7 @@ def _prepare(
     cache_kernels.prepare[rows, -(-heads // HEADS_PER_PROGRAM) + -(-kv_heads // HEADS_PER_PROGRAM)](
         queries, keys, values, out, *cast(KeysAndValues, cache), batch.slots, table, q_weight, k_weight, q_eps, k_eps,
         *_strides(queries, keys, values), heads, kv_heads, dim, pairs, bool(norms), HEADS_PER_PROGRAM,
-        _power_of_two(pairs), _power_of_two(dim), num_warps=2,
+        _power_of_two(pairs), _power_of_two(dim), num_warps=2, **overlap_options(keys),
     )  # fmt: skip
 
 
@@ -139,10 +143,12 @@ def _power_of_two(least: int) -> int:
 
 
 @functools.cache
-def _tiling(dim: int, itemsize: int, group: int, wanted: int, paged: bool) -> _Tiling:
+def _tiling(dim: int, itemsize: int, stored_size: int, group: int, wanted: int, paged: bool) -> _Tiling:
     """The tile nearest to `wanted` queries that fits in registers and shared memory."""
-    main = max(16, _power_of_two(dim + 1) // 2)
-    rest = max(16, _power_of_two(dim - main)) if dim > main else 0  # tl.dot takes no fewer than 16.
+    # tl.dot takes no fewer than 16 channels. On sm_90, Triton 3.6 multiplies a tile of so few FP8 values wrongly.
+    narrowest = 64 if stored_size == 1 else 16
+    main = max(narrowest, _power_of_two(dim + 1) // 2)
+    rest = max(narrowest, _power_of_two(dim - main)) if dim > main else 0
     if rest == main:
         main = 2 * main
         rest = 0

@@ -17,8 +17,8 @@ logger = logging.getLogger(__name__)
 
 # Small steps wait for memory, so padding is free there. Above 64 rows it adds at most a half, and then a quarter.
 DECODER_SIZES = (1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, *range(384, 1024, 128), *range(1024, 4097, 256))
-# With more patches than the last, a tower's blocks take longer than launching them does.
-TOWER_SIZES = (*range(256, 2048, 256), *range(2048, 4096, 512), 4096, 5120, 6144)
+# The last holds a full step of Qwen's tokens. Without a graph, each launch competes with media threads for the GIL.
+TOWER_SIZES = (*range(256, 2048, 256), *range(2048, 4096, 512), *range(4096, 8192, 1024), *range(8192, 16385, 2048))
 
 _thread = threading.local()
 
