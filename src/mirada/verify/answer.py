@@ -1,7 +1,7 @@
 """Mirada's side of a comparison: an ordinary request, and all that is needed of it once the engine is gone."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,28 +42,46 @@ def answer(
     llm: LLM, case: Case, params: SamplingParams, as_images: VideoAsImages | None = None, score_prompt: bool = True
 ) -> Answer:
     """`as_images` is the reference's."""
-    # The reference has one set of options for a call, so images beside such a video get those of its frames.
-    own = {"image": as_images.options if as_images and "video" in case.modalities else {}}
-    own["video"] = {"do_sample_frames": False}
-    messages = [_with_options(message, own) for message in case.messages]
-    request: Any = Chat(messages=messages, mm_processor_kwargs=case.options)
-    if llm.engine.layout.cross_attends:
-        request = {"prompt": case.text, "multi_modal_data": {part["type"]: part[part["type"]] for part in case.media}}
-    prompt = llm.engine.prompts.build(request)
+    return answer_together(llm, [case], params, as_images, score_prompt)[0]
+
+
+def answer_together(
+    llm: LLM,
+    cases: Sequence[Case],
+    params: SamplingParams,
+    as_images: VideoAsImages | None = None,
+    score_prompt: bool = True,
+) -> list[Answer]:
+    """In one batch."""
+    requests = [_request(llm, case, as_images) for case in cases]
+    prompts = list(map(llm.engine.prompts.build, requests))
     # The reference would take a media token in the answer for a place to fill, and a marker there for text.
     experts = llm.engine.layout.decoder.experts
     banned = dict.fromkeys([*llm.engine.prompts.media_ids, *(experts.second_pool if experts else ())], -100.0)
     changes: dict[str, Any] = {"logit_bias": banned, "prompt_logprobs": MAX_LOGPROBS if score_prompt else None}
     wide = _WideParams(**dataclasses.asdict(params) | changes)
-    if isinstance(request, Chat):
-        [output] = llm.chat(messages, wide, mm_processor_kwargs=case.options)
-    else:
-        [output] = llm.generate(request, wide)
-    [completion] = output.outputs
-    entries = [*(output.prompt_logprobs or ()), *(completion.logprobs or ())]
-    positions = prompt.positions.between(0, len(prompt.token_ids) + len(completion.token_ids) - 1)
-    scored = [entry for entry in entries if entry is not None]
-    return Answer(case, output.prompt_token_ids, completion.token_ids, positions, scored, prompt.media)
+    answers = []
+    for case, prompt, output in zip(cases, prompts, llm.generate(requests, wide, use_tqdm=False), strict=True):
+        [completion] = output.outputs
+        entries = [*(output.prompt_logprobs or ()), *(completion.logprobs or ())]
+        positions = prompt.positions.between(0, len(prompt.token_ids) + len(completion.token_ids) - 1)
+        scored = [entry for entry in entries if entry is not None]
+        answers.append(Answer(case, output.prompt_token_ids, completion.token_ids, positions, scored, prompt.media))
+    return answers
+
+
+def _request(llm: LLM, case: Case, as_images: VideoAsImages | None) -> Any:
+    if llm.engine.layout.cross_attends:
+        return {"prompt": case.text, "multi_modal_data": {part["type"]: part[part["type"]] for part in case.media}}
+    if case.bare is not None:
+        media: dict[str, list[Any]] = {}
+        for part in case.media:
+            media.setdefault(part["type"], []).append(part[part["type"]])
+        return {"prompt": case.bare, "multi_modal_data": media, "mm_processor_kwargs": case.options}
+    # The reference has one set of options for a call, so images beside such a video get those of its frames.
+    own = {"image": as_images.options if as_images and "video" in case.modalities else {}}
+    own["video"] = {"do_sample_frames": False}
+    return Chat(messages=[_with_options(message, own) for message in case.messages], mm_processor_kwargs=case.options)
 
 
 def _with_options(message: dict[str, Any], options: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:

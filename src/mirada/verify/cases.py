@@ -1,7 +1,7 @@
 """The prompts that are compared, in a form that both sides read. Their media is small, as the reference is slow."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +28,11 @@ class VideoClip(NamedTuple):
     frames: Pixels
     metadata: dict[str, Any]
 
+    def described(self) -> dict[str, Any]:
+        """The metadata as transformers takes it. The indices are copied, since it pads them in place."""
+        fps, total, indices = (self.metadata[key] for key in ("fps", "total_num_frames", "frames_indices"))
+        return {"fps": fps, "total_num_frames": total, "duration": total / fps, "frames_indices": list(indices)}
+
 
 class Sound(NamedTuple):
     samples: Samples
@@ -39,6 +44,15 @@ class Case:
     messages: Messages
     options: Mapping[str, Any] = field(default_factory=dict)
     """The processor's."""
+    bare: str | None = None
+    """The whole prompt, for a model that has no chat template."""
+
+    def without_template(self, placeholders: Mapping[str, str]) -> "Case":
+        """Its last message, with a placeholder for each item."""
+        content = self.messages[-1]["content"]
+        if not isinstance(content, str):
+            content = "".join(part["text"] if "text" in part else placeholders[part["type"]] for part in content)
+        return replace(self, bare=content)
 
     @property
     def media(self) -> list[dict[str, Any]]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mirada.verify.answer import Answer
+from mirada.verify.plain import PlainProcessor
 from mirada.verify.processor import Processor
 from mirada.verify.reference import Reference
 
@@ -57,7 +58,7 @@ class Comparison:
         return self.faults | {"logprobs": f"the largest error is {error:.1e}, more than {tolerance:g}"}
 
 
-def compare(answer: Answer, processor: Processor, reference: Reference) -> Comparison:
+def compare(answer: Answer, processor: Processor | PlainProcessor, reference: Reference) -> Comparison:
     tokens = len(answer.prompt_ids)
     inputs = processor.inputs(answer.case, answer.plans)
     for index, (ours, theirs) in enumerate(itertools.zip_longest(answer.prompt_ids, inputs["input_ids"][0].tolist())):

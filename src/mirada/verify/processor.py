@@ -65,7 +65,7 @@ class Processor:
         if clips and self.as_images:
             options |= self.as_images.options
         elif clips:
-            metadata = [_metadata(clip) for clip, _ in clips]
+            metadata = [clip.described() for clip, _ in clips]
             options["videos_kwargs"] = {"video_metadata": metadata, "do_resize": False}
             options["do_sample_frames"] = False
             if self._hears_video:  # Such a processor does not read the rate from the metadata.
@@ -152,7 +152,7 @@ class Processor:
     def _painted(self, clip: VideoClip) -> Pixels:
         if not self._paints:
             return clip.frames
-        metadata = transformers.video_utils.VideoMetadata(**_metadata(clip))
+        metadata = transformers.video_utils.VideoMetadata(**clip.described())
         [frames] = self.processor.video_processor._prepare_input_videos([clip.frames], video_metadata=[metadata])
         return np.ascontiguousarray(frames[: len(clip.frames)].permute(0, 2, 3, 1))
 
@@ -196,9 +196,3 @@ def pillow_image_processor(folder: Path) -> Any:
 def _clips(case: Case, plans: Sequence[MediaPlan]) -> Iterator[tuple[VideoClip, MediaPlan]]:
     clips = (part["video"] for part in case.media if part["type"] == "video")
     return zip(clips, (plan for plan in plans if plan.type == "video"), strict=True)
-
-
-def _metadata(clip: VideoClip) -> dict[str, Any]:
-    """The indices are copied, since the reference pads them in place."""
-    fps, total, indices = (clip.metadata[key] for key in ("fps", "total_num_frames", "frames_indices"))
-    return {"fps": fps, "total_num_frames": total, "duration": total / fps, "frames_indices": list(indices)}

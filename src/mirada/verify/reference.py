@@ -17,7 +17,7 @@ from mirada.checkpoint.formats.fp8 import SCALES, BlockFp8
 from mirada.checkpoint.quantization import quantization_of
 from mirada.checkpoint.weight_files import weight_files
 from mirada.core.errors import CheckpointError
-from mirada.families.registry import family_of
+from mirada.families.registry import architectures_of, native_family
 
 _PER_TOKEN = ("mm_token_type_ids", "moe_mm_token_type_ids", "token_type_ids")  # In each of these, 0 is text.
 _VIDEO = 2
@@ -25,7 +25,9 @@ _VIDEO = 2
 
 def reference_class(checkpoint: Checkpoint) -> Any:
     """Of a model that also speaks, it gives only the part that writes."""
-    architecture = family_of(checkpoint).architecture
+    named = architectures_of(checkpoint)
+    native = native_family(named)
+    architecture = native.architecture if native else "".join(named[:1])
     for name in (architecture.replace("For", "ThinkerFor", 1), architecture):
         if hasattr(transformers, name):
             return getattr(transformers, name)

@@ -14,15 +14,16 @@ import transformers
 from mirada.checkpoint.files import Checkpoint
 from mirada.checkpoint.quantization import quantization_of
 from mirada.checkpoint.weight_files import weight_files
-from mirada.core.errors import CheckpointError, MiradaError
+from mirada.core.errors import CheckpointError, MiradaError, RequestError
 from mirada.core.sampling import SamplingParams
 from mirada.core.utils.machine import total_memory
-from mirada.families.registry import family_of
+from mirada.families.registry import FALLBACK, family_of
 from mirada.tasks.llm import LLM
 from mirada.verify.answer import answer
 from mirada.verify.cases import Case, cases_for
 from mirada.verify.comparison import TOLERANCE, Comparison, compare
 from mirada.verify.embedding import EmbeddingReference, EmbeddingReport, prompt_for, subjects_of
+from mirada.verify.plain import PlainProcessor, PlainReference, language_model_of, plain_cases
 from mirada.verify.processor import Processor
 from mirada.verify.reference import Reference, reference_class
 from mirada.verify.report import Report
@@ -37,7 +38,10 @@ def verify(
 ) -> Report | EmbeddingReport:
     """`files` are modalities and contents. `settings` are the engine's."""
     checkpoint = Checkpoint(model, settings.get("revision"), settings.get("hf_overrides"))
-    layout = family_of(checkpoint).load_layout(checkpoint)
+    family = family_of(checkpoint, settings.get("model_impl", "auto"))
+    if family is FALLBACK:
+        return _verify_fallback(checkpoint, files, tolerance, settings)
+    layout = family.load_layout(checkpoint)
     modalities = list(layout.placeholders)
     cases = cases_for(modalities, files, layout.sample_rate)
     quantization = quantization_of(checkpoint, settings.get("quantization"))
@@ -71,6 +75,42 @@ def verify(
     return Report(comparisons, tolerance, notes)
 
 
+def _verify_fallback(
+    checkpoint: Checkpoint, files: Sequence[tuple[str, Any]], tolerance: float, settings: dict[str, Any]
+) -> Report:
+    """Nothing says which prompts such a model takes, so either side may turn one down."""
+    _check_memory(checkpoint)
+    answers = {}
+    notes = []
+    with LLM(checkpoint.name, **settings | {"dtype": "float32"}) as llm:
+        cases = plain_cases(llm, files)
+        notes.append(f"The text was computed by {language_model_of(llm)}.")
+        for name, case in cases.items():
+            logger.info("Mirada: %s", name)
+            try:
+                answers[name] = answer(llm, case, PARAMS, score_prompt=False)
+            except RequestError as error:
+                notes.append(f"Not compared: {name}, which Mirada refuses: {error}")
+    del llm
+    gc.collect()
+    torch.cuda.empty_cache()
+
+    comparisons: dict[str, Comparison | None] = dict.fromkeys(cases)
+    with _blaming_the_reference():
+        processor = PlainProcessor(checkpoint, settings.get("mm_processor_kwargs"))
+        reference = PlainReference(checkpoint)
+    for name, given in answers.items():
+        logger.info("transformers: %s", name)
+        try:
+            with _blaming_the_reference():
+                comparisons[name] = compare(given, processor, reference)
+        except CheckpointError as error:
+            notes.append(f"Not compared: {name}, for which {error}")
+    if not any(comparisons.values()):
+        raise CheckpointError(f"no prompt could be compared. {notes[-1]}")
+    return Report(comparisons, tolerance, [_about_logprobs(f"{PARAMS.max_tokens} decoded tokens", tolerance), *notes])
+
+
 def _verify_embeddings(checkpoint: Checkpoint, cases: Mapping[str, Case], settings: dict[str, Any]) -> EmbeddingReport:
     subjects = subjects_of(cases)
     with LLM(checkpoint.name, **settings | {"dtype": "float32"}) as llm:
@@ -84,10 +124,7 @@ def _verify_embeddings(checkpoint: Checkpoint, cases: Mapping[str, Case], settin
 def _notes(
     done: Mapping[str, Comparison | None], processor: Processor, tolerance: float, quantised: bool
 ) -> Iterator[str]:
-    yield (
-        f"logprobs: the largest difference from transformers {transformers.__version__}, both in float32, "
-        f"over the prompt and {PARAMS.max_tokens} decoded tokens; at most {tolerance:g} passes."
-    )
+    yield _about_logprobs(f"the prompt and {PARAMS.max_tokens} decoded tokens", tolerance)
     if quantised:
         yield "Both sides ran on the dequantised weights."
     if video := done.get("video"):
@@ -100,6 +137,13 @@ def _notes(
         yield "Not compared: how files are decoded, and which frames are picked. Both sides got the same frames."
     if done.get("audio"):
         yield "Not compared: how sound is decoded and resampled. Each side made its own features of the same samples."
+
+
+def _about_logprobs(scored: str, tolerance: float) -> str:
+    return (
+        f"logprobs: the largest difference from transformers {transformers.__version__}, both in float32, "
+        f"over {scored}; at most {tolerance:g} passes."
+    )
 
 
 def _check_memory(checkpoint: Checkpoint) -> None:

@@ -1,0 +1,119 @@
+"""The reference for a model that runs through the fallback: transformers, called as its manual says.
+
+It knows no family, and shares no code with the fallback, which is what is being checked.
+"""
+
+import base64
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from mirada.checkpoint.files import Checkpoint
+from mirada.core.media import MediaPlan
+from mirada.families.parts.video.frames import FrameOptions
+from mirada.tasks.llm import LLM
+from mirada.verify.cases import Case, Sound, cases_for
+from mirada.verify.reference import Reference
+
+_KEYWORDS = {"image": "images", "video": "videos", "audio": "audio"}
+
+
+def plain_cases(llm: LLM, files: Sequence[tuple[str, Any]] = ()) -> dict[str, Case]:
+    layout = llm.engine.layout
+    cases = cases_for(layout.placeholders, files, layout.sample_rate) | cases_for(())
+    cases.pop("audio in video", None)  # Each processor has a way of its own to ask for that.
+    if llm.engine.tokenizer.chat_template:
+        return cases
+    return {name: case.without_template(layout.placeholders) for name, case in cases.items()}
+
+
+def language_model_of(llm: LLM) -> str:
+    layout: Any = llm.engine.layout
+    return "Mirada's decoder" if layout.findings.is_native else "transformers' language model"
+
+
+class PlainProcessor:
+    def __init__(self, checkpoint: Checkpoint, options: Mapping[str, Any] | None = None) -> None:
+        """`options` are the engine's mm_processor_kwargs."""
+        loader: Any = transformers.AutoProcessor
+        self.processor = loader.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        self._options = {name: value for name, value in (options or {}).items() if name not in FrameOptions.NAMES}
+        tokenizer = getattr(self.processor, "tokenizer", self.processor)
+        self._reads_files = type(tokenizer).__name__ == "MistralCommonBackend"
+
+    def inputs(self, case: Case, plans: Sequence[MediaPlan] = ()) -> dict[str, Any]:
+        options = self._options | dict(case.options) if case.media else {}
+        if clips := [part["video"] for part in case.media if part["type"] == "video"]:
+            options["video_metadata"] = [clip.described() for clip in clips]
+            options |= {"do_sample_frames": False, "return_metadata": True}
+        if case.bare is None:
+            messages = [message | {"content": self._content(message["content"])} for message in case.messages]
+            given = {"processor_kwargs": options} if options else {}
+            inputs = self.processor.apply_chat_template(
+                messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt", **given
+            )
+        else:
+            for part in map(self._part, case.media):
+                options.setdefault(_KEYWORDS[part["type"]], []).append(part[part["type"]])
+            inputs = self.processor(text=case.bare, return_tensors="pt", **options)
+        return {name: value for name, value in inputs.items() if name != "video_metadata"}
+
+    def resizing_errors(self, case: Case, plans: Sequence[MediaPlan]) -> Iterator[Tensor]:
+        """There are none, since the same code resizes on both sides."""
+        return iter(())
+
+    def _content(self, content: Any) -> Any:
+        if not isinstance(content, str):
+            return list(map(self._part, content))
+        # Many a processor's template reads only lists of parts, and a text model's reads only strings.
+        return [{"type": "text", "text": content}] if hasattr(self.processor, "tokenizer") else content
+
+    def _part(self, part: dict[str, Any]) -> dict[str, Any]:
+        if part["type"] == "video":
+            return {"type": "video", "video": part["video"].frames}
+        if part["type"] != "audio":
+            return part
+        if self._reads_files:
+            return {"type": "audio", "base64": _as_file(part["audio"])}
+        return {"type": "audio", "audio": part["audio"].samples}
+
+
+class PlainReference(Reference):
+    @torch.inference_mode()
+    def run(self, inputs: dict[str, Any], forced: Sequence[int]) -> tuple[Tensor, None]:
+        """Logits [1 + forced, vocabulary] from `generate`, which is made to choose the tokens `forced`."""
+        upcoming = iter(forced)
+
+        def force(_: Tensor, scores: Tensor) -> Tensor:
+            only = torch.full_like(scores, -torch.inf)
+            only[:, next(upcoming, 0)] = 0
+            return only
+
+        outputs = self._model.generate(
+            **{name: _widened(value) for name, value in inputs.items()},
+            logits_processor=transformers.LogitsProcessorList([force]),
+            max_new_tokens=len(forced) + 1,
+            eos_token_id=None,
+            do_sample=False,
+            num_beams=1,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        return torch.cat(outputs.logits), None
+
+
+def _widened(value: Any) -> Any:
+    """Some processors give pixels in 16 bits."""
+    return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
+
+
+def _as_file(sound: Sound) -> str:
+    import soundfile  # It comes with the only tokenizer that needs this.
+
+    file = io.BytesIO()
+    soundfile.write(file, sound.samples, sound.rate, format="WAV", subtype="FLOAT")
+    return base64.b64encode(file.getvalue()).decode()
