@@ -43,6 +43,8 @@ class PlainProcessor:
         self.processor = loader.from_pretrained(checkpoint.folder, trust_remote_code=False)
         self._options = {name: value for name, value in (options or {}).items() if name not in FrameOptions.NAMES}
         tokenizer = getattr(self.processor, "tokenizer", self.processor)
+        if not self.processor.chat_template:  # Some processors leave the checkpoint's template to their tokenizer.
+            self.processor.chat_template = tokenizer.chat_template
         self._reads_files = type(tokenizer).__name__ == "MistralCommonBackend"
 
     def inputs(self, case: Case, plans: Sequence[MediaPlan] = ()) -> dict[str, Any]:

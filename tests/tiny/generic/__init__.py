@@ -14,7 +14,7 @@ from tests import tiny
 from tests.tiny.generic.config import tiny_config
 from tests.tiny.generic.hints import HINTS, Hint
 from tests.tiny.generic.processor import tiny_processor
-from tests.tiny.shared import randomise
+from tests.tiny.shared import draw, randomise
 
 # The library files these two with its text models, though they hear.
 _HEARING = {
@@ -33,6 +33,9 @@ def build(model_type, folder, seed=0) -> Path:
         processor = tiny_processor(model_type, hint, Path(scratch))
         model = getattr(transformers, CLASSES[model_type])(tiny_config(model_type, processor, hint))
         randomise(model, seed)
-        model.save_pretrained(folder)
+        for name, buffer in model.named_buffers():
+            if buffer.ndim > 1 and buffer.is_floating_point() and not buffer.any():  # Codebooks start out empty.
+                buffer.copy_(draw(name, buffer.shape, seed))
+        model.save_pretrained(folder, save_original_format=hint.as_published)
         processor.save_pretrained(folder)
     return Path(folder)

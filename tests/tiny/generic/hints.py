@@ -30,6 +30,10 @@ class Hint:
     """One of `tests.tiny.RECIPES`, which is used in place of all this."""
     variant: str | None = None
     """Of that recipe."""
+    as_published: bool = True
+    """Whether to save the tensors under their published names, which the library cannot always read back."""
+    cannot: str | None = None
+    """Why it cannot be built."""
 
 
 def _square(side):
@@ -129,7 +133,6 @@ HINTS = {
         processor={"image_seq_length": 16},
         pixels=_clip(8),
         tokens=tuple(f"IMGIMG{letter}Z" for letter in "ABCDEFGHI"),
-        roles={"boi_token": "<racm3:break>"},
     ),
     "cohere_compass": Hint(
         _text(rope_parameters={"full_attention": _rope([4, 2, 2])["rope_parameters"]}),
@@ -160,22 +163,24 @@ HINTS = {
             swa_head_dim=16,
             swa_qk_nope_head_dim=8,
             swa_v_head_dim=16,
-        )
+        ),
+        pixels={"temporal_patch_size": 1, "patch_size": 14},
     ),
     "emu3": Hint(
         {
-            "vq_config": _VQ | {"codebook_size": 9, "base_channels": 64, "channel_multiplier": [1] * 6},
+            "vq_config": _VQ | {"codebook_size": 9, "base_channels": 64, "channel_multiplier": [1] * 4},
             "vocabulary_map": _vocabulary,
         },
-        pixels={"spatial_factor": 32},
+        pixels={"min_pixels": 1024, "max_pixels": 4096},
         roles={"image_token": "<image>"},
         tokens=("<|extra_200|>", *(f"<|visual token {index:06}|>" for index in range(9))),
     ),
     "ernie4_5_vl_moe": Hint(recipe="ernie"),
+    "evolla": Hint(cannot="it reads proteins"),
     "fast_vlm": Hint(
         processor_of="llava",
         processor={"patch_size": 64, "vision_feature_select_strategy": "full"},
-        pixels=_clip(128),
+        pixels=_clip(128) | {"image_std": [0.01] * 3},
         config=_vision(
             model_type="timm_wrapper",
             architecture="fastvit_mci3",
@@ -186,10 +191,8 @@ HINTS = {
     "florence2": Hint(
         _vision(embed_dim=[16] * 4, num_groups=[2] * 4, depths=[1] * 4),
         pixels={"size": _square(64), "crop_size": _square(64), "image_seq_length": 5},
-        bare=True,
     ),
     "fun_asr_nano": Hint({"adaptor_config": {"intermediate_size": 16}}),
-    "fuyu": Hint(bare=True),
     "gemma3": Hint({"mm_tokens_per_image": 4, "image_token_index": "<|image_token|>"}, **_GEMMA3),
     "gemma3n": Hint(recipe="gemma3n"),
     "gemma4": Hint(recipe="gemma4"),
@@ -256,6 +259,7 @@ HINTS = {
         _text(rotary_dim=8), tokens=("]<]image[>[", "]<]video[>[", "]<]start of image[>[", "]<]end of image[>[")
     ),
     "mistral3": _PIXTRAL,
+    "mistral4": Hint(cannot="it is a text model, with no processor"),
     "mistral_large4": _PIXTRAL,
     "mllama": Hint(
         _text(cross_attention_layers=[1, 3]) | _vision(vision_output_dim=128, num_global_layers=1),
@@ -276,6 +280,7 @@ HINTS = {
     "muse_glimmer": Hint({"out_hidden_size": 256}),
     "muse_spark": Hint({"out_hidden_size": 256, "audio_config": {"num_hidden_layers": 4, "hidden_sizes": [16] * 4}}),
     "musicflamingo": Hint(classes={"feature_extractor": "WhisperFeatureExtractor"}),
+    "nemo_speechlm": Hint(as_published=False),
     "nemotron_h_omni": Hint(
         {"audio_config": {"model_type": "parakeet_encoder", "projection_hidden_size": 64, "projection_bias": False}},
         classes={"feature_extractor": "ParakeetFeatureExtractor"},
@@ -312,19 +317,22 @@ HINTS = {
         images={"tile_size": 56, "max_num_tiles": 4},
         videos={"size": _square(56)},
     ),
-    "phi4_multimodal": Hint(_vision(image_size=448), pixels={"dynamic_hd": 4}),
+    "phi4_multimodal": Hint(
+        {"audio_config": {"ext_pw_out_channel": 64, "depthwise_separable_out_channel": 64, "nemo_conv_channels": 16}},
+        pixels={"dynamic_hd": 2},
+    ),
     "pix2struct": Hint(_vision(patch_embed_hidden_size=768), pixels={"max_patches": 64}),
     "pp_chart2table": Hint({"image_token_index": "<imgpad>"}, placeholders={"image": "<imgpad>" * 256}),
     "qianfan_ocr": Hint(processor={"image_seq_length": 4}, pixels=_TILES, placeholders={"image": "<image>"}),
     "qwen2_5_omni": Hint(recipe="qwen2_5_omni"),
     "qwen2_5_omni_thinker": Hint(recipe="qwen2_5_omni", variant="alone"),
-    "qwen3_omni_moe_thinker": Hint(recipe="qwen3_omni", variant="alone"),
     "qwen2_5_vl": Hint(placeholders=_QWEN),
     "qwen2_vl": Hint(placeholders=_QWEN),
     "qwen3_5": _QWEN3,
     "qwen3_5_moe": _QWEN3,
     "qwen3_asr": Hint({"audio_config": {"output_dim": 64}}),
     "qwen3_omni_moe": Hint(recipe="qwen3_omni"),
+    "qwen3_omni_moe_thinker": Hint(recipe="qwen3_omni", variant="alone"),
     "qwen3_vl": _QWEN3,
     "qwen3_vl_moe": _QWEN3,
     "qwen4": _QWEN3,
@@ -342,6 +350,7 @@ HINTS = {
         },
         **_GEMMA3,
     ),
+    "udop": Hint(cannot="its processor needs Tesseract"),
     "unlimited_ocr": Hint(_vision(sam_config=_SAM) | _DEEPSEEK_EXPERTS),
     "vibevoice_asr": Hint(
         {f"{kind}_tokenizer_encoder_config": {"num_filters": 2, "depths": [1] * 7} for kind in ("acoustic", "semantic")}

@@ -27,7 +27,8 @@ def tiny_processor(model_type, hint, scratch):
         else:
             parts[name] = _part(name, model_type, hint)
     processor = processor_class(**parts, **hint.processor)
-    if not hint.tekken and not hint.bare:
+    # A processor that is made without a template has none in its published checkpoints.
+    if "chat_template" in inspect.signature(processor_class.__init__).parameters and not hint.bare:
         processor.chat_template = template(*CHATML, **_placeholders(processor) | hint.placeholders)
     return processor
 
