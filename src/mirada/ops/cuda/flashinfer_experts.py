@@ -41,6 +41,8 @@ def pack_experts(experts: Iterable[Expert], dtype: torch.dtype, device: torch.de
     up_gate, down = own.pack_experts(experts, dtype, device, alternating=False)
     if up_gate.scales is not None or down.scales is not None:
         raise SettingError("FlashInfer's experts are not supported for FP8 checkpoints")
+    if not (isinstance(up_gate.weight, Tensor) and isinstance(down.weight, Tensor)):
+        raise SettingError("FlashInfer's experts are not supported for weights of 4 to 8 bits")
     if any(size % 8 for size in down.weight.shape[1:]):
         raise SettingError(f"FlashInfer's experts need sizes divisible by 8, not {list(down.weight.shape[1:])}")
     return FusedExperts(up_gate.weight, down.weight, kernel)

@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mirada.ops.activation import Activation
 from mirada.ops.cuda.attention import KeysAndValues
-from mirada.ops.cuda.matrices import Packed, widened
+from mirada.ops.cuda.matrices import Packed, plain_product
 from mirada.ops.interface import Batch, Cache, Experts, Matrix, Routing
 from mirada.ops.reference.backend import ACTIVATIONS, ReferenceOps
 
@@ -24,7 +24,7 @@ class PlainOps(ReferenceOps):
         self, x: Tensor, matrix: Matrix, activation: Activation | None = None, add_to: Tensor | None = None
     ) -> Tensor:
         packed = cast(Packed, matrix)
-        y = F.linear(x, widened(packed.weight, packed.scales, self.dtype), packed.bias)
+        y = plain_product(x, packed)
         if packed.gated:
             gate, up = y.chunk(2, dim=1)
             y = ACTIVATIONS[activation](gate) * up
