@@ -117,7 +117,8 @@ def coded_expert(width, hidden, bits, group, ordered=False):
 
 
 @pytest.mark.parametrize(
-    ("rows", "bits", "group", "ordered"), [(1, 4, 32, False), (9, 4, 64, True), (40, 8, 16, False), (150, 4, 64, False)]
+    ("rows", "bits", "group", "ordered"),
+    [(1, 4, 32, False), (9, 4, 64, True), (40, 8, 16, False), (150, 4, 128, False)],
 )
 def test_experts(rows, bits, group, ordered):
     layer = [coded_expert(96, 80, bits, group, ordered and index > 0) for index in range(3)]
@@ -216,6 +217,7 @@ def compile_cases(capability):
         matrix = matrices.pack([up], up, torch.bfloat16, torch.device("meta"))
         for rows in counts:
             matrices.linear(meta(rows, 2048), matrix, "silu")
+    matrices.embed(matrix, meta(4, dtype=torch.int32), torch.bfloat16)
     square = meta_codes(768, 768, 4, 32)
     packed = experts.pack_experts([Expert(square, square, square)] * 16, torch.bfloat16, torch.device("meta"))
     routing = Routing(meta(2048, 8, dtype=torch.int32), meta(2048, 8, dtype=torch.float32))
