@@ -14,7 +14,7 @@ the same however long the prediction and the answer are, but for a binary search
 import bisect
 import zlib
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 LOOKUP_SIZES = (4, 2)  # Runs of so many tokens are found anywhere in the prediction.
@@ -38,7 +38,7 @@ _NO_GUESS = (_NUMBER, 0.0)
 
 
 class TextCodec(Protocol):
-    token_bytes: Callable[[int], bytes]
+    def token_bytes(self, token_id: int, /) -> bytes: ...
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
 
