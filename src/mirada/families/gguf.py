@@ -23,6 +23,7 @@ CONVERSIONS = {
     "qwen35": "qwen3_5.gguf:Qwen35Conversion",
     "qwen35moe": "qwen3_5.gguf:Qwen35Conversion",
     "gemma3": "gemma3.gguf:Gemma3Conversion",
+    "gemma3n": "gemma3n.gguf:Gemma3nConversion",
     "gemma4": "gemma4.gguf:Gemma4Conversion",
 }
 """By a file's `general.architecture`. SmolVLM's file is a Llama's, and is read as one where it has no mmproj."""

@@ -10,25 +10,17 @@ from mirada.checkpoint.formats.gguf.header import GgufFile
 from mirada.checkpoint.formats.gguf.projector import projector_type
 from mirada.checkpoint.formats.gguf.sources import SourceTable, transposed_order
 from mirada.families.gemma4.layout import AUDIO, IMAGE, VIDEO
-from mirada.families.parts.gemma.config import FULL, SLIDING
-from mirada.families.parts.gguf.decoder import name_decoder, of_layer
-from mirada.families.parts.gguf.gemma import GEMMA_LAYER_NAMES, STATED_KEYS, gemma_config
+from mirada.families.parts.gemma.config import FULL
+from mirada.families.parts.gguf.decoder import of_layer
+from mirada.families.parts.gguf.gemma import STATED_KEYS, gemma_config, layer_types, name_with_per_layer_embeddings
 from mirada.families.parts.gguf.towers import normalisation
 
 _WITH_TOWERS = "gemma4v"
 _UNIFIED = "gemma4uv"
 _ROPE_FACTORS = "rope_freqs.weight"
 
-_BODY_NAMES = {
-    "per_layer_token_embd": "embed_tokens_per_layer",
-    "per_layer_model_proj": "per_layer_model_projection",
-    "per_layer_proj_norm": "per_layer_projection_norm",
-}
 _OWN_LAYER_NAMES = {
     "layer_output_scale.weight": "layer_scalar",
-    "inp_gate": "per_layer_input_gate",
-    "proj": "per_layer_projection",
-    "post_norm": "post_per_layer_input_norm",
     "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
     "post_ffw_norm_1": "post_feedforward_layernorm_1",
     "post_ffw_norm_2": "post_feedforward_layernorm_2",
@@ -110,17 +102,14 @@ class Gemma4Conversion(Conversion):
         sizes = self.sizes
         tensors = self.model.tensors
         config = gemma_config(self.model, "Gemma4ForCausalLM", "gemma4_text")
-        key = "attention.sliding_window_pattern"
-        slides = sizes.get(key)
-        is_valid = isinstance(slides, list) and len(slides) == config["num_hidden_layers"] and not all(slides)
-        sizes.require(is_valid, key, "a flag for each layer, and false at least once")
-        full = slides.index(False)
+        kinds = layer_types(sizes)
+        full = kinds.index(FULL)
         # The file stills the slower pairs of channels by dividing their frequencies by a huge number.
         turning = float(np.mean(self.model.floats(_ROPE_FACTORS) == 1))
         config["rope_parameters"][FULL] |= {"rope_type": "proportional", "partial_rotary_factor": turning}
         per_layer_width = sizes.get("embedding_length_per_layer_input", 0)
         config |= {
-            "layer_types": [SLIDING if sliding else FULL for sliding in slides],
+            "layer_types": kinds,
             "global_head_dim": config["head_dim"],
             "head_dim": sizes.count("attention.key_length_swa"),
             "num_global_key_value_heads": of_layer(sizes, "attention.head_count_kv", full),
@@ -172,9 +161,7 @@ class Gemma4Conversion(Conversion):
         keys = config["num_global_key_value_heads"] * config["global_head_dim"]
         for index in [index for index, kind in enumerate(config["layer_types"]) if kind == FULL]:
             table.split("attn_qkv", {"attn_q": queries, "attn_k": keys, "attn_v": keys}, within=f"blk.{index}.")
-        table.rename(_BODY_NAMES, f"{body}.")
-        table.rename_layers(_OWN_LAYER_NAMES, f"{body}.layers.", "blk.")
-        name_decoder(table, config, body, GEMMA_LAYER_NAMES, experts="experts")
+        name_with_per_layer_embeddings(table, config, body, _OWN_LAYER_NAMES)
 
     def name_encoders(self, table: SourceTable, projector: GgufFile, config: Config) -> None:
         table.rename(_EMBEDDER_NAMES, "model.")

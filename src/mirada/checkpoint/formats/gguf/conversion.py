@@ -19,6 +19,8 @@ class Conversion(ABC):
     """Those of the mmproj files that go with it."""
     image_token: ClassVar[str | None] = None
     """The vocabulary of a model that sees has this token."""
+    why_no_projector: ClassVar[str | None] = None
+    """For a family whose models see, but not from GGUF."""
     end_tokens: ClassVar[tuple[str, ...]] = ()
     """These end an answer. The originals list several, of which a file keeps one."""
     stated_keys: ClassVar[tuple[str, ...]] = ("vocab_size", "max_position_embeddings", "rope_parameters")

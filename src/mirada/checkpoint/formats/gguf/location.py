@@ -23,12 +23,13 @@ _OTHER_FILES = ("mtp-", "imatrix")
 
 def locate(name: str, revision: str | None, offline: bool) -> Path | None:
     """None if the name is not that of a GGUF model."""
-    with contextlib.suppress(OSError, RuntimeError, ValueError):
+    folder = local_folder(name)
+    if folder:
+        return None if os.path.lexists(folder / "config.json") else _in_folder(folder, name, None)
+    with contextlib.suppress(OSError, RuntimeError):
         path = Path(name).expanduser()
         if path.is_file():
             return path if path.suffix.lower() == ".gguf" or _begins_as_gguf(path) else None
-        if path.is_dir():
-            return None if (path / "config.json").exists() else _in_folder(path, name, None)
     if name.lower().endswith(".gguf"):
         raise CheckpointError(f"model {show(name)} is not a file here; name one on the hub as REPOSITORY:Q4_K_M")
     match = _NAME_AND_TYPE.fullmatch(name)

@@ -27,7 +27,7 @@ def projector_type(projector: GgufFile) -> str:
 def choose_projector(conversion: Conversion) -> ProjectorChoice:
     model = conversion.model
     if conversion.image_token not in conversion.token_ids:
-        return ProjectorChoice(None)
+        return ProjectorChoice(None, conversion.why_no_projector)
     paths = projectors_beside(model.paths[0])
     if not paths:
         return ProjectorChoice(None, f"there is no mmproj*.gguf beside {model.name}")

@@ -17,6 +17,7 @@ _NORMAL = 1
 _UNKNOWN = 2
 _CONTROL = 3
 _USER_DEFINED = 4
+_UNUSED = 5
 
 _QWEN_CLASSES = {"qwen2": "Qwen2Tokenizer", "deepseek-r1-qwen": "Qwen2Tokenizer", "qwen35": "Qwen3_5Tokenizer"}
 _LLAMA3_NAMES = ("llama-bpe", "llama3", "llama-v3")
@@ -36,11 +37,15 @@ def from_gguf(checkpoint: GgufCheckpoint) -> tokenizers.Tokenizer:
     if kind == "gpt2" and splitting not in (*_QWEN_CLASSES, *_LLAMA3_NAMES, *_GPT2_NAMES):
         raise checkpoint.needs_original(f"splits text as {show(splitting)} does, which is not supported")
     kinds = _token_kinds(checkpoint)
+    # The converter makes up tokens for the table's spare rows. As in the original, these must add nothing to a text.
+    while kinds and kinds[-1] == _UNUSED:
+        kinds.pop()
+    tokens = checkpoint.tokens[: len(kinds)]
     try:
         if kind == "llama":
-            backend = _from_scores(checkpoint.tokens, kinds, settings)
+            backend = _from_scores(tokens, kinds, settings)
         else:
-            backend = _from_merges(checkpoint, kinds, settings)
+            backend = _from_merges(checkpoint, tokens, kinds)
     except CheckpointError:
         raise
     except Exception as error:  # The library raises a plain Exception.
@@ -71,9 +76,12 @@ def _for_each_token(metadata: Config, key: str, count: int) -> list[Any]:
     return list(values)
 
 
-def _from_merges(checkpoint: GgufCheckpoint, kinds: list[int], settings: Config) -> tokenizers.Tokenizer:
-    vocabulary = {token: index for index, token in enumerate(checkpoint.tokens)}
-    merges = [tuple(merge.split(" ")) for merge in checkpoint.model.strings("tokenizer.ggml.merges")]
+def _from_merges(checkpoint: GgufCheckpoint, tokens: list[str], kinds: list[int]) -> tokenizers.Tokenizer:
+    settings = checkpoint.model.section("tokenizer.ggml")
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    has_words = any(len(token) > 1 and kind == _NORMAL for token, kind in zip(tokens, kinds, strict=True))
+    listed = checkpoint.model.strings("tokenizer.ggml.merges") if has_words else []
+    merges = [tuple(merge.split(" ")) for merge in listed]
     splitting = settings.get("pre")
     if settings.get("model") == "gemma4":
         unknown = checkpoint.token_id("unknown")
@@ -82,9 +90,7 @@ def _from_merges(checkpoint: GgufCheckpoint, kinds: list[int], settings: Config)
         backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, ignore_merges=splitting in _LLAMA3_NAMES))
         backend.decoder = decoders.ByteLevel()
         _split_as(backend, splitting)
-    added = [
-        (token, kind) for token, kind in zip(checkpoint.tokens, kinds, strict=True) if _UNKNOWN <= kind <= _USER_DEFINED
-    ]
+    added = [(token, kind) for token, kind in zip(tokens, kinds, strict=True) if _UNKNOWN <= kind <= _USER_DEFINED]
     backend.add_tokens([AddedToken(token, special=kind != _USER_DEFINED, normalized=False) for token, kind in added])
     return backend
 
