@@ -118,7 +118,7 @@ def coded_expert(width, hidden, bits, group, ordered=False):
 
 @pytest.mark.parametrize(
     ("rows", "bits", "group", "ordered"),
-    [(1, 4, 32, False), (9, 4, 64, True), (40, 8, 16, False), (150, 4, 128, False)],
+    [(1, 4, 32, False), (9, 4, 64, True), (40, 8, 16, False), (150, 4, 96, False)],
 )
 def test_experts(rows, bits, group, ordered):
     layer = [coded_expert(96, 80, bits, group, ordered and index > 0) for index in range(3)]
