@@ -17,6 +17,7 @@ from mirada.checkpoint.views import Fingerprinted, Skipped
 from mirada.checkpoint.weights import RandomWeights, Weights
 from mirada.core.adapters import AdapterTarget
 from mirada.core.config.settings import Settings
+from mirada.core.utils.machine import return_freed_memory
 from mirada.layers.adapters.slots import AdapterSlots
 from mirada.layers.loader import Loader
 from mirada.layers.model import Model
@@ -48,6 +49,7 @@ def load_model(front: Frontend, settings: Settings, ops: Ops, place: Place = WHO
         model.encoder_adapters = loader.adapters
         model.adapter_targets = loader.adapters.targets | decoder.adapters.targets
     weights.check_all_read()
+    return_freed_memory()  # The tensors that were read lay between the packed ones.
     processors = checkpoint.processor_settings()
     inputs = [ops.cached_arithmetic, checkpoint.config.values, processors, fingerprinted.digest.hexdigest()]
     return model, hashlib.sha256(json.dumps(inputs, sort_keys=True, default=repr).encode()).digest()
