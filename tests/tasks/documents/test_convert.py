@@ -157,19 +157,20 @@ def test_the_text_layer_is_the_prediction_and_shows_what_was_skipped(llm, script
 @pytest.mark.parametrize("rotation", [0, 90, 180, 270])
 def test_a_rotated_scan_is_turned_upright(llm, script, rotation):
     script.say = lambda mark: "word " * 200
-    [converted] = llm.convert(typeset().rotate(-rotation + 0.3, expand=rotation % 180, fillcolor="white")).pages
+    script.logprob = lambda mark: 0 if mark < 128 else -1
+    [converted] = llm.convert(typeset().rotate(-rotation, expand=True)).pages
     assert converted.rotation == rotation
-    assert len(script.asked) == 1
+    assert len(script.asked) == (2 if rotation == 180 else 1)
 
 
 def test_the_model_overrules_a_wrong_guess_of_the_way_up(llm, script):
     picture = typeset().rotate(180)
     picture.paste((7, 0, 0), (0, 0, 20, 20))
-    assert guess_orientations(picture, may_be_upside_down=True).rotations == (180, 0)
+    assert guess_orientations(picture, may_be_upside_down=True).rotations == (0, 180)
     script.say = lambda mark: "word " * 200
     script.logprob = lambda mark: 0 if mark == 7 else -1
     [converted] = llm.convert(picture).pages
-    assert (converted.rotation, converted.warnings) == (0, [])
+    assert (converted.rotation, converted.warnings, script.asked) == (0, [], [7])
     script.say = lambda mark: "Powered by"
     [converted] = llm.convert(picture).pages
     assert converted.rotation == 0

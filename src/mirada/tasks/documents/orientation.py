@@ -47,7 +47,8 @@ def guess_orientations(picture: Picture, may_be_upside_down: bool) -> Orientatio
     if sideways.ink > 2 * level.ink and sideways.ink > ink.sum() / 8:
         return Orientations((90, 270, 0) if sideways.uprightness > 0 else (270, 90, 0), sideways.characters)
     if may_be_upside_down and level.uprightness < -2:
-        return Orientations((180, 0), level.characters)
+        # Upright Cyrillic looks like this too, and is commoner than a page upside down.
+        return Orientations((0, 180), level.characters)
     return Orientations((0,))
 
 
