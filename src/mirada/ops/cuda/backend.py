@@ -12,6 +12,7 @@ from mirada.ops.cuda import attention, experts, graphs, matrices
 from mirada.ops.cuda.checks import KernelChecks, checked
 from mirada.ops.cuda.kernels import activations, delta_net, low_rank, norms, rotary, sampling
 from mirada.ops.cuda.plain import PlainOps
+from mirada.ops.cuda.rounding import rounded
 from mirada.ops.interface import (
     Batch,
     Cache,
@@ -47,8 +48,9 @@ class CudaOps(Ops):
         attention: Any = attention,
         experts: Any = experts,
         cache_dtype: torch.dtype | None = None,
+        rounding: str | None = None,
     ) -> None:
-        """`attention` and `experts` are the modules that compute those."""
+        """`attention` and `experts` are the modules that compute those. `rounding` is "int8" or "int4"."""
         self._on_card = device.type == "cuda"
         if self._on_card and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
@@ -56,11 +58,15 @@ class CudaOps(Ops):
         self.dtype = dtype
         self.claim_thread()  # Loading launches kernels too.
         self._cache_dtype = cache_dtype or dtype
+        self._rounding = rounding
         self._attention = attention
         self._experts = experts
         card = torch.cuda.get_device_name(device) if self._on_card else "Triton's interpreter"
         self.arithmetic = f"triton, {card}, {dtype}, {attention.__name__}, {experts.__name__}"
         self.description = f"Triton kernels on {card}, {str(dtype).removeprefix('torch.')}"
+        if rounding:
+            self.arithmetic += f", {rounding}"
+            self.description += f" with {rounding} weights"
         self.checks = KernelChecks(self.arithmetic, PlainOps(device, dtype))
         self.warms_up = self._on_card or self.warms_up_anywhere
         self._pace: torch.cuda.Event | None = None
@@ -68,10 +74,16 @@ class CudaOps(Ops):
     # ---- Loading
 
     def pack(self, projections: Sequence[Projection], gate: Projection | None = None) -> Matrix:
-        return Matrix(matrices.pack(projections, gate, self.dtype, self.device))
+        parts = [self._rounded(projection) for projection in projections]
+        return Matrix(matrices.pack(parts, gate and self._rounded(gate), self.dtype, self.device))
 
     def pack_experts(self, experts: Iterable[Expert]) -> Experts:
+        if self._rounding:
+            experts = [Expert(*map(self._rounded, expert)) for expert in experts]
         return Experts(self._experts.pack_experts(experts, self.dtype, self.device))
+
+    def _rounded(self, projection: Projection) -> Projection:
+        return rounded(projection, self._rounding, self.device)
 
     def expert_tensors(self, experts: Experts, index: int) -> list[Tensor]:
         return [stack[index] for stack in cast(Any, experts).tensors()]
