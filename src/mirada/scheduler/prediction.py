@@ -104,7 +104,7 @@ class _Rate:
 
     def __init__(self, prior: float) -> None:
         self.chance = prior
-        self._weight = 4
+        self._weight = 1
 
     def update(self, was_right: bool) -> None:
         self._weight = min(self._weight + 1, 128)
