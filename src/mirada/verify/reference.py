@@ -14,6 +14,8 @@ from mirada.checkpoint.files import Checkpoint
 from mirada.checkpoint.formats.awq import Awq
 from mirada.checkpoint.formats.base import Quantization
 from mirada.checkpoint.formats.fp8 import SCALES, BlockFp8
+from mirada.checkpoint.formats.gguf.checkpoint import GgufCheckpoint
+from mirada.checkpoint.formats.gguf.weights import WidenedTensors
 from mirada.checkpoint.quantization import quantization_of
 from mirada.checkpoint.weight_files import weight_files
 from mirada.core.errors import CheckpointError
@@ -47,10 +49,15 @@ class Reference:
             values = {key: value for key, value in values.items() if not key.startswith("rope_")}
         weight_files(checkpoint)
         quantization = quantization_of(checkpoint, None)
+        weights = None
+        if isinstance(checkpoint, GgufCheckpoint):
+            weights = _from_gguf(checkpoint)
+        elif quantization:
+            weights = _dequantised(checkpoint, quantization)
         self._model, loading = model_class.from_pretrained(
-            None if quantization else checkpoint.folder,
+            None if weights else checkpoint.folder,
             config=model_class.config_class.from_dict(values),
-            state_dict=_dequantised(checkpoint, quantization) if quantization else None,
+            state_dict=weights,
             dtype=torch.float32,
             output_loading_info=True,
         )
@@ -102,6 +109,20 @@ class Reference:
         positions, _ = self._model.model.get_rope_index(**given)
         embedded = self._model.get_input_embeddings()(ids.masked_fill(given["mm_token_type_ids"] == _VIDEO, video))
         return given | {"input_ids": None, "inputs_embeds": embedded, "position_ids": positions}
+
+
+def _from_gguf(checkpoint: GgufCheckpoint) -> dict[str, Tensor]:
+    """The gguf package widens the blocks, in place of the engine's code. Their names and order are the engine's."""
+    file = WidenedTensors(checkpoint.sources())
+    weights = {name: file.read(name).float() for name in file.names()}
+    for experts in [name.removesuffix("0.up_proj.weight") for name in weights if ".experts.0.up_proj." in name]:
+        count = sum(name.startswith(experts) for name in weights) // 3
+        gate, up, down = (
+            torch.stack([weights.pop(f"{experts}{index}.{part}_proj.weight") for index in range(count)])
+            for part in ("gate", "up", "down")
+        )
+        weights |= {f"{experts}gate_up_proj": torch.cat([gate, up], dim=1), f"{experts}down_proj": down}
+    return weights
 
 
 def _dequantised(checkpoint: Checkpoint, quantization: Quantization) -> dict[str, Tensor]:

@@ -12,11 +12,13 @@ import torch
 import transformers
 
 from mirada.checkpoint.files import Checkpoint
+from mirada.checkpoint.formats.gguf.checkpoint import GgufCheckpoint
 from mirada.checkpoint.quantization import quantization_of
 from mirada.checkpoint.weight_files import weight_files
-from mirada.core.errors import CheckpointError, MiradaError, RequestError
+from mirada.core.errors import CheckpointError, MiradaError, RequestError, SettingError
 from mirada.core.sampling import SamplingParams
 from mirada.core.utils.machine import total_memory
+from mirada.families.gguf import open_checkpoint
 from mirada.families.registry import FALLBACK, family_of
 from mirada.tasks.llm import LLM
 from mirada.verify.answer import answer
@@ -37,7 +39,7 @@ def verify(
     model: str, files: Sequence[tuple[str, Any]] = (), tolerance: float = TOLERANCE, **settings: Any
 ) -> Report | EmbeddingReport:
     """`files` are modalities and contents. `settings` are the engine's."""
-    checkpoint = Checkpoint(model, settings.get("revision"), settings.get("hf_overrides"))
+    checkpoint = _open(model, settings)
     family = family_of(checkpoint, settings.get("model_impl", "auto"))
     if family is FALLBACK:
         return _verify_fallback(checkpoint, files, tolerance, settings)
@@ -70,9 +72,21 @@ def verify(
             logger.info("transformers: %s", name)
             comparisons[name] = compare(given, processor, reference)
     notes = list(_notes(comparisons, processor, tolerance, bool(quantization)))
+    if isinstance(checkpoint, GgufCheckpoint):
+        notes.append("transformers ran on the file's weights as the gguf package widens them, in Mirada's order.")
     if reference.gets_masks:
         notes.append("transformers ran with its masks for a static cache, where full layers see an image causally.")
     return Report(comparisons, tolerance, notes)
+
+
+def _open(model: str, settings: Mapping[str, Any]) -> Checkpoint:
+    original = settings.get("tokenizer")
+    checkpoint = open_checkpoint(model, settings.get("revision"), settings.get("hf_overrides"), original)
+    if isinstance(checkpoint, GgufCheckpoint) and not original:
+        raise checkpoint.needs_original("has no processor for transformers")
+    if original and not isinstance(checkpoint, GgufCheckpoint):
+        raise SettingError("verify takes a tokenizer only for a GGUF model: both sides read a checkpoint's own")
+    return checkpoint
 
 
 def _verify_fallback(
@@ -149,6 +163,8 @@ def _about_logprobs(scored: str, tolerance: float) -> str:
 def _check_memory(checkpoint: Checkpoint) -> None:
     """Without this check the system would end the process without a word, and only after Mirada's half."""
     needed = 0
+    if isinstance(checkpoint, GgufCheckpoint):
+        needed = 4 * sum(math.prod(source.shape) for source in checkpoint.sources().values())
     for path in weight_files(checkpoint):
         with contextlib.suppress(safetensors.SafetensorError, OSError):  # The engine will say what is damaged.
             file = safetensors.safe_open(path, "pt", backend="pread")
