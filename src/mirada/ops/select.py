@@ -38,8 +38,9 @@ def select_ops(settings: Settings) -> Ops:
     named = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
     choose = _gpu_ops if device.type == "cuda" else _cpu_ops
     ops = choose(settings, device, named, os.environ.get("MIRADA_KERNELS", ""))
-    if settings.quantization in _SMALLER and (named == torch.float32 or not isinstance(ops, CpuOps)):
-        raise SettingError(f"quantization={settings.quantization} needs the native CPU kernels, and no dtype=float32")
+    if settings.quantization in _SMALLER and (named == torch.float32 or type(ops) is ReferenceOps):
+        needs = "the native CPU kernels or the Triton ones, and no dtype=float32"
+        raise SettingError(f"quantization={settings.quantization} needs {needs}")
     # How many tokens go to each rank's experts is known only on the host, so no replay can hold their journey.
     ops.eager = settings.enforce_eager or settings.expert_ranks > 1
     return ops
@@ -128,7 +129,8 @@ def _triton_ops(settings: Settings, device: torch.device, dtype: torch.dtype) ->
             raise SettingError(f"kv_cache_dtype={settings.kv_cache_dtype} needs a card of sm_89 or newer")
     from mirada.ops.cuda.backend import CudaOps
 
-    return CudaOps(device, dtype, importlib.import_module(attention), importlib.import_module(experts), cache_dtype)
+    modules = importlib.import_module(attention), importlib.import_module(experts)
+    return CudaOps(device, dtype, *modules, cache_dtype, _SMALLER.get(settings.quantization))
 
 
 def _module(setting: str, value: str, name: str) -> str:

@@ -40,7 +40,7 @@ class Settings:
     dtype: Dtype = "auto"
     """auto (the fastest arithmetic that stays close to float32), float32, bfloat16 or float16."""
     quantization: str | None = None
-    """int8 or int4 shrinks the weights as they load, on a CPU. fp8 and awq are read from a checkpoint that is so."""
+    """int8 or int4 shrinks the weights as they load. A quantised checkpoint is read as it is, whatever its format."""
     load_format: LoadFormat = "auto"
     """auto, safetensors or gguf, which all read what the model has; or dummy for random weights."""
     max_model_len: Count | None = None
