@@ -18,8 +18,14 @@ from typing import Any
 from mirada.cli.benchmark.child import ServerProcess
 from mirada.cli.benchmark.client import BenchClient, TimedReply
 from mirada.cli.benchmark.workloads import BATCH_STREAMS, PREFILL_WORDS, RATES, Round, measure
+from mirada.cli.terminal import note
 
-PRECISIONS = {"default": [], "float16": ["--dtype=float16"], "int8": ["--quantization=int8"]}
+PRECISIONS = {
+    "default": [],
+    "float16": ["--dtype=float16"],
+    "int8": ["--quantization=int8"],
+    "int4": ["--quantization=int4"],
+}
 WORKLOADS = ["photo", "again", "moved", "prefill", "decode", "batch"]
 
 
@@ -60,6 +66,7 @@ def main() -> None:
     parser.add_argument("--openvino-python", default=sys.executable, help="the Python that has those packages")
     parser.add_argument("--openvino-properties", default="{}", metavar="JSON", help="in place of its defaults")
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
+    parser.add_argument("--tokenizer", help="the original model, if --model is a GGUF file")
     parser.add_argument("--precision", choices=PRECISIONS, default="default")
     parser.add_argument("--label", required=True, help="names the model and the precision in the table")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["photo", *RATES])
@@ -72,7 +79,8 @@ def main() -> None:
     if not exports and not arguments.server:
         parser.error("name a peer, with --server, --genai or --optimum")
     with contextlib.ExitStack() as stack:
-        child = stack.enter_context(ServerProcess([arguments.model, *PRECISIONS[arguments.precision]]))
+        tokenizer = [f"--tokenizer={arguments.tokenizer}"] if arguments.tokenizer else []
+        child = stack.enter_context(ServerProcess([arguments.model, *tokenizer, *PRECISIONS[arguments.precision]]))
         servers = [BenchClient(url, name=name) for name, url in [("Mirada", child.url), *arguments.server]]
         start = functools.partial(openvino, arguments.openvino_python, arguments.openvino_properties)
         libraries = [stack.enter_context(start(*export)) for export in exports.items()]
@@ -80,6 +88,8 @@ def main() -> None:
         with_text = [workload for workload in arguments.workloads if workload in RATES]
         samples = measure([*servers, *(one for one in libraries if one.sees)], with_photo, arguments.repeats)
         samples |= measure([*servers, *libraries], with_text, arguments.repeats, new_round)
+        peak = (child.peak_memory() or 0) >> 20
+        note(f"Mirada was ready in {child.ready_seconds:.1f} s, and took at most {peak} MiB")
     for workload, by_engine in samples.items():
         values = {name: [sample.value for sample in own] for name, own in by_engine.items()}
         print(json.dumps({"label": arguments.label, "workload": workload, "samples": values}))

@@ -11,6 +11,8 @@ namespace MIRADA_ISA {
 template <Format F>
 using SumOf = std::conditional_t<F == Format::float32 || F == Format::bytes, Vec, IntVec>;
 
+constexpr int64_t kLead = 2048;  // words that a lone tile fetches ahead of itself
+
 // Asks for memory at a steady pace while tiles compute: some cache lines at each octet.
 struct Lookahead {
   const char* next;
@@ -63,18 +65,20 @@ MIRADA_INLINE void add_plain_codes(Tile<Height, IntVec>& tile, const Chunk* x, i
 
 // For a few rows. The panels take turns strip by strip, so that only one has its levels in registers.
 template <int Bits, int Height, int Panels = 1>
-__attribute__((noinline)) void multiply_codes(const Chunk* x, const Piece& given, Lookahead& lookahead, int32_t* sums) {
+__attribute__((noinline)) void multiply_codes(const Chunk* x, const Piece& given, int32_t* sums) {
   const Piece piece = given;
-  Lookahead ahead = lookahead;
   Tile<Height, IntVec> tiles[Panels];
   if (piece.continues())
 #pragma GCC unroll 4
     for (int panel = 0; panel < Panels; ++panel) tiles[panel].load(sums + panel * kPanel, Panels * kPanel);
-  for (int64_t k = 0; k < piece.depth; k += kStripSteps) {
-    ahead();
-    ahead();
+  constexpr int kFetched = (Bits + 1) * kPanel;  // a strip, and its share of the header
+  const int32_t* ahead = piece.begin + kLead / Panels;
+  for (int64_t k = 0; k < piece.depth; k += kStripSteps, ahead += kFetched) {
 #pragma GCC unroll 4
     for (int panel = 0; panel < Panels; ++panel) {
+#pragma GCC unroll 32
+      for (int word = 0; word < kFetched; word += 16)
+        __builtin_prefetch(ahead + panel * piece.gap + word, 0, kWeightLocality);
       Strip<Bits> strip = piece.strip<Bits>(k, panel);
       if constexpr (Bits == 4)
         add_plain_codes(tiles[panel], x, k, strip);
@@ -85,7 +89,6 @@ __attribute__((noinline)) void multiply_codes(const Chunk* x, const Piece& given
   }
 #pragma GCC unroll 4
   for (int panel = 0; panel < Panels; ++panel) tiles[panel].save(sums + panel * kPanel, Panels * kPanel);
-  lookahead.next = ahead.next;
 }
 
 constexpr int kByteTileRows = std::min(6, kTileRows);  // so that the floats stay in registers too

@@ -8,16 +8,25 @@ namespace {
 constexpr float kLargestNumber = 16000;  // in a header: a factor may be twice a number, and a centre is two of them
 constexpr float kLargestError = 8;       // of a weight: a whole step is off by a half, and counts up to eight times
 
+// The low nibbles of bytes 0, 2, 4 and 6, side by side.
+MIRADA_INLINE uint32_t even_nibbles(uint64_t bytes) {
+  bytes &= 0x000f000f000f000f;
+  bytes |= bytes >> 12;
+  return uint16_t(bytes | bytes >> 24);
+}
+
 template <int Bits>
 MIRADA_INLINE void pack_strip(const uint8_t* codes, uint32_t* out) {
   uint32_t words[Bits] = {};
+  if constexpr (Bits == 4) {
+    for (int line = 0; line < Bits; ++line) {
+      const uint64_t bytes = read<uint64_t>(codes + 8 * line);
+      words[line] = even_nibbles(bytes) | even_nibbles(bytes >> 8) << 16;
+    }
+  } else {
 #pragma GCC unroll 16
-  for (int step = 0; step < kStripSteps; ++step) {
-    const uint32_t pair = (codes[2 * step] | codes[2 * step + 1] << 16) & ((1 << Bits) - 1) * 0x10001;
-    if constexpr (Bits == 4) {
-      words[step / 4] |= pair << step % 4 * 4;
-    } else {
-      const uint32_t fractions = pair << (16 - Bits) ^ 0x80008000;
+    for (int step = 0; step < kStripSteps; ++step) {
+      const uint32_t fractions = uint32_t(codes[2 * step] | codes[2 * step + 1] << 16) << (16 - Bits) ^ 0x80008000;
       const Field a = field_of(Bits, step, 0), b = field_of(Bits, step, 1);
       words[a.line] |= (fractions & a.mask * 0x10001u) >> a.shift;
       if (b.mask) words[b.line] |= (fractions & b.mask * 0x10001u) >> b.shift;

@@ -11,7 +11,6 @@
 namespace MIRADA_ISA {
 namespace {
 
-constexpr int64_t kLead = 2048;            // words that a lone tile fetches ahead of itself
 constexpr int64_t kNearBytes = 320 << 10;  // of rows that stay in the core's own cache while a whole panel goes by
 
 // Rows that are too large for that take several panels at a time, chunk by chunk.
@@ -75,7 +74,7 @@ MIRADA_INLINE void Product::multiply_piece(int64_t first, int64_t count, const P
     } else if (F == Format::float32 || count <= kTileRows) {
       each_vector_tile(0, count, [&](auto height, auto* x, auto* to) {
         if constexpr (code_bits(F) && height() <= kMostStreamedRows)
-          multiply_codes<code_bits(F), height()>(x, piece, ahead, to);
+          multiply_codes<code_bits(F), height()>(x, piece, to);
         else
           multiply<F, height()>(x, piece, ahead, to);
       });
@@ -157,7 +156,7 @@ void Product::run_streams(int64_t first, int64_t count, int64_t panel, int64_t g
           if constexpr (format() == Format::bytes)
             multiply_bytes<kRows, kVecs>(rows, piece, none, sums[part][0][0]);
           else if constexpr (code_bits(format()))
-            multiply_codes<code_bits(format()), kRows, kStreams>(rows, piece, none, sums[part][0][0]);
+            multiply_codes<code_bits(format()), kRows, kStreams>(rows, piece, sums[part][0][0]);
           else
             multiply<format(), kRows, kVecs>(rows, piece, none, sums[part][0][0]);
         }

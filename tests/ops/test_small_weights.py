@@ -60,13 +60,17 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.mark.parametrize(("outputs", "inputs"), [(33, 9), (17, 63), (47, 64), (130, 257), (40, 512), (33, 1537)])
+@pytest.mark.parametrize(
+    ("outputs", "inputs"), [(33, 9), (17, 63), (47, 64), (130, 257), (40, 512), (256, 256), (33, 1537)]
+)
 def test_the_error_is_that_of_unbiased_rounding(small, outputs, inputs):
     part, x = projection(outputs, inputs), strided(100, inputs)
     sizes = x.norm(dim=1).outer(part.weight.norm(dim=1)) / math.sqrt(inputs)
     error = ((small.layer(part)(x) - exact_product(x, part)) / sizes).square().mean().sqrt()
     assert error <= 1.1 * math.hypot(small.error, STEP * math.sqrt(inputs / 12))  # with that of 16-bit activations
-    has_another_bit = small.precision == "int4" and small.role != "decoder_value" and inputs % 256
+    has_another_bit = small.precision == "int4" and (
+        small.role == "decoder_down" or (small.role == "decoder" and inputs % 256)
+    )
     least = (0.25 if has_another_bit else 0.5) * small.error
     assert inputs < 64 or error >= least, "it kept more bits than it was asked to"
 

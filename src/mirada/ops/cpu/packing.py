@@ -40,9 +40,11 @@ _FORMATS: dict[Precision, dict[Role | None, str]] = {
 _WITH_BYTE_DOT: dict[Precision, dict[Role | None, str]] = {
     "int8": {"tower_out": "int12"} | dict.fromkeys(_DECODER, "bytes"),
 }
-# Q4_K_M gives more bits to rows that are no multiple of its blocks. They are mostly those of small models, which suffer
-# most from rounding, so int4 does likewise.
+# Q4_K_M gives more bits to a model whose width is no multiple of its blocks. Those are mostly small models, which
+# suffer most from rounding, so int4 does likewise.
 _ONE_BIT_WIDER = {"codes4": "codes5", "codes5": "codes6"}
+# Not down projections: their largest columns meet their largest activations, so gains would nearly double their KL.
+_WITH_GAINS = ("decoder", "decoder_value")
 
 
 class PackedMatrix(NamedTuple):
@@ -89,14 +91,15 @@ class Packer:
         kept = self._kept_codes(everything, role)
         outputs = sum(projection.stored.shape[0] for projection in projections)
         inputs = projections[0].stored.shape[1]
-        name = self._format(role, inputs)
+        name = self._format(role, outputs, inputs)
         packing = self._kept_packing(kept[0]) if kept else self._packing(name, inputs)
         panel = self._module.panel
         panels = math.ceil(outputs / panel)
         scales, bias = self._arena.zeros((2, panels, len(parts), panel), np.float32)
         words = self._arena.zeros((panels, len(parts), packing.lines, panel), np.int32)
         order = None if not kept or kept[0].order is None else kept[0].order.numpy().astype(np.int32)
-        gains = _column_gains(everything) if not kept and name.startswith("codes") else None
+        has_gains = not kept and name.startswith("codes") and role in _WITH_GAINS
+        gains = _column_gains(everything) if has_gains else None
         matrix = self._module.Matrix(words, scales, bias, order, gains, packing, outputs)
         for index, part in enumerate(parts):
             first = 0
@@ -131,10 +134,11 @@ class Packer:
         # Rotating such weights would take them off their codes.
         return self._module.Packing(self._module.Format[f"codes{coded.bits}"], False, grouping, coded.shape[1])
 
-    def _format(self, role: Role | None, inputs: int) -> str:
+    def _format(self, role: Role | None, outputs: int, inputs: int) -> str:
         """For weights that are rounded here."""
         name = self._formats.get(role, "float32" if self._precision == "float32" else "int16")
-        return _ONE_BIT_WIDER.get(name, name) if inputs % UNIT_SPAN else name
+        has_odd_width = inputs % UNIT_SPAN or (role == "decoder_down" and outputs % UNIT_SPAN)
+        return _ONE_BIT_WIDER.get(name, name) if has_odd_width else name
 
     def _packing(self, name: str, inputs: int) -> Any:
         coded = name.startswith("codes")
@@ -144,7 +148,7 @@ class Packer:
     def _layout(self, projection: Projection) -> object:
         stored = projection.stored
         if not isinstance(stored, Coded):
-            return self._format(projection.role, stored.shape[1])
+            return self._format(projection.role, *stored.shape)
         order = None if stored.order is None else stored.order.tolist()
         return stored.bits, stored.group, stored.offsets is None, stored.units is None, order
 
