@@ -150,6 +150,9 @@ def test_the_text_layer_is_the_prediction_and_shows_what_was_skipped(llm, script
     document = pdf([page(f"BT /F 8 Tf 20 90 Td 10 TL {f'({line}) Tj T* ' * 8} ET", (300, 100), FONT)])
     assert "the PDF's own text has 320" in llm.convert(document).pages[0].error
     assert script.params[0].prediction.split() == line.split() * 8
+    cropped = llm.convert(document.replace(b"[0 0 300 100]", b"[0 87 300 99]"))
+    assert cropped.complete
+    assert "may be hidden" in cropped.warnings[0]
     script.say = lambda mark: f"{line} " * 8
     assert llm.convert(document).complete
 

@@ -32,8 +32,10 @@ from mirada.tasks.documents.written_markdown import read_markdown
 CPU_PAGES_AT_ONCE = 16
 """More would be no faster on a CPU, and each holds its pixels and its share of the KV cache."""
 PAGES_BETWEEN_RELEASES = 32
-SURE_LOGPROB = -0.15
-"""The mean for a token. A model that invents its text is less sure than this."""
+SURE_LOGPROB = -0.07
+"""The mean for a token. A clean page that is upright gets about -0.03, and then no other way up is tried."""
+DOUBTFUL_LOGPROB = -0.2
+"""A model that invents its text is less sure than this."""
 LEAST_SHARE_READ = 0.5
 LEAST_LETTERS = 200
 
@@ -98,7 +100,7 @@ class PageConverter:
         except RequestError as error:
             return ConvertedPage(number, error=str(error))
         best = max(readings, key=lambda reading: (reading.sureness, reading.page.rotation == 0))
-        if len(readings) > 1 and best.sureness <= SURE_LOGPROB:
+        if len(readings) > 1 and best.sureness <= DOUBTFUL_LOGPROB:
             best.page.warnings.append("it is not clear which way is up, so the text may be wrong")
         return best.page
 
@@ -126,7 +128,7 @@ class PageConverter:
         answer = output.outputs[0]
         page.warnings += [warning for media in output.media for warning in media.get("warnings", ())]
         self._fill(page, answer, output.prompt or "")
-        _compare_with_text_layer(page, text_layer)
+        _compare_with_text_layer(page, text_layer, orientations.characters)
         if page.error or _letters_read(page) < LEAST_SHARE_READ * orientations.characters:
             return _Reading(page, orientations, -math.inf)
         return _Reading(page, orientations, (answer.cumulative_logprob or 0.0) / max(1, len(answer.token_ids)))
@@ -180,16 +182,16 @@ def _without_repeats(token_ids: list[int]) -> list[int]:
     return token_ids
 
 
-def _compare_with_text_layer(page: ConvertedPage, text_layer: str) -> None:
-    """A model may also skip much of a page and end as if all were well."""
+def _compare_with_text_layer(page: ConvertedPage, text_layer: str, drawn_characters: int) -> None:
+    """A model may skip much of a page and end as if all were well. A text layer may also hold what is not shown."""
     if page.error:
         return
     expected = sum(map(str.isalnum, text_layer))
     read = _letters_read(page)
     if expected >= LEAST_LETTERS and read < LEAST_SHARE_READ * expected:
         shortfall = f"the model wrote {read} letters, and the PDF's own text has {expected}"
-        if any(block.type == "picture" for block in page.blocks):
-            page.warnings.append(f"{shortfall}; the others may be in its pictures")
+        if read >= LEAST_SHARE_READ * drawn_characters or any(block.type == "picture" for block in page.blocks):
+            page.warnings.append(f"{shortfall}; the others may be hidden, or in its pictures")
         else:
             page.error = shortfall
     elif not page.blocks:

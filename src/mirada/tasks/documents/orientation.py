@@ -49,7 +49,7 @@ def guess_orientations(picture: Picture, may_be_upside_down: bool) -> Orientatio
     if may_be_upside_down and level.uprightness < -2:
         # Upright Cyrillic looks like this too, and is commoner than a page upside down.
         return Orientations((0, 180), level.characters)
-    return Orientations((0,))
+    return Orientations((0,), level.characters)
 
 
 def _ink_of(picture: Picture) -> Ink:
