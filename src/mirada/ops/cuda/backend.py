@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
+import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -216,7 +218,9 @@ class CudaOps(Ops):
             return into.copy_(values)
         # PyTorch hands a pinned block out again only when the copies from it have ended.
         pinned = torch.empty(values.shape, dtype=values.dtype, pin_memory=True)
-        return into.copy_(pinned.copy_(values), non_blocking=True)
+        # PyTorch would share this copy among its threads, and wait milliseconds for one that has no free core.
+        _bytes_of(pinned)[:] = _bytes_of(values.contiguous())
+        return into.copy_(pinned, non_blocking=True)
 
     def download(self, tensors: Sequence[Tensor]) -> Callable[[], Sequence[Tensor]]:
         copies = [torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=self._on_card) for tensor in tensors]
@@ -230,3 +234,8 @@ class CudaOps(Ops):
             return copies
 
         return wait
+
+
+def _bytes_of(values: Tensor) -> npt.NDArray[np.uint8]:
+    """A view of a contiguous tensor, of any type."""
+    return values.as_strided((values.numel(),), (1,)).view(torch.uint8).numpy()
