@@ -21,6 +21,8 @@ class TranscriptionOptions:
     """transcribe, or translate for a text in English."""
     prompt: str | None = None
     """Text whose style and spellings the transcript should follow."""
+    word_timestamps: bool = False
+    """Whether each segment lists its words, with their times."""
     temperature: float = 0.0
     """0 takes the likeliest tokens."""
     seed: int | None = None
@@ -42,6 +44,7 @@ class TranscriptionOptions:
             check.that(isinstance(getattr(self, name), str | None), name, "a string", getattr(self, name))
         length = len(self.prompt or "")
         check.that(length <= MAX_PROMPT_LENGTH, "prompt", f"at most {MAX_PROMPT_LENGTH} characters long", length)
+        check.that(isinstance(self.word_timestamps, bool), "word_timestamps", "true or false", self.word_timestamps)
         check.integer("priority", self.priority)
         # This checks the other options.
         self.sampling()
@@ -62,6 +65,17 @@ class TranscriptionOptions:
 
 
 @dataclass(frozen=True)
+class Word:
+    start: float
+    """In seconds from the start of the recording. No word starts before the last one has ended."""
+    end: float
+    word: str
+    """With its punctuation and any space before it, so that a segment's words join into its text."""
+    probability: float
+    """The mean of its tokens' probabilities."""
+
+
+@dataclass(frozen=True)
 class Segment:
     start: float
     """In seconds from the start of the recording."""
@@ -77,6 +91,8 @@ class Segment:
     no_speech_prob: float
     language: str
     """The code of the language that it was heard in."""
+    words: list[Word] | None = None
+    """None unless `word_timestamps` is set. In a script without spaces, each is a character or a few."""
 
 
 @dataclass
