@@ -1,5 +1,7 @@
 """Each path gives transformers' answers, also where a short proof would not show a difference."""
 
+import base64
+import io
 import logging
 import math
 from pathlib import Path
@@ -175,5 +177,20 @@ def test_the_encoder_s_output_is_found_on_disk(built, tmp_path):
 
 
 def test_prompts_that_wait_let_their_tensors_go(built, loaded, monkeypatch):
-    monkeypatch.setattr("mirada.tasks.feed.HELD_MEDIA_BYTES", 0)
+    monkeypatch.setattr("mirada.tasks.feed.HELD_MEDIA_BYTES", 1)
     check_chats(loaded("lfm2_vl"), built("lfm2_vl"), [asking(picture(seed)) for seed in (7, 8)])
+
+
+@pytest.mark.long
+def test_a_processor_that_takes_only_conversations(built):
+    pytest.importorskip("mistral_common", reason="it comes with the transformers extra")
+    soundfile = pytest.importorskip("soundfile")
+    folder = built("voxtral")
+    sound = np.random.default_rng(0).uniform(-0.4, 0.4, 500_000).astype(np.float32)
+    file = io.BytesIO()
+    soundfile.write(file, sound, 16_000, format="WAV", subtype="FLOAT")
+    text = "What is [AUDIO]?"
+    theirs = asking({"type": "audio", "base64": base64.b64encode(file.getvalue()).decode()}, text=text)
+    with load(folder) as llm:
+        [output] = llm.chat(asking({"type": "audio", "audio": (sound, 16_000)}, text=text), GREEDY, use_tqdm=False)
+    assert_as_transformers(output, folder, plain(folder)[0].apply_chat_template(theirs))

@@ -97,3 +97,20 @@ def test_weights_that_do_not_fit_the_config(built, changed):
     (folder / "model.safetensors").write_bytes((built("llava") / "model.safetensors").read_bytes()[:-100])
     with pytest.raises(CheckpointError, match="cannot be loaded"):
         load(folder)
+
+
+def test_a_processor_cannot_fetch_a_url_from_the_text(built, monkeypatch):
+    """This one takes a prompt that is a URL for a picture."""
+    asked = []
+    monkeypatch.setattr("transformers.image_processing_backends.load_image_as_tensor", asked.append, raising=False)
+    monkeypatch.setattr("transformers.image_processing_base.load_image", asked.append)
+    prompt = {"prompt": "http://127.0.0.1/a.png", "multi_modal_data": {"image": picture(0)["image"]}}
+    with load(built("idefics")) as llm, pytest.raises(RequestError, match="for the address of a file"):
+        llm.generate(prompt, GREEDY, use_tqdm=False)
+    assert not asked
+
+
+def test_a_model_that_would_pass_over_a_second_picture(built):
+    prompt = {"prompt": "a", "multi_modal_data": {"image": [picture(0)["image"], picture(1)["image"]]}}
+    with load(built("blip-2")) as llm, pytest.raises(RequestError, match="the model allows 1"):
+        llm.generate(prompt, GREEDY, use_tqdm=False)

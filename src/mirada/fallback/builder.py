@@ -7,6 +7,7 @@ are the single items, each processed alone, wherever that comes to the same. Oth
 import dataclasses
 import hashlib
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -99,8 +100,20 @@ class FallbackBuilder(PromptBuilder):
 
     def _render(self, chat: Chat, copies: Mapping[str, int] | None = None) -> tuple[str, list[MediaInput]]:
         processor = self.layout.processor
-        if not isinstance(processor, MessageProcessor):
-            return super()._render(chat, copies)
+        if isinstance(processor, MessageProcessor):
+            return self._write_messages(processor, chat, copies or {})
+        if processor.other_templates and not (chat.chat_template or self._has_given_template):
+            _, media = self._chats.reader(None).take_apart(chat.messages, {})
+            chat = dataclasses.replace(chat, chat_template=processor.template_for([given.modality for given in media]))
+        return super()._render(chat, copies)
+
+    @property
+    def _has_given_template(self) -> bool:
+        return self.tokenizer.chat_template != self.layout.processor.template
+
+    def _write_messages(
+        self, processor: MessageProcessor, chat: Chat, copies: Mapping[str, int]
+    ) -> tuple[str, list[MediaInput]]:
         unusable = {
             "tools": chat.tools,
             "chat_template": chat.chat_template or self.tokenizer.chat_template,
@@ -109,11 +122,15 @@ class FallbackBuilder(PromptBuilder):
         for name, value in unusable.items():
             if value:
                 raise RequestError(f"{name} is refused, since this model's processor writes the chat itself", name)
-        messages, media = self._chats.reader(None).take_apart(chat.messages, copies or {})
+        messages, media = self._chats.reader(None).take_apart(chat.messages, copies)
         return processor.write(messages, chat.continue_final_message), media
 
     def _check_counts(self, media: Sequence[MediaInput]) -> None:
         super()._check_counts(media)
+        for modality, count in Counter(given.modality for given in media).items():
+            # Without placeholders, only the proof can tell that the model does not pass over all but the first.
+            if count > 1 and not self.layout.placeholders[modality] and modality not in self.layout.findings.separable:
+                raise RequestError(f"the prompt has {count} {modality}(s), but the model allows 1")
         for given in media:
             if cause := self.layout.findings.refused.get(given.modality):
                 raise RequestError(f"{given.name}: this model's {given.modality} input fails: {cause}", given.name)

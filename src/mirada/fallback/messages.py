@@ -7,7 +7,6 @@ between. So the "text" of such a chat is its messages as JSON.
 import base64
 import json
 import struct
-import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -24,10 +23,6 @@ class MessageProcessor(Processor):
     def __init__(self, processor: Any, config: Any, checkpoint: Checkpoint) -> None:
         convert: Any = convert_tekken_tokenizer
         tokenizer = convert(str(checkpoint.folder / "tekken.json"), chat_template="")
-        self._folder = tempfile.TemporaryDirectory(prefix="mirada-tokenizer-")
-        tokenizer.save_pretrained(self._folder.name)
-        self.tokenizer_files = Checkpoint(self._folder.name)
-        """The same vocabulary, in the form that Mirada reads."""
         super().__init__(processor, config, tokenizer)
 
     def _process(self, text: str, items: Sequence[DecodedItem], options: Mapping[str, Any], is_chat: bool) -> Any:

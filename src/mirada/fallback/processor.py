@@ -1,10 +1,12 @@
 """transformers' processor, which makes a prompt's tokens and tensors from its text and its decoded media."""
 
 import contextlib
+import copy
 import functools
+import json
 import re
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +15,9 @@ import numpy.typing as npt
 import torch
 import transformers
 from PIL import Image
+from torch.utils._pytree import tree_leaves
 
+from mirada.checkpoint.config import Config
 from mirada.checkpoint.files import Checkpoint
 from mirada.core.config.settings import MODALITIES
 from mirada.core.errors import RequestError
@@ -47,14 +51,34 @@ class DecodedItem:
     """These two are those of the whole video."""
 
 
+class _TokenizerFiles(Checkpoint):
+    """The processor's tokenizer and template, as files for Mirada's own.
+
+    The checkpoint's may be of another form, or lack tokens that the processor adds as it loads.
+    """
+
+    def __init__(self, tokenizer: Any, template: str | None) -> None:
+        self.name = "the processor"
+        self.config = Config({}, "")
+        self._files = {
+            "tokenizer.json": tokenizer.backend_tokenizer.to_str(),
+            "tokenizer_config.json": json.dumps(tokenizer.special_tokens_map),
+            "chat_template.jinja": template,
+        }
+
+    def text(self, file: str) -> str | None:
+        return self._files.get(file)
+
+
 class Processor:
     """Safe to use from many threads."""
-
-    tokenizer_files: Checkpoint | None = None
 
     def __init__(self, processor: Any, config: Any, tokenizer: Any) -> None:
         self._processor = processor
         self.tokenizer = tokenizer
+        template = getattr(processor, "chat_template", None) or tokenizer.chat_template
+        self.template: str | None = template.get("default") if isinstance(template, dict) else template or None
+        self.tokenizer_files: Checkpoint | None = _TokenizerFiles(tokenizer, self.template)
         delete_when_normalising(tokenizer.backend_tokenizer, JOINER)
         self._lock = threading.Lock()  # The tokenizer changes its own settings in each call.
 
@@ -64,11 +88,16 @@ class Processor:
             for name in names:
                 if part := getattr(self._processor, name, None):
                     self.parts.setdefault(modality, part)
+        for part in self.parts.values():
+            _forbid_fetching(part)
         self.sample_rate: int = getattr(self.parts.get("audio"), "sampling_rate", 16_000)
-        self.placeholders = {modality: self._placeholder(modality) for modality in self.parts}
-        """It is empty for a modality whose place the processor chooses itself."""
         self.media_ids = self._media_ids(config)
         """The tokens that stand for media in a processed prompt."""
+        chosen = {modality: self._chosen_template(modality) for modality in self.parts}
+        self.other_templates = {modality: one for modality, one in chosen.items() if one and one != self.template}
+        """Those that it uses in place of the checkpoint's, for a chat with that modality."""
+        self.placeholders = {modality: self._placeholder(modality) for modality in self.parts}
+        """It is empty for a modality whose place the processor chooses itself."""
         spelt = (str(value) for name, value in vars(self._processor).items() if re.search("token|tag", name))
         self.markers = tuple(text for text in spelt if is_markup(text) and not re.search(r"\s", text))
         """All the markup that it looks for or writes."""
@@ -78,27 +107,36 @@ class Processor:
         try:
             with self._lock:
                 tensors = dict(self._process(text, items, options, is_chat))
+                truncation = self.tokenizer.backend_tokenizer.truncation
         except Exception as error:
             if is_shortage(error):
                 raise RequestError("the prompt's media does not fit the free memory; send less of it") from None
             problem = f"the model's processor refuses the prompt: {cause_of(error)}"
             raise RequestError(problem.replace(JOINER, "")) from None
-        if len(tensors.get("input_ids", ())) != 1:
-            raise RequestError(f"the model's processor does not make one prompt of a text and {len(items)} item(s)")
+        if truncation and tensors["input_ids"].shape[1] >= truncation["max_length"]:
+            raise RequestError(f"the model's processor would cut the prompt to {truncation['max_length']} tokens")
         tensors.pop("video_metadata", None)
         return tensors
 
     def with_question(self, items: Sequence[DecodedItem], options: Mapping[str, Any], text: str = QUESTION) -> Tensors:
         """A short prompt about these items alone."""
         modalities = tuple(item.modality for item in items)
-        if chat := self._chat(modalities, text):
-            return self(chat, items, options, is_chat=True)
-        with contextlib.suppress(RequestError):  # Some processors put the media tokens in by themselves.
-            tensors = self(text, items, options, is_chat=False)
-            if self.media_tokens(tensors):
-                return tensors
-        placeholders = "".join(self.placeholders[modality] for modality in modalities)
-        return self(placeholders + text, items, options, is_chat=False)
+        placeholders = [self.placeholders[modality] for modality in modalities]
+        chat = self._chat(modalities, text) if all(placeholders) else None
+        return self(chat or "".join(placeholders) + text, items, options, is_chat=bool(chat))
+
+    def example(self, modality: str, index: int = 0) -> DecodedItem:
+        """Noise, of which each next one is larger. Pictures are long and low, since that makes the fewest tiles."""
+        random = np.random.default_rng(index)
+        if modality == "audio":
+            return DecodedItem(modality, random.uniform(-0.3, 0.3, (1 + index) * self.sample_rate).astype(np.float32))
+        frames = 2 if modality == "video" else 1
+        pixels = random.integers(0, 256, (frames, 96 + 16 * index, 400 + 64 * index, 3), np.uint8)
+        return DecodedItem(modality, pixels, timestamps=(0.0, 1.0), frame_rate=1, seconds=2)
+
+    def template_for(self, modalities: Sequence[str]) -> str | None:
+        """None where the checkpoint's own serves."""
+        return next((self.other_templates[one] for one in modalities if one in self.other_templates), None)
 
     def is_media(self, tensors: Tensors) -> torch.Tensor:
         """[tokens] bool"""
@@ -122,7 +160,20 @@ class Processor:
         # This is transformers' own rule: some templates write the first token, and others leave it to the tokenizer.
         if is_chat and self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token):
             keywords["add_special_tokens"] = False
-        return self._processor(text=text, **keywords)
+        if "mm_token_type_ids" in getattr(self._processor, "model_input_names", ()):
+            keywords["return_mm_token_type_ids"] = True
+        errors = []
+        for form in _forms_of(keywords, is_chat):
+            try:
+                tensors = self._processor(text=text, **form)
+                if len(tensors["input_ids"]) != 1:
+                    raise ValueError(f"it does not make one prompt of a text and {len(items)} item(s)")
+                return tensors
+            except (ValueError, TypeError, RuntimeError, AttributeError) as error:
+                if is_shortage(error):
+                    raise
+                errors.append(error)
+        raise errors[0]
 
     @staticmethod
     def _question(modalities: Sequence[str], text: str) -> dict[str, Any]:
@@ -131,11 +182,11 @@ class Processor:
 
     def _chat(self, modalities: Sequence[str], text: str) -> str | None:
         """None if the checkpoint's template cannot write that."""
+        template = self.template_for(modalities) or self.template
+        if template is None:
+            return None
         messages = [self._question(modalities, text)]
         try:
-            template = self._processor.chat_template or self.tokenizer.chat_template
-            if isinstance(template, dict):
-                template = template["default"]
             chat = self.tokenizer.apply_chat_template(
                 messages, chat_template=template, tokenize=False, add_generation_prompt=True
             )
@@ -143,15 +194,35 @@ class Processor:
             return None
         return str(chat) if text in chat and repr(text) not in chat else None
 
+    def _chosen_template(self, modality: str) -> str | None:
+        """A processor may bring a template of its own. That shows only in what it hands on to its base class."""
+        chosen = [None]
+        spied_on = copy.copy(self._processor)
+        spied_on._resolve_chat_template = chosen.append
+        with contextlib.suppress(Exception):  # It is left without any template, so it goes no further.
+            spied_on.apply_chat_template([self._question([modality], QUESTION)])
+        return chosen[-1]
+
     def _placeholder(self, modality: str) -> str:
         token = str(getattr(self._processor, f"{modality}_token", None) or "")
         chat = self._chat([modality], QUESTION)
-        if chat is None or token in chat:
+        is_written = chat is None or token in chat
+        # Some processors put the media tokens in by themselves, and of those some would add them to a placeholder.
+        unasked = self._count_media_tokens(QUESTION, modality)
+        if unasked and not (is_written and self._count_media_tokens(token + QUESTION, modality) == unasked):
+            return ""
+        if chat is None or is_written:
             return token
-        # The template writes another spelling, which the processor then replaces, or nothing at all.
+        # The template may write another spelling, which the processor then replaces.
         without = self._chat([], QUESTION) or ""
         written = [markup for markup in re.findall(r"<[^<>\s]+>|\[[A-Z_]+\]", chat) if markup not in without]
-        return written[0] if len(written) == 1 else ""
+        return written[0] if len(written) == 1 else token
+
+    def _count_media_tokens(self, text: str, modality: str) -> int:
+        try:
+            return len(self.media_tokens(self(text, [self.example(modality)], {}, is_chat=False)))
+        except RequestError:
+            return 0
 
     def _media_ids(self, config: Any) -> list[int]:
         ids = set()
@@ -172,10 +243,37 @@ class Processor:
             keywords["videos"] = [[torch.tensor(video.data).permute(0, 3, 1, 2) for video in videos]]
             keywords["video_metadata"] = [_metadata(video) for video in videos]
             keywords["do_sample_frames"] = False
+            keywords["return_metadata"] = True
         if sounds := [item.data.copy() for item in items if item.modality == "audio"]:
             keywords["audio"] = sounds
             keywords["sampling_rate"] = self.sample_rate
         return keywords
+
+
+def _forms_of(keywords: dict[str, Any], is_chat: bool) -> list[dict[str, Any]]:
+    """Processors differ in how they take the same media. The first form that one accepts is used."""
+    forms = [keywords]
+    if "images" in keywords:
+        (images,) = keywords["images"]
+        # transformers nests a chat's images. A single one beside a raw prompt is usually given bare.
+        place = 0 if len(images) == 1 and not is_chat else 1
+        forms.insert(place, keywords | {"images": images})
+    if "videos" in keywords and "do_resize" not in keywords:
+        forms.append(keywords | {"do_resize": True})  # Some expect whoever decodes the frames to resize them.
+    return forms
+
+
+def _forbid_fetching(part: Any) -> None:
+    """A processor may take a piece of the prompt's text for a URL or a path, and would read that past all guards."""
+
+    def guarded(fetch: Callable[..., Any], given: Any, *args: Any, **keywords: Any) -> Any:
+        if any(isinstance(leaf, str) for leaf in tree_leaves(given)):
+            raise RequestError("it takes the prompt's text for the address of a file")
+        return fetch(given, *args, **keywords)
+
+    for name in ("fetch_images", "fetch_videos", "fetch_audio"):
+        if hasattr(part, name):
+            setattr(part, name, functools.partial(guarded, getattr(part, name)))
 
 
 def _metadata(video: DecodedItem) -> Any:

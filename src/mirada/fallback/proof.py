@@ -11,7 +11,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,7 +18,7 @@ from mirada.core.errors import CheckpointError
 from mirada.fallback.checkpoint import cause_of, refusal
 from mirada.fallback.layout import FallbackLayout, Findings
 from mirada.fallback.native import NativeDecoder, unusual_in
-from mirada.fallback.processor import DecodedItem, Tensors
+from mirada.fallback.processor import Tensors
 from mirada.fallback.rows import MediaRows, tensors_in
 from mirada.fallback.stepping import PLAIN_GENERATION, Call, Continuation, TransformersModel, without_media
 from mirada.ops.interface import Ops
@@ -107,7 +106,7 @@ class Proof:
         return Verdict(findings, native, why_not_native, rows, examples)
 
     def _reference(self, modality: str | None) -> _Reference:
-        items = [_example(modality, 0, self._processor.sample_rate)] if modality else []
+        items = [self._processor.example(modality)] if modality else []
         tensors = self._processor.with_question(items, {})
         shapes = {tensor.shape for tensor in tensors_in(dict(tensors))}
         if modality and len(shapes) == 1:
@@ -182,8 +181,7 @@ class Proof:
 
     def _check_rows_stay(self, reference: _Reference, rows: MediaRows, others: int) -> None:
         """The item's rows must be the same with another question, and after so many larger items."""
-        rate = self._processor.sample_rate
-        items = [_example(str(reference.modality), index, rate) for index in range(others, -1, -1)]
+        items = [self._processor.example(str(reference.modality), index) for index in range(others, -1, -1)]
         tensors = self._processor.with_question(items, {}, OTHER_QUESTION)
         parts = rows.take(self._model.call_for(tensors), self._processor.is_media(tensors))
         for part, alone in zip(parts, rows.take(reference.calls[0], reference.is_media), strict=True):
@@ -212,13 +210,3 @@ def _attempt(function: Callable[..., T], *arguments: Any) -> tuple[T | None, str
 
 def _holds(check: Callable[..., None], *arguments: Any) -> bool:
     return not _attempt(check, *arguments)[1]
-
-
-def _example(modality: str, index: int, sample_rate: int) -> DecodedItem:
-    """Noise, of which each next one is larger. Pictures are long and low, since that makes the fewest tiles."""
-    random = np.random.default_rng(index)
-    if modality == "audio":
-        return DecodedItem(modality, random.uniform(-0.3, 0.3, (1 + index) * sample_rate).astype(np.float32))
-    frames = 2 if modality == "video" else 1
-    pixels = random.integers(0, 256, (frames, 96 + 16 * index, 400 + 64 * index, 3), np.uint8)
-    return DecodedItem(modality, pixels, timestamps=(0.0, 1.0), frame_rate=1, seconds=2)

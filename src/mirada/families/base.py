@@ -95,7 +95,7 @@ class Layout:
     prompt_builder: ClassVar[str | None] = None
     """`module:Class` of a `PromptBuilder`, if the usual one cannot make the model's prompts."""
     tokenizer_files: Checkpoint | None = None
-    """Where its tokenizer and chat template are, if the checkpoint has them in no form that Mirada reads."""
+    """Its tokenizer and chat template, if those of the checkpoint are not to be read as they are."""
 
     why_no_media: str | None = None
     """The checkpoint's. It goes into the refusal of a picture or a sound."""
