@@ -6,7 +6,9 @@ python benchmarks/tasks/gguf_start.py Qwen3-VL-2B-Q4_K_M.gguf
 import argparse
 import resource
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import gguf
 import psutil
@@ -17,14 +19,14 @@ from mirada.core.config.settings import Settings
 from mirada.prompt.frontend import Frontend
 
 
-def timed(label, work):
+def timed(label: str, work: Callable[[], Any]) -> Any:
     start = time.perf_counter()
     result = work()
     print(f"{label}: {time.perf_counter() - start:.2f} s")
     return result
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path)
     file = parser.parse_args().file

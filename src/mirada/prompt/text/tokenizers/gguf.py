@@ -42,10 +42,7 @@ def from_gguf(checkpoint: GgufCheckpoint) -> tokenizers.Tokenizer:
         kinds.pop()
     tokens = checkpoint.tokens[: len(kinds)]
     try:
-        if kind == "llama":
-            backend = _from_scores(tokens, kinds, settings)
-        else:
-            backend = _from_merges(checkpoint, tokens, kinds)
+        backend = _from_scores(tokens, kinds, settings) if kind == "llama" else _from_merges(checkpoint, tokens, kinds)
     except CheckpointError:
         raise
     except Exception as error:  # The library raises a plain Exception.
