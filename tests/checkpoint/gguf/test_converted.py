@@ -67,6 +67,16 @@ def assert_as_the_reference(file, original, reference, modalities, tolerance=1e-
             assert min(row.std() for row in result.scores.theirs[-PARAMS.max_tokens :]) > 0.3
 
 
+def divergence(file, original, reference, **settings):
+    """The median over a prompt with a picture, at the default precision. A few tokens may go to other experts."""
+    processor = Processor(Checkpoint(str(original)), settings.get("mm_processor_kwargs"))
+    case = next(case for case in cases_for(["image"]).values() if case.media)
+    with LLM(file, device="cpu", tokenizer=str(original), **settings) as llm:
+        kl = compare(answer(llm, case, PARAMS, processor.as_images), processor, reference).scores.kl
+    print(f"KL: median {kl.median():.1e}, mean {kl.mean():.1e}")
+    return kl.median()
+
+
 def described(sizes):
     """The file has numbers in float32, and counts a head as tied only if it is not stored."""
     text = re.sub(r"tied=\w+", "", repr(sizes))
@@ -106,6 +116,14 @@ def test_a_quantised_file_equals_the_reference_on_its_weights(name, mixture, con
     assert_as_the_reference(file, original, on_its_own_weights(file, original), tiny.RECIPES[name].modalities)
 
 
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5_moe", "gemma4", "gemma4_moe"])
+def test_the_default_arithmetic_adds_little_to_a_quantised_file(name, converted):
+    """It multiplies the codes as they are, where float32 widens them."""
+    original, source = converted(name)
+    file = quantise(source, source.with_name("tiny-Q4_K_M.gguf"), "Q4_K_M")
+    assert divergence(file, original, on_its_own_weights(file, original)) < 1e-3
+
+
 @pytest.mark.parametrize("name", ["llama", "qwen3_5_moe", "gemma4"])
 def test_joined_tensors_in_split_files_equal_the_original(name, converted, tmp_path):
     original, source = converted(name)
@@ -113,6 +131,7 @@ def test_joined_tensors_in_split_files_equal_the_original(name, converted, tmp_p
     convert([original, "--outtype", "f32", "--outfile", tmp_path / "tiny-F32.gguf", *options])
     for projector in source.parent.glob("mmproj*"):
         shutil.copy(projector, tmp_path)
+    assert open_checkpoint(str(tmp_path)).config.values == open_checkpoint(str(source)).config.values
     reference = Reference(Checkpoint(str(original)))
     assert_as_the_reference(f"{tmp_path}:F32", original, reference, tiny.RECIPES[name].modalities[:1])
 
@@ -188,3 +207,4 @@ def test_real_smolvlm_equals_the_reference(mixture, smolvlm):
         reference = on_its_own_weights(file, original)
     options = {"do_image_splitting": False}
     assert_as_the_reference(file, original, reference, ("image",), tolerance=2e-3, mm_processor_kwargs=options)
+    assert divergence(file, original, reference, mm_processor_kwargs=options) < 1e-3

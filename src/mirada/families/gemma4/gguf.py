@@ -113,7 +113,7 @@ class Gemma4Conversion(Conversion):
             "global_head_dim": config["head_dim"],
             "head_dim": sizes.count("attention.key_length_swa"),
             "num_global_key_value_heads": of_layer(sizes, "attention.head_count_kv", full),
-            "attention_k_eq_v": f"blk.{full}.attn_v.weight" not in tensors,
+            "attention_k_eq_v": not any(f"blk.{full}.attn_{part}.weight" in tensors for part in ("v", "qkv")),
             "num_kv_shared_layers": sizes.get("attention.shared_kv_layers", 0),
             "use_double_wide_mlp": len(set(sizes.integers("feed_forward_length"))) > 1,
             "hidden_size_per_layer_input": per_layer_width,

@@ -19,7 +19,7 @@ class Qwen3VlConversion(QwenConversion):
         return True
 
     def fits(self, projector: GgufFile) -> bool:
-        return len(towers.deepstack_layers(projector)) == self.sizes.get("n_deepstack_layers", 0)
+        return len(towers.deepstack_layers(projector)) == self.sizes.integers("n_deepstack_layers", [0])[0]
 
     def text_config(self) -> JsonObject:
         return self.qwen3_config()

@@ -78,7 +78,7 @@ def _from_merges(checkpoint: GgufCheckpoint, tokens: list[str], kinds: list[int]
     vocabulary = {token: index for index, token in enumerate(tokens)}
     has_words = any(len(token) > 1 and kind == _NORMAL for token, kind in zip(tokens, kinds, strict=True))
     listed = checkpoint.model.strings("tokenizer.ggml.merges") if has_words else []
-    merges = [tuple(merge.split(" ")) for merge in listed]
+    merges: list[Any] = [tuple(merge.split(" ")) for merge in listed]
     splitting = settings.get("pre")
     if settings.get("model") == "gemma4":
         unknown = checkpoint.token_id("unknown")
