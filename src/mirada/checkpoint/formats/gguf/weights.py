@@ -125,11 +125,17 @@ def _read_rows(
     for tensor, places, data in _pieces(source, rows):
         parts = decode(data, tensor)
         if not wholes:
-            wholes = [None if part is None else part.new_empty(count, *part.shape[1:]) for part in parts]
+            wholes = [None if part is None else _empty_rows(count, part) for part in parts]
         for whole, part in zip(wholes, parts, strict=True):
             if whole is not None and part is not None:
                 _as_bytes(whole)[places] = _as_bytes(part)
     return wholes
+
+
+def _empty_rows(count: int, like: Tensor) -> Tensor:
+    """From NumPy, whose blocks glibc uses again. PyTorch's aligned ones would add a fifth to the peak of a load."""
+    rows = np.empty((count, like[0].nbytes), np.uint8)
+    return torch.from_numpy(rows).view(like.dtype).view(count, *like.shape[1:])
 
 
 def _as_bytes(tensor: Tensor) -> Bytes:
