@@ -10,7 +10,7 @@ from mirada.core.errors import MiradaError, RequestError
 from mirada.core.utils.extras import require_extra
 
 # The arithmetic is float32, and both sides read the checkpoint's own weights, tokenizer and template.
-_FIXED = ("dtype", "load_format", "seed", "tokenizer", "chat_template", "media_io_kwargs")
+_FIXED = ("dtype", "load_format", "seed", "chat_template", "media_io_kwargs")
 
 
 @with_flags(Settings, "Engine settings", without=_FIXED)
@@ -24,7 +24,7 @@ def verify(model: str, /, *files: str, tolerance: float = 1e-3, **flags: Any) ->
     Parameters
     ----------
     model
-        A hub name or a folder.
+        A hub name or a folder; or a GGUF model, with its original as --tokenizer.
     files
         Up to two pictures, a video and a recording, as paths or URLs, in place of made-up ones. They are made small first.
     tolerance
