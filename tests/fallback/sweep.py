@@ -6,15 +6,14 @@ from dataclasses import dataclass, field
 import torch
 from PIL import ImageOps
 
-from mirada import LLM, SamplingParams
+from mirada import LLM
 from mirada.checkpoint.files import Checkpoint
 from mirada.core.errors import CheckpointError, RequestError
 from mirada.verify.answer import answer, answer_together
 from mirada.verify.cases import Case, Sound, VideoClip
 from mirada.verify.comparison import TOLERANCE, compare
-from mirada.verify.plain import PlainProcessor, PlainReference, plain_cases
+from mirada.verify.plain import PLAIN_PARAMS, PlainProcessor, PlainReference
 
-PARAMS = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
 SETTINGS = {"model_impl": "transformers", "device": "cpu", "threads": 1, "kv_cache_memory_bytes": 1 << 26}
 LEAST_EFFECT = 20 * TOLERANCE
 """Other media must move a logprob by so much, or the comparison could pass without the media."""
@@ -24,6 +23,8 @@ ROUNDING = 0.1
 
 @dataclass
 class Outcome:
+    unbuilt: str = ""
+    """Why there is no checkpoint."""
     refusal: str = ""
     """Why the model does not load."""
     is_native: bool = False
@@ -35,6 +36,22 @@ class Outcome:
     faults: list[str] = field(default_factory=list)
 
 
+class _RememberingReference(PlainReference):
+    """Mirada gives most answers several times, and the reference need follow each only once."""
+
+    def __init__(self, checkpoint):
+        super().__init__(checkpoint)
+        self._known = {}
+
+    def run(self, inputs, forced):
+        if not forced:
+            return super().run(inputs, forced)
+        key = repr((inputs["input_ids"].tolist(), forced))  # Each case has a text of its own.
+        if key not in self._known:
+            self._known[key] = super().run(inputs, forced)
+        return self._known[key]
+
+
 def sweep(folder) -> Outcome:
     try:
         llm = LLM(folder, dtype="float32", **SETTINGS)
@@ -43,16 +60,18 @@ def sweep(folder) -> Outcome:
     outcome = Outcome(is_native=llm.engine.layout.findings.is_native)
     checkpoint = Checkpoint(str(folder))
     processor = PlainProcessor(checkpoint)
-    reference = PlainReference(checkpoint)
+    reference = _RememberingReference(checkpoint)
 
     def faults_of(label, given):
-        return [f"{label}, {what}: {fault}" for what, fault in compare(given, processor, reference).mismatches().items()]
+        return [
+            f"{label}, {what}: {fault}" for what, fault in compare(given, processor, reference).mismatches().items()
+        ]
 
     with llm:
-        cases = plain_cases(llm)
+        cases = processor.cases(llm.engine.layout)
         for name, case in cases.items():
             try:
-                alone = answer(llm, case, PARAMS, score_prompt=False)
+                alone = answer(llm, case, PLAIN_PARAMS, score_prompt=False)
             except RequestError as error:
                 outcome.refused[name] = str(error)
                 continue
@@ -73,11 +92,13 @@ def sweep(folder) -> Outcome:
         llm.reset_prefix_cache()
         llm.reset_mm_cache()
         for label in ("in a batch", "from the caches"):
-            for name, given in zip(outcome.matched, answer_together(llm, matched, PARAMS, None, False), strict=True):
+            for name, given in zip(
+                outcome.matched, answer_together(llm, matched, PLAIN_PARAMS, None, False), strict=True
+            ):
                 outcome.faults += faults_of(f"{name} {label}", given)
 
     with LLM(folder, **SETTINGS) as llm:
-        for name, given in zip(outcome.matched, answer_together(llm, matched, PARAMS, None, False), strict=True):
+        for name, given in zip(outcome.matched, answer_together(llm, matched, PLAIN_PARAMS, None, False), strict=True):
             scores = compare(given, processor, reference).scores
             error = (torch.cat(scores.ours) - torch.cat(scores.theirs)).abs().nanmedian()
             if not error <= ROUNDING:

@@ -12,6 +12,7 @@ import pytest
 from mirada.checkpoint.formats.codes import Fp8
 from mirada.cli.main import run
 from mirada.core.media import Size
+from mirada.fallback.model import FallbackModel
 from mirada.families.qwen2_5_vl.layout import Qwen25VlLayout
 from mirada.families.qwen2_vl.layout import Qwen2VlLayout
 from mirada.families.qwen3_vl.layout import Qwen3VlLayout
@@ -23,6 +24,7 @@ from mirada.verify import run as verifier
 from tests import tiny
 from tests.samples.recordings import tones, wav
 from tests.support.driving import noise
+from tests.tiny import generic
 
 PROMPTS = ["text", "image", "two images", "video", "image and video"]
 WITH_VIDEO = PROMPTS[3:]
@@ -197,3 +199,34 @@ def test_refusals_name_their_cause(built, verify, monkeypatch, tmp_path):
     assert "the reference needs" in refusal(built("qwen2"))
     monkeypatch.setitem(sys.modules, "torchvision", None)
     assert "needs the verify extra: pip install num2words protobuf" in refusal(built("qwen2"))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "path"), [("llava", "by Mirada's decoder"), ("lfm2_vl", "by transformers' language model")]
+)
+def test_a_model_without_a_native_family(model_type, path, tmp_path, verify, monkeypatch):
+    folder = generic.build(model_type, tmp_path)
+    status, table, text = verify(folder)
+    assert status == 0, text
+    assert having(table, "result", "ok") == PROMPTS[:3]
+    assert path in text
+
+    alter(monkeypatch, FallbackModel, "_encode_prompt", lambda parts: [rows.roll(1, dims=0) for rows in parts])
+    status, table, text = verify(folder)
+    assert status == 1
+    assert having(table, "result", "MISMATCH") == ["image", "two images"]
+
+
+def test_a_prompt_that_the_fallback_refuses_is_named(tmp_path, verify):
+    """This model has no chat template either, and takes one picture."""
+    status, table, text = verify(generic.build("git", tmp_path))
+    assert status == 0, text
+    assert having(table, "result", "ok") == ["text", "image"]
+    assert "Not compared: two images, which Mirada refuses" in text
+
+
+def test_a_native_family_can_be_verified_through_transformers(built, verify):
+    status, table, text = verify(built("qwen2"), "--model-impl", "transformers")
+    assert status == 0, text
+    assert having(table, "result", "ok") == ["text"]
+    assert "The text was computed by" in text

@@ -14,21 +14,16 @@ from torch import Tensor
 
 from mirada.checkpoint.files import Checkpoint
 from mirada.core.media import MediaPlan
+from mirada.core.sampling import SamplingParams
+from mirada.families.base import Layout
 from mirada.families.parts.video.frames import FrameOptions
 from mirada.tasks.llm import LLM
 from mirada.verify.cases import Case, Sound, cases_for
 from mirada.verify.reference import Reference
 
+PLAIN_PARAMS = SamplingParams(temperature=0, min_tokens=8, max_tokens=8)
+"""The answer holds no end token, at which `generate` would stop."""
 _KEYWORDS = {"image": "images", "video": "videos", "audio": "audio"}
-
-
-def plain_cases(llm: LLM, files: Sequence[tuple[str, Any]] = ()) -> dict[str, Case]:
-    layout = llm.engine.layout
-    cases = cases_for(layout.placeholders, files, layout.sample_rate) | cases_for(())
-    cases.pop("audio in video", None)  # Each processor has a way of its own to ask for that.
-    if llm.engine.tokenizer.chat_template:
-        return cases
-    return {name: case.without_template(layout.placeholders) for name, case in cases.items()}
 
 
 def language_model_of(llm: LLM) -> str:
@@ -43,9 +38,16 @@ class PlainProcessor:
         self.processor = loader.from_pretrained(checkpoint.folder, trust_remote_code=False)
         self._options = {name: value for name, value in (options or {}).items() if name not in FrameOptions.NAMES}
         tokenizer = getattr(self.processor, "tokenizer", self.processor)
-        if not self.processor.chat_template:  # Some processors leave the checkpoint's template to their tokenizer.
-            self.processor.chat_template = tokenizer.chat_template
         self._reads_files = type(tokenizer).__name__ == "MistralCommonBackend"
+        if not self.processor.chat_template:  # Some processors leave the checkpoint's template to their tokenizer.
+            self.processor.chat_template = getattr(tokenizer, "chat_template", None)
+
+    def cases(self, layout: Layout, files: Sequence[tuple[str, Any]] = ()) -> dict[str, Case]:
+        cases = cases_for(()) | cases_for(layout.placeholders, files, layout.sample_rate)
+        cases.pop("audio in video", None)  # Each processor has a way of its own to ask for that.
+        if self._reads_files or self.processor.chat_template:
+            return cases
+        return {name: case.without_template(layout.placeholders) for name, case in cases.items()}
 
     def inputs(self, case: Case, plans: Sequence[MediaPlan] = ()) -> dict[str, Any]:
         options = self._options | dict(case.options) if case.media else {}
@@ -99,7 +101,6 @@ class PlainReference(Reference):
             **{name: _widened(value) for name, value in inputs.items()},
             logits_processor=transformers.LogitsProcessorList([force]),
             max_new_tokens=len(forced) + 1,
-            eos_token_id=None,
             do_sample=False,
             num_beams=1,
             output_logits=True,

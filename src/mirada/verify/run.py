@@ -25,7 +25,7 @@ from mirada.verify.answer import answer
 from mirada.verify.cases import Case, cases_for
 from mirada.verify.comparison import TOLERANCE, Comparison, compare
 from mirada.verify.embedding import EmbeddingReference, EmbeddingReport, prompt_for, subjects_of
-from mirada.verify.plain import PlainProcessor, PlainReference, language_model_of, plain_cases
+from mirada.verify.plain import PLAIN_PARAMS, PlainProcessor, PlainReference, language_model_of
 from mirada.verify.processor import Processor
 from mirada.verify.reference import Reference, reference_class
 from mirada.verify.report import Report
@@ -97,12 +97,14 @@ def _verify_fallback(
     answers = {}
     notes = []
     with LLM(checkpoint.name, **settings | {"dtype": "float32"}) as llm:
-        cases = plain_cases(llm, files)
+        with _blaming_the_reference():
+            processor = PlainProcessor(checkpoint, settings.get("mm_processor_kwargs"))
+        cases = processor.cases(llm.engine.layout, files)
         notes.append(f"The text was computed by {language_model_of(llm)}.")
         for name, case in cases.items():
             logger.info("Mirada: %s", name)
             try:
-                answers[name] = answer(llm, case, PARAMS, score_prompt=False)
+                answers[name] = answer(llm, case, PLAIN_PARAMS, score_prompt=False)
             except RequestError as error:
                 notes.append(f"Not compared: {name}, which Mirada refuses: {error}")
     del llm
@@ -111,7 +113,6 @@ def _verify_fallback(
 
     comparisons: dict[str, Comparison | None] = dict.fromkeys(cases)
     with _blaming_the_reference():
-        processor = PlainProcessor(checkpoint, settings.get("mm_processor_kwargs"))
         reference = PlainReference(checkpoint)
     for name, given in answers.items():
         logger.info("transformers: %s", name)
@@ -122,7 +123,8 @@ def _verify_fallback(
             notes.append(f"Not compared: {name}, for which {error}")
     if not any(comparisons.values()):
         raise CheckpointError(f"no prompt could be compared. {notes[-1]}")
-    return Report(comparisons, tolerance, [_about_logprobs(f"{PARAMS.max_tokens} decoded tokens", tolerance), *notes])
+    scored = f"{PLAIN_PARAMS.max_tokens} decoded tokens"
+    return Report(comparisons, tolerance, [_about_logprobs(scored, tolerance), *notes])
 
 
 def _verify_embeddings(checkpoint: Checkpoint, cases: Mapping[str, Case], settings: dict[str, Any]) -> EmbeddingReport:

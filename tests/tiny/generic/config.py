@@ -3,6 +3,7 @@
 import copy
 import inspect
 import re
+from pathlib import Path
 
 import transformers
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
@@ -67,7 +68,7 @@ def _shrunk(config, processor):
     if "num_key_value_heads" in values and (not is_text or values.get("kv_lora_rank")):
         values["num_key_value_heads"] = HEADS
     if values.get("kv_lora_rank") and "qk_rope_head_dim" in values:
-        values |= {key: values["qk_rope_head_dim"] for key in values.keys() & {"head_dim"}}
+        values |= dict.fromkeys(values.keys() & {"head_dim"}, values["qk_rope_head_dim"])
     values.pop("per_layer_config", None)  # The config derives it from its other keys.
     if is_text and isinstance(values.get("rope_parameters"), dict):
         _quicken_rotary(values, type(config))
@@ -126,9 +127,8 @@ def _quicken_rotary(values, config_class):
     if "rope_theta" not in rope:
         return
     rope["rope_theta"] = 100.0
-    with open(inspect.getfile(config_class).replace("configuration_", "modeling_")) as modeling:
-        has_axes = "mrope_section" in modeling.read()
-    if has_axes:
+    modeling = Path(inspect.getfile(config_class).replace("configuration_", "modeling_"))
+    if "mrope_section" in modeling.read_text():
         if "partial_rotary_factor" in rope:
             rope["partial_rotary_factor"] = values["partial_rotary_factor"] = 0.5
         rope["mrope_section"] = [2, 1, 1] if "partial_rotary_factor" in rope else [2, 3, 3]

@@ -168,12 +168,12 @@ HINTS = {
     ),
     "emu3": Hint(
         {
-            "vq_config": _VQ | {"codebook_size": 9, "base_channels": 64, "channel_multiplier": [1] * 4},
+            "vq_config": _VQ | {"codebook_size": 64, "base_channels": 64, "channel_multiplier": [1] * 4},
             "vocabulary_map": _vocabulary,
         },
-        pixels={"min_pixels": 1024, "max_pixels": 4096},
+        pixels={"min_pixels": 1024, "max_pixels": 4096, "image_std": [0.01] * 3},
         roles={"image_token": "<image>"},
-        tokens=("<|extra_200|>", *(f"<|visual token {index:06}|>" for index in range(9))),
+        tokens=("<|extra_200|>", *(f"<|visual token {index:06}|>" for index in range(64))),
     ),
     "ernie4_5_vl_moe": Hint(recipe="ernie"),
     "evolla": Hint(cannot="it reads proteins"),
@@ -339,9 +339,7 @@ HINTS = {
     "qwen4_exp": Hint(_SPARSE_INDEX, processor_of="qwen3_vl", placeholders=_QWEN, pixels={"patch_size": 16}),
     "qwen4_moe": _QWEN3,
     "shieldgemma2": Hint({"mm_tokens_per_image": 4, "image_token_index": "<|image_token|>"}, **_GEMMA3),
-    "smolvlm": Hint(
-        _vision(image_size=128), processor={"image_seq_len": 4}, **_IDEFICS3, videos={"size": {"longest_edge": 128}}
-    ),
+    "smolvlm": Hint(recipe="smolvlm2"),
     "step3p7": Hint(_text(sliding_window=48)),
     "t5gemma2": Hint(
         {
