@@ -154,7 +154,7 @@ HINTS = {
         roles=_GEMMA4_AUDIO,
     ),
     "dots3_note": Hint(
-        {"audio_config": {"adapter_input_size": 64}}
+        {"audio_config": {"adapter_input_size": 64, "conv_output_size": 1024}}
         | _text(
             swa_num_attention_heads=4,
             swa_num_key_value_heads=4,
@@ -278,9 +278,12 @@ HINTS = {
     ),
     "molmo3": Hint(_MOLMO),
     "muse_glimmer": Hint({"out_hidden_size": 256}),
-    "muse_spark": Hint({"out_hidden_size": 256, "audio_config": {"num_hidden_layers": 4, "hidden_sizes": [16] * 4}}),
+    "muse_spark": Hint(
+        _text(qk_scale_factor=1.5)
+        | {"out_hidden_size": 256, "audio_config": {"num_hidden_layers": 4, "hidden_sizes": [16] * 4}}
+    ),
     "musicflamingo": Hint(classes={"feature_extractor": "WhisperFeatureExtractor"}),
-    "nemo_speechlm": Hint(as_published=False),
+    "nemo_speechlm": Hint(sound={"feature_size": 128}, as_published=False),
     "nemotron_h_omni": Hint(
         {"audio_config": {"model_type": "parakeet_encoder", "projection_hidden_size": 64, "projection_bias": False}},
         classes={"feature_extractor": "ParakeetFeatureExtractor"},
