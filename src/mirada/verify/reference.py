@@ -40,6 +40,7 @@ class Reference:
     def __init__(self, checkpoint: Checkpoint) -> None:
         model_class = reference_class(checkpoint)
         values = copy.deepcopy(dict(checkpoint.config.values))
+        values = model_class.config_class._decode_special_floats(values)  # Such as the infinity in a Mamba layer's.
         values = values.get("thinker_config", values)
         for section in (values, values.get("text_config") or {}):
             section.pop("quantization_config", None)
