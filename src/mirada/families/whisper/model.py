@@ -46,7 +46,7 @@ class LearnedPositions(ResidualStream):
     def __init__(self, body: Loader, config: DecoderConfig) -> None:
         super().__init__(config.width)
         self._ops = body.ops
-        self._table = Linear.load(body, "embed_positions", config.context, config.width, bias=False)
+        self._table = Linear.load(body.without_adapters(), "embed_positions", config.context, config.width, bias=False)
 
     def before_layers(self, x: Tensor, batch: Batch) -> None:
         assert batch.indices is not None
