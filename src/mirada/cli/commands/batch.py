@@ -21,6 +21,7 @@ def batch(
     output: str | None = None,
     prompt: str | None = None,
     model: str | None = None,
+    lora: str | None = None,
     system: str | None = None,
     schema: str | None = None,
     captions: Switch = False,
@@ -59,6 +60,8 @@ def batch(
         What to ask. With a manifest, {name} stands for that column, and the default is the column prompt.
     model
         A hub name or a folder. By default SmolVLM-256M-Instruct, or the first that --base-url lists.
+    lora
+        A LoRA adapter to answer with, as a hub name or a folder.
     system
         A system message.
     schema
@@ -97,6 +100,7 @@ def batch(
     from mirada.batch.inputs.select import open_input
     from mirada.batch.models.select import ModelChoice
     from mirada.batch.records import Task
+    from mirada.checkpoint.adapters.files import settings_for
     from mirada.cli.commands import batch_run
     from mirada.media.document.item import MAX_DPI, page_ranges
 
@@ -116,12 +120,15 @@ def batch(
         raise SettingError("say where the answers go: --output FILE.jsonl, --output FILE.csv or --captions")
 
     options: dict[str, Any] = {"sampling": sampling or None, "per_page": per_page or None, "pages": pages, "dpi": dpi}
-    task = Task(prompt=prompt, system=system, schema=shape, language=language, **options)
+    task = Task(prompt=prompt, system=system, schema=shape, language=language, lora=lora, **options)
     items = open_input([input, *more], task, file_column or (), encoding, settings.limits)
     name = model or ("" if base_url else items.model or DEFAULT_MODEL)
-    choice = ModelChoice(
-        name, given(Settings, flags), base_url, api_key or os.environ.get("MIRADA_API_KEY"), concurrency
-    )
+    engine_settings = given(Settings, flags)
+    if lora is not None:
+        if base_url or items.is_requests:
+            raise SettingError("--lora is for files and a local model; with --base-url, name the adapter as the model")
+        engine_settings = settings_for(lora) | engine_settings
+    choice = ModelChoice(name, engine_settings, base_url, api_key or os.environ.get("MIRADA_API_KEY"), concurrency)
     if dry_run:
         asyncio.run(batch_run.plan(items, task, choice, settings))
     else:

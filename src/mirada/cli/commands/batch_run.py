@@ -13,6 +13,7 @@ from mirada.batch.models.select import ModelChoice, open_model
 from mirada.batch.output.captions import Captions
 from mirada.batch.output.file import open_output
 from mirada.batch.records import Input, Item, JobError, Row, Task
+from mirada.checkpoint.adapters.files import AdapterFiles
 from mirada.cli.signals import before_exit
 from mirada.cli.terminal import harmless, note
 from mirada.core.checks import show
@@ -41,6 +42,8 @@ async def run(job_input: Input, task: Task, choice: ModelChoice, run_options: Ru
     async with open_model(choice, task, job_input) as model:
         with open_output(path, job_input.is_requests) as output:
             settings = model.recorded() | {name: value for name, value in vars(task).items() if value is not None}
+            if task.lora:  # An adapter counts by its content, wherever it lies.
+                settings["lora"] = AdapterFiles(task.lora).digest()
             settings["folder"] = os.path.relpath(job_input.root.resolve(), output.path.parent)
             captions = Captions(job_input, run_options.overwrite_captions) if run_options.captions else None
             job = Job(
