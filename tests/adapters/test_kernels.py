@@ -6,6 +6,7 @@ import torch
 
 from mirada.core.adapters import NO_SLOT, ModuleUpdate
 from mirada.ops.cpu import CpuOps, instruction_sets
+from mirada.ops.interface import Projection
 from mirada.ops.low_rank import LowRankSizes
 from mirada.ops.reference import ReferenceOps
 from tests.support.low_ranks import SIZES, SLOTS, assert_right, filled
@@ -44,3 +45,18 @@ def test_the_native_kernel_stays_within_its_arrays(kernels):
     for inputs, outputs, slots in ((8, 8, first + 1), (8, 7, first), (4096, 8, first), (8, 8, first.repeat(2))):
         with pytest.raises(ValueError, match="add_low_rank"):
             low_ranks.apply(torch.ones(1, inputs), torch.ones(1, outputs), slots)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+@pytest.mark.parametrize("kernels", instruction_sets())
+def test_updates_beside_the_product_give_the_bits_of_those_after_it(kernels, threads):
+    ops = CpuOps(kernels, threads, "int12")
+    low_ranks, _ = filled(ops)
+    generator = torch.Generator().manual_seed(0)
+    matrix = ops.pack([Projection(torch.randn(sum(SIZES.parts), SIZES.inputs, generator=generator))])
+    for slots in ([1], [NO_SLOT], SLOTS[:4], SLOTS[-8:], SLOTS):
+        x = torch.randn(len(slots), SIZES.inputs, generator=generator)
+        own = torch.tensor(slots, dtype=torch.int32)
+        expected = ops.linear(x, matrix)
+        low_ranks.apply(x, expected, own)
+        assert torch.equal(low_ranks.linear(ops, x, matrix, own), expected)

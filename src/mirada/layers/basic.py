@@ -44,8 +44,7 @@ class Linear:
         ops = self._ops
         if not (self._adapted and (self._has_gate_apart or self.is_adapted)):
             return ops.linear(x, self.matrix, self.activation, add_to)
-        y = ops.linear(x, self.matrix)
-        self._adapted.apply(x, y)
+        y = self._adapted(x, self.matrix)
         if self._has_gate_apart:
             gate, up = y.chunk(2, dim=1)
             y = ops.multiply_activated(up, gate, self.activation) if self.activation else ops.multiply(up, gate)

@@ -3,12 +3,15 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from mirada.core.adapters import NO_SLOT, AdapterTarget, ModuleUpdate
+
+if TYPE_CHECKING:
+    from mirada.ops.interface import Matrix, Ops
 
 
 class Origin(NamedTuple):
@@ -50,6 +53,12 @@ class LowRanks(ABC):
 
         `slots` is int32, and [rows], or [1] for all the rows. A row with `NO_SLOT` stays as it is.
         """
+
+    def linear(self, ops: "Ops", x: Tensor, matrix: "Matrix", slots: Tensor) -> Tensor:
+        """[rows, inputs] -> [rows, outputs]: the product with a matrix that has no gate, and then `apply`."""
+        y = ops.linear(x, matrix)
+        self.apply(x, y, slots)
+        return y
 
 
 class PlainLowRanks(LowRanks):

@@ -55,6 +55,7 @@ class Forward:
             self._wide_logits = torch.empty(shape, dtype=torch.float32, device=ops.device)
         self._adapter_slots = torch.zeros(self.padded(budgets.most_rows), dtype=torch.int32, device=ops.device)
         """Where replays of all sizes find their rows' adapters."""
+        self._row_slots: RowSlots | None = None
 
     def adapting(self, chunks: list[Chunk], rows: int, always: bool = False) -> contextlib.AbstractContextManager[None]:
         """Around a pass over these chunks, padded to `rows`. With `always`, it runs as one with adapters does."""
@@ -62,8 +63,10 @@ class Forward:
             return contextlib.nullcontext()
         slots = [chunk.adapter_slot for chunk in chunks for _ in chunk.token_ids]
         slots += [NO_SLOT] * (rows - len(slots))
-        on_device = self._ops.upload(torch.tensor(slots, dtype=torch.int32), into=self._adapter_slots[:rows])
-        return self._decoder.adapters.serving(RowSlots(slots, on_device))
+        if self._row_slots is None or self._row_slots.on_host != slots:  # Decoding repeats them step after step.
+            on_device = self._ops.upload(torch.tensor(slots, dtype=torch.int32), into=self._adapter_slots[:rows])
+            self._row_slots = RowSlots(slots, on_device)
+        return self._decoder.adapters.serving(self._row_slots)
 
     def padded(self, rows: int) -> int:
         return rows if self.paused else self.replays.size_for(rows) or rows

@@ -29,15 +29,21 @@ class AdaptedProduct:
     def is_active(self) -> bool:
         return self._adapters.rows is not None
 
-    def apply(self, x: Tensor, y: Tensor) -> None:
-        """Updates y, [rows, outputs], which is the plain product of x, [rows, inputs], in place."""
+    def __call__(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """[rows, inputs] -> [rows, outputs]: the product with the model's matrix, as the rows' adapters change it."""
+        ops = self._ops
         rows = self._adapters.rows
         if rows is None:
-            return
+            return ops.linear(x, matrix)
+        replacements = self._replacements.get(rows.on_host[0])
+        if not replacements:
+            return self._low_ranks.linear(ops, x, matrix, rows.on_device)
+        y = ops.linear(x, matrix)
         bounds = self._sizes.bounds
-        for part, matrix in self._replacements.get(rows.on_host[0], {}).items():
-            self._ops.copy(self._ops.linear(x, matrix), to=y[:, bounds[part] : bounds[part + 1]])
+        for part, replacement in replacements.items():
+            ops.copy(ops.linear(x, replacement), to=y[:, bounds[part] : bounds[part + 1]])
         self._low_ranks.apply(x, y, rows.on_device)
+        return y
 
     def _receive(self, slot: int, updates: Updates) -> None:
         shares = [_share_of(updates.get(origin.name, ModuleUpdate()), origin) for origin in self._origins]
