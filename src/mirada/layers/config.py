@@ -149,6 +149,8 @@ class CrossAttentionConfig(HeadsConfig):
 
     context_rows: int
     """The rows of the encoder's output, all of which each token sees."""
+    alignment_heads: tuple[int, ...] = ()
+    """In order, those whose attention follows the sound as it is written down."""
 
 
 @dataclass(frozen=True, kw_only=True)

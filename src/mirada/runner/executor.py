@@ -34,6 +34,8 @@ class Launch:
     vectors: Callable[[], Sequence[Tensor]] | None = None
     logprobs: list[tuple[list[int], sampler.Scores]] = field(default_factory=list)
     prompt_logprobs: list[tuple[ChunkResult, sampler.Scores]] = field(default_factory=list)
+    deliveries: list[Callable[[], None]] = field(default_factory=list)
+    """Each waits for a download, and puts it into the result."""
     short_of_memory: bool = False
     """If so, its chunks count as never computed."""
 
