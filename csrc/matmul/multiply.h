@@ -44,6 +44,16 @@ __attribute__((noinline)) void multiply(const Chunk* x, const Piece& piece, Look
   lookahead.next = ahead.next;
 }
 
+// Writes a piece as int16 lines.
+template <Format F>
+__attribute__((noinline)) void widen(const Piece& piece, int32_t* lines) {
+  auto keep = [lines](int64_t k, const auto& column) MIRADA_INLINED {
+#pragma GCC unroll 4
+    for (int v = 0; v < kPanelVecs; ++v) write(lines + k * kPanel + v * kLanes, column(v));
+  };
+  read_piece<F, kPanelVecs>(piece, keep, [] {});
+}
+
 // Multiplies with the 4-bit codes themselves, and applies their step and centre to the strip's sum. Integers make that
 // the same as `multiply`, in under two thirds of the instructions for one row.
 template <int Height>

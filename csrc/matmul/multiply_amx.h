@@ -86,10 +86,7 @@ inline void multiply_bytes_on_amx(const Chunk* x, int64_t rows, const Piece& pie
 // Writes a piece as the unit takes it: each 32 int16 lines become 16 lines of low bytes and 16 of high ones.
 template <Format F>
 void split_piece(const Piece& piece, int32_t* lines) {
-  auto widen = [&](int64_t k, const auto& column) MIRADA_INLINED {
-    for (int v = 0; v < kPanelVecs; ++v) write(lines + k * kPanel + v * kLanes, column(v));
-  };
-  read_piece<F, kPanelVecs>(piece, widen, [] {});
+  widen<F>(piece, lines);
   const int64_t padded = round_up(piece.depth, 2 * kAmxRows), half = kAmxRows * kPanel;
   std::fill(lines + piece.depth * kPanel, lines + padded * kPanel, 0);
   for (int32_t* block = lines; block < lines + padded * kPanel; block += 2 * half)

@@ -79,13 +79,18 @@ MIRADA_INLINE void Product::multiply_piece(int64_t first, int64_t count, const P
           multiply<F, height()>(x, piece, ahead, to);
       });
     } else {
-      // The first tile widens narrow weights for the others.
-      each_tile(0, kTileRows, [&](int64_t, int64_t) {
-        multiply<F, kTileRows, kPanelVecs, is_widened(F)>(x.chunks + index, piece, ahead, sums, widened);
-      });
+      // The first tile widens narrow weights for the others. Codes need the multipliers for that, so where Winograd's
+      // inner product relieves those, it is faster to widen first and use it for every tile.
+      constexpr int64_t kFirstRows = kWinograd && code_bits(F) ? 0 : kTileRows;
+      if constexpr (kFirstRows == 0)
+        widen<F>(piece, widened);
+      else
+        each_tile(0, kTileRows, [&](int64_t, int64_t) {
+          multiply<F, kTileRows, kPanelVecs, is_widened(F)>(x.chunks + index, piece, ahead, sums, widened);
+        });
       const Piece wide = is_widened(F) ? piece.widened(widened) : piece;
       const ColumnTerms columns(wide, largest_weight(F));
-      each_vector_tile(kTileRows, count, [&](auto height, auto* x, auto* to) {
+      each_vector_tile(kFirstRows, count, [&](auto height, auto* x, auto* to) {
         if constexpr (kWinograd)
           if (largest_weight(F) || columns.fit(x, height()))
             return multiply_winograd<height()>(x, wide, columns, ahead, to);

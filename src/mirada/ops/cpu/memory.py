@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from mirada.core.utils.machine import return_freed_memory
 from mirada.ops.memory import Headroom
 
 _ARENA_BYTES = 64 << 20
@@ -51,7 +50,6 @@ class Arena:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         self._headroom.claim(size)
         if size > len(self._free):
-            return_freed_memory()  # What the earlier weights were read into would otherwise add up.
             self._free = np.frombuffer(_map(max(size, _ARENA_BYTES), "MADV_HUGEPAGE"), np.uint8)
         array = self._free[:size]
         self._free = self._free[math.ceil(size / _CACHE_LINE) * _CACHE_LINE :]
