@@ -15,6 +15,7 @@ from mirada.core.sampling import SamplingParams
 
 Mask = npt.NDArray[np.uint8]
 """A set of tokens: token t is bit t % 8 of byte t // 8."""
+Halves = npt.NDArray[np.float16]
 AWAITED = -1
 """Stands for the token that the step before samples, if that step's result is not in yet."""
 
@@ -75,6 +76,8 @@ class Chunk:
     is_predicted: bool = False
     """Whether its drafts come from the request's prediction. A draft head then leaves them as they are."""
     adapter_slot: int = NO_SLOT
+    aligns: bool = False
+    """Whether its result is to have the keys and queries of the alignment heads."""
 
     @property
     def end(self) -> int:
@@ -133,6 +136,10 @@ class ChunkResult:
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
     embedding: Floats | None = None
     """What a model without a decoder gives in place of tokens."""
+    alignment_keys: Halves | None = None
+    """[context rows, heads, dim], if the chunk aligns and its step stored its context."""
+    alignment_queries: Halves | None = None
+    """[samples, heads, dim], if the chunk aligns."""
 
 
 @dataclass(slots=True)
