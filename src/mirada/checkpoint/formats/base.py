@@ -77,6 +77,10 @@ class Quantization(ABC):
     def read(self, tensors: StoredTensors, name: str, shape: tuple[int, ...], *part: int | slice) -> AnyMatrix:
         """A `part` is the index in a stack, if there is one, and then rows and columns, which count blocks."""
 
+    def leaves_out(self, name: str) -> bool:
+        """Whether this stored tensor is calibration for something that is not rounded here, such as activations."""
+        return False
+
     def random_matrix(self, noise: Tensor, shape: tuple[int, ...]) -> AnyMatrix | None:
         """For dummy weights, from some standard normal numbers, [n]. None leaves the matrix unquantised."""
         return None
