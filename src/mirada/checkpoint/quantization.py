@@ -1,14 +1,18 @@
 """Which quantisation a checkpoint has, from its config."""
 
+from mirada.checkpoint.config import Config
 from mirada.checkpoint.files import Checkpoint
 from mirada.checkpoint.formats.awq import Awq
 from mirada.checkpoint.formats.base import Quantization
+from mirada.checkpoint.formats.compressed_tensors import CompressedTensors
 from mirada.checkpoint.formats.fp8 import BlockFp8
 from mirada.checkpoint.formats.gguf.checkpoint import GgufCheckpoint
+from mirada.checkpoint.formats.gptq import Gptq
+from mirada.checkpoint.formats.modelopt import CONFIG_FILE, ModelOpt
 from mirada.core.checks import show
 from mirada.core.errors import CheckpointError, SettingError
 
-QUANTIZATIONS: tuple[type[Quantization], ...] = (BlockFp8, Awq)
+QUANTIZATIONS: tuple[type[Quantization], ...] = (BlockFp8, Awq, Gptq, CompressedTensors, ModelOpt)
 
 _APPLIED_BY_THE_BACK_END = ("int8", "int4")
 
@@ -19,19 +23,26 @@ def quantization_of(checkpoint: Checkpoint, asked: str | None) -> Quantization |
         if not isinstance(checkpoint, GgufCheckpoint):
             raise SettingError(f"quantization 'gguf' is not supported for {checkpoint.name}: not a GGUF model")
         return None
-    config = checkpoint.config.section("quantization_config")
-    if not config.values:
-        config = checkpoint.config.section("text_config").section("quantization_config")
+    config = quantization_config(checkpoint)
     stored = None
     if config.values:
-        method = config.get("quant_method", "an unnamed method")
+        method = config.get("quant_method", "modelopt" if "quant_algo" in config else "an unnamed method")
         stored = _named(method)
         if stored is None:
-            supported = " and ".join(known.methods[0] for known in QUANTIZATIONS)
+            supported = ", ".join(known.methods[0] for known in QUANTIZATIONS)
             raise CheckpointError(f"{checkpoint.name} is quantised with {show(method)}; only {supported} are supported")
     if asked is not None and asked not in _APPLIED_BY_THE_BACK_END:
         _check_setting(checkpoint, asked, stored)
     return stored.from_config(config) if stored else None
+
+
+def quantization_config(checkpoint: Checkpoint) -> Config:
+    """Empty if the checkpoint is not quantised."""
+    for place in (checkpoint.config, checkpoint.config.section("text_config")):
+        if (config := place.section("quantization_config")).values:
+            return config
+    apart = checkpoint.json(CONFIG_FILE).section("quantization")
+    return apart if "quant_algo" in apart and not isinstance(checkpoint, GgufCheckpoint) else config
 
 
 def _named(method: object) -> type[Quantization] | None:

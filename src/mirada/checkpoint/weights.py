@@ -57,6 +57,8 @@ class StoredWeights(Weights):
         self._quantization = quantization
         self.names = self._tensors.names
         self.group = quantization.block[1] if quantization else 1
+        if quantization:
+            self._tensors.skip(filter(quantization.leaves_out, self.names))
 
     @classmethod
     def open(cls, paths: list[Path], quantization: Quantization | None = None) -> Self:
@@ -73,13 +75,17 @@ class StoredWeights(Weights):
         return self._tensors.shape(name)
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        return self._tensors.read_floats(name, shape)
+        matrix = self._read_as_stored(name, shape)
+        return matrix if isinstance(matrix, Tensor) else matrix.values
 
     def read_matrix(self, name: str, shape: tuple[int, ...]) -> AnyMatrix:
+        return self._read_as_stored(name, shape)
+
+    def _read_as_stored(self, name: str, shape: tuple[int, ...]) -> AnyMatrix:
         quantization = self._quantization
         if quantization and len(shape) == 2 and quantization.holds(self._tensors, name, shape):
             return quantization.read(self._tensors, name, shape)
-        return self.read(name, shape)
+        return self._tensors.read_floats(name, shape)
 
     def read_part(self, name: str, shape: tuple[int, ...], rows: slice, columns: slice, *index: int) -> AnyMatrix:
         """Reads no more than the blocks that the part touches."""
