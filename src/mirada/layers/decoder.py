@@ -16,6 +16,7 @@ from mirada.layers.config import CrossAttentionConfig, DecoderConfig, RotaryConf
 from mirada.layers.experts import pool_table
 from mirada.layers.layer import DecoderLayer, Layer, LayerInputs
 from mirada.layers.loader import Loader
+from mirada.layers.mixers.alignment import AlignmentTaps, aligning_mixers
 from mirada.layers.mixers.base import Mixer, MixerInputs
 from mirada.layers.stages import layers_by_stage
 from mirada.layers.stream import ResidualStream
@@ -109,6 +110,13 @@ class Decoder:
         self.tapped = self._ops.constant(torch.zeros(rows, len(layers) * self.config.width))
         self._taps = list(zip(layers, self.tapped.split(self.config.width, dim=1), strict=True))
         return self.tapped
+
+    def tap_alignment(self, rows: int) -> AlignmentTaps | None:
+        """Like `tap`, for the alignment heads, if the model has any."""
+        if not aligning_mixers(self.config):
+            return None
+        mixers = {index: list(layer.mixers) for index, layer in self._layers.items()}
+        return AlignmentTaps(self._ops, self._place, self.config, mixers, rows)
 
     def store_context(self, encoded: Tensor, caches: Sequence[Cache], batch: Batch) -> None:
         """Writes the keys and values of the encoder's output, [context rows, width], to the batch's slots."""
