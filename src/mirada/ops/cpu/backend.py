@@ -4,7 +4,6 @@ import functools
 import importlib
 import importlib.util
 import math
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
@@ -36,6 +35,7 @@ from mirada.ops.interface import (
 )
 from mirada.ops.low_rank import LowRanks, LowRankSizes
 from mirada.ops.replay import Replays
+from mirada.ops.threads import forgo_torch_workers
 from mirada.scheduler.caches.base import CacheKind
 from mirada.scheduler.caches.recurrent import RecurrentCache
 
@@ -145,14 +145,7 @@ class CpuOps(Ops):
         return int(kind.heads * self._module.cache_lines(kind.head_dim, self._integer) * 4)
 
     def claim_thread(self) -> None:
-        # PyTorch's workers spin after each parallel operation, on the cores that our kernels need, so it gets
-        # none here. Its count is kept per thread, but setting it also changes the default for threads that
-        # have not used torch yet; setting it back from a throwaway thread restores that default alone.
-        default = torch.get_num_threads()
-        torch.set_num_threads(1)
-        restore = threading.Thread(target=torch.set_num_threads, args=(default,))
-        restore.start()
-        restore.join()
+        forgo_torch_workers()
 
     def set_skipping(self, skipping: bool) -> None:
         self._kernels.set_skipping(skipping)
