@@ -17,6 +17,7 @@ from mirada.layers.model import Model
 from mirada.ops.interface import Ops
 from mirada.ops.place import PoolId
 from mirada.runner import sampler
+from mirada.runner.alignment import AlignmentReader
 from mirada.runner.buffers import Inputs, StepBuffers
 from mirada.runner.drafter import Drafter
 from mirada.runner.executor import Launch, LocalExecutor
@@ -38,6 +39,8 @@ class Runner(LocalExecutor):
         sequences = self._forward.padded(budgets.sequences)
         axes = self._decoder.config.position_axes
         self._buffers = StepBuffers(ops, budgets, rows, sequences, axes)
+        taps = self._decoder.tap_alignment(rows)
+        self._alignment = AlignmentReader(ops, taps) if taps else None
         self._drafter: Drafter | None = None
         if head:
             own = dataclasses.replace(budgets, caches=budgets.caches[:1], drafts=0)  # A head has full attention.
@@ -95,6 +98,8 @@ class Runner(LocalExecutor):
             self._decoder.adapters.load(slot, half)
         if launch.step.chunks:
             self._decode(launch.step.chunks, launch)
+            if self._alignment:
+                self._alignment.read_queries(launch)
 
     @torch.inference_mode()
     def sample(self, launch: Launch) -> None:
@@ -118,6 +123,8 @@ class Runner(LocalExecutor):
             self._drafter.follow(launch.step.chunks, result.chunks, launch.batch, self.encoder.outputs)
         for outcome, scores in launch.prompt_logprobs:
             outcome.prompt_logprobs += scores()
+        for deliver in launch.deliveries:
+            deliver()
         started = max(launch.started, self._waited_until)  # Steps that overlap share no time.
         self._waited_until = self._decoder_clock()
         result.decoder_seconds = self._waited_until - started
@@ -149,6 +156,8 @@ class Runner(LocalExecutor):
         for context in launch.step.contexts:
             with adapters.serving_slots([chunk.adapter_slot for chunk in chunks if context.blocks in chunk.tables]):
                 forward.store_context(context, self.encoder.outputs, inputs.batch)
+            if self._alignment:
+                self._alignment.read_keys(context, launch)
         launch.batch = inputs.batch
         samples = [sample for chunk in chunks for sample in chunk.samples]
         # No step is launched past one that has drafts, so each of these sequences has one sample.
