@@ -1,4 +1,4 @@
-"""Recordings of numbered tones, and a stand-in for the model that hears them, with the faults that Whisper has."""
+"""Recordings of numbered tones, and stand-ins for the detector and for the model, with the faults that Whisper has."""
 
 import math
 from dataclasses import dataclass, field
@@ -6,9 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from mirada.core.outputs import CompletionOutput, Logprob, RequestOutput
 from mirada.core.timings import Timings
+from mirada.output.alignment import AlignedOutput
+from mirada.tasks.transcription import detector
 from mirada.tasks.transcription.transcriber import Transcriber
 
 MODEL, RATE = "openai/whisper-tiny", 16_000
@@ -19,12 +22,49 @@ needs_jfk = pytest.mark.skipif(not JFK.exists(), reason="shared/media/jfk.flac i
 
 
 def tones(spans, seconds=None):
-    """Tone n lasts from one time to the other of spans[n]. It fades, or it would be taken for hum."""
+    """Tone n lasts from one time to the other of spans[n]."""
     samples = np.zeros(round((seconds or spans[-1][1] + 0.5) * RATE), np.float32)
     for number, (start, end) in enumerate(spans):
         at = np.arange(round(start * RATE), round(end * RATE))
         samples[at] = np.geomspace(0.3, 0.1, len(at)) * np.sin(2 * np.pi * (300 + 20 * number) * at / RATE)
     return samples
+
+
+def vowels(seconds):
+    """Syllables of a buzz with moving formants, which Silero takes for speech. Every third second is a pause."""
+    time = np.arange(seconds * RATE) / RATE
+    pitch = 120 + 25 * np.sin(2 * np.pi * 1.3 * time)
+    phase = 2 * np.pi * np.cumsum(pitch) / RATE
+    formants = [500 + 200 * np.sin(2 * np.pi * 3.1 * time), 1500 + 500 * np.sin(2 * np.pi * 2.3 * time), 2600]
+    buzz = sum(
+        np.sin(harmonic * phase) * sum(1 / (1 + ((harmonic * pitch - formant) / 80) ** 2) for formant in formants)
+        for harmonic in range(1, 25)
+    )
+    return (0.05 * buzz * np.sin(2 * np.pi * 2 * time) ** 2 * (time % 3 < 2)).astype(np.float32)
+
+
+def take_tones_for_speech(monkeypatch):
+    """Silero knows better."""
+
+    def network(frames, state):
+        return torch.where(frames[:, detector.CONTEXT :].std(dim=1) > 0.03, 0.99, 0.01), state
+
+    monkeypatch.setattr(detector, "_network", lambda: network)
+
+
+def _aligned(said):
+    """With one head, which goes through each phrase's tokens at an even pace, and looks at the pauses in between."""
+    edges, text = [0], 0
+    for token in said.token_ids[:-1]:
+        if token < FIRST_TIME:
+            text += 1
+        else:
+            edges += [*np.linspace(edges[-1], token - FIRST_TIME, text + 1)[1:], token - FIRST_TIME]
+            text = 0
+    edges += [1500] * (len(said.token_ids) + 1 - len(edges))
+    queries = 200 * np.eye(len(said.token_ids), dtype=np.float16)
+    keys = np.eye(len(queries), dtype=np.float16)[np.searchsorted(edges, np.arange(1500), "right") - 1]
+    return AlignedOutput(**vars(said), keys=keys[:, None], queries=queries[:, None])
 
 
 def _tones_in(samples):
@@ -53,7 +93,7 @@ class Ear:
     prompts: list = field(default_factory=list)
 
     def install(self, monkeypatch):
-        async def generate(transcriber, options, transcript, samples, tokens, params, rules):
+        async def generate(transcriber, options, transcript, samples, tokens, params, rules, aligns):
             self.prompts.append(tokens)
             odds = self._odds(samples)
             verdict = {token: Logprob(math.log(share), 2) for token, share in odds.items() if share}
@@ -62,12 +102,15 @@ class Ear:
             if rules:
                 answer, reason = self._answer(transcriber.engine.tokenizer, samples, params, tokens[-2])
                 logprob = self.logprob - 1.5 * (max(odds[GERMAN], odds[ENGLISH]) - odds.get(tokens[-2], 0))
-            said = CompletionOutput(0, "", answer, logprob * len(answer), [verdict] * len(answer), reason)
+            logprobs = [{token: Logprob(logprob, 1)} | verdict for token in answer]
+            said = CompletionOutput(0, "", answer, logprob * len(answer), logprobs, reason)
+            said = _aligned(said) if aligns else said
             output = RequestOutput("", None, tokens, [verdict] * len(tokens), [said], True, timings=Timings().report())
             transcript.count(output)
             return output
 
         monkeypatch.setattr(Transcriber, "generate", generate)
+        take_tones_for_speech(monkeypatch)
         return self
 
     def _language(self, number):

@@ -1,6 +1,5 @@
-"""Whisper's prompts, languages and token rules against transformers', and the cutting of recordings."""
+"""Whisper's prompts, languages and token rules against transformers'."""
 
-import itertools
 import json
 import shutil
 
@@ -17,10 +16,8 @@ from mirada.checkpoint.files import Checkpoint
 from mirada.families.whisper.languages import ALIASES, NAMES
 from mirada.families.whisper.speech import WhisperSpeech
 from mirada.prompt.text.tokenizer import Tokenizer
-from mirada.tasks.transcription.stretch import windows
 
 MODEL, VOCABULARY, END, FIRST_TIME = "openai/whisper-tiny", 51865, 50257, 50364
-RATE = 1000
 quick = settings(max_examples=25, deadline=None, derandomize=True, database=None)
 
 
@@ -112,49 +109,3 @@ def test_an_english_checkpoint_is_not_told_a_language(tokenizer, tmp_path):
 @pytest.mark.parametrize(("stated", "code"), [("Hindi", "hi"), ("<|en|>", "en"), ("de", "de"), (None, None)])
 def test_a_fine_tune_keeps_to_the_language_that_it_states(tokenizer, tmp_path, stated, code):
     assert changed(tokenizer, tmp_path, {"language": stated}).default_language == code
-
-
-def bursts(pattern, hiss):
-    """Noise for so many seconds at some level, then a pause, and so on; and which samples are in a burst."""
-    levels = np.concatenate([[level] * int(on * RATE) + [0] * int(off * RATE) for on, level, off in pattern])
-    noise = np.random.default_rng(0).normal(size=(2, len(levels)))
-    return (levels * noise[0] + hiss * noise[1]).astype(np.float32), levels > 0
-
-
-@quick
-@given(
-    pattern=st.lists(
-        st.tuples(st.floats(0.2, 10), st.sampled_from([0.1, 0.3]), st.floats(0.5, 2) | st.floats(2, 70)),
-        min_size=1,
-        max_size=30,
-    ),
-    hiss=st.sampled_from([0, 0.003]),
-)
-def test_every_burst_lies_whole_in_one_window(pattern, hiss):
-    samples, loud = bursts(pattern, hiss)
-    cut, covered = list(windows(samples, RATE, 30)), np.zeros(len(samples), bool)
-    for window in cut:
-        assert 0 < window.seconds <= 30
-        covered[window.start : window.stop] = True
-    assert covered[loud].all()
-    for before, after in itertools.pairwise(cut):
-        assert before.stop <= after.start and not loud[before.stop - 1 : before.stop + 1].any()
-
-
-@pytest.mark.parametrize("seconds", [0.1, 29.99, 30, 30.001, 61, 200])
-def test_sound_without_pauses_is_all_used_in_few_windows(seconds):
-    samples, _ = bursts([(seconds, 0.1, 0)], 0)
-    cut = list(windows(samples, RATE, 30))
-    assert np.array_equal(np.concatenate([window.samples for window in cut]), samples)
-    assert len(cut) <= seconds / 25 + 1 and max(window.seconds for window in cut) <= 30
-
-
-def test_a_soft_voice_beside_a_loud_one_is_not_taken_for_silence():
-    samples, loud = bursts([(2, 0.002, 0.5), (3, 0.5, 0.5), (2, 0.002, 8)], 0.0002)
-    [window] = windows(samples, RATE, 30)
-    assert window.start == 0 and np.flatnonzero(loud)[-1] < window.stop < 9 * RATE
-
-
-@pytest.mark.parametrize("level", [0, 0.25])
-def test_a_constant_has_no_windows(level):
-    assert not list(windows(np.full(100 * RATE, level, np.float32), RATE, 30))

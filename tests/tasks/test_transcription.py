@@ -16,13 +16,25 @@ from mirada.media.audio.opening import read_audio
 from mirada.tasks.coroutines import in_order
 from mirada.tasks.transcription.answer import WindowAnswer
 from mirada.tasks.transcription.languages import LanguageSearch
-from mirada.tasks.transcription.stretch import windows
+from mirada.tasks.transcription.stretch import SpeechTrack
 from tests.samples.recordings import wav
-from tests.samples.speaking import GERMAN, JFK, JFK_WORDS, MODEL, OPENING, RATE, Ear, needs_jfk, tones
+from tests.samples.speaking import (
+    GERMAN,
+    JFK,
+    JFK_WORDS,
+    MODEL,
+    OPENING,
+    RATE,
+    Ear,
+    needs_jfk,
+    take_tones_for_speech,
+    tones,
+)
 from tests.support.serving import wait_until
 
 HISS = np.random.default_rng(0).normal(0, 0.001, 25 * RATE).astype(np.float32)
 HUM = 0.8 * np.sin(2 * np.pi * 60 * np.arange(25 * RATE) / RATE)
+BUMPS = HISS * np.where(np.arange(len(HISS)) // RATE % 4 == 1, 30, 1)
 
 
 @pytest.fixture(scope="module")
@@ -55,24 +67,18 @@ def test_speech_is_written_down_at_its_true_time_and_encoded_once(llm):
     assert result.finished and result.timings["num_encoder_calls"] == 1
 
 
-def test_bumps_give_no_text(llm):
-    result = llm.transcribe((HISS * np.where(np.arange(len(HISS)) // RATE % 4 == 1, 30, 1), RATE))
-    assert (result.text, result.segments, result.language) == ("", [], None) and result.num_output_tokens
-
-
-@pytest.mark.parametrize("samples", [np.ones(1), np.zeros(100 * RATE), np.tile(HISS, 3), HUM])
-def test_silence_hiss_and_hum_give_no_text_and_cost_no_model(llm, samples):
+@pytest.mark.parametrize("samples", [np.ones(1), np.zeros(100 * RATE), np.tile(HISS, 3), HUM, BUMPS, tones(spans(9))])
+def test_silence_noise_and_tones_give_no_text_and_cost_no_model(llm, samples):
     result = llm.transcribe((samples, RATE))
     assert (result.text, result.duration, result.num_prompt_tokens) == ("", len(samples) / RATE, 0)
 
 
 @needs_jfk
 @pytest.mark.parametrize("noise", [HISS * 200, HUM])
-def test_speech_under_louder_noise_reaches_the_model(llm, monkeypatch, noise):
-    ear, speech = Ear(stops_after=0).install(monkeypatch), read_audio(JFK, RATE)[0]
+def test_speech_under_louder_noise_reaches_the_model(llm, noise):
+    speech = read_audio(JFK, RATE)[0]
     assert noise.std() > speech.std()
-    llm.transcribe((speech + noise[: len(speech)], RATE))
-    assert ear.prompts
+    assert "country" in llm.transcribe((speech + noise[: len(speech)], RATE), language="en").text
 
 
 @pytest.mark.parametrize(
@@ -126,15 +132,6 @@ def test_sound_that_is_taken_for_no_speech_is_a_warning(llm, monkeypatch, no_spe
     assert not result.text and "missing between 0.0 s and 5.5 s" in result.warnings[0]
 
 
-@pytest.mark.parametrize("background", [HUM / 60, HISS * 9])
-@pytest.mark.parametrize("knock", [0.2, 12])
-def test_a_knock_does_not_turn_soft_sound_into_silence(background, knock):
-    samples = background + tones([(3, 5), (6, 9)], 25) / 25
-    samples[round(knock * RATE) :][:3200] += HISS[:3200] * 300
-    [window] = windows(samples, RATE, 30)
-    assert window.times[0] <= 3 and 9 <= window.times[1] < 13
-
-
 @needs_jfk
 def test_soft_speech_over_hum_is_written_down_after_a_knock(llm):
     speech = read_audio(JFK, RATE)[0]
@@ -171,7 +168,8 @@ def test_a_language_is_chosen_by_its_odds_and_its_text_together(odds, logprobs, 
         logprob = logprobs[half.start > 0][language]
         return WindowAnswer(["words"], True, False, logprob is None, 0, logprob or 0, 1, 0, {})
 
-    [window] = windows(tones([(0.2, 3.5), (4.5, 7.5)]), RATE, 30)
+    probabilities = np.repeat(np.float32([0.9, 0.1, 0.9]), [110, 30, 110])
+    window = SpeechTrack.of_speech(np.zeros(8 * RATE, np.float32), probabilities).whole()
     runs = asyncio.run(LanguageSearch(detect, answer).runs(window, "fr", {"fr": 0.4, "en": 0.3}))
     assert [run.language for run in runs] == expected
 
@@ -240,6 +238,7 @@ def test_a_stream_grows_to_the_whole_and_a_cancelled_one_stops_the_engine(llm, m
         reader.cancel()
         await asyncio.wait([reader])
 
+    take_tones_for_speech(monkeypatch)
     with AsyncLLM(MODEL, threads=1) as engine:
         asyncio.run(leave())
         wait_until(lambda: not metric(engine, "num_requests_running"))

@@ -57,6 +57,7 @@ def _packed_chunk(chunk: Chunk, last_stage: bool) -> tuple[Any, ...]:
         chunk.spans,
         chunk.is_predicted,
         chunk.adapter_slot,
+        chunk.aligns,
     )
 
 

@@ -36,17 +36,19 @@ class GenerateTask(EngineTask[RequestOutput]):
         *,
         new_constraint: Callable[[], Constraint] | None = None,
         compact: bool = False,
+        aligns: bool = False,
     ) -> None:
         """Checks a copy of the parameters against the engine's model, and starts compiling their grammar.
 
         `new_constraint` gives each answer rules of the client's own, in place of a grammar. See `Completion` for
-        `compact`.
+        `compact`. With `aligns`, a finished answer of a model that has alignment heads is an `AlignedOutput`.
         """
         self.params = _checked_params(engine, params)
         if isinstance(self.params.structured_outputs, StructuredOutputsParams):
             self.compiling = engine.grammars.compile(self.params.structured_outputs)
         self._new_constraint = new_constraint
         self._compact = compact
+        self._aligns = aligns
         # The step loop holds its requests' tasks. If one held the engine, dropping the engine would not close it.
         self._tokenizer = engine.tokenizer
         self._replies = engine.replies
@@ -77,6 +79,7 @@ class GenerateTask(EngineTask[RequestOutput]):
                 constraint=self._constraint_for(prompt),
                 prediction=Prediction(self._predicted_text) if params.prediction is not None else None,
                 ngram_ban=NgramBan(ngram_size) if ngram_size > 0 else None,
+                aligns=self._aligns,
             )
             answers.append(Completion(index, sequence, self._tokenizer, max_tokens, self._compact))
         return answers

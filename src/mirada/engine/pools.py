@@ -8,13 +8,15 @@ from mirada.core.utils.machine import usable_cores
 from mirada.media.document.item import looks_like_pdf
 from mirada.media.fetch.urls import is_web_url
 from mirada.media.fetch.waiting import PERMITS, WaitingPool
+from mirada.ops.threads import forgo_torch_workers
 from mirada.prompt.media.items import MediaInput
 
 MOST_MEDIA_THREADS = 8
 
 T = TypeVar("T")
 
-PoolName = Literal["decoding", "documents", "downloads"]
+PoolName = Literal["decoding", "documents", "downloads", "tensors"]
+"""The last is for a client's own arithmetic in torch, beside the steps."""
 
 
 def pool_for(media: Sequence[MediaInput]) -> PoolName:
@@ -37,6 +39,7 @@ class MediaPools:
             "decoding": ThreadPoolExecutor(decoding_threads(), "mirada-media"),
             "documents": ThreadPoolExecutor(PERMITS, "mirada-media-pdf"),
             "downloads": WaitingPool(),
+            "tensors": ThreadPoolExecutor(decoding_threads(), "mirada-media-tensors", forgo_torch_workers),
         }
 
     def submit(self, work: Callable[[], T], pool: PoolName) -> Future[T]:

@@ -40,6 +40,8 @@ class Speech(ABC):
     """Into English."""
     takes_earlier_text: bool
     """Whether a prompt can hold text that came before the window."""
+    times_words: bool = False
+    """Whether the model has alignment heads. Only then can a window hold speech from both sides of a long pause."""
     opening: int
     """The prompt token after which the model says what it hears: a language, or `no_speech`."""
     no_speech: int

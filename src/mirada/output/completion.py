@@ -5,6 +5,7 @@ from typing import cast
 from mirada.core.outputs import CompletionOutput, FinishReason
 from mirada.core.step import ChunkResult
 from mirada.core.structured import RepetitionDetectionParams
+from mirada.output.alignment import AlignmentRecord
 from mirada.output.answer import AnswerBuilder
 from mirada.output.logprobs import LogprobList
 from mirada.output.partial import ListPrefix, PartialOutput
@@ -36,10 +37,13 @@ class Completion(AnswerBuilder):
         self._cumulative_logprob = 0.0
         self.prompt_logprobs = LogprobList(tokenizer, packed=compact)
         self.prompt_logprobs.append(None)
+        self._alignment = AlignmentRecord() if sequence.aligns else None
 
     def add(self, result: ChunkResult) -> int:
         for entries in result.prompt_logprobs:
             self.prompt_logprobs.append(entries)
+        if self._alignment:
+            self._alignment.add(result)
         taken = 0
         for token in result.token_ids:
             if result.logprobs:
@@ -80,7 +84,7 @@ class Completion(AnswerBuilder):
         if prediction := self.sequence.prediction:
             output.accepted_prediction_tokens = prediction.accepted
             output.rejected_prediction_tokens = prediction.rejected if self.finish_reason else 0
-        return output
+        return self._alignment.added_to(output) if self._alignment and self.finish_reason else output
 
     def _add_token(self, token: int, constraint: Constraint | None) -> None:
         """Applies the stop rules, in order of precedence. This runs for every token of every stream."""

@@ -50,6 +50,8 @@ class Sequence:
     prediction: Prediction | None = None
     """Whoever builds the answer tells it of each token."""
     ngram_ban: NgramBan | None = None
+    aligns: bool = False
+    """See `Chunk`."""
 
     def __post_init__(self) -> None:
         self.tokens = list(self.prompt.token_ids)
@@ -124,6 +126,7 @@ class Sequence:
             placements=self.prompt.placed_between(start, end + lookahead),
             scoring=self._take_scoring(start, end),
             spans=self.prompt.spans_between(start, end),
+            aligns=self.aligns,
         )
         self.computed = end
         if end == self.length:
@@ -140,7 +143,8 @@ class Sequence:
         token = self.tokens[start] if start < len(self.tokens) else AWAITED
         self.computed += 1
         self.length += 1
-        return Chunk(self.id, start, [token], self.tables, [self._sample_spec(start + 1)], self.prompt.positions.offset)
+        samples = [self._sample_spec(start + 1)]
+        return Chunk(self.id, start, [token], self.tables, samples, self.prompt.positions.offset, aligns=self.aligns)
 
     def add_drafts(self, chunk: Chunk, drafts: list[int]) -> None:
         """Unlike other tokens, drafts count as computed only once they are accepted."""

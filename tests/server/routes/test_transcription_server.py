@@ -56,6 +56,15 @@ def test_verbose_json_has_all_that_openai_describes(served, ear):
     assert [served.engine.tokenizer.decode(s.tokens) for s in reply.segments] == [s.text for s in reply.segments]
 
 
+def test_words_have_openais_shape(served, ear):
+    reply = served.sdk.audio.transcriptions.create(
+        file=FILE, model="tiny", response_format="verbose_json", timestamp_granularities=["word"]
+    )
+    TranscriptionVerbose.model_validate(reply.to_dict(), strict=True)
+    assert [word.word for word in reply.words] == TEXT.split()
+    assert np.allclose([word.start for word in reply.words[::2]], [start for start, _ in SPANS], atol=0.05)
+
+
 @pytest.mark.filterwarnings("ignore:deprecated")
 def test_a_translation_asks_for_one_and_is_in_english(served, ear):
     reply = served.sdk.audio.translations.create(file=FILE, model="tiny", prompt="Hi", response_format="verbose_json")
@@ -122,8 +131,8 @@ def test_vllms_fields_and_empty_ones_are_taken(served, ear):
         ({"language": "xx"}, "language"),
         ({"language": "xx", "stream": "true"}, "language"),
         ({"language": ["en", "de"]}, "language"),
-        ({"timestamp_granularities[]": ["segment", "word"]}, "timestamp_granularities[1]"),
-        ({"timestamp_granularities": "word"}, "timestamp_granularities"),
+        ({"timestamp_granularities[]": ["segment", "letter"]}, "timestamp_granularities[1]"),
+        ({"timestamp_granularities": "word"}, "response_format"),
         ({"include[]": "logprobs"}, "include"),
         ({"chunking_strategy[type]": "server_vad"}, "chunking_strategy"),
         ({"response_format": "diarized_json"}, "response_format"),
@@ -174,7 +183,7 @@ def test_chat_and_other_models_are_refused(served):
 
 
 def test_a_client_that_leaves_stops_its_windows(served):
-    request = httpx.Request("POST", served.url, data={"language": "en"}, files={"file": FILE})
+    request = httpx.Request("POST", served.url, data={"language": "en", "vad_filter": "false"}, files={"file": FILE})
     head = "".join(f"{name}: {value}\r\n" for name, value in request.headers.items())
     before, address = served.metric("generation_tokens"), urlsplit(served.url)
     with socket.create_connection((address.hostname, address.port)) as client:
@@ -188,7 +197,7 @@ def test_a_client_that_leaves_stops_its_windows(served):
 def test_a_checkpoint_without_the_token_for_a_prompt_refuses_only_a_prompt(tmp_path):
     file = wav(tones([(0.5, 2)]))
     with serving(tiny.build("whisper", tmp_path)) as served:
-        assert post(served, file).status_code == 200
+        assert post(served, file, vad_filter="false").json()["timings"]["num_encoder_calls"]
         assert refusal(post(served, file, prompt="Hi"))["param"] == "prompt"
 
 

@@ -21,7 +21,7 @@ class WhisperLayout(Layout):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         config = checkpoint.config
-        self.decoder = read_decoder(config)
+        self.decoder = read_decoder(config, checkpoint.json("generation_config.json"))
         self.tower = read_whisper_tower(config)
         self.bands = config.count("num_mel_bins", 80)
         self.rows = read_context_rows(config)

@@ -17,6 +17,8 @@ MULTILINGUAL_VOCABULARY = 51865
 
 
 class WhisperSpeech(Speech):
+    times_words = True
+
     def __init__(self, checkpoint: Checkpoint, tokenizer: Spelling, vocabulary: int) -> None:
         self._tokenizer = tokenizer
         self._vocabulary = vocabulary

@@ -33,7 +33,9 @@ SAMPLE_BYTES = 4
 SEEKS_PER_SECOND = 100
 MOST_HEADER_WARNINGS = 10
 
-_OPTIONS = [field.name for field in dataclasses.fields(TranscriptionOptions) if field.name != "task"]
+_OPTIONS = [
+    field.name for field in dataclasses.fields(TranscriptionOptions) if field.name in TranscriptionForm.model_fields
+]
 
 
 async def transcriptions(service: Service, context: RequestContext, form: TranscriptionForm) -> Response:
@@ -52,11 +54,14 @@ class _AudioReplyWriter:
         self._context = context
         self._form = form
         self._task = task
+        self._times_words = "word" in (form.timestamp_granularities or ())
         self._model = service.name_for(form.model)
         self._created = int(time.time())
 
     async def response(self) -> Response:
         kind = self._form.response_format
+        if self._times_words:
+            check.that(kind == "verbose_json", "response_format", "verbose_json to give the times of words", kind)
         if self._form.stream:
             check.that(kind in ("json", "text"), "response_format", "json or text in a stream", kind)
             return EventStream(with_error_event(self._events()))
@@ -75,7 +80,7 @@ class _AudioReplyWriter:
         file = self._form.file
         self._context.reserve(1)
         options = {"task": self._task, "lora_request": service.adapter_for(self._model), **self._form.given(*_OPTIONS)}
-        results = service.transcriber.stream(file, options)
+        results = service.transcriber.stream(file, {**options, "word_timestamps": self._times_words})
         async with contextlib.aclosing(results):
             result = await anext(results)
             self._context.reserve_bytes(
@@ -99,6 +104,9 @@ class _AudioReplyWriter:
             reply["duration"] = result.duration
             reply["language"] = self._service.language_name("en" if self._task == "translate" else result.language)
             reply["segments"] = [_segment(number, segment) for number, segment in enumerate(result.segments)]
+        if self._times_words:
+            words = [word for segment in result.segments for word in segment.words or ()]
+            reply["words"] = [{"word": word.word.strip(), "start": word.start, "end": word.end} for word in words]
         return reply
 
     async def _events(self) -> AsyncGenerator[list[TranscriptionEvent], None]:

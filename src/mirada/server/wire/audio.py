@@ -34,8 +34,10 @@ class TranscriptionForm(_Sampling):
     prompt: str | None = None
     """Text whose style and spellings the transcript should follow."""
     response_format: Literal["json", "verbose_json", "text", "srt", "vtt"] = "json"
-    timestamp_granularities: Annotated[list[Literal["segment"]] | None, BeforeValidator(_listed)] = None
-    """There are no times for words."""
+    timestamp_granularities: Annotated[list[Literal["segment", "word"]] | None, BeforeValidator(_listed)] = None
+    """`word` needs verbose_json, and adds `words` to the reply."""
+    vad_filter: bool | None = None
+    """Whether the model hears only what the detector takes for speech. Singing needs it off."""
     stream: bool | None = None
     """For json and text."""
     max_tokens: int | None = Field(None, alias="max_completion_tokens")
@@ -88,6 +90,12 @@ class TranscriptionSegment(TypedDict):
     no_speech_prob: float
 
 
+class TranscriptionWord(TypedDict):
+    word: str
+    start: float
+    end: float
+
+
 class TranscriptionReply(TypedDict):
     text: str
     usage: SecondsUsed
@@ -95,6 +103,7 @@ class TranscriptionReply(TypedDict):
     language: NotRequired[str]
     duration: NotRequired[float]
     segments: NotRequired[list[TranscriptionSegment]]
+    words: NotRequired[list[TranscriptionWord]]
     warnings: list[str]
     timings: dict[str, float]
 

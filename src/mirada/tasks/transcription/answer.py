@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from mirada.core.outputs import Logprob, RequestOutput
+from mirada.core.outputs import CompletionOutput, Logprob, RequestOutput
 from mirada.core.sampling import MAX_LOGPROBS, SamplingParams
 from mirada.core.structured import RepetitionDetectionParams
 from mirada.families.speech import Phrase, Speech
@@ -39,6 +39,7 @@ class WindowAnswer:
     no_speech_prob: float
     languages: LanguageProbabilities
     """What the model heard, whichever language the prompt named."""
+    output: CompletionOutput | None = None
 
     @property
     def failed(self) -> bool:
@@ -85,6 +86,7 @@ def read_answer(
         compression_ratio=compression_ratio,
         no_speech_prob=math.exp(no_speech.logprob) if no_speech else 0.0,
         languages=read_languages(speech, after_opening),
+        output=answer,
     )
 
 

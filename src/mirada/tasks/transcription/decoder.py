@@ -1,14 +1,18 @@
-"""From one window to its segments: the language, silence, answers that loop, and answers that stop early."""
+"""From one window to its segments: the language, answers that loop, and answers that stop early."""
 
 import asyncio
+import functools
+import itertools
 import math
 from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
 from mirada.core.media import Samples
 from mirada.core.outputs import RequestOutput
 from mirada.core.sampling import MAX_LOGPROBS, SamplingParams
 from mirada.families.speech import Phrase, Speech
+from mirada.prompt.text.tokenizer import Tokenizer
 from mirada.scheduler.sequence import Constraint
 from mirada.tasks.transcription.answer import (
     MAYBE_NO_SPEECH,
@@ -22,6 +26,7 @@ from mirada.tasks.transcription.answer import (
 )
 from mirada.tasks.transcription.languages import CLOSE_RIVAL, LanguageRun, LanguageSearch, has_rival, likeliest
 from mirada.tasks.transcription.records import Segment
+from mirada.tasks.transcription.segments import SegmentMaker
 from mirada.tasks.transcription.stretch import Stretch
 
 MOST_PASSES = 8
@@ -33,7 +38,7 @@ RETRY_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 # These are in seconds.
 SHORTEST_TO_HALVE = 8.0
 LEFT_OVER = 0.8
-"""So much sound after an answer's last timestamp is decoded again."""
+"""So much speech after an answer's last timestamp is decoded again."""
 LEFT_UNFINISHED = 0.2
 """Less is enough if the answer had begun another phrase."""
 TIME_ERROR = 0.5
@@ -41,8 +46,10 @@ TIME_ERROR = 0.5
 LONGEST_ECHO = 3.0
 """Only a shorter rest is suspected of holding nothing but words that are already written."""
 
-Generate = Callable[[Samples, list[int], SamplingParams, Callable[[], Constraint] | None], Awaitable[RequestOutput]]
-"""Runs the model on a window's samples, with a prompt's tokens, parameters and rules."""
+Generate = Callable[
+    [Samples, list[int], SamplingParams, Callable[[], Constraint] | None, bool], Awaitable[RequestOutput]
+]
+"""Runs the model on a window's samples, with a prompt's tokens, parameters and rules, and perhaps aligns the answer."""
 
 
 @dataclass(frozen=True)
@@ -62,11 +69,14 @@ class WindowDecoder:
 
     speech: Speech
     generate: Generate
-    decode: Callable[[Sequence[int]], str]
+    compute: Callable[[Callable[[], list[list[Segment]]]], Future[list[list[Segment]]]]
+    """Runs arithmetic on another thread."""
+    tokenizer: Tokenizer
     params: SamplingParams
     language: str | None
     """The one that was asked for, or else the first that was clearly heard."""
     translate: bool
+    word_timestamps: bool
     previous_tokens: list[int]
     """The user's prompt, which the model takes for the text before each window."""
     warn: Callable[[str], None]
@@ -79,8 +89,6 @@ class WindowDecoder:
 
     async def segments(self, window: Stretch) -> list[Segment]:
         """Windows must be begun in order, so that the first with a clear language makes it the usual one."""
-        if window.is_steady():
-            return []
         is_first_clear = False
         async with self._detection_lock:
             language = self._usual_language
@@ -98,7 +106,7 @@ class WindowDecoder:
     async def _detect_language(self, window: Stretch) -> LanguageProbabilities:
         codes = self.speech.language_tokens
         params = SamplingParams(temperature=0, max_tokens=1, logprobs=MAX_LOGPROBS, allowed_token_ids=list(codes))
-        output = await self.generate(window.samples, [self.speech.opening], params, None)
+        output = await self.generate(window.samples, [self.speech.opening], params, None, False)
         [answer] = output.outputs
         [logprobs] = answer.logprobs or [{}]
         chosen = {codes[answer.token_ids[0]]: math.exp(answer.cumulative_logprob or 0)}
@@ -121,7 +129,7 @@ class WindowDecoder:
         if (answer.failed or is_invented) and may_be_speech and window.seconds > SHORTEST_TO_HALVE:
             # Less context ends most loops, and unlike a higher temperature it does no harm to true repetition.
             middle = window.pause_between(window.seconds / 4, window.seconds * 3 / 4, window.seconds / 2)
-            halves = [LanguageRun(half, language) for half in window.cut_at(middle) if not half.is_steady()]
+            halves = [LanguageRun(half, language) for half in window.cut_at(middle)]
             return await self._decode_runs(halves, attempt)
         if is_invented or (not answer.phrases and answer.no_speech_prob > MAYBE_NO_SPEECH):
             self._warn_about(window, "the model took the sound for something other than speech")
@@ -141,28 +149,35 @@ class WindowDecoder:
     async def _segments_to_the_end(self, window: Stretch, answer: WindowAnswer, attempt: _Attempt) -> list[Segment]:
         """The answer's segments, and those of any sound that it stopped before."""
         phrases = [phrase for phrase in answer.phrases if phrase.start < window.seconds]
-        segments = [self._segment(window, phrase, answer, attempt.language) for phrase in phrases]
+        by_phrase = await self._segments_of(phrases, window, answer, attempt.language)
+        segments = list(itertools.chain(*by_phrase))
         end = phrases[-1].end if phrases else None
         least_rest = LEFT_UNFINISHED if answer.unfinished else LEFT_OVER
         if answer.failed:
             self._warn_about(window, "the model repeated itself" if answer.loops else "the model wrote nothing")
         elif not (answer.ended or end):
             self._warn_about(window, "the answer reached its token limit")
-        elif end and window.part(end).sounding_seconds() >= least_rest:
+        elif end and window.part(end).speech_seconds() >= least_rest:
             if attempt.passes + 1 == MOST_PASSES:
                 self._warn_about(window.part(end), f"the model stopped early {MOST_PASSES} times")
             else:
                 ends = [phrase.end for phrase in phrases if phrase.end]
-                segments = await self._with_rest(window, segments, ends, answer, attempt)
+                segments = await self._with_rest(window, by_phrase, ends, answer, attempt)
         return [segment for segment in segments if _letters([segment])]
 
     async def _with_rest(
-        self, window: Stretch, segments: list[Segment], ends: Sequence[float], answer: WindowAnswer, attempt: _Attempt
+        self,
+        window: Stretch,
+        by_phrase: list[list[Segment]],
+        ends: Sequence[float],
+        answer: WindowAnswer,
+        attempt: _Attempt,
     ) -> list[Segment]:
         """Goes on from an answer that stopped early. `ends` are the times at which its phrases end."""
+        segments = list(itertools.chain(*by_phrase))
         kept, resume_time = _resume_point(window, ends)
         rest = window.part(resume_time).trimmed()
-        if not rest or rest.is_steady():
+        if not rest:
             return segments
         again = replace(attempt, searches=self._detects_language, suspected=True, passes=attempt.passes + 1)
         more = await self._decode_window(rest, again)
@@ -172,7 +187,7 @@ class WindowDecoder:
         is_echo = rest.seconds < LONGEST_ECHO and _letters(segments).endswith(_letters(more))
         if is_echo and not answer.unfinished:
             return segments
-        return segments[:kept] + more
+        return [*itertools.chain(*by_phrase[:kept]), *more]
 
     def _warn_about(self, window: Stretch, cause: str, fault: str = "missing") -> None:
         start, end = window.times
@@ -191,24 +206,22 @@ class WindowDecoder:
     async def _answer(self, window: Stretch, language: str, params: SamplingParams | None = None) -> WindowAnswer:
         prompt = self.speech.prompt(language, self.translate, self.previous_tokens)
         params = with_measurements(self.speech, prompt, params or self.params)
-        output = await self.generate(window.samples, prompt, params, self.speech.rules)
-        return read_answer(self.speech, self.decode, output, params.temperature)
+        output = await self.generate(window.samples, prompt, params, self.speech.rules, self._aligns(window))
+        return read_answer(self.speech, self.tokenizer.decode, output, params.temperature)
 
-    def _segment(self, window: Stretch, phrase: Phrase, answer: WindowAnswer, language: str) -> Segment:
-        span = window.part(phrase.start, window.seconds if phrase.end is None else phrase.end)
-        start, end = (span.trimmed() or span).times
-        return Segment(
-            start=round(start, 3),
-            end=round(end, 3),
-            text=self.decode(phrase.tokens),
-            token_ids=phrase.tokens,
-            window_start=window.times[0],
-            temperature=answer.temperature,
-            avg_logprob=answer.avg_logprob,
-            compression_ratio=answer.compression_ratio,
-            no_speech_prob=answer.no_speech_prob,
-            language=language,
-        )
+    def _aligns(self, window: Stretch) -> bool:
+        """Whisper's timestamps are too rough to say on which side of a join a phrase begins."""
+        return self.word_timestamps or len(window.pieces()) > 1
+
+    async def _segments_of(
+        self, phrases: Sequence[Phrase], window: Stretch, answer: WindowAnswer, language: str
+    ) -> list[list[Segment]]:
+        """Those of each phrase."""
+        maker = SegmentMaker(self.tokenizer, window, answer, language)
+        if not (phrases and self._aligns(window)):
+            return maker.by_timestamps(phrases)
+        work = functools.partial(maker.by_words, phrases, self.speech, self.word_timestamps)
+        return await asyncio.wrap_future(self.compute(work))
 
 
 def _letters(segments: Sequence[Segment]) -> str:

@@ -2,20 +2,17 @@
 
 import functools
 import importlib.metadata
+from collections.abc import Callable
 
 import numpy as np
-import numpy.typing as npt
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn import functional
 
 from mirada.core.media import Samples
+from mirada.tasks.transcription.stretch import FRAME, Probabilities
 
-RATE = 16_000
-FRAME = 512
-"""The samples that get one probability."""
-FRAME_SECONDS = FRAME / RATE
 CONTEXT = 64
 """The network sees so many samples before a frame too, and mirrors as many after it."""
 HOP = 128
@@ -23,11 +20,9 @@ STRIDES = (1, 2, 2, 1)
 MOST_FRAMES = 512
 """So many are computed at once, which keeps the work in the processor's cache."""
 
-Probabilities = npt.NDArray[np.float32]
-
 
 class SpeechDetector:
-    """One serves one recording or stream, at `RATE`. Its memory is constant."""
+    """One serves one recording or stream, at 16 kHz. Its memory is constant."""
 
     def __init__(self) -> None:
         self._network = _network()
@@ -51,6 +46,16 @@ class SpeechDetector:
     def finish(self) -> Probabilities:
         """That of the last frame, if it is incomplete."""
         return self.feed(np.zeros((CONTEXT - len(self._unread)) % FRAME, np.float32))
+
+
+def detect_speech(recording: Samples, check: Callable[[], object] = lambda: None) -> Probabilities:
+    """The probability of speech in each frame that a recording has begun. `check` can end the work by raising."""
+    detector = SpeechDetector()
+    found = []
+    for first in range(0, len(recording), MOST_FRAMES * FRAME):
+        check()
+        found.append(detector.feed(recording[first : first + MOST_FRAMES * FRAME]))
+    return np.concatenate([*found, detector.finish()])
 
 
 class _SileroNetwork:

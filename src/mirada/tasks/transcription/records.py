@@ -23,6 +23,8 @@ class TranscriptionOptions:
     """Text whose style and spellings the transcript should follow."""
     word_timestamps: bool = False
     """Whether each segment lists its words, with their times."""
+    vad_filter: bool = True
+    """Whether the model hears only what the detector takes for speech. Singing needs it off."""
     temperature: float = 0.0
     """0 takes the likeliest tokens."""
     seed: int | None = None
@@ -44,7 +46,8 @@ class TranscriptionOptions:
             check.that(isinstance(getattr(self, name), str | None), name, "a string", getattr(self, name))
         length = len(self.prompt or "")
         check.that(length <= MAX_PROMPT_LENGTH, "prompt", f"at most {MAX_PROMPT_LENGTH} characters long", length)
-        check.that(isinstance(self.word_timestamps, bool), "word_timestamps", "true or false", self.word_timestamps)
+        for name in ("word_timestamps", "vad_filter"):
+            check.that(isinstance(getattr(self, name), bool), name, "true or false", getattr(self, name))
         check.integer("priority", self.priority)
         # This checks the other options.
         self.sampling()

@@ -1,6 +1,8 @@
-"""Finds the pauses in a recording by the loudness of its bands of frequencies, and cuts it there."""
+"""Leaves out what is not speech, and cuts the rest at its pauses. The detector's probabilities decide both."""
 
 import dataclasses
+import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
@@ -10,62 +12,99 @@ import numpy.typing as npt
 
 from mirada.core.media import Samples
 
-FRAMES_PER_SECOND = 50
+RATE = 16_000
+FRAME = 512
+"""The samples that the detector gives one probability."""
+FRAME_SECONDS = FRAME / RATE
 
-# These are in seconds. Loudness is smoothed over the first to find speech, and over the second to find pauses.
-SYLLABLE = 0.1
-PAUSE = 0.5
-LONG_SILENCE = 1.0
-"""A longer silence at either end of a stretch is left out, but for the margin."""
-MARGIN = 0.3
+# Speech is a run of frames above the first probability that reaches the second.
+MAYBE_SPEECH = 0.2
+SURELY_SPEECH = 0.5
+
+# These are in seconds.
+MARGIN = 0.4
+"""The model hears so much on either side of speech."""
+LONGEST_PAUSE = 1.5
+"""A longer one is left out, but for the margins."""
+PAUSE = 0.4
+"""Probabilities are smoothed over this to find a place to cut."""
 SHORTEST_REST = 3.0
 """A cut leaves at least so much for the recording's last window."""
-SHORTEST_STEADY = 2.0
-"""A shorter stretch is never taken for steady noise."""
 
-INAUDIBLE = 1e-9
-"""This is about the power of the last bit of a 16-bit sample."""
-EARLINESS_DB = 0.7
-"""A cut that is a second earlier must be this much quieter, since short windows waste the encoder."""
-BAND_EDGES = (4, 14, 24, 40, 60, 90)
-"""The lowest frequency of each band, in steps of 50 Hz."""
-STEADY_RISE = 2.2
-"""In steady noise, no band rises to so many times its median power."""
-PAUSE_SHARE = 0.12
-"""A pause has less than this share of the mean power."""
-BACKGROUND_PERCENTILE = 5
-"""A band's background is this percentile of its power in a window."""
-BACKGROUND_RISE = 4
-"""Steady noise seldom reaches so many times the background's power."""
+CLEAR_PAUSE = 0.05
+"""Below this probability of speech, all pauses are as good as each other."""
+EARLINESS = 0.3
+"""A cut that is a second earlier needs so much lower log odds of speech, since short windows waste the encoder."""
 
-Power = npt.NDArray[np.float64]
+Probabilities = npt.NDArray[np.float32]
+Flags = npt.NDArray[np.bool_]
+
+
+@dataclass(frozen=True, eq=False)
+class SpeechTrack:
+    """The frames of a recording that the model is to hear, one after the other. The arrays have an entry for each."""
+
+    recording: Samples
+    frames: npt.NDArray[np.intp]
+    """Their numbers in the recording. Where one is skipped, the track has a *join*."""
+    probabilities: Probabilities
+    is_speech: Flags
+
+    @classmethod
+    def of_speech(cls, recording: Samples, probabilities: Probabilities) -> Self:
+        """`probabilities` are the detector's, one for each frame that the recording has begun."""
+        is_speech = np.zeros(len(probabilities), bool)
+        is_kept = np.zeros(len(probabilities), bool)
+        margin = round(MARGIN / FRAME_SECONDS)
+        last_stop = -math.inf
+        for start, stop in _runs(probabilities > MAYBE_SPEECH):
+            if probabilities[start:stop].max() > SURELY_SPEECH:
+                is_speech[start:stop] = True
+                follows = (start - last_stop) * FRAME_SECONDS <= LONGEST_PAUSE
+                is_kept[int(last_stop) if follows else max(0, start - margin) : stop + margin] = True
+                last_stop = stop
+        return cls(recording, np.flatnonzero(is_kept), probabilities[is_kept], is_speech[is_kept])
+
+    @classmethod
+    def of_all(cls, recording: Samples, probabilities: Probabilities) -> Self:
+        """All sound counts as speech, and the probabilities only say where to cut."""
+        return cls(recording, np.arange(len(probabilities)), probabilities, np.ones(len(probabilities), bool))
+
+    def whole(self) -> "Stretch":
+        # The recording may end within its last frame.
+        missing = max(0, (int(self.frames[-1]) + 1) * FRAME - len(self.recording)) if len(self.frames) else 0
+        return Stretch(self, 0, len(self.frames) * FRAME - missing)
+
+    def in_recording(self, sample: int) -> int:
+        frame, within = divmod(sample, FRAME)
+        return int(self.frames[frame]) * FRAME + within
 
 
 @dataclass(frozen=True, eq=False)
 class Stretch:
-    """Samples [start, stop) of a recording."""
+    """Samples [start, stop) of a track. Its methods count seconds from its start, as the model does."""
 
-    recording: Samples
-    rate: int
+    track: SpeechTrack
     start: int
     stop: int
-    silence: float | Power = INAUDIBLE
-    """The power at or below which nothing is being said, in each band."""
 
     @property
     def samples(self) -> Samples:
-        return self.recording[self.start : self.stop]
+        parts = [self.track.recording[slice(*piece._bounds)] for piece in self.pieces()]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     @property
     def seconds(self) -> float:
-        return (self.stop - self.start) / self.rate
+        return (self.stop - self.start) / RATE
 
     @property
     def times(self) -> tuple[float, float]:
-        return self.start / self.rate, self.stop / self.rate
+        """Its start and end in the recording. If it has a join, they are more than `seconds` apart."""
+        start, stop = self._bounds
+        return start / RATE, stop / RATE
 
     def part(self, start: float, end: float = np.inf) -> Self:
-        """The part between two times, which are in seconds from this one's start. It never reaches outside."""
+        """The part between two times. It never reaches outside."""
         first = self._sample_at(start)
         last = self._sample_at(end)
         return dataclasses.replace(self, start=first, stop=max(first, last))
@@ -74,102 +113,82 @@ class Stretch:
         """From this one's start to a later one's end."""
         return dataclasses.replace(self, stop=later.stop)
 
+    def pieces(self) -> list[Self]:
+        """Its parts between joins."""
+        joins = np.flatnonzero(np.diff(self.track.frames[self._frames]) > 1) + self._frames.start + 1
+        edges = [self.start, *(FRAME * joins).tolist(), self.stop]
+        return [dataclasses.replace(self, start=start, stop=stop) for start, stop in itertools.pairwise(edges)]
+
+    def speech(self) -> list[Self]:
+        """Its parts that are speech."""
+        runs = []
+        for piece in self.pieces() if self.seconds else []:
+            for first, last in _runs(self.track.is_speech[piece._frames]):
+                start = max(piece.start, (piece._frames.start + first) * FRAME)
+                stop = min(piece.stop, (piece._frames.start + last) * FRAME)
+                runs.append(dataclasses.replace(self, start=start, stop=stop))
+        return runs
+
+    def speech_seconds(self) -> float:
+        return sum(run.seconds for run in self.speech())
+
+    def trimmed(self, margin: float = MARGIN) -> Self | None:
+        """From its first speech to its last, with a margin. None if it has none."""
+        runs = self.speech()
+        if not runs:
+            return None
+        reach = round(margin * RATE)
+        start = max(self.start, runs[0].start - reach)
+        return dataclasses.replace(self, start=start, stop=min(self.stop, runs[-1].stop + reach))
+
     def cut_at(self, time: float) -> list[Self]:
-        """What comes before and after, each trimmed, unless it is all silence."""
+        """What comes before and after, each trimmed, unless it has no speech."""
         return [side for side in (self.part(0, time).trimmed(), self.part(time).trimmed()) if side]
 
-    def with_own_silence(self) -> Self:
-        """Silence is what stays near the background in every band. How loud anything else is has no bearing on it."""
-        # Sound without pauses shows no background.
-        if self.seconds < SHORTEST_STEADY or self.is_steady():
-            return self
-        background = np.percentile(self._bands(SYLLABLE), BACKGROUND_PERCENTILE, axis=0)
-        return dataclasses.replace(self, silence=np.maximum(INAUDIBLE, BACKGROUND_RISE * background))
-
-    def sounding_seconds(self) -> float:
-        return len(self._sounding_times()) / FRAMES_PER_SECOND
-
-    def is_steady(self) -> bool:
-        """Like hum or hiss. Speech makes some band of frequencies rise, even under noise that is louder."""
-        if self.seconds < SHORTEST_STEADY:
-            return False
-        bands = self._bands(PAUSE)
-        return bool((bands.max(axis=0) < STEADY_RISE * np.median(bands, axis=0) + INAUDIBLE).all())
-
-    def trimmed(self) -> Self | None:
-        """Without a long silence at either end; None if that is all it is."""
-        sounding = self._sounding_times()
-        if not len(sounding):
-            return None
-        start = sounding[0] - MARGIN if sounding[0] > LONG_SILENCE else 0
-        end = sounding[-1] + MARGIN if sounding[-1] < self.seconds - LONG_SILENCE else np.inf
-        return self.part(start, end)
-
     def pause_between(self, earliest: float, latest: float, best: float) -> float:
-        """The quietest moment, or one nearly as quiet that is nearer to `best`. All are seconds from the start."""
-        power = self._power(PAUSE)
-        times = (np.arange(len(power)) + 0.5) / FRAMES_PER_SECOND
-        # Below this power, all pauses are as good as each other.
-        floor = max(INAUDIBLE, power.max() / 1e4)
-        cost = 10 * np.log10(np.maximum(power, floor)) + EARLINESS_DB * abs(times - best)
+        """The moment that is least like speech, or one nearly as good that is nearer to `best`."""
+        probabilities = self.track.probabilities[self._frames].clip(CLEAR_PAUSE, 1 - 1e-4)
+        reach = round(PAUSE / FRAME_SECONDS / 2)
+        weights = np.hanning(2 * reach + 3)[1:-1]
+        log_odds = np.pad(np.log(probabilities / (1 - probabilities)), reach, "edge")
+        times = (np.arange(self._frames.start, self._frames.stop) + 0.5) * FRAME_SECONDS - self.start / RATE
+        cost = np.convolve(log_odds, weights / weights.sum(), "valid") + EARLINESS * abs(times - best)
         allowed = (times >= earliest) & (times <= latest)
         return float(times[np.where(allowed, cost, np.inf).argmin()])
 
     def is_pause(self, time: float) -> bool:
-        power = self._power(PAUSE)
-        frame = min(int(time * FRAMES_PER_SECOND), len(power) - 1)
-        return bool(power[frame] < PAUSE_SHARE * power.mean())
+        frame = min(self._sample_at(time), self.stop - 1) // FRAME
+        return bool(self.track.probabilities[frame] < SURELY_SPEECH)
+
+    @property
+    def _frames(self) -> slice:
+        """Those of the track that it touches."""
+        return slice(self.start // FRAME, math.ceil(self.stop / FRAME))
+
+    @property
+    def _bounds(self) -> tuple[int, int]:
+        """Its first sample in the recording, and the one after its last."""
+        stop = self.track.in_recording(self.stop - 1) + 1 if self.stop else self.track.in_recording(0)
+        return self.track.in_recording(self.start) if self.seconds else stop, stop
 
     def _sample_at(self, time: float) -> int:
         within = min(max(time, 0), self.seconds)
-        return self.start + round(within * self.rate)
-
-    def _sounding_times(self) -> npt.NDArray[np.float64]:
-        return np.flatnonzero((self._bands(SYLLABLE) > self.silence).any(axis=1)) / FRAMES_PER_SECOND
-
-    def _bands(self, smoothing: float) -> Power:
-        """[frames, bands], without any constant offset."""
-        frames = self._frames()
-        frames = frames - frames.mean(axis=1, keepdims=True)
-        taper = np.hanning(frames.shape[1])
-        spectra = abs(np.fft.rfft(frames * taper)) ** 2 / (len(taper) * (taper @ taper) / 2)
-        edges = [edge for edge in BAND_EDGES if edge < spectra.shape[1]]
-        bands = np.add.reduceat(spectra, edges, axis=1)
-        return np.stack([_smoothed(band, smoothing) for band in bands.T], axis=1)
-
-    def _frames(self) -> Samples:
-        """[frames, samples]"""
-        size = self.rate // FRAMES_PER_SECOND
-        samples = self.samples
-        if len(samples) < size:
-            return np.zeros((1, size), np.float32)
-        return samples[: len(samples) // size * size].reshape(-1, size)
-
-    def _power(self, smoothing: float) -> Power:
-        """[frames], without any constant offset."""
-        return _smoothed(self._frames().var(axis=1, dtype=np.float64), smoothing)
+        return self.start + round(within * RATE)
 
 
-def _smoothed(power: Power, seconds: float) -> Power:
-    reach = round(seconds * FRAMES_PER_SECOND / 2)
-    weights = np.hanning(2 * reach + 3)[1:-1]
-    return np.convolve(np.pad(power, reach, "reflect"), weights / weights.sum(), "valid")
+def _runs(flags: Flags) -> list[list[int]]:
+    """The start and stop of each run that is true."""
+    runs: list[list[int]] = np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2).tolist()
+    return runs
 
 
-def windows(recording: Samples, rate: int, longest: float) -> Iterator[Stretch]:
-    """Cuts a recording into windows of at most `longest` seconds. Only silence lies between them."""
-    rest = Stretch(recording, rate, 0, len(recording))
+def windows(rest: Stretch, longest: float) -> Iterator[Stretch]:
+    """Cuts a stretch into windows of at most `longest` seconds. No speech lies between them."""
     while rest.seconds:
-        ahead = rest.part(0, longest).with_own_silence()
-        sound = ahead.trimmed()
-        if sound is None:
-            reached = ahead.stop
-        elif sound.start > ahead.start:
-            reached = sound.start
-        else:
-            if ahead.stop < rest.stop:
-                latest = max(0.8 * longest, min(longest - PAUSE / 2, rest.seconds - SHORTEST_REST))
-                ahead = ahead.part(0, ahead.pause_between(longest / 2, latest, longest))
-            yield ahead.trimmed() or ahead
-            reached = ahead.stop
-        rest = dataclasses.replace(rest, start=reached)
+        ahead = rest.part(0, longest)
+        if ahead.stop < rest.stop:
+            latest = max(0.8 * longest, min(longest - PAUSE / 2, rest.seconds - SHORTEST_REST))
+            ahead = ahead.part(0, ahead.pause_between(longest / 2, latest, longest))
+        if window := ahead.trimmed():
+            yield window
+        rest = dataclasses.replace(rest, start=ahead.stop)

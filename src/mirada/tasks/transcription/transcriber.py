@@ -24,8 +24,9 @@ from mirada.scheduler.sequence import Constraint
 from mirada.tasks.async_request import AsyncRequest, Cancellation
 from mirada.tasks.coroutines import in_order
 from mirada.tasks.transcription.decoder import WindowDecoder
+from mirada.tasks.transcription.detector import detect_speech
 from mirada.tasks.transcription.records import Transcription, TranscriptionOptions
-from mirada.tasks.transcription.stretch import Stretch, windows
+from mirada.tasks.transcription.stretch import RATE, SpeechTrack, Stretch, windows
 from mirada.tasks.transcription.transcript import Transcript
 
 # So many windows of one recording run at once.
@@ -47,6 +48,9 @@ class Transcriber:
         engine = self.engine
         if engine.layout.speech is None:
             raise RequestError(f"{engine.checkpoint.name} cannot transcribe: it is not a speech-to-text model", "model")
+        if engine.layout.sample_rate != RATE:
+            problem = f"it hears at {engine.layout.sample_rate} Hz, and the speech detector at {RATE}"
+            raise RequestError(f"{engine.checkpoint.name} cannot transcribe: {problem}", "model")
         kind: type[Speech] = pkgutil.resolve_name(engine.layout.speech)
         try:
             return kind(engine.checkpoint, engine.tokenizer, engine.layout.vocabulary_size)
@@ -64,7 +68,7 @@ class Transcriber:
         options = TranscriptionOptions.from_keywords(keywords)
         transcript = Transcript()
         decoder = await asyncio.to_thread(self._window_decoder, options, transcript)
-        all_windows = await self._read_windows(audio, transcript)
+        all_windows = await self._read_windows(audio, transcript, options.vad_filter)
         if not only_finished:
             yield transcript.so_far(decoder.language, 0)
         at_once = GPU_WINDOWS if self.engine.on_gpu else CPU_WINDOWS
@@ -83,6 +87,7 @@ class Transcriber:
         tokens: list[int],
         params: SamplingParams,
         new_rules: Callable[[], Constraint] | None,
+        aligns: bool,
     ) -> RequestOutput:
         """Runs the model once on one window's samples, after the prompt `tokens`."""
         prompt = {
@@ -93,7 +98,7 @@ class Transcriber:
         }
         # Such a prompt has no template to render, so it needs no thread to be parsed in.
         parsed = self.engine.prompts.parse(prompt)
-        task = GenerateTask(self.engine, params, new_constraint=new_rules)
+        task = GenerateTask(self.engine, params, new_constraint=new_rules, aligns=aligns)
         output = await AsyncRequest(self.engine, task, priority=options.priority).run(parsed)
         transcript.count(output)
         return output
@@ -103,14 +108,19 @@ class Transcriber:
         translate = options.task == "translate"
         if translate and not speech.translates:
             raise RequestError(f"{self.engine.checkpoint.name} cannot translate: it knows one language", "model")
+        if options.word_timestamps and not speech.times_words:
+            problem = f"{self.engine.checkpoint.name} cannot time words: it has no alignment heads"
+            raise RequestError(problem, "word_timestamps")
         return WindowDecoder(
             speech=speech,
             generate=functools.partial(self.generate, options, transcript),
-            decode=self.engine.tokenizer.decode,
+            compute=functools.partial(self.engine.run_in_pool, pool="tensors"),
+            tokenizer=self.engine.tokenizer,
             params=options.sampling(),
             previous_tokens=self._previous_tokens(options.prompt, transcript),
             language=_language_code(speech, options.language),
             translate=translate,
+            word_timestamps=options.word_timestamps,
             warn=transcript.warnings.append,
         )
 
@@ -127,27 +137,34 @@ class Transcriber:
         transcript.warnings.append(f"the prompt has {len(tokens)} tokens, and only the last {room} are used")
         return tokens[len(tokens) - room :]
 
-    async def _read_windows(self, audio: Any, transcript: Transcript) -> list[Stretch]:
-        rate = self.engine.layout.sample_rate
+    async def _read_windows(self, audio: Any, transcript: Transcript, vad_filter: bool) -> list[Stretch]:
         cancellation = Cancellation(self.engine)
 
-        def read() -> list[Stretch]:
+        def read() -> Samples:
             with transcript.timings.stage("media_decode_time"), naming("audio"):
-                item = open_audio(audio, rate, self.engine.settings.limits, cancellation.check)
-                samples = audio[0] if _needs_no_conversion(audio, rate) else item.samples(range(item.probe.samples))
-                transcript.duration = len(samples) / rate
+                item = open_audio(audio, RATE, self.engine.settings.limits, cancellation.check)
+                samples = audio[0] if _needs_no_conversion(audio) else item.samples(range(item.probe.samples))
+                transcript.duration = len(samples) / RATE
                 transcript.warnings += item.probe.warnings
-                return list(windows(samples, rate, self.speech.seconds))
+                return samples
+
+        def cut() -> list[Stretch]:
+            with transcript.timings.stage("media_decode_time"):
+                probabilities = detect_speech(samples, cancellation.check)
+                whole = (SpeechTrack.of_speech if vad_filter else SpeechTrack.of_all)(samples, probabilities).whole()
+                stretches = [whole] if self.speech.times_words else whole.pieces()
+                return [window for stretch in stretches for window in windows(stretch, self.speech.seconds)]
 
         with cancellation:
             reading = self.engine.run_in_pool(read, "downloads" if is_web_url(audio) else "decoding")
-            return await asyncio.wrap_future(reading)
+            samples = await asyncio.wrap_future(reading)
+            return await asyncio.wrap_future(self.engine.run_in_pool(cut, "tensors"))
 
 
-def _needs_no_conversion(audio: Any, rate: int) -> bool:
+def _needs_no_conversion(audio: Any) -> bool:
     """Whether it has samples that can be used where they are. A copy of an hour's is 230 MB."""
     samples = audio[0] if isinstance(audio, tuple | list) else None
-    return type(samples) is np.ndarray and samples.ndim == 1 and samples.dtype == np.float32 and audio[1] == rate
+    return type(samples) is np.ndarray and samples.ndim == 1 and samples.dtype == np.float32 and audio[1] == RATE
 
 
 def _language_code(speech: Speech, given: str | None) -> str | None:

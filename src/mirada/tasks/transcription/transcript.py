@@ -1,19 +1,15 @@
 """Joins the windows' segments, and adds up what they cost."""
 
 import dataclasses
-import re
 import time
 from collections import Counter
 from collections.abc import Iterable
 
 from mirada.core.outputs import RequestOutput
 from mirada.core.timings import Timings, rounded
-from mirada.tasks.transcription.records import Segment, Transcription
+from mirada.tasks.transcription.records import Segment, Transcription, Word
+from mirada.tasks.transcription.words import UNSPACED
 
-# Thai, Lao, Tibetan, Burmese, Khmer, then Chinese and Japanese with their punctuation.
-_UNSPACED = re.compile(
-    r"[\u0e00-\u109f\u1780-\u17ff\u2e80-\u312f\u31c0-\u9fff\uf900-\ufaff\uff00-\uff9f\U00020000-\U0003ffff]"
-)
 _BEFORE_DECODING = ("preprocessor_total_time", "queue_time", "encoder_forward_time", "prefill_time")
 
 
@@ -46,7 +42,9 @@ class Transcript:
                 text = " " + text
             # No segment may begin before the last one has ended.
             start = max(segment.start, self._segments[-1].end if self._segments else 0)
-            self._segments.append(dataclasses.replace(segment, text=text, start=start, end=max(start, segment.end)))
+            words = segment.words and _fitted(segment.words, text, start)
+            end = words[-1].end if words else max(start, segment.end)
+            self._segments.append(dataclasses.replace(segment, text=text, start=start, end=end, words=words))
             self._text += text
 
     def so_far(self, language: str | None, progress: float, finished: bool = False) -> Transcription:
@@ -71,6 +69,19 @@ class Transcript:
         return report | {"decode_time": max(0.0, elapsed - sum(report[stage] for stage in _BEFORE_DECODING))}
 
 
+def _fitted(words: list[Word], text: str, earliest: float) -> list[Word]:
+    """With the spaces that their segment's text has at its ends, and with times that never go back."""
+    texts = [word.word for word in words]
+    texts[0] = text[: len(text) - len(text.lstrip())] + texts[0].lstrip()
+    texts[-1] = texts[-1].rstrip()
+    fitted = []
+    for word, own_text in zip(words, texts, strict=True):
+        start = max(word.start, earliest)
+        earliest = max(word.end, start)
+        fitted.append(Word(start, earliest, own_text, word.probability))
+    return fitted
+
+
 def _needs_space(before: str, after: str) -> bool:
     """Whether a space belongs between these two characters, where two segments meet."""
-    return not (after.isspace() or after in ",.!?;:" or _UNSPACED.search(before + after))
+    return not (after.isspace() or after in ",.!?;:" or UNSPACED.search(before + after))
