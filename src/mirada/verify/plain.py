@@ -54,6 +54,8 @@ class PlainProcessor:
         if clips := [part["video"] for part in case.media if part["type"] == "video"]:
             options["video_metadata"] = [clip.described() for clip in clips]
             options |= {"do_sample_frames": False, "return_metadata": True}
+        if case.media and "mm_token_type_ids" in self.processor.model_input_names:
+            options["return_mm_token_type_ids"] = True  # Not every processor gives them unasked.
         if case.bare is None:
             messages = [message | {"content": self._content(message["content"])} for message in case.messages]
             given = {"processor_kwargs": options} if options else {}
