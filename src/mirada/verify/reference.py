@@ -16,10 +16,11 @@ from mirada.checkpoint.formats.base import Quantization
 from mirada.checkpoint.formats.fp8 import SCALES, BlockFp8
 from mirada.checkpoint.formats.gguf.checkpoint import GgufCheckpoint
 from mirada.checkpoint.formats.gguf.weights import WidenedTensors
-from mirada.checkpoint.quantization import quantization_of
+from mirada.checkpoint.quantization import quantization_config, quantization_of
 from mirada.checkpoint.weight_files import weight_files
 from mirada.core.errors import CheckpointError
 from mirada.families.registry import architectures_of, native_family
+from mirada.verify.dequantising import UNDOERS
 
 _PER_TOKEN = ("mm_token_type_ids", "moe_mm_token_type_ids", "token_type_ids")  # In each of these, 0 is text.
 _VIDEO = 2
@@ -115,7 +116,10 @@ class Reference:
 def _from_gguf(checkpoint: GgufCheckpoint) -> dict[str, Tensor]:
     """The gguf package widens the blocks, in place of the engine's code. Their names and order are the engine's."""
     file = WidenedTensors(checkpoint.sources())
-    weights = {name: file.read(name).float() for name in file.names()}
+    return _with_experts_stacked({name: file.read(name).float() for name in file.names()})
+
+
+def _with_experts_stacked(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     for experts in [name.removesuffix("0.up_proj.weight") for name in weights if ".experts.0.up_proj." in name]:
         count = sum(name.startswith(experts) for name in weights) // 3
         gate, up, down = (
@@ -143,6 +147,9 @@ def _dequantised(checkpoint: Checkpoint, quantization: Quantization) -> dict[str
             rows = torch.arange(weights[name].shape[-2]) // quantization.rows
             columns = torch.arange(weights[name].shape[-1]) // quantization.columns
             weights[name] = weights[name].float() * weights.pop(name + SCALES).float()[..., rows[:, None], columns]
+    elif undo := UNDOERS.get(quantization.methods[0]):
+        undo(weights, quantization_config(checkpoint).values)
+        weights = _with_experts_stacked(weights)
     else:
         raise CheckpointError(f"there is no reference for {quantization.kind_of_checkpoint}")
     return {name: weight.float() for name, weight in weights.items()}
