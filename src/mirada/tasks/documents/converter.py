@@ -90,7 +90,6 @@ class PageConverter:
         # No page is seen twice, so a long document would fill the engine's caches for nothing.
         if next(self._begun) % PAGES_BETWEEN_RELEASES == 0 and not self._engine.on_gpu:
             await asyncio.to_thread(self._engine.release_caches)
-            await asyncio.to_thread(return_freed_memory)
         try:
             readings = [await self._read(document, number)]
             for rotation in readings[0].orientations.rotations[1:]:
@@ -134,6 +133,8 @@ class PageConverter:
         return _Reading(page, orientations, (answer.cumulative_logprob or 0.0) / max(1, len(answer.token_ids)))
 
     def _draw(self, document: Document, number: int, rotation: int | None) -> _DrawnPage:
+        if not self._engine.on_gpu:
+            return_freed_memory()  # The gaps that earlier pages have left would add up to hundreds of megabytes.
         probe = document.probe()
         warnings = [*probe.warnings, *probe.pages[number - 1].warnings]
         width, height = probe.size(number, self._dpi)
