@@ -196,13 +196,15 @@ class Kernels {
             {activation, multiplying ? Combine::multiply : Combine::overwrite, range_of(output_low, output_high)}, out);
   }
 
-  void add_low_rank(Array<const float, 2> x, Array<const int32_t, 2> words, Array<const int32_t, 2> headers, Ints bounds,
-                    bool integer, Ints slots, Array<float, 2> y) {
+  void add_low_rank(Array<const float, 2> x, const std::optional<OwnedMatrix>& matrix, Array<const int32_t, 2> words,
+                    Array<const int32_t, 2> headers, Ints bounds, bool integer, Ints slots, Array<float, 2> y) {
     const int64_t rows = size(x, 0), parts = size(bounds, 0) - 1;
     require(parts > 0 && has_shape(headers, {size(words, 0), 2}) && size(y, 0) == rows &&
                 (size(slots, 0) == rows || size(slots, 0) == 1),
             "add_low_rank: each update needs a header, and each row of x a row of y and a slot");
-    submit(MIRADA_ISA::add_low_rank, rows_of(x),
+    require(!matrix || (matrix->view.inputs == size(x, 1) && matrix->view.outputs == size(y, 1)),
+            "add_low_rank: x is [rows, inputs] and y is [rows, outputs]");
+    submit(MIRADA_ISA::add_low_rank, rows_of(x), matrix ? std::optional(matrix->view) : std::nullopt,
            LowRanks{rows_of(words), rows_of(headers), bounds.data(), parts, integer},
            Rows<const int32_t>{slots.data(), rows, 1, size(slots, 0) > 1}, rows_of(y));
   }

@@ -1,6 +1,8 @@
 // The low-rank updates that adapters make to a product. Each row takes those of its own slot.
 #pragma once
 
+#include <optional>
+
 #include "kernels.h"
 
 namespace MIRADA_ISA {
@@ -25,6 +27,8 @@ struct LowRanks {
 };
 
 // y = y * gain + offset + x down up. `slots` has one entry for each row, or one for all; a negative one means none.
-void add_low_rank(Pool& pool, Rows<const float> x, LowRanks updates, Rows<const int32_t> slots, Rows<float> y);
+// With a matrix, y is first made the product of x with it, which is faster than a call of `linear` before this one.
+void add_low_rank(Pool& pool, Rows<const float> x, const std::optional<Matrix>& matrix, LowRanks updates,
+                  Rows<const int32_t> slots, Rows<float> y);
 
 }  // namespace MIRADA_ISA

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <utility>
 
 namespace MIRADA_ISA {
 namespace {
@@ -84,6 +85,10 @@ void Pool::share_out(int64_t tasks, int64_t grain, const void* body, Call call) 
   while (!spin_until([this] { return unfinished_.load(std::memory_order_acquire) == 0; })) std::this_thread::yield();
 }
 
+void Pool::run_errand(int thread) {
+  if (shares_[thread].errand) (*std::exchange(shares_[thread].errand, nullptr))(thread);
+}
+
 // Returns how many tasks it ran. Ranges shrink as a share runs out, so that all threads end together.
 int64_t Pool::take_range(int owner, int thread) {
   Share& share = shares_[owner];
@@ -95,6 +100,7 @@ int64_t Pool::take_range(int owner, int thread) {
                                                   std::memory_order_acquire));
   // The job cannot change while this range is unfinished, so its fields are safe to read from here on.
   const int64_t begin = (seen >> 32) + (owner == thread ? 0 : left - count);
+  run_errand(thread);
   share.call(share.body, begin, begin + count, thread);
   return count;
 }

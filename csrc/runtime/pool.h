@@ -4,6 +4,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -54,6 +55,17 @@ class Pool {
     });
   }
 
+  // Runs work() here, and errand(share) once for each of so many shares, at most one for each thread. A thread does its
+  // share when it first joins a job of that work, so a short errand costs the threads no meeting of its own. Neither
+  // may throw.
+  template <class Errand, class Work>
+  void run_beside(int shares, const Errand& errand, const Work& work) {
+    const std::function<void(int)> call = std::cref(errand);
+    for (int share = 0; share < shares; ++share) shares_[share].errand = &call;
+    work();
+    for (int share = 0; share < shares; ++share) run_errand(share);
+  }
+
   // While it is set, the long kernels leave their remaining tasks undone. Any thread may set it.
   std::atomic<bool> skipping{false};
 
@@ -69,10 +81,12 @@ class Pool {
     std::atomic<uint32_t> grain{1};
     const void* body = nullptr;
     Call call = nullptr;
+    const std::function<void(int)>* errand = nullptr;
     bool has_tasks() const { return uint32_t(unclaimed.load()); }
   };
 
   void share_out(int64_t tasks, int64_t grain, const void* body, Call call);
+  void run_errand(int thread);
   int64_t take_range(int owner, int thread);
   void work_on(int thread, int shares);
   void serve(int thread);

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mirada.core.adapters import ModuleUpdate
 from mirada.ops.cpu.memory import Arena
+from mirada.ops.interface import Matrix, Ops
 from mirada.ops.low_rank import LowRanks, LowRankSizes
 
 PANEL = 16
@@ -50,7 +51,12 @@ class NativeLowRanks(LowRanks):
             self._headers[index] = 0 if update.down is None else len(update.down), update.gains is not None
 
     def apply(self, x: Tensor, y: Tensor, slots: Tensor) -> None:
-        self._run_kernel(x, self._words, self._headers, self._bounds, self._integer, slots, y)
+        self._run_kernel(x, None, self._words, self._headers, self._bounds, self._integer, slots, y)
+
+    def linear(self, ops: Ops, x: Tensor, matrix: Matrix, slots: Tensor) -> Tensor:
+        y = ops.empty(len(x), int(self._bounds[-1]))
+        self._run_kernel(x, matrix, self._words, self._headers, self._bounds, self._integer, slots, y)
+        return y
 
     def _scales_and_matrices(self, down: Floats, up: Floats) -> list[npt.NDArray[Any]]:
         """`down` is [rank, inputs] and `up` is [outputs, rank]."""
