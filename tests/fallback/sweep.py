@@ -52,6 +52,13 @@ class _RememberingReference(PlainReference):
         return self._known[key]
 
 
+class _RoundedReference(PlainReference):
+    def __init__(self, checkpoint):
+        super().__init__(checkpoint)
+        for parameter in self._model.parameters():
+            parameter.data = parameter.data.bfloat16().float()
+
+
 def sweep(folder) -> Outcome:
     try:
         llm = LLM(folder, dtype="float32", **SETTINGS)
@@ -99,11 +106,20 @@ def sweep(folder) -> Outcome:
 
     with LLM(folder, **SETTINGS) as llm:
         for name, given in zip(outcome.matched, answer_together(llm, matched, PLAIN_PARAMS, None, False), strict=True):
-            scores = compare(given, processor, reference).scores
-            error = (torch.cat(scores.ours) - torch.cat(scores.theirs)).abs().nanmedian()
-            if not error <= ROUNDING:
-                outcome.faults.append(f"{name} at the default precision: the median error is {error:.2f}")
+            exact = compare(given, processor, reference).scores
+            error = _median_difference(exact.ours, exact.theirs)
+            if error <= ROUNDING:
+                continue
+            # Some random models amplify any rounding. They may be as far off as transformers is on 16-bit weights.
+            rounded = compare(given, processor, _RoundedReference(checkpoint)).scores
+            allowed = _median_difference(rounded.theirs, exact.theirs)
+            if not error <= allowed:
+                outcome.faults.append(f"{name} at the default precision: the error is {error:.2f}, not {allowed:.2f}")
     return outcome
+
+
+def _median_difference(first, second):
+    return (torch.cat(first) - torch.cat(second)).abs().nanmedian()
 
 
 def _effect_of_media(case: Case, processor, reference) -> float:
