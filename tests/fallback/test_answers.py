@@ -194,3 +194,9 @@ def test_a_processor_that_takes_only_conversations(built):
     with load(folder) as llm:
         [output] = llm.chat(asking({"type": "audio", "audio": (sound, 16_000)}, text=text), GREEDY, use_tqdm=False)
     assert_as_transformers(output, folder, plain(folder)[0].apply_chat_template(theirs))
+
+
+@pytest.mark.long
+def test_pictures_that_see_their_padding_are_encoded_together(built):
+    with load(built("emu3")) as llm:
+        check_chats(llm, built("emu3"), [asking(picture(0, 99, 205), picture(1, 250, 61))])

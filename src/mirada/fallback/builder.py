@@ -22,6 +22,7 @@ from mirada.fallback.layout import FallbackLayout, UnprocessedPlan
 from mirada.fallback.messages import MessageProcessor
 from mirada.fallback.options import check_no_costlier
 from mirada.fallback.processor import DecodedItem, Tensors
+from mirada.fallback.rows import padded_in
 from mirada.fallback.stepping import without_media
 from mirada.prompt.builder import PromptBuilder, UnexpandedPrompt
 from mirada.prompt.inputs import Chat
@@ -162,7 +163,8 @@ class FallbackBuilder(PromptBuilder):
 
         each = [processor.media_tokens(one) for one in alone]
         is_the_same = [token for tokens in each for token in tokens] == media_tokens
-        if alone and is_the_same and not _is_sound_padded(decoded, alone, tensors):
+        padded = {name for one in alone for name in padded_in(tensors, one)}
+        if alone and is_the_same and padded <= self.layout.findings.safely_padded:
             counts = [len(tokens) for tokens in each]
             units = [self._unit([key], one) for key, one in zip(keys, alone, strict=True)]
         else:
@@ -269,15 +271,6 @@ class FallbackBuilder(PromptBuilder):
         key = hashlib.sha256(repr((item_keys, text, tokens)).encode()).digest()
         encoded = self._cache.output(key)
         return ProcessedUnit(NO_PIXELS, tokens, encoded=encoded, known_key=key, tensors={} if encoded else tensors)
-
-
-def _is_sound_padded(items: Sequence[DecodedItem], alone: Sequence[Tensors], together: Tensors) -> bool:
-    """Padding a clip to a longer one can change its last frames, at some lengths only, so no proof would show it."""
-    for item, tensors in zip(items, alone, strict=True):
-        features = tensors.keys() - without_media(tensors).keys() if item.modality == "audio" else ()
-        if any(np.shape(tensors[name][0]) != np.shape(together[name][0]) for name in features):
-            return True
-    return False
 
 
 def _processed(plan: MediaPlan, tokens: int) -> MediaPlan:

@@ -58,6 +58,8 @@ class Findings:
     """The modalities in which an item's rows do not depend on the other items."""
     reading_text: frozenset[str] = frozenset()
     """Those in which they depend on the prompt's text."""
+    safely_padded: frozenset[str] = frozenset()
+    """The processor's tensors in which an item was padded to a larger one, and still gave the same rows."""
     refused: Mapping[str, str] = field(default_factory=dict)
     """Why a modality of the processor cannot be used."""
 
@@ -115,7 +117,7 @@ class FallbackLayout(Layout):
         most = max(MOST_VIDEO_BYTES // (3 * probe.size.width * probe.size.height), 1)
         if len(times) > most:
             warnings += (f"{most} frames are used, not {len(times)}: the processor takes no more of this size",)
-            times = _spread(times, most)
+            times = tuple(_spread(times, most))
         span = max(probe.duration - float(probe.times[0]), 1e-3)
         return _plan(
             "video",
@@ -123,7 +125,7 @@ class FallbackLayout(Layout):
             source_size=probe.size,
             size=probe.size,
             warnings=warnings,
-            timestamps=tuple(times),
+            timestamps=times,
             frame_rate=stated_rate(len(probe.times) / span),
             seconds=probe.duration,
         )
@@ -134,7 +136,7 @@ class FallbackLayout(Layout):
     def units(self, pictures: Iterable[Picture], plan: UnprocessedPlan) -> Iterable[Unit]:
         frames = np.empty((len(plan.timestamps or [0]), plan.size.height, plan.size.width, 3), np.uint8)
         for frame, picture in zip(frames, pictures, strict=True):
-            frame[:] = picture if picture.size == plan.size else picture.resize(plan.size)
+            frame[:] = np.asarray(picture if picture.size == plan.size else picture.resize(plan.size))
         return [Unit(frames, tokens=1)]
 
     def sound_units(self, samples: Samples, plan: UnprocessedPlan) -> Iterable[Unit]:
@@ -173,7 +175,7 @@ def _load_processor(checkpoint: Checkpoint, config: Any) -> Processor:
         tokenizer = getattr(processor, "tokenizer", processor)  # A model that takes only text has nothing else.
         if hasattr(tokenizer, "backend_tokenizer"):
             return Processor(processor, config, tokenizer)
-        if isinstance(tokenizer, transformers.MistralCommonBackend) and hasattr(processor, "feature_extractor"):
+        if (checkpoint.folder / "tekken.json").exists() and hasattr(processor, "feature_extractor"):
             return MessageProcessor(processor, config, checkpoint)
     raise refusal(
         checkpoint, f"its processor has no tokenizer of the tokenizers library, but {type(tokenizer).__name__}"

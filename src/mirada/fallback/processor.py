@@ -80,6 +80,8 @@ class Processor:
         self.template: str | None = template.get("default") if isinstance(template, dict) else template or None
         self.tokenizer_files: Checkpoint | None = _TokenizerFiles(tokenizer, self.template)
         delete_when_normalising(tokenizer.backend_tokenizer, JOINER)
+        self.adds_token_types = False
+        """The proof sets it for a model that cannot do without them, where the processor leaves them out."""
         self._lock = threading.Lock()  # The tokenizer changes its own settings in each call.
 
         self.parts: dict[str, Any] = {}
@@ -131,7 +133,7 @@ class Processor:
         if modality == "audio":
             return DecodedItem(modality, random.uniform(-0.3, 0.3, (1 + index) * self.sample_rate).astype(np.float32))
         frames = 2 if modality == "video" else 1
-        pixels = random.integers(0, 256, (frames, 96 + 16 * index, 400 + 64 * index, 3), np.uint8)
+        pixels = random.integers(0, 256, (frames, 96 + 64 * index, 400 + 64 * index, 3), np.uint8)
         return DecodedItem(modality, pixels, timestamps=(0.0, 1.0), frame_rate=1, seconds=2)
 
     def template_for(self, modalities: Sequence[str]) -> str | None:
@@ -160,7 +162,7 @@ class Processor:
         # This is transformers' own rule: some templates write the first token, and others leave it to the tokenizer.
         if is_chat and self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token):
             keywords["add_special_tokens"] = False
-        if "mm_token_type_ids" in getattr(self._processor, "model_input_names", ()):
+        if self.adds_token_types:
             keywords["return_mm_token_type_ids"] = True
         errors = []
         for form in _forms_of(keywords, is_chat):
@@ -209,8 +211,10 @@ class Processor:
         is_written = chat is None or token in chat
         # Some processors put the media tokens in by themselves, and of those some would add them to a placeholder.
         unasked = self._count_media_tokens(QUESTION, modality)
-        if unasked and not (is_written and self._count_media_tokens(token + QUESTION, modality) == unasked):
-            return ""
+        if unasked is not None:
+            asked = self._count_media_tokens(token + QUESTION, modality)
+            if asked is None or (unasked and not (is_written and asked == unasked)):
+                return ""
         if chat is None or is_written:
             return token
         # The template may write another spelling, which the processor then replaces.
@@ -218,11 +222,12 @@ class Processor:
         written = [markup for markup in re.findall(r"<[^<>\s]+>|\[[A-Z_]+\]", chat) if markup not in without]
         return written[0] if len(written) == 1 else token
 
-    def _count_media_tokens(self, text: str, modality: str) -> int:
+    def _count_media_tokens(self, text: str, modality: str) -> int | None:
+        """None if it refuses the text with one item."""
         try:
             return len(self.media_tokens(self(text, [self.example(modality)], {}, is_chat=False)))
         except RequestError:
-            return 0
+            return None
 
     def _media_ids(self, config: Any) -> list[int]:
         ids = set()

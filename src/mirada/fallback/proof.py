@@ -19,7 +19,7 @@ from mirada.fallback.checkpoint import cause_of, refusal
 from mirada.fallback.layout import FallbackLayout, Findings
 from mirada.fallback.native import NativeDecoder, unusual_in
 from mirada.fallback.processor import Tensors
-from mirada.fallback.rows import MediaRows, tensors_in
+from mirada.fallback.rows import MediaRows, padded_in, tensors_in
 from mirada.fallback.stepping import PLAIN_GENERATION, Call, Continuation, TransformersModel, without_media
 from mirada.ops.interface import Ops
 from mirada.ops.memory import is_shortage
@@ -72,8 +72,12 @@ class Proof:
         """`modalities` are those that requests may bring."""
         references = []
         refused = {}
-        for modality in modalities or [None]:
+        tried: list[str | None] = [*modalities] or [None]
+        for modality in tried:
             reference, cause = _attempt(self._reference, modality)
+            if "mm_token_type_ids" in cause and not self._processor.adds_token_types:
+                self._processor.adds_token_types = True
+                reference, cause = _attempt(self._reference, modality)
             if reference:
                 references.append(reference)
             else:
@@ -93,15 +97,26 @@ class Proof:
 
         separable = set()
         reading_text = set()
+        safely_padded: set[str] = set()
         for reference in references:
             if not rows:
                 break
-            if _holds(self._check_rows_stay, reference, rows, 1):
+            padded, _ = _attempt(self._check_rows_stay, reference, rows, 1)
+            if padded is not None:
                 separable.add(str(reference.modality))
+                # Padding can change a clip's last frames at some lengths only, so one example shows nothing.
+                safely_padded |= set() if reference.modality == "audio" else padded
             elif not _holds(self._check_rows_stay, reference, rows, 0):
                 self._check_repeatable(reference, rows)
                 reading_text.add(str(reference.modality))
-        findings = Findings(bool(native), bool(rows), frozenset(separable), frozenset(reading_text), refused)
+        findings = Findings(
+            is_native=bool(native),
+            takes_rows=bool(rows),
+            separable=frozenset(separable),
+            reading_text=frozenset(reading_text),
+            safely_padded=frozenset(safely_padded),
+            refused=refused,
+        )
         examples = [reference.tensors for reference in references if reference.modality]
         return Verdict(findings, native, why_not_native, rows, examples)
 
@@ -179,13 +194,17 @@ class Proof:
             problem = f"its encoder adds noise to {reference.modality}, so no answer could be repeated or checked"
             raise refusal(self._layout.checkpoint, problem)
 
-    def _check_rows_stay(self, reference: _Reference, rows: MediaRows, others: int) -> None:
-        """The item's rows must be the same with another question, and after so many larger items."""
+    def _check_rows_stay(self, reference: _Reference, rows: MediaRows, others: int) -> set[str]:
+        """The item's rows must be the same with another question, and after so many larger items.
+
+        It gives the names of the tensors in which the item was padded.
+        """
         items = [self._processor.example(str(reference.modality), index) for index in range(others, -1, -1)]
         tensors = self._processor.with_question(items, {}, OTHER_QUESTION)
         parts = rows.take(self._model.call_for(tensors), self._processor.is_media(tensors))
         for part, alone in zip(parts, rows.take(reference.calls[0], reference.is_media), strict=True):
             _require_close(part[-len(alone) :], alone, "rows", self._encoder_tolerance)
+        return padded_in(tensors, reference.tensors)
 
 
 def _require_close(ours: Tensor, theirs: Tensor, what: str, tolerance: float) -> None:
@@ -208,5 +227,5 @@ def _attempt(function: Callable[..., T], *arguments: Any) -> tuple[T | None, str
         return None, cause_of(error)
 
 
-def _holds(check: Callable[..., None], *arguments: Any) -> bool:
+def _holds(check: Callable[..., object], *arguments: Any) -> bool:
     return not _attempt(check, *arguments)[1]

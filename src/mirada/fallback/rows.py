@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from mirada.core.errors import CheckpointError
-from mirada.fallback.stepping import Call
+from mirada.fallback.processor import Tensors
+from mirada.fallback.stepping import Call, without_media
 
 
 class MediaRows:
@@ -50,6 +51,16 @@ class MediaRows:
             return is_media.to(example.device).view([1 if size == 1 else -1 for size in example.shape])
 
         call.update(tree_map_only(Tensor, in_place_of, self._further))
+
+
+def padded_in(together: Tensors, alone: Tensors) -> set[str]:
+    """The names of an item's pixels or features that have another shape when it is processed with others."""
+
+    def shapes(tensors: Tensors, name: str) -> set[torch.Size]:
+        return {tensor.shape[1:] for tensor in tensors_in(tensors.get(name))}
+
+    media = alone.keys() - without_media(alone).keys()
+    return {name for name in media if not shapes(alone, name) <= shapes(together, name)}
 
 
 def tensors_in(values: Any) -> list[Tensor]:
