@@ -141,7 +141,7 @@ def test_the_setting_must_match_the_checkpoint(pristine, tiny_llama):
     awq, plain = Checkpoint(str(pristine)), Checkpoint(str(tiny_llama))
     assert {quantization_of(awq, asked) for asked in (None, "awq", "awq_marlin", "int8", "int4")} == {Awq(32)}
     assert {quantization_of(plain, asked) for asked in (None, "int8", "int4")} == {None}
-    for checkpoint, asked, words in [(awq, "fp8", "an FP8"), (plain, "awq_marlin", "an AWQ"), (awq, "gptq", "int4")]:
+    for checkpoint, asked, words in [(awq, "fp8", "an FP8"), (plain, "awq_marlin", "an AWQ"), (awq, "torchao", "int4")]:
         with pytest.raises(SettingError, match=words):
             quantization_of(checkpoint, asked)
 

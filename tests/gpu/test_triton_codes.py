@@ -10,7 +10,7 @@ from mirada.core.errors import CheckpointError
 from mirada.ops.cuda import experts, matrices
 from mirada.ops.cuda.backend import CudaOps
 from mirada.ops.cuda.kernels import coded
-from mirada.ops.cuda.rounding import rounded
+from mirada.ops.cuda.rounding import rounded, rounded_together
 from mirada.ops.interface import Expert, Projection, Router, Routing
 from mirada.ops.reference import ReferenceOps
 from tests.gpu.test_triton_matrices import EXACT, assert_close, random_weight
@@ -19,6 +19,7 @@ from tests.support.triton_checks import DEVICE, DTYPES, meta
 pytestmark = pytest.mark.gpu
 
 HALF = DTYPES[-1]
+SLOW_WITHOUT_A_CARD = [pytest.mark.long] * (DEVICE.type != "cuda")
 
 
 @pytest.fixture(autouse=True)
@@ -56,7 +57,8 @@ CASES = [
 
 @pytest.mark.parametrize(
     ("dtype", "rows", "inputs", "bits", "group"),
-    [(HALF, *case) for case in CASES] + [(dtype, *CASES[n]) for dtype in DTYPES[:-1] for n in (1, 4, 8)],
+    [pytest.param(HALF, *case, marks=SLOW_WITHOUT_A_CARD * (case[1] > 500)) for case in CASES]
+    + [pytest.param(dtype, *CASES[n], marks=SLOW_WITHOUT_A_CARD) for dtype in DTYPES[:-1] for n in (1, 4, 8)],
     ids=str,
 )
 def test_products(dtype, rows, inputs, bits, group):
@@ -118,7 +120,8 @@ def coded_expert(width, hidden, bits, group, ordered=False):
 
 @pytest.mark.parametrize(
     ("rows", "bits", "group", "ordered"),
-    [(1, 4, 32, False), (9, 4, 64, True), (40, 8, 16, False), (150, 4, 96, False)],
+    [(1, 4, 32, False), (9, 4, 64, True)]
+    + [pytest.param(*case, marks=SLOW_WITHOUT_A_CARD) for case in ((40, 8, 16, False), (150, 4, 96, False))],
 )
 def test_experts(rows, bits, group, ordered):
     layer = [coded_expert(96, 80, bits, group, ordered and index > 0) for index in range(3)]
@@ -202,6 +205,8 @@ def test_only_what_can_spare_it_is_rounded():
 
     weight = torch.randn(4, 64)
     assert [bits(weight, role) for role in ("decoder", "vocabulary", "tower", None)] == [4, 8, 16, 16]
+    fused = [Projection(weight, role=role) for role in ("decoder", "decoder_value")]
+    assert [part.stored.bits for part in rounded_together(fused, "int4", DEVICE)] == [8, 8]
     already = Projection(random_codes(4, 64, 4, 64), role="decoder")
     assert rounded(already, "int4", DEVICE) is rounded(already, "int8", DEVICE) is already
 

@@ -15,6 +15,7 @@ from mirada.media.dummy import dummy_image, dummy_sound, dummy_video
 from mirada.prompt.frontend import Frontend
 from tests import tiny
 from tests.support.triton_checks import DEVICE
+from tests.tiny import packed
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
@@ -144,6 +145,36 @@ def test_float32_equals_the_reference_operations(model, eager, tmp_path, monkeyp
     assert not failed_checks(caplog)
     assert tokens == expected_tokens
     assert logprobs == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("eager", [False, True] if DEVICE.type == "cuda" else [True])
+def test_a_gptq_checkpoint_equals_the_reference_operations(eager, tmp_path, monkeypatch, caplog):
+    """Its keys are not quantised, so attention's product is in bands."""
+    folder = tiny.build("qwen3_moe", tmp_path / "gptq", moe_intermediate_size=64, **ONE_LAYER)
+    write, config = packed.gptq(symmetric=False, ordered=True)
+    plain = packed.quantise(folder, tmp_path / "plain", {"[^k]_proj$": write}, config)
+    monkeypatch.setenv("MIRADA_KERNELS", "reference")
+    _, expected_tokens, expected = answers(plain, ["A?"], device="cpu")
+    monkeypatch.setenv("MIRADA_KERNELS", "triton")
+    _, tokens, logprobs = answers(folder, ["A?"], device=DEVICE.type, enforce_eager=eager)
+    assert not failed_checks(caplog)
+    assert tokens == expected_tokens
+    assert logprobs == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.long
+def test_fewer_bits_are_further_from_the_weights(tmp_path, monkeypatch, caplog):
+    folder = tiny.build("qwen3_moe", tmp_path, tie_word_embeddings=False, **ONE_LAYER)
+    monkeypatch.setenv("MIRADA_KERNELS", "triton")
+    exact, *rounded = (
+        answers(folder, ["Why not"], "float16", device=DEVICE.type, quantization=quantization)[2]
+        for quantization in (None, "int8", "int4")
+    )
+    # Only the prompt's tokens are sure to be the same.
+    in_prompt = [key for key in exact if key[1] < max(place for _, place, _ in exact) - 1]
+    of_8, of_4 = (statistics.median(abs(own[key] - exact[key]) for key in in_prompt if key in own) for own in rounded)
+    assert 0 < of_8 < of_4 / 3 and of_4 < 0.5
+    assert not failed_checks(caplog)
 
 
 @pytest.mark.parametrize("name", tiny.clip.RECIPES)

@@ -1,5 +1,6 @@
 """Rounds weights to codes on the card as they load, for `quantization="int8"` and `"int4"`."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -16,6 +17,13 @@ _GROUPS = {4: 32, 8: 128}
 _AT_ONCE = 1 << 24  # The search takes several times the room of the weights that it works on.
 # How many steps more than its codes have a group's range is first cut into. With more, its ends are clipped.
 _TRIALS = {4: (0.0, -0.6, -0.3, 0.3, 0.6, 0.9, 1.2, 1.6), 8: (0.0,)}
+
+
+def rounded_together(parts: Sequence[Projection], quantization: str | None, device: torch.device) -> list[Projection]:
+    """For one matrix. It takes the room of its widest part, so the others may as well keep that many bits."""
+    if quantization == "int4" and any(part.role in _EIGHT_BITS for part in parts):
+        quantization = "int8"
+    return [rounded(part, quantization, device) for part in parts]
 
 
 def rounded(projection: Projection, quantization: str | None, device: torch.device) -> Projection:
