@@ -108,7 +108,7 @@ def test_on_quantised_weights(dora, tmp_path):
 
 
 @pytest.mark.skipif(not instruction_sets(), reason="there are no native kernels")
-@pytest.mark.parametrize("quantization", [None, "int8"])
+@pytest.mark.parametrize("quantization", [None, "int8", "int4"])
 def test_bits_are_equal_alone_and_together_and_replayed(quantization, tiny_smolvlm, tmp_path):
     kinds = [{}, {"rank": 16, "use_dora": True}, {"modules": "v_proj"}, KINDS["the embedding and the head"]]
     made = [make(tiny_smolvlm, tmp_path / str(seed), seed=seed, **kind) for seed, kind in enumerate(kinds)]

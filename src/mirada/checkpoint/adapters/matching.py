@@ -137,7 +137,7 @@ class AdapterMatcher:
         arrays = {key: tensor.contiguous().numpy() for key, tensor in fields.items() if tensor is not None}
         if not all(tensor.isfinite().all() for tensor in fields.values() if tensor is not None):
             raise module.refusal(" by values that are not finite")
-        return ModuleUpdate(**arrays)  # type: ignore[arg-type]
+        return ModuleUpdate(**arrays)
 
     def _changed_tensors(self, name: str, module: _SavedModule) -> tuple[Tensor | None, Tensor | None]:
         """The weight and the bias, where the adapter has them whole and they differ from the model's."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mirada.core.adapters import ModuleUpdate
 from mirada.ops.cpu.memory import Arena
+from mirada.ops.cpu.packing import Bands
 from mirada.ops.interface import Matrix, Ops
 from mirada.ops.low_rank import LowRanks, LowRankSizes
 
@@ -54,6 +55,8 @@ class NativeLowRanks(LowRanks):
         self._run_kernel(x, None, self._words, self._headers, self._bounds, self._integer, slots, y)
 
     def linear(self, ops: Ops, x: Tensor, matrix: Matrix, slots: Tensor) -> Tensor:
+        if isinstance(matrix, Bands):  # The kernel takes one matrix.
+            return super().linear(ops, x, matrix, slots)
         y = ops.empty(len(x), int(self._bounds[-1]))
         self._run_kernel(x, matrix, self._words, self._headers, self._bounds, self._integer, slots, y)
         return y
