@@ -14,7 +14,7 @@ from mirada.ops.cuda import attention, experts, graphs, matrices
 from mirada.ops.cuda.checks import KernelChecks, checked
 from mirada.ops.cuda.kernels import activations, delta_net, low_rank, norms, rotary, sampling
 from mirada.ops.cuda.plain import PlainOps
-from mirada.ops.cuda.rounding import rounded
+from mirada.ops.cuda.rounding import rounded, rounded_together
 from mirada.ops.interface import (
     Batch,
     Cache,
@@ -76,7 +76,7 @@ class CudaOps(Ops):
     # ---- Loading
 
     def pack(self, projections: Sequence[Projection], gate: Projection | None = None) -> Matrix:
-        parts = [self._rounded(projection) for projection in projections]
+        parts = rounded_together(projections, self._rounding, self.device)
         return Matrix(matrices.pack(parts, gate and self._rounded(gate), self.dtype, self.device))
 
     def pack_experts(self, experts: Iterable[Expert]) -> Experts:
