@@ -56,13 +56,18 @@ class Pool {
   }
 
   // Runs work() here, and errand(share) once for each of so many shares, at most one for each thread. A thread does its
-  // share when it first joins a job of that work, so a short errand costs the threads no meeting of its own. Neither
-  // may throw.
+  // share when it first joins a job of that work, so a short errand costs the threads no meeting of its own. The
+  // errand must not throw.
   template <class Errand, class Work>
   void run_beside(int shares, const Errand& errand, const Work& work) {
     const std::function<void(int)> call = std::cref(errand);
     for (int share = 0; share < shares; ++share) shares_[share].errand = &call;
-    work();
+    try {
+      work();
+    } catch (...) {  // as when its scratch memory cannot grow; the next job must not find these errands
+      for (Share& share : shares_) share.errand = nullptr;
+      throw;
+    }
     for (int share = 0; share < shares; ++share) run_errand(share);
   }
 
