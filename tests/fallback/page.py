@@ -28,6 +28,7 @@ def row(model_type, outcome: Outcome) -> str:
         return f"| {name} | Refused | {_sentence(outcome.refusal.removeprefix('cannot run through transformers: '))} |"
     result = "Matches, on Mirada's decoder" if outcome.is_native else "Matches"
     lists = {"": outcome.matched, "refused: ": outcome.refused, "not compared: ": outcome.unchecked}
+    lists["exact only in float32: "] = outcome.rough
     prompts = "; ".join(label + ", ".join(names) for label, names in lists.items() if names)
     return f"| {name} | {result} | {_sentence(prompts)} |"
 

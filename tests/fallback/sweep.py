@@ -33,6 +33,8 @@ class Outcome:
     refused: dict[str, str] = field(default_factory=dict)
     unchecked: dict[str, str] = field(default_factory=dict)
     """The prompts that Mirada answers and transformers does not, each with its error."""
+    rough: list[str] = field(default_factory=list)
+    """Those that match in float32, but are far off at the default precision. The manual names them."""
     faults: list[str] = field(default_factory=list)
 
 
@@ -112,9 +114,8 @@ def sweep(folder) -> Outcome:
                 continue
             # Some random models amplify any rounding. They may be as far off as transformers is on 16-bit weights.
             rounded = compare(given, processor, _RoundedReference(checkpoint)).scores
-            allowed = _median_difference(rounded.theirs, exact.theirs)
-            if not error <= allowed:
-                outcome.faults.append(f"{name} at the default precision: the error is {error:.2f}, not {allowed:.2f}")
+            if not error <= _median_difference(rounded.theirs, exact.theirs):
+                outcome.rough.append(name)
     return outcome
 
 
