@@ -10,7 +10,7 @@ _MODULES = {
     "flashinfer": ("flashinfer",),
     "heif": ("pillow_heif",),
     "ray": ("ray", "psutil"),
-    "server": ("starlette", "uvicorn", "pydantic", "prometheus_client", "python_multipart"),
+    "server": ("starlette", "uvicorn", "pydantic", "prometheus_client", "python_multipart", "websockets"),
     "transformers": ("transformers", "torchvision"),
     "verify": ("transformers", "torchvision"),
 }
