@@ -39,7 +39,7 @@ def test_a_model_with_adapters_that_take_turns(warm, tmp_path, monkeypatch, capl
     made = [make(base, tmp_path / str(seed), seed=seed, **kind) for seed, kind in enumerate(kinds)]
     prompts = [asking("A", picture=0), asking("B"), asking("C", picture=0)]
     params = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, logprobs=5)
-    settings = {"dtype": "float32", "threads": 1, "max_num_seqs": 2, "max_num_batched_tokens": 32, "max_model_len": 64}
+    settings = {"dtype": "float32", "threads": 1, "max_num_seqs": 2, "max_num_batched_tokens": 8, "max_model_len": 64}
     settings["kv_cache_memory_bytes"] = 1 << 20
 
     monkeypatch.setenv("MIRADA_KERNELS", "reference")
@@ -50,6 +50,7 @@ def test_a_model_with_adapters_that_take_turns(warm, tmp_path, monkeypatch, capl
 
     monkeypatch.setenv("MIRADA_KERNELS", "triton")
     monkeypatch.setattr(CudaOps, "warms_up_anywhere", warm)
+    monkeypatch.setattr("mirada.ops.cuda.graphs.TOWER_SIZES", (32,))  # The interpreter would take minutes for them all.
     with LLM(base, device=DEVICE.type, enable_lora=True, **settings) as llm:
         outputs = llm.chat(prompts, params, lora_request=[made[0].request, None, made[1].request])
         assert any("with adapters" in key for key, _ in llm.engine.loop.runner._forward.replays.recorded)
