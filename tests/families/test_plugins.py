@@ -15,6 +15,7 @@ from mirada import LLM, MiradaError, SamplingParams
 from mirada.core.media import Size
 from mirada.families.qwen2_5_vl.model import Qwen25Vl
 from mirada.families.registry import Family, families
+from mirada.layers.model import Model
 from mirada.media.dummy import dummy_image, dummy_video
 from tests import tiny
 from tests.tiny.shared import CHATML, CHATML_TOKENS, byte_tokenizer, randomise, template, text_config
@@ -66,7 +67,7 @@ def tiny_llava(folder):
 def test_the_example_family_equals_the_reference(tmp_path, install):
     model, processor = tiny_llava(tmp_path / "llava")
     with pytest.raises(MiradaError, match="unsupported architecture"):
-        LLM(tmp_path / "llava")
+        LLM(tmp_path / "llava", model_impl="native")
     install(**tomllib.loads((EXAMPLE / "pyproject.toml").read_text())["project"]["entry-points"]["mirada.families"])
 
     pictures = [Image.fromarray(dummy_image(size, seed)) for seed, size in enumerate([Size(91, 40), Size(33, 50)])]
@@ -105,7 +106,7 @@ def test_a_broken_plugin_is_named_and_harms_no_other(install, caplog):
     assert "missing" in caplog.text and "math:pi is not a Family" in caplog.text
 
 
-class Wrapped:
+class Wrapped(Model):
     """Shows only what the runner is meant to use, as a compiled or sharded model would."""
 
     def __init__(self, loader, layout):
