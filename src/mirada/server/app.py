@@ -4,12 +4,13 @@ import functools
 import importlib
 import logging
 import time
+from collections.abc import Sequence
 
 from starlette import routing
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import Request
+from starlette.requests import HTTPConnection, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -20,7 +21,7 @@ from mirada.server.guards.queue import NoRoomForDownloadError
 from mirada.server.middleware import ABORT_PATH, Guard, RequestTracker
 from mirada.server.openapi import with_description
 from mirada.server.playground.files import file_routes
-from mirada.server.routes import MODULES
+from mirada.server.routes import MODULES, realtime
 from mirada.server.service import Service
 
 logger = logging.getLogger("mirada.server")
@@ -37,8 +38,11 @@ class App:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._is_draining = False
-        routes = [routing.Route(route.path, route.endpoint(service), methods=[route.method]) for route in ROUTES]
-        routes += file_routes()
+        routes: list[routing.Route | routing.WebSocketRoute] = [
+            *(routing.Route(route.path, route.endpoint(service), methods=[route.method]) for route in ROUTES),
+            *file_routes(),
+            routing.WebSocketRoute(realtime.PATH, functools.partial(realtime.realtime, service)),
+        ]
         app: ASGIApp = Guard(_router(routes), self._admit)
         if origins := service.server.allowed_origins:
             # This is outside the check of the key, since a preflight request carries none.
@@ -64,13 +68,13 @@ class App:
             time.sleep(0.02)
         self._service.close()
 
-    def _admit(self, request: Request) -> None:
+    def _admit(self, request: HTTPConnection) -> None:
         check_key(request, self._service.server)
         if self._is_draining and request.scope["path"] not in ("/metrics", ABORT_PATH):
             raise EngineStoppedError("the server is shutting down")
 
 
-def _router(routes: list[routing.Route]) -> Starlette:
+def _router(routes: Sequence[routing.BaseRoute]) -> Starlette:
     router = Starlette(routes=routes)
     router.router.redirect_slashes = False
     for kind in (MiradaError, HTTPException, Exception):

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Mapping
 
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import HTTPConnection
 from starlette.responses import Response
 from typing_extensions import TypedDict
 
@@ -63,9 +63,9 @@ def error_body(error: Exception) -> ErrorReply:
     }
 
 
-async def error_response(request: Request, error: Exception) -> Response:
+async def error_response(request: HTTPConnection, error: Exception) -> Response:
     if isinstance(error, HTTPException):  # It comes from the router.
-        refusal = RequestError(f"{error.detail}: {request.method} {request.url.path[:200]}")
+        refusal = RequestError(f"{error.detail}: {request.scope['method']} {request.url.path[:200]}")
         return json_response(error_body(refusal), error.status_code, error.headers)
     if isinstance(error, HttpError):
         return json_response(error_body(error), error.status, error.headers)

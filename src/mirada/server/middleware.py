@@ -9,7 +9,7 @@ from http import HTTPMethod
 
 from starlette import routing
 from starlette.datastructures import Headers
-from starlette.requests import Request
+from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mirada.core.errors import MiradaError
@@ -19,7 +19,7 @@ from mirada.server.errors import error_response
 from mirada.server.exporter import Exporter
 from mirada.server.guards.queue import Queue
 from mirada.server.http.body import MAX_BODY_BYTES
-from mirada.server.http.channel import Channel
+from mirada.server.http.channel import Channel, SocketChannel
 from mirada.server.service import Service
 
 logger = logging.getLogger("mirada.server")
@@ -34,12 +34,12 @@ _PROBE_PATHS = ("/health", "/ping", "/metrics")
 class Guard:
     """Lets a request through unless `check` raises, in which case the error is the reply."""
 
-    def __init__(self, app: ASGIApp, check: Callable[[Request], None]) -> None:
+    def __init__(self, app: ASGIApp, check: Callable[[HTTPConnection], None]) -> None:
         self._app = app
         self._check = check
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope)
+        request = HTTPConnection(scope)
         responder = self._app
         try:
             self._check(request)
@@ -51,7 +51,9 @@ class Guard:
 class RequestTracker:
     """Gives each request its `RequestContext`, and when it ends frees its place in the queue, logs it and counts it."""
 
-    def __init__(self, app: ASGIApp, service: Service, routes: Sequence[routing.Route]) -> None:
+    def __init__(
+        self, app: ASGIApp, service: Service, routes: Sequence[routing.Route | routing.WebSocketRoute]
+    ) -> None:
         self._app = app
         self._service = service
         self._routes = routes
@@ -68,7 +70,8 @@ class RequestTracker:
         # An abort makes room, so it has a small queue to itself.
         queue = Queue(0, MAX_ABORT_BYTES) if scope["path"] == ABORT_PATH else self._queue
         context = RequestContext(headers.get("x-request-id", ""), queue, self._exporter)
-        channel = Channel(context, headers, receive, send)
+        kind = SocketChannel if scope["type"] == "websocket" else Channel
+        channel = kind(context, headers, receive, send)
         if self._service.queues_downloads:
             ACCOUNT.set(functools.partial(context.reserve_download, self._max_request_bytes))
         self.running += 1
@@ -86,7 +89,8 @@ class RequestTracker:
 
     def _record(self, scope: Scope, context: RequestContext, channel: Channel, seconds: float) -> None:
         """The client chooses the method and the path, so only known ones are named."""
-        method = scope["method"] if scope["method"] in HTTPMethod.__members__ else "other"
+        asked = scope.get("method", "GET")  # A WebSocket has none in its scope.
+        method = asked if asked in HTTPMethod.__members__ else "other"
         path = next((route.path_format for route in self._routes if route.path_regex.match(scope["path"])), "other")
         status = CLIENT_LEFT if channel.client_left else channel.status or 500
         self._exporter.count(method, path, status, seconds)

@@ -41,7 +41,7 @@ _DTYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl"
 _SLACK_SECONDS = 0.1  # A frame's time may be off by so much before that counts as a gap, or as an overlap.
 _RESTART_SECONDS = 1  # A time that goes back by more than this starts a new clock.
 
-_DAMAGED = "the audio is damaged: some of it does not decode, and the rest is used"
+DAMAGED = "the audio is damaged: some of it does not decode, and the rest is used"
 _CUT_OFF = "the audio is cut off: its file ends too early, and what remains is used"
 _UNFINISHED = "the audio is longer than its header says, and all of it is used"
 _GAPS = "the audio has gaps, which are filled with silence"
@@ -102,7 +102,7 @@ class AudioTrack(AudioItem):
                     held_samples = 0
                 for start in range(0, shift, BLOCK_SAMPLES):
                     yield SampleBlock(np.zeros(min(BLOCK_SAMPLES, shift - start), np.float32), rate)
-                held.append(_by_channel(frame)[:, max(0, -shift) :])
+                held.append(by_channel(frame)[:, max(0, -shift) :])
                 held_samples += frame.samples
             yield _mixed(held, downmix, rate)
 
@@ -183,7 +183,7 @@ class AudioTrack(AudioItem):
                     frames = stream.decode(packet)
                 except av.FFmpegError:
                     rule_out_memory()
-                    self._warn(_DAMAGED)
+                    self._warn(DAMAGED)
                     bad_packets += 1
                     self._check_cancelled()
                     continue
@@ -196,7 +196,7 @@ class AudioTrack(AudioItem):
                     yield frame
         except READ_ERRORS:
             rule_out_memory()
-            self._warn(_DAMAGED)
+            self._warn(DAMAGED)
         if bad_packets > good_frames > 0:
             raise RequestError("the audio is damaged: most of it does not decode")
 
@@ -214,7 +214,7 @@ def _mixed(pieces: list[npt.NDArray[Any]], downmix: Downmix, rate: int) -> Sampl
     return SampleBlock(downmix.mix(as_floats(np.concatenate(pieces, axis=1))), rate)
 
 
-def _by_channel(frame: av.AudioFrame) -> npt.NDArray[Any]:
+def by_channel(frame: av.AudioFrame) -> npt.NDArray[Any]:
     """[channels, samples]"""
     dtype = _DTYPES[frame.format.name.removesuffix("p")]
     channels = frame.layout.nb_channels

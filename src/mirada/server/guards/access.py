@@ -5,7 +5,7 @@ import hmac
 import ipaddress
 from urllib.parse import urlsplit
 
-from starlette.requests import Request
+from starlette.requests import HTTPConnection
 
 from mirada.core.checks import show
 from mirada.server.errors import HttpError
@@ -14,16 +14,16 @@ from mirada.server.playground.files import FILES
 from mirada.server.settings import ServerSettings
 
 
-def check_key(request: Request, settings: ServerSettings) -> None:
+def check_key(request: HTTPConnection, settings: ServerSettings) -> None:
     path = request.scope["path"]
-    if not settings.api_key or path == "/health" or (path in FILES and request.method in ("GET", "HEAD")):
+    if not settings.api_key or path == "/health" or (path in FILES and request.scope.get("method") in ("GET", "HEAD")):
         return
     if key_number(request, settings) is None:
         message = "the API key is missing or wrong; send it as Authorization: Bearer KEY"
         raise HttpError(401, message, code="invalid_api_key", headers={"www-authenticate": "Bearer"})
 
 
-def key_number(request: Request, settings: ServerSettings) -> int | None:
+def key_number(request: HTTPConnection, settings: ServerSettings) -> int | None:
     """Which of the server's keys the request has, if any."""
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
     # Digests all have one length, so the time of a comparison tells nothing of a key's.
@@ -32,7 +32,7 @@ def key_number(request: Request, settings: ServerSettings) -> int | None:
     return matches.index(True) if any(matches) and scheme.lower() == "bearer" else None
 
 
-def check_origin(request: Request, settings: ServerSettings) -> None:
+def check_origin(request: HTTPConnection, settings: ServerSettings) -> None:
     """Withholding CORS headers is not enough: a browser sends a GET or a simple POST without asking first."""
     headers = request.headers
     from_elsewhere = headers.get("sec-fetch-site") in ("cross-site", "same-site")
@@ -41,7 +41,7 @@ def check_origin(request: Request, settings: ServerSettings) -> None:
         _check_page(request, settings)
 
 
-def check_changing_get(request: Request, settings: ServerSettings) -> None:
+def check_changing_get(request: HTTPConnection, settings: ServerSettings) -> None:
     """Guards a GET that changes the server's state, which a page can cause with no more than a link or an image.
 
     Over plain HTTP to any host but loopback, a browser sends no Sec-Fetch headers, and a page can withhold its
@@ -55,7 +55,7 @@ def check_changing_get(request: Request, settings: ServerSettings) -> None:
         _check_page(request, settings)
 
 
-def _origin_of(request: Request) -> str:
+def _origin_of(request: HTTPConnection) -> str:
     """The origin of the page that sent the request, or "null" where the browser does not say."""
     headers = request.headers
     if "origin" in headers:
@@ -67,7 +67,7 @@ def _origin_of(request: Request) -> str:
     return "null"
 
 
-def _check_page(request: Request, settings: ServerSettings) -> None:
+def _check_page(request: HTTPConnection, settings: ServerSettings) -> None:
     origin = _origin_of(request)
     allowed = settings.allowed_origins or ()
     if origin in allowed or "*" in allowed:

@@ -39,10 +39,10 @@ async def read_object(request: Request) -> dict[str, Any]:
     text = "".join(texts)
     del texts
     if len(text) <= SMALL_BODY:
-        return _parse(text, interruptible=False)
+        return parse_object(text, interruptible=False)
     # Joining and parsing each hold the GIL for a copy, so other requests get a turn between them.
     await asyncio.sleep(0.005)
-    return await asyncio.to_thread(_parse, text, interruptible=True)
+    return await asyncio.to_thread(parse_object, text, interruptible=True)
 
 
 async def body_pieces(request: Request) -> AsyncGenerator[bytes, None]:
@@ -74,7 +74,7 @@ async def body_pieces(request: Request) -> AsyncGenerator[bytes, None]:
         raise HttpError(408, f"the body took longer than the limit of {allowed}") from None
 
 
-def _parse(text: str, interruptible: bool) -> dict[str, Any]:
+def parse_object(text: str, interruptible: bool) -> dict[str, Any]:
     decoder: Any = json.JSONDecoder(parse_constant=_refuse_constant)
     if interruptible:
         # The scanner in C keeps the GIL to the end, which can be seconds away, and so does a call of `dict`.

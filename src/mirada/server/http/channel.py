@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from http import HTTPStatus
 
 from starlette.datastructures import Headers
 from starlette.types import Message, Receive, Send
@@ -53,3 +54,16 @@ class Channel:
                 while self._has_unread_body:
                     await self.receive()
         await self._send({"type": "http.response.body"})
+
+
+class SocketChannel(Channel):
+    """A WebSocket's status is that of its handshake."""
+
+    async def send(self, message: Message) -> None:
+        if message["type"] in ("websocket.accept", "websocket.http.response.start"):
+            self.status = message.get("status", HTTPStatus.SWITCHING_PROTOCOLS.value)
+            headers = [*message.get("headers", ()), (b"x-request-id", self._context.id.encode())]
+            message = {**message, "headers": headers}
+        elif message["type"] == "websocket.close":
+            self.status = self.status or HTTPStatus.FORBIDDEN.value
+        await self._send(message)

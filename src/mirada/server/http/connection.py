@@ -1,7 +1,7 @@
 """The guards on a connection that neither uvicorn's options nor ASGI middleware can give.
 
 An ASGI application hears of a request only once its headers have been parsed, and it has no way to drop a connection.
-So these three are added to uvicorn's protocol, and nothing else in Mirada relies on uvicorn's internals:
+So these three are added to uvicorn's protocols, and nothing else in Mirada relies on uvicorn's internals:
 
 - a deadline for a request's headers, since `timeout_keep_alive` begins only after a reply and any byte cancels it;
 - a deadline for a client that has stopped reading, for which uvicorn has no option;
@@ -11,7 +11,9 @@ So these three are added to uvicorn's protocol, and nothing else in Mirada relie
 import asyncio
 import json
 
+import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from mirada.core.errors import RequestError
 from mirada.server.errors import error_body
@@ -19,6 +21,7 @@ from mirada.server.errors import error_body
 KEEP_ALIVE_SECONDS = 75
 """This is longer than clients keep an idle connection, so that they close it first."""
 UNREAD_SECONDS = 60.0
+MAX_UNREAD_BYTES = 4 << 20
 MAX_HEAD_BYTES = 64 << 10
 
 _NOT_HTTP = RequestError(f"the request is not valid HTTP/1, or its headers have more than {MAX_HEAD_BYTES} bytes")
@@ -28,11 +31,34 @@ _NOT_HTTP_REPLY = (
 )
 
 
-class GuardedConnection(H11Protocol):
+class _DropsUnread(asyncio.Protocol):
+    transport: asyncio.Transport
+    loop: asyncio.AbstractEventLoop
+    _unread_timer: asyncio.TimerHandle | None = None
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._drop_if_unread(None)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self._unread_timer:
+            self._unread_timer.cancel()
+
+    def _drop_if_unread(self, unsent_before: int | None) -> None:
+        unsent = self.transport.get_write_buffer_size()
+        if not unsent:
+            return
+        if unsent == unsent_before:
+            self.transport.abort()
+        else:
+            self._unread_timer = self.loop.call_later(UNREAD_SECONDS, self._drop_if_unread, unsent)
+
+
+class GuardedConnection(_DropsUnread, H11Protocol):
     """To the application, a client that is dropped here has left."""
 
     _header_timer: asyncio.TimerHandle | None = None
-    _unread_timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -43,14 +69,10 @@ class GuardedConnection(H11Protocol):
         if self._header_timer:
             self._header_timer.cancel()
 
-    def pause_writing(self) -> None:
-        super().pause_writing()
-        self._drop_if_unread(None)
-
-    def resume_writing(self) -> None:
-        super().resume_writing()
-        if self._unread_timer:
-            self._unread_timer.cancel()
+    def handle_websocket_upgrade(self, event: h11.Request) -> None:
+        if self._header_timer:
+            self._header_timer.cancel()
+        super().handle_websocket_upgrade(event)
 
     def on_response_complete(self) -> None:
         self._expect_headers()
@@ -77,11 +99,10 @@ class GuardedConnection(H11Protocol):
         if not self._has_open_request:
             self.transport.close()
 
-    def _drop_if_unread(self, unsent_before: int | None) -> None:
-        unsent = self.transport.get_write_buffer_size()
-        if not unsent:
-            return
-        if unsent == unsent_before:
+
+class GuardedSocket(_DropsUnread, WebSocketsSansIOProtocol):
+    def handle_ping(self) -> None:
+        """uvicorn queues a pong for every ping, whether or not the client reads them."""
+        super().handle_ping()
+        if self.transport.get_write_buffer_size() > MAX_UNREAD_BYTES:
             self.transport.abort()
-        else:
-            self._unread_timer = self.loop.call_later(UNREAD_SECONDS, self._drop_if_unread, unsent)

@@ -12,7 +12,8 @@ import uvicorn
 
 from mirada.core.utils.machine import return_freed_memory
 from mirada.server.app import App
-from mirada.server.http.connection import KEEP_ALIVE_SECONDS, MAX_HEAD_BYTES, GuardedConnection
+from mirada.server.http.connection import KEEP_ALIVE_SECONDS, MAX_HEAD_BYTES, GuardedConnection, GuardedSocket
+from mirada.server.routes.realtime import MAX_MESSAGE_BYTES
 
 POLL_SECONDS = 0.1
 TRIM_SECONDS = 30
@@ -28,7 +29,10 @@ class HttpServer:
         config = uvicorn.Config(
             app,
             http=GuardedConnection,
-            ws="none",
+            ws=GuardedSocket,
+            ws_max_size=MAX_MESSAGE_BYTES,
+            ws_per_message_deflate=False,  # A small packet could unpack into many large messages at once.
+            ws_ping_timeout=None,  # The pong of a client that is being slowed waits behind its sound.
             lifespan="off",
             log_config=None,
             log_level="error",  # Its warnings are about what clients send.

@@ -1,0 +1,111 @@
+"""Cuts a stream of sound into utterances as it arrives, and forgets all that is not part of one."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mirada.core.media import Samples
+from mirada.tasks.transcription.detector import SpeechDetector
+from mirada.tasks.transcription.stretch import (
+    FRAME,
+    FRAME_SECONDS,
+    MAYBE_SPEECH,
+    SURELY_SPEECH,
+    Probabilities,
+    SpeechTrack,
+    Stretch,
+)
+
+# These are in seconds.
+LONGEST = 28.0
+LEAD = 1.0
+"""So much is kept while nobody speaks, since the detector is sure of speech only after it has begun."""
+PAUSES = (0.6, 0.4, 0.1)
+"""The pause that ends an utterance which has just begun, one of half the greatest length, and one of that length."""
+EARLY_ONSET = 0.13
+"""The end of a pause goes to the next utterance, whose first sound it may hold."""
+
+LAST_SHARE = 0.1
+"""So much of the longest utterance is not shown early, so that there is a choice of where to cut it."""
+
+
+class Utterance(NamedTuple):
+    sound: Stretch
+    offset: float
+    """The time in the stream from which the stretch counts its times."""
+
+
+class UtteranceCutter:
+    """No cut falls within the speech that `unfinished` has shown, so text needs no times to stay with its sound."""
+
+    def __init__(self, window_seconds: float) -> None:
+        self._detector = SpeechDetector()
+        self._longest = int(min(LONGEST, window_seconds) / FRAME_SECONDS)
+        self._samples: Samples = np.zeros(0, np.float32)
+        self._probabilities: Probabilities = np.zeros(0, np.float32)
+        self._is_speaking = False
+        # These count frames.
+        self._dropped = 0
+        self._scanned = 0
+        self._shown = 0
+        self._quiet = 0
+
+    def feed(self, samples: Samples) -> list[Utterance]:
+        """The utterances that these samples finish."""
+        self._samples = np.concatenate([self._samples, samples])
+        return self._scan(self._detector.feed(samples))
+
+    def finish(self) -> list[Utterance]:
+        finished = self._scan(self._detector.finish())
+        return finished + (self._cut(self._scanned) if self._is_speaking else [])
+
+    def unfinished(self, step: float) -> Utterance | None:
+        """The utterance so far, if it has grown by `step` seconds since it was last shown."""
+        has_grown = (self._scanned - self._shown) * FRAME_SECONDS >= step
+        if not (self._is_speaking and has_grown) or self._scanned > (1 - LAST_SHARE) * self._longest:
+            return None
+        self._shown = self._scanned
+        return self._utterance(self._scanned)
+
+    def _scan(self, probabilities: Probabilities) -> list[Utterance]:
+        self._probabilities = np.concatenate([self._probabilities, probabilities])
+        finished = []
+        while self._scanned < len(self._probabilities):
+            probability = self._probabilities[self._scanned]
+            self._scanned += 1
+            self._quiet = self._quiet + 1 if probability <= MAYBE_SPEECH else 0
+            if not self._is_speaking:
+                self._is_speaking = bool(probability > SURELY_SPEECH)
+                self._drop(max(0, self._scanned - min(round(LEAD / FRAME_SECONDS), self._longest // 2)))
+                self._shown = self._scanned
+            elif end := self._end():
+                finished += self._cut(end)
+        return finished
+
+    def _end(self) -> int | None:
+        """The frame at which to cut, if it is time to."""
+        enough = np.interp(self._scanned / self._longest, (0, 0.5, 1), PAUSES)
+        if self._quiet * FRAME_SECONDS >= enough:
+            return self._scanned - min(self._quiet // 2, round(EARLY_ONSET / FRAME_SECONDS))
+        if self._scanned < self._longest:
+            return None
+        whole = SpeechTrack.of_all(self._samples, self._probabilities[: self._scanned]).whole()
+        earliest = max(self._shown * FRAME_SECONDS, whole.seconds / 2)
+        return round(whole.pause_between(earliest, whole.seconds, whole.seconds) / FRAME_SECONDS)
+
+    def _cut(self, end: int) -> list[Utterance]:
+        utterance = self._utterance(end)
+        self._drop(end)
+        self._shown = 0
+        self._is_speaking = bool((self._probabilities[: self._scanned] > SURELY_SPEECH).any())
+        return [utterance] if utterance.sound.seconds else []
+
+    def _utterance(self, end: int) -> Utterance:
+        track = SpeechTrack.of_speech(self._samples[: end * FRAME], self._probabilities[:end])
+        return Utterance(track.whole(), self._dropped * FRAME_SECONDS)
+
+    def _drop(self, frames: int) -> None:
+        self._samples = self._samples[frames * FRAME :]
+        self._probabilities = self._probabilities[frames:]
+        self._scanned -= frames
+        self._dropped += frames
