@@ -23,7 +23,7 @@ from mirada.core.utils.extras import missing_extra
 from mirada.fallback.checkpoint import model_class_of, quietly, read_config, refusal, refusing
 from mirada.fallback.messages import MessageProcessor
 from mirada.fallback.options import FallbackOptions
-from mirada.fallback.processor import Processor
+from mirada.fallback.processor import PromptProcessor
 from mirada.families.base import Layout
 from mirada.families.parts.video.frames import MOST_FRAMES, FrameOptions, choose_frames, stated_rate
 from mirada.families.parts.video.pickers import pick_evenly
@@ -161,7 +161,7 @@ class FallbackLayout(Layout):
         return pick_evenly(total, rate, dataclasses.replace(options, fps=min(options.fps, 2 * rate)))
 
 
-def _load_processor(checkpoint: Checkpoint, config: Any) -> Processor:
+def _load_processor(checkpoint: Checkpoint, config: Any) -> PromptProcessor:
     keywords = {"trust_remote_code": False, "local_files_only": True}
     if (checkpoint.folder / "tokenizer.json").exists():
         keywords["mistral_format"] = False  # A tekken.json beside it would otherwise win.
@@ -174,7 +174,7 @@ def _load_processor(checkpoint: Checkpoint, config: Any) -> Processor:
         processor = loader.from_pretrained(checkpoint.folder, **keywords)
         tokenizer = getattr(processor, "tokenizer", processor)  # A model that takes only text has nothing else.
         if hasattr(tokenizer, "backend_tokenizer"):
-            return Processor(processor, config, tokenizer)
+            return PromptProcessor(processor, config, tokenizer)
         if (checkpoint.folder / "tekken.json").exists() and hasattr(processor, "feature_extractor"):
             return MessageProcessor(processor, config, checkpoint)
     raise refusal(

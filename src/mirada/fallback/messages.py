@@ -15,11 +15,11 @@ from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
 from mirada.checkpoint.files import Checkpoint
 from mirada.core.errors import RequestError
 from mirada.core.media import Samples
-from mirada.fallback.processor import DecodedItem, Processor
+from mirada.fallback.processor import DecodedItem, PromptProcessor
 from mirada.prompt.text.tokenizer import JOINER
 
 
-class MessageProcessor(Processor):
+class MessageProcessor(PromptProcessor):
     def __init__(self, processor: Any, config: Any, checkpoint: Checkpoint) -> None:
         convert: Any = convert_tekken_tokenizer
         tokenizer = convert(str(checkpoint.folder / "tekken.json"), chat_template="")

@@ -60,7 +60,7 @@ class NativeDecoder:
 
     def logits(self, ops: Ops, token_ids: Tensor, is_media: Tensor, rows: Tensor | None, count: int) -> Tensor:
         """[count, vocabulary], after the last of the tokens. `rows` replace the embeddings of those that are media."""
-        plain = _Unpacked(ops.device, ops.dtype)
+        plain = _ProofOps(ops.device, ops.dtype)
         decoder = self._load(plain)
         batch, slots = lone_prompt(plain, decoder, len(token_ids), _BLOCK_SIZE)
         token_ids = token_ids.to(ops.device, torch.int32)
@@ -134,7 +134,7 @@ class _InMemory(Weights):
             raise CheckpointError(f"Mirada's decoder has no use for tensor {min(self._unread)}")
 
 
-class _Unpacked(ReferenceOps):
+class _ProofOps(ReferenceOps):
     """It widens a matrix only while it is used. So the proof is exact at any precision, and copies no weights."""
 
     def pack(self, projections: Sequence[Projection], gate: Projection | None = None) -> Matrix:

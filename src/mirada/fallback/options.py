@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from mirada.core.checks import check_request as check
 from mirada.core.errors import RequestError
-from mirada.fallback.processor import Processor
+from mirada.fallback.processor import PromptProcessor
 from mirada.families.parts.video.frames import FrameOptions
 
 # These say in which form media goes in and tensors come out, which is not the user's to choose.
@@ -24,14 +24,14 @@ class FallbackOptions:
     """They go to the processor as they are."""
     low_detail: bool = False
 
-    def override(self, given: Mapping[str, Any], processor: Processor) -> Self:
+    def override(self, given: Mapping[str, Any], processor: PromptProcessor) -> Self:
         frame_names = FrameOptions.NAMES if "video" in processor.parts else ()
         check.names("processor option", given, [*sorted(processor.option_names - _RESERVED), *frame_names])
         keywords = {name: value for name, value in given.items() if name not in frame_names}
         return dataclasses.replace(self, frames=self.frames.override(given), keywords={**self.keywords, **keywords})
 
 
-def check_no_costlier(keywords: Mapping[str, Any], of_engine: Mapping[str, Any], processor: Processor) -> None:
+def check_no_costlier(keywords: Mapping[str, Any], of_engine: Mapping[str, Any], processor: PromptProcessor) -> None:
     """A request may switch things, and lower a size or a bound. Other numbers are for whoever starts the engine.
 
     The cost of a prompt is known only once the processor has run, and a wrong number there can take all the memory.

@@ -70,7 +70,7 @@ class _TokenizerFiles(Checkpoint):
         return self._files.get(file)
 
 
-class Processor:
+class PromptProcessor:
     """Safe to use from many threads."""
 
     def __init__(self, processor: Any, config: Any, tokenizer: Any) -> None:
