@@ -18,8 +18,16 @@ from mirada.layers.towers.tower import Tower
 
 
 class Qwen3AudioEncoder:
-    def __init__(self, loader: Loader, config: TowerConfig, bands: int, channels: int, outputs: int) -> None:
-        """`channels` are those of the convolutions."""
+    def __init__(
+        self,
+        loader: Loader,
+        config: TowerConfig,
+        bands: int,
+        channels: int,
+        outputs: int,
+        projector: Loader | None = None,
+    ) -> None:
+        """`channels` are those of the convolutions. `projector` has the last MLP, where it is stored apart."""
         width = config.width
         self._ops = loader.ops
         self._tower = Tower(loader.at("layers"), config)
@@ -30,8 +38,9 @@ class Qwen3AudioEncoder:
         ]
         self._join_bands = Linear.load(loader, "conv_out", width, channels * math.ceil(bands / STRIDE), bias=False)
         self._positions = loader.ops.constant(sinusoids(CHUNK_TOKENS, width))
-        mlp = MlpConfig(hidden=width, activation=config.mlp.activation, bias=True, up="proj1", down="proj2", gate=None)
-        self._mlp = Mlp(loader, mlp, width, outputs)
+        up, down = ("linear_1", "linear_2") if projector else ("proj1", "proj2")
+        mlp = MlpConfig(hidden=width, activation=config.mlp.activation, bias=True, up=up, down=down, gate=None)
+        self._mlp = Mlp(projector or loader, mlp, width, outputs)
 
     def __call__(self, units: Sequence[Unit]) -> Generator[None, None, Tensor]:
         """[tokens, outputs]"""
