@@ -131,8 +131,24 @@ def test_a_speech_model_transcribes(batch, tmp_path, monkeypatch):
         assert "--system is not for" in batch("a.wav", "--captions", "--base-url", served.url, "--system", "Hi")[2]
     for rows in map(rows_of, (tmp_path / "here.jsonl", tmp_path / "there.jsonl")):
         assert (rows["a.wav"]["text"], rows["a.wav"]["usage"]["seconds"]) == ("Tone 0. Tone 1.", 4)
+        assert [segment["text"] for segment in rows["a.wav"]["json"]["segments"]] == [" Tone 0.", " Tone 1."]
+        assert rows["a.wav"]["json"]["segments"][1]["start"] == pytest.approx(2, abs=0.03)
         assert rows["b.png"]["error"]
     assert "4.0 s of sound" in batch("a.wav", "--dry-run", "--model", speaking.MODEL)[1]
+
+
+def test_a_folder_is_translated_without_its_cover_art(batch, tmp_path, monkeypatch):
+    ear = speaking.Ear().install(monkeypatch)
+    (tmp_path / "album").mkdir()
+    (tmp_path / "album/a.wav").write_bytes(wav(speaking.tones([(0.5, 1.5)], seconds=2)))
+    (tmp_path / "album/cover.png").write_bytes(picture(0))
+    with serving(speaking.MODEL) as served:
+        translating = served.engine.tokenizer.convert_tokens_to_ids("<|translate|>")
+        for name, model in (("here", ["--model", speaking.MODEL]), ("there", ["--base-url", served.url])):
+            status, _, err = batch("album", "--output", f"{name}.jsonl", "--translate", "--language", "de", *model)
+            assert status == 0 and "Left out 1 pictures" in err
+            assert list(rows_of(tmp_path / f"{name}.jsonl")) == ["a.wav"]
+            assert translating in ear.prompts.pop()
 
 
 @pytest.mark.parametrize(("size", "most"), [(1, 8), (flow.HELD_BYTES // 2, 2), (flow.HELD_BYTES * 2, 1)])

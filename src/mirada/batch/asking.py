@@ -68,8 +68,8 @@ def sampling_for(task: Task) -> Json:
 
 def check_task(task: Task, transcribes: bool) -> None:
     if not transcribes:
-        if task.language:
-            raise JobError("--language is for a speech-to-text model")
+        if task.language or task.translate:
+            raise JobError(f"--{'language' if task.language else 'translate'} is for a speech-to-text model")
         return
     known = {field.name for field in dataclasses.fields(TranscriptionOptions)}
     names = [*(name for name in ("system", "schema") if getattr(task, name)), *(task.sampling or ())]
@@ -85,6 +85,11 @@ def recording_of(item: Item) -> str:
 
 def transcription_options(item: Item, task: Task) -> Json:
     return without_none({"prompt": item.prompt, "language": task.language, **(task.sampling or {})})
+
+
+def timed_segments(segments: Sequence[Json]) -> Json:
+    """The `json` of a transcript's row."""
+    return {"segments": [{name: segment[name] for name in ("start", "end", "text")} for segment in segments]}
 
 
 def without_none(fields: dict[str, Any]) -> Json:

@@ -34,6 +34,7 @@ class Task:
     schema: Json | None = None
     sampling: Json | None = None
     language: str | None = None
+    translate: bool | None = None
     per_page: bool | None = None
     pages: str | None = None
     dpi: int | None = None
@@ -85,6 +86,8 @@ class Input:
     manifest: Stamp | None = None
     """The manifest's stamp when it was read."""
     file_cache: FileCache = field(default_factory=FileCache)
+    named: frozenset[str] = frozenset()
+    """The ids of the files that the user named one by one, rather than by a folder or a glob."""
 
     def is_read_from(self, path: Path) -> bool:
         try:

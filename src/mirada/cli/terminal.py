@@ -1,6 +1,7 @@
 """Progress, and text that came from a model, a file's name or a server."""
 
 import contextlib
+import io
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -13,6 +14,15 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 def harmless(text: str) -> str:
     """Without the characters that a terminal would obey, apart from tab and newline, and those that are not text."""
     return _CONTROLS.sub("\ufffd", text.replace("\r", ""))
+
+
+def print_file(text: str) -> None:
+    """Prints a file's text, or a piece of it. Where stdout is redirected it is UTF-8, which holds every letter."""
+    if sys.stdout.isatty():
+        text = harmless(text)
+    elif isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")
+    print(text, end="", flush=True)
 
 
 def note(message: str) -> None:

@@ -35,6 +35,7 @@ class FileKinds(NamedTuple):
 
 MEDIA = FileKinds("media", "pictures, videos, recordings or PDFs", f"{_IMAGES} {_VIDEOS} {_RECORDINGS} pdf")
 DOCUMENTS = FileKinds("documents", "PDFs or pictures", f"{_IMAGES} pdf")
+RECORDINGS = FileKinds("recordings or videos", "recordings or videos", f"{_VIDEOS} {_RECORDINGS}")
 
 
 def is_media(name: str) -> bool:
@@ -55,6 +56,7 @@ def read_files(names: Sequence[str], prompt: str | None, wanted: FileKinds = MED
 
     roots = []
     found = set[str]()
+    named = []
     for name in names:
         path = Path(os.path.expanduser(name))
         if os.path.isdir(path):
@@ -63,6 +65,7 @@ def read_files(names: Sequence[str], prompt: str | None, wanted: FileKinds = MED
         elif os.path.exists(path):
             root = path.parent
             paths = iter([str(path)])
+            named.append(path)
         elif glob.has_magic(name):
             root = Path(*itertools.takewhile(lambda part: not glob.has_magic(part), path.parts))
             paths = media(_matches(path, {}))
@@ -81,7 +84,9 @@ def read_files(names: Sequence[str], prompt: str | None, wanted: FileKinds = MED
         for name in listed:
             yield Item(as_id(name), (as_id(name),), (os.path.join(common, name),), prompt)
 
-    return Input(Path(common), items, notes=notes)
+    return Input(
+        Path(common), items, notes=notes, named=frozenset(as_id(os.path.relpath(one, common)) for one in named)
+    )
 
 
 def _matches(pattern: Path, seen: dict[tuple[str, ...], set[str]]) -> Iterator[str]:

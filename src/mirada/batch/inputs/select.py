@@ -2,17 +2,18 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from mirada.batch.file_cache import FileCache
 from mirada.batch.inputs.columns import Columns, Record
 from mirada.batch.inputs.csv_manifest import csv_records, notes_on
-from mirada.batch.inputs.folders import is_media, read_files
+from mirada.batch.inputs.folders import DOCUMENTS, is_media, read_files
 from mirada.batch.inputs.jsonl_manifest import is_request, jsonl_records, request_items
 from mirada.batch.inputs.lines import Manifest
 from mirada.batch.inputs.pages import by_page
-from mirada.batch.records import Input, JobError, Task
+from mirada.batch.records import Input, Item, JobError, Task
 from mirada.core.checks import show
 from mirada.core.config.limits import Limits
 
@@ -25,6 +26,21 @@ def open_input(
 ) -> Input:
     job_input = dataclasses.replace(_read(names, task, file_columns, encoding), file_cache=FileCache(limits))
     return by_page(job_input, task.pages) if task.per_page else job_input
+
+
+def for_model(job_input: Input, transcribes: Callable[[], bool]) -> Input:
+    """Leaves out the cover art and booklets in a folder of recordings, if the model can only hear."""
+
+    def is_heard(item: Item) -> bool:
+        return item.id in job_input.named or not DOCUMENTS.has(item.files[0])
+
+    if job_input.manifest:
+        return job_input
+    counts = Counter(map(is_heard, job_input.items()))
+    if not (counts[True] and counts[False] and transcribes()):
+        return job_input
+    notes = (*job_input.notes, f"Left out {counts[False]} pictures and PDFs, since the model transcribes.")
+    return dataclasses.replace(job_input, items=lambda: filter(is_heard, job_input.items()), notes=notes)
 
 
 def _read(names: Sequence[str], task: Task, file_columns: Sequence[str], encoding: str | None) -> Input:

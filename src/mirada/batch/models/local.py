@@ -5,32 +5,28 @@ import itertools
 from typing import Any, Self
 
 from mirada.batch import asking
-from mirada.batch.file_cache import FileCache, size_of
+from mirada.batch.file_cache import FileCache
 from mirada.batch.flow import MemoryBudget
+from mirada.batch.models.recordings import RECORDINGS_AT_ONCE, RecordingReader
 from mirada.batch.records import Item, JobError, Json, Row, Task, usage
 from mirada.core.adapters import LoRARequest
 from mirada.core.outputs import RequestOutput
 from mirada.core.sampling import SamplingParams
 from mirada.engine.engine import Engine
 from mirada.engine.generation import GenerateTask
-from mirada.media.fetch.sources import content_of
-from mirada.media.fetch.urls import is_web_url
 from mirada.output.replies import Content, Reasoning
 from mirada.prompt.inputs import Chat
 from mirada.prompt.planned import PlannedPrompt
 from mirada.tasks.async_request import AsyncRequest
-from mirada.tasks.transcription.transcriber import Transcriber
 
 ITEMS_BETWEEN_RESETS = 128
-RECORDINGS_AT_ONCE = 16
-FILE_TO_SAMPLES = 16  # A compressed recording is about this much larger once it is decoded.
 
 
 class LocalAnswerer:
     def __init__(self, model: str, task: Task, file_cache: FileCache | None = None, **settings: Any) -> None:
         # A job sees most files once, so this cache would only fill the memory.
         self.engine = Engine(model, **{"mm_processor_cache_gb": 0, **settings})
-        self._transcriber = Transcriber(self.engine)
+        self._recordings = RecordingReader(self.engine)
         self._task = task
         self._limits = self.engine.settings.limits
         self._file_cache = file_cache or FileCache(self._limits)
@@ -92,16 +88,10 @@ class LocalAnswerer:
             return await AsyncRequest(self.engine, self._generate_task).run(planned)
 
     async def _transcribed(self, item: Item) -> Row:
-        source = asking.recording_of(item)
         options = asking.transcription_options(item, self._task) | {"lora_request": self._adapter}
-        fetching = self.engine.run_in_pool(
-            lambda: content_of(source, self._limits), "downloads" if is_web_url(source) else "decoding"
-        )
-        content = await asyncio.wrap_future(fetching)
-        async with self._memory.holding(FILE_TO_SAMPLES * size_of(content)):
-            result = await self._transcriber.transcribe(content, options)
-        used = usage(result.num_prompt_tokens, result.num_output_tokens) | {"seconds": result.duration}
-        return Row(text=result.text, finish_reason="stop", warnings=result.warnings, usage=used, timings=result.timings)
+        row = await self._recordings.row(item, options | {"task": "translate" if self._task.translate else None})
+        row.json = asking.timed_segments(row.json["segments"])
+        return row
 
 
 def _generate_task(engine: Engine, task: Task) -> GenerateTask:

@@ -30,6 +30,7 @@ COPIES = 4  # A file that is being sent is also held as base64, as JSON and as b
 LOOP_CHECK = "repetition_detection"
 _JSON = {"content-type": "application/json"}
 _TRANSCRIPTIONS = "/v1/audio/transcriptions"
+_TRANSLATIONS = "/v1/audio/translations"
 
 
 class RemoteAnswerer:
@@ -150,12 +151,18 @@ class RemoteAnswerer:
         content = await self._file_cache.in_thread(
             lambda: content_of(asking.recording_of(item), self._limits), item.sources
         )
-        form = {"model": self.model, **asking.transcription_options(item, self._task)}
+        route = _TRANSLATIONS if self._task.translate else _TRANSCRIPTIONS
+        form = {
+            "model": self.model,
+            "response_format": "verbose_json",
+            **asking.transcription_options(item, self._task),
+        }
         form = {name.replace("max_tokens", "max_completion_tokens"): str(value) for name, value in form.items()}
         async with self._memory.holding(size_of(content)):
             file = Path(item.files[0]).name, await asyncio.to_thread(read_source, content, self._limits)
-            reply = _accepted(await self._client.post(_TRANSCRIPTIONS, data=form, files={"file": file}))
+            reply = _accepted(await self._client.post(route, data=form, files={"file": file}))
         rest = {"warnings": reply.get("warnings", []), "timings": reply.get("timings")}
+        rest["json"] = asking.timed_segments(reply["segments"])
         return Row(text=reply["text"], finish_reason="stop", usage={"seconds": reply["usage"]["seconds"]}, **rest)
 
 

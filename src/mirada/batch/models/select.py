@@ -69,6 +69,13 @@ class ModelSource:
     def recorded(self) -> Json:
         return dataclasses.replace(self._choice, model=self.name).recorded()
 
+    def transcribes(self) -> bool:
+        if self._server:
+            return self._server.transcribes
+        from mirada.prompt.frontend import Frontend
+
+        return Frontend(self.name, Settings.from_keywords(self._choice.settings)).layout.speech is not None
+
     def planner(self) -> "Planner":
         from mirada.batch.models.dry_run import LocalPlanner
 

@@ -30,6 +30,7 @@ def batch(
     pages: str | None = None,
     dpi: int | None = None,
     language: str | None = None,
+    translate: Switch = False,
     file_column: Annotated[list[str] | None, Parameter(negative_iterable=())] = None,
     encoding: str | None = None,
     base_url: str | None = None,
@@ -78,6 +79,8 @@ def batch(
         The resolution at which a PDF is drawn.
     language
         For a speech-to-text model: the language that is spoken. By default it is detected.
+    translate
+        For a speech-to-text model: write the text in English.
     file_column
         The manifest's column that names files. By default file, path, url, image, video, audio or the like.
     encoding
@@ -120,6 +123,7 @@ def batch(
         raise SettingError("say where the answers go: --output FILE.jsonl, --output FILE.csv or --captions")
 
     options: dict[str, Any] = {"sampling": sampling or None, "per_page": per_page or None, "pages": pages, "dpi": dpi}
+    options["translate"] = translate or None
     task = Task(prompt=prompt, system=system, schema=shape, language=language, lora=lora, **options)
     items = open_input([input, *more], task, file_column or (), encoding, settings.limits)
     name = model or ("" if base_url else items.model or DEFAULT_MODEL)

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from mirada.batch.inputs.select import for_model
 from mirada.batch.job import Answerer, Job, RowCounts
-from mirada.batch.models.select import ModelChoice, open_model
+from mirada.batch.models.select import ModelChoice, ModelSource, open_model
 from mirada.batch.output.captions import Captions
 from mirada.batch.output.file import open_output
 from mirada.batch.records import Input, Item, JobError, Row, Task
@@ -37,9 +38,8 @@ async def run(job_input: Input, task: Task, choice: ModelChoice, run_options: Ru
         raise JobError(f"{show(str(path))} is the input; choose another --output")
     if run_options.captions and job_input.is_requests:
         raise JobError("--captions needs files, and OpenAI's batch format has requests")
-    for text in job_input.notes:
-        note(text)
     async with open_model(choice, task, job_input) as model:
+        job_input = _announced(job_input, model)
         with open_output(path, job_input.is_requests) as output:
             settings = model.recorded() | {name: value for name, value in vars(task).items() if value is not None}
             if task.lora:  # An adapter counts by its content, wherever it lies.
@@ -94,10 +94,9 @@ async def run_job(
 async def plan(job_input: Input, task: Task, choice: ModelChoice, settings: Settings) -> None:
     from mirada.batch.models.dry_run import DryRun
 
-    for text in job_input.notes:
-        note(text)
-    total = sum(1 for _ in job_input.items())
     async with open_model(choice, task, job_input) as model:
+        job_input = _announced(job_input, model)
+        total = sum(1 for _ in job_input.items())
         dry_run = DryRun(model.planner(), task, settings)
         with item_progress(total, 0) as advance:
 
@@ -110,6 +109,13 @@ async def plan(job_input: Input, task: Task, choice: ModelChoice, settings: Sett
     print("\n".join(dry_run.report()), flush=True)
     if dry_run.total.failed:
         raise JobError(f"{dry_run.total.failed} of {total} items would fail")
+
+
+def _announced(job_input: Input, model: ModelSource) -> Input:
+    job_input = for_model(job_input, model.transcribes)
+    for text in job_input.notes:
+        note(text)
+    return job_input
 
 
 def _reporter() -> Callable[[Row], None]:

@@ -1,11 +1,9 @@
 """`mirada convert`"""
 
 import os
-from pathlib import Path
 from typing import Any
 
 from mirada.cli.flags import Switch, check_settings, given, with_flags
-from mirada.core.checks import show
 from mirada.core.config.settings import Settings
 from mirada.core.errors import SettingError
 from mirada.core.utils.extras import require_extra
@@ -67,6 +65,7 @@ def convert(
 
     from mirada.batch.models.select import ModelChoice
     from mirada.cli.commands import convert_run
+    from mirada.cli.commands.file_job import Destination
     from mirada.media.document.item import page_ranges
     from mirada.tasks.documents.converter import ConversionOptions
     from mirada.tasks.documents.formats import WRITERS
@@ -75,17 +74,13 @@ def convert(
     if pages is not None:
         page_ranges(pages)
     options = ConversionOptions(prompt=prompt, dpi=dpi, max_tokens=max_tokens)
-    path = None if output is None else Path(os.path.expanduser(output))  # noqa: PTH111 (it never raises)
     by_suffix = {suffix: name for name, writer in WRITERS.items() for suffix in writer.suffixes}
-    names_folder = output is None or path is None or output.endswith(os.sep) or os.path.isdir(path)  # noqa: PTH112
-    implied = None if path is None or names_folder else by_suffix.get(path.suffix.lower())
-    if format and implied and format != implied:
-        raise SettingError(f"--output {show(output)} is named as {implied}, and --format is {format}")
-
-    writer = WRITERS[format or implied or "markdown"]
+    destination = None if output is None else Destination.of(output, format, by_suffix)
+    writer = WRITERS[format or (destination and destination.format) or "markdown"]
     order = convert_run.ConversionOrder(ModelChoice(model, given(Settings, flags)), options, limits, writer, pages)
-    if path is not None:
-        asyncio.run(convert_run.to_files([input, *more], path, implied is not None, order, overwrite, force))
+    if destination:
+        job = convert_run.DocumentsJob(order)
+        asyncio.run(job.run(job.open_input([input, *more]), destination, overwrite, force))
     elif more or os.path.isdir(input):  # noqa: PTH112
         raise SettingError("say where the documents go: --output FOLDER")
     else:

@@ -4,9 +4,11 @@ import html
 import re
 from collections.abc import Callable
 
-from mirada.tasks.transcription.records import Segment, Transcription
+from mirada.tasks.transcription.records import Transcription
+from mirada.tasks.transcription.subtitles import Cue, cues
 
-_BLANKS = re.compile(r"[\s\x00-\x1f\x7f-\x9f]+")
+SUBTITLES = ("srt", "vtt")
+"""The formats that are cut from words, and so are best made with their times."""
 # SubRip has no escapes. An invisible joiner keeps players from reading a tag, an override or a cue's times.
 _SRT_MARKUP = re.compile(r"(?<=[<{])|(?<=--)(?=>)")
 
@@ -16,27 +18,23 @@ def _text(result: Transcription) -> str:
 
 
 def _srt(result: Transcription) -> str:
-    cues = []
-    for number, segment in enumerate(result.segments, 1):
-        line = _SRT_MARKUP.sub("\u2060", _one_line(segment))
-        cues.append(f"{number}\n{_times(segment, ',')}\n{line}\n\n")
-    return "".join(cues)
+    written = []
+    for number, cue in enumerate(cues(result.segments, result.duration), 1):
+        text = _SRT_MARKUP.sub("\u2060", "\n".join(cue.lines))
+        written.append(f"{number}\n{_times(cue, ',')}\n{text}\n\n")
+    return "".join(written)
 
 
 def _vtt(result: Transcription) -> str:
-    cues = []
-    for segment in result.segments:
-        line = html.escape(_one_line(segment), quote=False)
-        cues.append(f"{_times(segment, '.')}\n{line}\n\n")
-    return "WEBVTT\n\n" + "".join(cues)
+    written = []
+    for cue in cues(result.segments, result.duration):
+        text = html.escape("\n".join(cue.lines), quote=False)
+        written.append(f"{_times(cue, '.')}\n{text}\n\n")
+    return "WEBVTT\n\n" + "".join(written)
 
 
-def _one_line(segment: Segment) -> str:
-    return _BLANKS.sub(" ", segment.text).strip()
-
-
-def _times(segment: Segment, decimal_mark: str) -> str:
-    return f"{_clock(segment.start, decimal_mark)} --> {_clock(segment.end, decimal_mark)}"
+def _times(cue: Cue, decimal_mark: str) -> str:
+    return f"{_clock(cue.start, decimal_mark)} --> {_clock(cue.end, decimal_mark)}"
 
 
 def _clock(time: float, decimal_mark: str) -> str:

@@ -1,10 +1,10 @@
-"""The files of `mirada convert`. Each is put together from the rows of its pages, once they are all there."""
+"""The files of a job that leaves one for each input. Each is put together from its rows, once they are all there."""
 
 import hashlib
 import json
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,27 +12,29 @@ from mirada.batch.output.file import OutputFile
 from mirada.batch.output.writing import replacing, stopping_job_on_error
 from mirada.batch.records import Item, JobError, Json
 from mirada.core.checks import show
-from mirada.tasks.documents.formats import PageWriter
-from mirada.tasks.documents.records import ConvertedPage, PageBlock
 
 
 @dataclass
-class DocumentTarget:
+class ResultTarget:
     name: str
-    """The document, as the input names it."""
+    """The file that it is made from, as the input names it."""
     source: str
     path: Path
     row_ids: list[str] = field(default_factory=list)
-    """In the order of its pages."""
+    """In order."""
 
 
-def find_targets(items: Iterable[Item], folder: Path, suffix: str) -> dict[str, DocumentTarget]:
+TextWriter = Callable[[ResultTarget, Iterator[Json]], Iterator[str]]
+"""Makes a file's text from its rows."""
+
+
+def find_targets(items: Iterable[Item], folder: Path, suffix: str) -> dict[str, ResultTarget]:
     """By name. `a.pdf` gives `a.md`, but beside `a.png` or `A.pdf` it gives `a.pdf.md`. No two get the same file."""
-    targets: dict[str, DocumentTarget] = {}
+    targets: dict[str, ResultTarget] = {}
     for item in items:
         name = item.files[0]
         if name not in targets:
-            targets[name] = DocumentTarget(name, item.sources[0], folder)
+            targets[name] = ResultTarget(name, item.sources[0], folder)
         targets[name].row_ids.append(item.id)
     stems = {name: os.path.splitext(name)[0] for name in targets}  # noqa: PTH122 (a Path may raise for a strange name)
     uses = Counter(name.casefold() for name in [*targets, *stems.values()])
@@ -47,17 +49,17 @@ def find_targets(items: Iterable[Item], folder: Path, suffix: str) -> dict[str, 
     return targets
 
 
-class DocumentFiles:
+class ResultFiles:
     """The job file keeps a hash of what was written, so that only a file of this job's, unedited, is replaced."""
 
-    def __init__(self, output: OutputFile, writer: PageWriter, pages: str | None, overwrite: bool) -> None:
+    def __init__(self, output: OutputFile, writer: TextWriter, selection: str | None, overwrite: bool) -> None:
         self._output = output
         self._writer = writer
-        self._pages = pages
+        self._selection = selection
         self._overwrite = overwrite
         self._rows = _RowIndex(output.path)
 
-    def check(self, target: DocumentTarget) -> None:
+    def check(self, target: ResultTarget) -> None:
         """Refuses, before any work is done, to take the place of a file that this job has never written."""
         if not os.path.lexists(target.path):
             return
@@ -66,13 +68,10 @@ class DocumentFiles:
         if not (self._overwrite or self._output.adopted(self._key(target))):
             raise JobError(f"{show(str(target.path))} exists; choose another --output, or --overwrite replaces it")
 
-    def pages(self, target: DocumentTarget) -> Iterator[ConvertedPage]:
-        for row in map(self._rows.read, target.row_ids):
-            fields = row["json"] or {}
-            blocks = [PageBlock.from_json(block) for block in fields.get("blocks", ())]
-            yield ConvertedPage(row["page"] or 1, blocks, fields.get("rotation", 0), row["warnings"], row["error"])
+    def rows(self, target: ResultTarget) -> Iterator[Json]:
+        return map(self._rows.read, target.row_ids)
 
-    def write(self, target: DocumentTarget) -> bool:
+    def write(self, target: ResultTarget) -> bool:
         """False if there is something new to write, and the file was left alone since somebody has changed it."""
         key = self._key(target)
         written = self._output.adopted(key).split()
@@ -94,15 +93,15 @@ class DocumentFiles:
                 file.writelines(self._pieces(target))
         return True
 
-    def _pieces(self, target: DocumentTarget) -> Iterator[bytes]:
-        pieces = self._writer.pieces(self.pages(target), Path(target.name).name)
+    def _pieces(self, target: ResultTarget) -> Iterator[bytes]:
+        pieces = self._writer(target, self.rows(target))
         return (piece.encode(errors="replace") for piece in pieces)
 
-    def _key(self, target: DocumentTarget) -> str:
-        """Another document, or other pages of this one, must not pass for a new version of the file."""
+    def _key(self, target: ResultTarget) -> str:
+        """Another input, or another part of this one, must not pass for a new version of the file."""
         folder = self._output.path.parent
         paths = [os.path.relpath(os.path.realpath(path), folder) for path in (target.path, target.source)]
-        return json.dumps([*paths, self._pages])
+        return json.dumps([*paths, self._selection])
 
 
 def _digest_of(path: Path) -> str:
