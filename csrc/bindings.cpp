@@ -93,7 +93,8 @@ struct OwnedMatrix {
         "Matrix: scales and bias are [panels, parts, panel]");
     view.columns = {order ? order->data() : nullptr, gains ? gains->data() : nullptr};
     auto is_input = [&](int32_t index) { return index >= 0 && index < view.inputs; };
-    require(!order || (size(*order, 0) == view.inputs && std::all_of(order->data(), order->data() + view.inputs, is_input)),
+    require(!order ||
+                (size(*order, 0) == view.inputs && std::all_of(order->data(), order->data() + view.inputs, is_input)),
             "Matrix: the order names an input for each column");
     require(!gains || (size(*gains, 0) == view.inputs && view.rotated), "Matrix: rotated columns may each have a gain");
   }

@@ -35,7 +35,9 @@ MIRADA_INLINE void pack_strip(const uint8_t* codes, uint32_t* out) {
   std::copy_n(words, Bits, out);
 }
 
-uint32_t pair_of(float low, float high) { return uint16_t(std::lrint(low)) | uint32_t(uint16_t(std::lrint(high))) << 16; }
+uint32_t pair_of(float low, float high) {
+  return uint16_t(std::lrint(low)) | uint32_t(uint16_t(std::lrint(high))) << 16;
+}
 
 // Numbers that are whole multiples of a unit, as bytes. The bytes are made as large as fits, so that their factor fits.
 struct Multiples {

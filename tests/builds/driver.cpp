@@ -25,7 +25,8 @@ void report(const char* name, const Floats& got, const std::vector<double>& exac
 
 void try_product(Pool& pool, const char* name, Format format) {
   const int64_t rows = 29, outputs = 45, inputs = 203;
-  const Packing packing(format, format >= Format::int8, code_bits(format) ? Grouping{32, false, true} : Grouping{}, inputs);
+  const Grouping grouping = code_bits(format) ? Grouping{32, false, true} : Grouping{};
+  const Packing packing(format, format >= Format::int8, grouping, inputs);
   const Floats x = noise(rows * inputs), weights = noise(outputs * inputs), bias = noise(64);
   Floats scales(64), got(rows * outputs), alone(outputs);
   std::vector<int32_t> words(64 * packing.lines);
