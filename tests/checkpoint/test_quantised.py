@@ -75,11 +75,11 @@ def test_awq_equals_transformers_on_its_dequantised_weights(name, options, tmp_p
 @pytest.mark.skipif(not instruction_sets(), reason="the native kernels were not built")
 @pytest.mark.parametrize(("name", "options"), [("qwen2_vl", {}), ("qwen3_moe", {"moe_intermediate_size": 32})])
 def test_awq_stays_in_4_bits_on_the_native_kernels(name, options, tmp_path, monkeypatch):
-    folder, groups, packing = tiny.build(name, tmp_path, awq_group=32, **options), set(), Packer._packing
-    monkeypatch.setattr(Packer, "_packing", lambda self, *given: groups.add(given[:2]) or packing(self, *given))
+    folder, kept, packing = tiny.build(name, tmp_path, awq_group=32, **options), [], Packer._kept_packing
+    monkeypatch.setattr(Packer, "_kept_packing", lambda self, coded: kept.append(coded) or packing(self, coded))
     with LLM(folder, device="cpu", threads=1) as llm:
         given = answer(llm, cases_for(())["text"], SamplingParams(seed=0, max_tokens=10, ignore_eos=True))
-    assert {group for role, group in groups if role == "decoder"} == {32}
+    assert {(coded.bits, coded.group) for coded in kept} == {(4, 32)}
     checkpoint = Checkpoint(str(folder))
     assert compare(given, Processor(checkpoint), Reference(checkpoint)).scores.kl.mean() < 1e-5
 

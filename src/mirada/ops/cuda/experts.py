@@ -166,9 +166,11 @@ def _multiply(
         if weight.order is not None:
             orders = weight.order[chosen.clamp(max=count - 1)].view(len(x), -1)
             x = x.gather(1, orders.long()).view(-1, inputs)
-        bits, group = weight.bits, weight.group
+        bits = weight.bits
+        group = weight.group
         tile = tile._replace(inputs=16 // bits * WORDS)
-        weight, scales = weight.words, weight.lines
+        scales = weight.lines
+        weight = weight.words
     _product[(tiles.shape[0] * -(-outputs // tile.outputs),)](
         *operand(x, weight), weight, scales, out, order, tiles, outputs, inputs, out.shape[-1], weight.stride(0),
         0 if scales is None else scales.stride(0), chosen.numel() // len(x), gate, bits, group,
