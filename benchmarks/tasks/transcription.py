@@ -1,12 +1,17 @@
-"""Times Mirada, transformers and faster-whisper on one recording, greedily and with segment timestamps.
+"""Races faster-whisper on one recording, greedily and with word times, and checks the words against what is said.
 
-Each runs in a process of its own, on the same samples and as many threads, after a short untimed clip. They take turns
-for --repeats rounds. Run it on a quiet machine. faster-whisper needs a converted copy of the model:
+Each entry runs in a process of its own, on the same samples and as many threads, after a short untimed clip. They take
+turns for --repeats rounds. Run it on a quiet machine. faster-whisper needs a converted copy of the model:
 
     ct2-transformers-converter --model openai/whisper-base --copy_files tokenizer.json --output_dir FOLDER
+
+The script is a JSON list of the recording's parts, each with `start` and `end` in seconds. A part with a `text` is
+speech. One without is music, noise or silence, and a word within it counts as invented. The entry `transformers` is
+the slow reference for the words' starts.
 """
 
 import argparse
+import difflib
 import json
 import re
 import subprocess
@@ -20,124 +25,180 @@ from typing import Any
 
 import numpy as np
 
-RATE, BATCH = 16_000, 8
-Transcribe = Callable[[Any], str]
+RATE = 16_000
+BATCH = 8
+EDGE = 0.5
+"""A word so near to the end of a part without speech may be a real one, whose time is off."""
 
-# The engine, its precision, and the entry of Mirada's that it is compared with.
-ENTRIES = {
-    "mirada": ("mirada", "default", "mirada"),
-    "transformers": ("transformers", "float32", "mirada"),
-    "faster-whisper": ("faster_whisper", "float32", "mirada"),
-    "mirada-int8": ("mirada", "int8", "mirada-int8"),
-    "faster-whisper-int8": ("faster_whisper", "int8", "mirada-int8"),
-}
+Words = list[tuple[str, float, float]]
+Transcribe = Callable[[Any], Words]
 
 
-def load_mirada(arguments: argparse.Namespace, precision: str) -> Transcribe:
+def load_mirada(arguments: argparse.Namespace, quantization: str | None) -> Transcribe:
     from mirada import LLM
 
-    llm = LLM(arguments.model, threads=arguments.threads, quantization="int8" if precision == "int8" else None)
-    return lambda samples: llm.transcribe((samples, RATE), language=arguments.language).text
+    llm = LLM(arguments.model, threads=arguments.threads, quantization=quantization)
+
+    def transcribe(samples: Any) -> Words:
+        result = llm.transcribe((samples, RATE), language=arguments.language, word_timestamps=True)
+        return [(word.word, word.start, word.end) for segment in result.segments for word in segment.words]
+
+    return transcribe
 
 
-def load_transformers(arguments: argparse.Namespace, precision: str) -> Transcribe:
-    """Its least work: a batch of windows, cut as Mirada cuts them, without the overlap of its chunking pipeline."""
+def load_transformers(arguments: argparse.Namespace) -> Transcribe:
+    """It has no detector, so it gets the speech that Mirada finds, in windows that leave nothing out."""
     import torch
     import transformers
 
-    from mirada.tasks.transcription.stretch import windows
+    from mirada.tasks.transcription.detector import detect_speech
+    from mirada.tasks.transcription.stretch import SpeechTrack, windows
 
     torch.set_num_threads(arguments.threads)
-    processor = transformers.WhisperProcessor.from_pretrained(arguments.model)
-    model = transformers.WhisperForConditionalGeneration.from_pretrained(arguments.model, dtype=precision)
-    options = {"language": arguments.language, "return_timestamps": True, "num_beams": 1, "do_sample": False}
+    pipeline = transformers.pipeline("automatic-speech-recognition", arguments.model, dtype="float32", device="cpu")
+    options = {"language": arguments.language, "num_beams": 1, "do_sample": False}
 
-    def transcribe(samples: Any) -> str:
-        clips, texts = [window.samples for window in windows(samples, RATE, 30)], []
-        for start in range(0, len(clips), BATCH):
-            batch = clips[start : start + BATCH]
-            inputs = processor(batch, sampling_rate=RATE, return_tensors="pt", return_attention_mask=True)
-            tokens = model.generate(**inputs, **options, force_unique_generate_call=True)
-            texts += processor.batch_decode(tokens, skip_special_tokens=True)
-        return " ".join(texts)
+    def transcribe(samples: Any) -> Words:
+        words = []
+        for piece in SpeechTrack.of_speech(samples, detect_speech(samples)).whole().pieces():
+            for window in windows(piece, 30):
+                offset, _ = window.times
+                for word in pipeline(window.samples, return_timestamps="word", generate_kwargs=options)["chunks"]:
+                    start, end = word["timestamp"]
+                    words.append((word["text"], offset + start, offset + (end or start)))
+        return words
 
     return transcribe
 
 
-def load_faster_whisper(arguments: argparse.Namespace, precision: str) -> Transcribe:
-    """Its batched pipeline, which cuts where its voice detector hears a pause."""
+def load_faster_whisper(arguments: argparse.Namespace, compute_type: str, **options: Any) -> Transcribe:
+    """With a `batch_size` it is the batched pipeline, which by default has the model write no timestamps."""
     from faster_whisper import BatchedInferencePipeline, WhisperModel
 
-    model = WhisperModel(arguments.converted, "cpu", compute_type=precision, cpu_threads=arguments.threads)
-    options = {"language": arguments.language, "beam_size": 1, "temperature": 0, "without_timestamps": False}
+    model = WhisperModel(arguments.converted, "cpu", compute_type=compute_type, cpu_threads=arguments.threads)
+    options |= {"language": arguments.language, "beam_size": 1, "word_timestamps": True, "vad_filter": True}
+    if "batch_size" in options:
+        model = BatchedInferencePipeline(model)
 
-    def transcribe(samples: Any) -> str:
-        segments, _ = BatchedInferencePipeline(model).transcribe(samples, batch_size=BATCH, **options)
-        return " ".join(segment.text for segment in segments)
+    def transcribe(samples: Any) -> Words:
+        segments, _ = model.transcribe(samples, **options)
+        return [(word.word, word.start, word.end) for segment in segments for word in segment.words]
 
     return transcribe
+
+
+ENTRIES: dict[str, Callable[[argparse.Namespace], Transcribe]] = {
+    "mirada": lambda arguments: load_mirada(arguments, None),
+    "mirada-int8": lambda arguments: load_mirada(arguments, "int8"),
+    "faster-whisper-int8": lambda arguments: load_faster_whisper(arguments, "int8", batch_size=BATCH),
+    "faster-whisper-int8-timestamps": lambda arguments: load_faster_whisper(
+        arguments, "int8", batch_size=BATCH, without_timestamps=False
+    ),
+    "faster-whisper-float32": lambda arguments: load_faster_whisper(arguments, "float32", batch_size=BATCH),
+    "faster-whisper-int8-unbatched": lambda arguments: load_faster_whisper(arguments, "int8"),
+    "transformers": load_transformers,
+}
+
+
+def plain_words(text: str) -> list[str]:
+    """Case and punctuation do not count."""
+    return re.findall(r"\w+(?:'\w+)*", text.lower())
 
 
 def word_error_rate(said: str, heard: str) -> float:
-    """Case and punctuation do not count."""
-    truth, guess = (re.findall(r"\w+(?:'\w+)*", text.lower()) for text in (said, heard))
-    costs = list(range(len(guess) + 1))
+    truth = plain_words(said)
+    guess = np.array(plain_words(heard), str)
+    steps = np.arange(len(guess) + 1)
+    costs = steps
     for word in truth:
-        above, costs = costs, [costs[0] + 1]
-        for index, other in enumerate(guess):
-            costs.append(min(above[index] + (word != other), above[index + 1] + 1, costs[-1] + 1))
+        without_insertions = np.append(costs[0] + 1, np.minimum(costs[:-1] + (guess != word), costs[1:] + 1))
+        costs = np.minimum.accumulate(without_insertions - steps) + steps
     return costs[-1] / len(truth)
 
 
+def invented(words: Words, script: list[dict[str, Any]]) -> int:
+    gaps = [(part["start"] + EDGE, part["end"] - EDGE) for part in script if "text" not in part]
+    return sum(any(first < (start + end) / 2 < last for first, last in gaps) for _, start, end in words)
+
+
+def start_errors(words: Words, reference: Words) -> list[float]:
+    """For the words that both have written."""
+    spellings = ([tuple(plain_words(text)) for text, _, _ in one] for one in (words, reference))
+    matches = difflib.SequenceMatcher(None, *spellings, autojunk=False).get_matching_blocks()
+    return [abs(words[own + n][1] - reference[other + n][1]) for own, other, size in matches for n in range(size)]
+
+
 def work(arguments: argparse.Namespace) -> None:
-    engine, precision, _ = ENTRIES[arguments.worker]
-    transcribe, samples = globals()[f"load_{engine}"](arguments, precision), np.load(arguments.recording)
-    transcribe(samples[RATE : 6 * RATE])
+    transcribe = ENTRIES[arguments.worker](arguments)
+    samples = np.load(arguments.recording)
+    speech_start = next(part["start"] for part in json.loads(arguments.script.read_text()) if "text" in part)
+    # No cache may hold the timed windows, so this clip is softer.
+    transcribe(0.9 * samples[round(speech_start * RATE) :][: 5 * RATE])
     started = time.perf_counter()
-    text = transcribe(samples)
-    print(json.dumps([time.perf_counter() - started, text]))
+    words = transcribe(samples)
+    print(json.dumps([time.perf_counter() - started, words]))
 
 
-def race(arguments: argparse.Namespace) -> None:
-    from mirada.core.utils.machine import usable_cores
-    from mirada.media.audio.opening import read_audio
-
-    samples, threads = read_audio(arguments.recording, RATE)[0], arguments.threads or usable_cores()
-    names = [name for name in arguments.entries if arguments.converted or "faster" not in name]
-    runs: dict[str, list[tuple[float, str]]] = {name: [] for name in names}
-    flags = [f"--{name}={getattr(arguments, name)}" for name in ("model", "language", "converted")]
+def race(arguments: argparse.Namespace, samples: Any) -> dict[str, list[tuple[float, Words]]]:
+    runs: dict[str, list[tuple[float, Words]]] = {name: [] for name in arguments.entries}
+    flags = [f"--{name}={getattr(arguments, name)}" for name in ("model", "language", "converted", "threads")]
     with tempfile.TemporaryDirectory() as folder:
-        np.save(stored := f"{folder}/samples.npy", samples)
+        stored = f"{folder}/samples.npy"
+        np.save(stored, samples)
         for number in range(arguments.repeats):
-            for name in names[:: (-1) ** number]:
+            for name in arguments.entries[:: (-1) ** number]:
                 python = arguments.peer_python if "faster" in name else sys.executable
-                command = [python, __file__, stored, arguments.text, f"--worker={name}", f"--threads={threads}", *flags]
+                command = [python, __file__, stored, arguments.script, f"--worker={name}", *flags]
                 runs[name].append(json.loads(subprocess.check_output(command).splitlines()[-1]))
-    print(f"{arguments.model}, {len(samples) / RATE:.0f} s of sound, {threads} threads\n")
-    print("| Engine | Precision | Seconds | Range | Over Mirada's | Word error rate |\n|---|---|---|---|---|---|")
-    seconds, said = {name: [taken for taken, _ in runs[name]] for name in names}, Path(arguments.text).read_text()
+    return runs
+
+
+def report(runs: dict[str, list[tuple[float, Words]]], script: list[dict[str, Any]]) -> None:
+    print("| Engine | Seconds | Range | Over the first's | Word error rate | Invented words |")
+    print("|---|---|---|---|---|---|")
+    said = " ".join(part.get("text", "") for part in script)
+    seconds = {name: [taken for taken, _ in rounds] for name, rounds in runs.items()}
+    words = {name: rounds[0][1] for name, rounds in runs.items()}
+    first = median(next(iter(seconds.values())))
     for name, times in seconds.items():
-        _, precision, ours = ENTRIES[name]
-        ratio = f"{median(times) / median(seconds[ours]):.2f}" if ours in seconds else ""
-        figures = f"{median(times):.1f} | {min(times):.1f} to {max(times):.1f} | {ratio}"
-        errors = word_error_rate(said, runs[name][0][1])
-        print(f"| {name.removesuffix('-int8')} | {precision} | {figures} | {errors:.1%} |")
+        speed = f"{median(times):.1f} | {min(times):.1f} to {max(times):.1f} | {median(times) / first:.2f}"
+        errors = word_error_rate(said, "".join(text for text, _, _ in words[name]))
+        print(f"| {name} | {speed} | {errors:.2%} | {invented(words[name], script)} |")
+    reference = words.pop("transformers", None)
+    for name in words if reference else ():
+        errors = start_errors(words[name], reference)
+        middle, most = np.percentile(errors, [50, 90])
+        print(f"\n{name}: {len(errors)} starts are {middle:.3f} s from transformers' (median; 90% within {most:.2f} s)")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("recording")
-    parser.add_argument("text", help="a file with what is said")
+    parser.add_argument("script", type=Path)
     parser.add_argument("--model", default="openai/whisper-base")
     parser.add_argument("--language", default="en")
-    parser.add_argument("--converted", help="the model's folder for faster-whisper, which is left out without it")
+    parser.add_argument("--converted", help="the model's folder for faster-whisper")
     parser.add_argument("--peer-python", default=sys.executable, help="an interpreter that has faster-whisper")
-    parser.add_argument("--entries", nargs="+", choices=ENTRIES, default=list(ENTRIES))
+    parser.add_argument("--entries", nargs="+", choices=ENTRIES, default=list(ENTRIES)[:3])
+    parser.add_argument("--seconds", type=float, default=np.inf, help="use only the parts that end by then")
     parser.add_argument("--threads", type=int, help="by default, one for each core")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--worker", choices=ENTRIES, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    work(arguments) if arguments.worker else race(arguments)
+    if arguments.worker:
+        work(arguments)
+        return
+    if not arguments.converted and any("faster" in name for name in arguments.entries):
+        parser.error("faster-whisper needs --converted")
+
+    from mirada.core.utils.machine import usable_cores
+    from mirada.media.audio.opening import read_audio
+
+    arguments.threads = arguments.threads or usable_cores()
+    script = [part for part in json.loads(arguments.script.read_text()) if part["end"] <= arguments.seconds]
+    samples = read_audio(arguments.recording, RATE)[0][: round((script[-1]["end"] + 0.2) * RATE)]
+    print(f"{arguments.model}, {len(samples) / RATE:.0f} s of sound, {arguments.threads} threads\n", flush=True)
+    report(race(arguments, samples), script)
 
 
 if __name__ == "__main__":

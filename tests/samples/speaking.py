@@ -40,7 +40,7 @@ def vowels(seconds):
         np.sin(harmonic * phase) * sum(1 / (1 + ((harmonic * pitch - formant) / 80) ** 2) for formant in formants)
         for harmonic in range(1, 25)
     )
-    return (0.05 * buzz * np.sin(2 * np.pi * 2 * time) ** 2 * (time % 3 < 2)).astype(np.float32)
+    return (0.1 * buzz * np.sin(2 * np.pi * 2 * time) ** 2 * (time % 3 < 2)).astype(np.float32)
 
 
 def take_tones_for_speech(monkeypatch):
@@ -62,8 +62,9 @@ def _aligned(said):
             edges += [*np.linspace(edges[-1], token - FIRST_TIME, text + 1)[1:], token - FIRST_TIME]
             text = 0
     edges += [1500] * (len(said.token_ids) + 1 - len(edges))
-    queries = 200 * np.eye(len(said.token_ids), dtype=np.float16)
-    keys = np.eye(len(queries), dtype=np.float16)[np.searchsorted(edges, np.arange(1500), "right") - 1]
+    rows = np.arange(1500)[:, None] + 0.5
+    keys = -np.maximum(np.array(edges[:-1]) - rows, rows - edges[1:]).clip(0, 99).astype(np.float16)
+    queries = np.eye(len(said.token_ids), dtype=np.float16) * len(said.token_ids) ** 0.5
     return AlignedOutput(**vars(said), keys=keys[:, None], queries=queries[:, None])
 
 

@@ -177,7 +177,8 @@ class WindowDecoder:
         segments = list(itertools.chain(*by_phrase))
         kept, resume_time = _resume_point(window, ends)
         rest = window.part(resume_time).trimmed()
-        if not rest:
+        # The model has passed over this sound once. Given it alone, it would write something for whatever it is.
+        if not rest or (rest.is_false_alarm() and not answer.unfinished):
             return segments
         again = replace(attempt, searches=self._detects_language, suspected=True, passes=attempt.passes + 1)
         more = await self._decode_window(rest, again)

@@ -19,6 +19,9 @@ HOP = 128
 STRIDES = (1, 2, 2, 1)
 MOST_FRAMES = 512
 """So many are computed at once, which keeps the work in the processor's cache."""
+LEAST_PEAK = 0.1
+MOST_GAIN = 100
+"""The network is deaf below about -65 dB, so a recording that is soft throughout is raised to that peak for it."""
 
 
 class SpeechDetector:
@@ -50,11 +53,13 @@ class SpeechDetector:
 
 def detect_speech(recording: Samples, check: Callable[[], object] = lambda: None) -> Probabilities:
     """The probability of speech in each frame that a recording has begun. `check` can end the work by raising."""
+    peak = float(max(recording.max(initial=0), -recording.min(initial=0)))
+    gain = max(1, LEAST_PEAK / max(peak, LEAST_PEAK / MOST_GAIN))
     detector = SpeechDetector()
     found = []
     for first in range(0, len(recording), MOST_FRAMES * FRAME):
         check()
-        found.append(detector.feed(recording[first : first + MOST_FRAMES * FRAME]))
+        found.append(detector.feed(gain * recording[first : first + MOST_FRAMES * FRAME]))
     return np.concatenate([*found, detector.finish()])
 
 

@@ -19,13 +19,17 @@ FRAME_SECONDS = FRAME / RATE
 
 # Speech is a run of frames above the first probability that reaches the second.
 MAYBE_SPEECH = 0.2
-SURELY_SPEECH = 0.5
+LIKELY_SPEECH = 0.5
+SURELY_SPEECH = 0.9
+"""A note or a knock seldom gets there, and even a single word nearly always does."""
 
 # These are in seconds.
 MARGIN = 0.4
 """The model hears so much on either side of speech."""
 LONGEST_PAUSE = 1.5
 """A longer one is left out, but for the margins."""
+LONGEST_FALSE_ALARM = 1.5
+"""So much likely speech counts even if none of it is sure."""
 PAUSE = 0.4
 """Probabilities are smoothed over this to find a place to cut."""
 SHORTEST_REST = 3.0
@@ -49,6 +53,7 @@ class SpeechTrack:
     """Their numbers in the recording. Where one is skipped, the track has a *join*."""
     probabilities: Probabilities
     is_speech: Flags
+    is_filtered: bool = True
 
     @classmethod
     def of_speech(cls, recording: Samples, probabilities: Probabilities) -> Self:
@@ -56,19 +61,17 @@ class SpeechTrack:
         is_speech = np.zeros(len(probabilities), bool)
         is_kept = np.zeros(len(probabilities), bool)
         margin = round(MARGIN / FRAME_SECONDS)
-        last_stop = -math.inf
-        for start, stop in _runs(probabilities > MAYBE_SPEECH):
-            if probabilities[start:stop].max() > SURELY_SPEECH:
+        for runs in _passages(probabilities):
+            for start, stop in runs:
                 is_speech[start:stop] = True
-                follows = (start - last_stop) * FRAME_SECONDS <= LONGEST_PAUSE
-                is_kept[int(last_stop) if follows else max(0, start - margin) : stop + margin] = True
-                last_stop = stop
+            is_kept[max(0, runs[0][0] - margin) : runs[-1][1] + margin] = True
         return cls(recording, np.flatnonzero(is_kept), probabilities[is_kept], is_speech[is_kept])
 
     @classmethod
     def of_all(cls, recording: Samples, probabilities: Probabilities) -> Self:
         """All sound counts as speech, and the probabilities only say where to cut."""
-        return cls(recording, np.arange(len(probabilities)), probabilities, np.ones(len(probabilities), bool))
+        count = len(probabilities)
+        return cls(recording, np.arange(count), probabilities, np.ones(count, bool), is_filtered=False)
 
     def whole(self) -> "Stretch":
         # The recording may end within its last frame.
@@ -132,6 +135,10 @@ class Stretch:
     def speech_seconds(self) -> float:
         return sum(run.seconds for run in self.speech())
 
+    def is_false_alarm(self) -> bool:
+        """Whether the detector would not have taken it for speech, were there none beside it."""
+        return self.track.is_filtered and _is_false_alarm(self.track.probabilities[self._frames])
+
     def trimmed(self, margin: float = MARGIN) -> Self | None:
         """From its first speech to its last, with a margin. None if it has none."""
         runs = self.speech()
@@ -158,7 +165,7 @@ class Stretch:
 
     def is_pause(self, time: float) -> bool:
         frame = min(self._sample_at(time), self.stop - 1) // FRAME
-        return bool(self.track.probabilities[frame] < SURELY_SPEECH)
+        return bool(self.track.probabilities[frame] < LIKELY_SPEECH)
 
     @property
     def _frames(self) -> slice:
@@ -174,6 +181,22 @@ class Stretch:
     def _sample_at(self, time: float) -> int:
         within = min(max(time, 0), self.seconds)
         return self.start + round(within * RATE)
+
+
+def _passages(probabilities: Probabilities) -> list[list[list[int]]]:
+    """The runs of speech, in groups that have no long pause."""
+    passages: list[list[list[int]]] = []
+    for start, stop in _runs(probabilities > MAYBE_SPEECH):
+        if probabilities[start:stop].max() > LIKELY_SPEECH:
+            if not passages or (start - passages[-1][-1][1]) * FRAME_SECONDS > LONGEST_PAUSE:
+                passages.append([])
+            passages[-1].append([start, stop])
+    return [runs for runs in passages if not _is_false_alarm(probabilities[runs[0][0] : runs[-1][1]])]
+
+
+def _is_false_alarm(probabilities: Probabilities) -> bool:
+    likely_seconds = np.count_nonzero(probabilities > LIKELY_SPEECH) * FRAME_SECONDS
+    return bool(probabilities.max() <= SURELY_SPEECH and likely_seconds <= LONGEST_FALSE_ALARM)
 
 
 def _runs(flags: Flags) -> list[list[int]]:

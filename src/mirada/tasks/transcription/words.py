@@ -55,10 +55,13 @@ def place_words(window: Stretch, tokens: Sequence[TimedToken], spell: Callable[[
     words = []
     begins_clause = True
     for group in groups:
-        # Punctuation takes up the pauses, so its time is not the word's.
         spoken = [spelling for spelling in group if spelling.is_spoken] or group
         span = window.part(spoken[0].tokens[0].start, spoken[-1].tokens[-1].end)
         sound = _sound_of(span, window, begins_clause)
+        # The time of its punctuation is the word's for as long as the speech goes on.
+        with_marks = sound.through(window.part(0, group[-1].tokens[-1].end))
+        following = with_marks.speech() if with_marks.stop > span.stop else []
+        sound = next((sound.through(run) for run in following if run.start <= sound.stop < run.stop), sound)
         own = [token for spelling in group for token in spelling.tokens]
         probability = statistics.fmean(math.exp(token.logprob) for token in own)
         start, end = sound.times
