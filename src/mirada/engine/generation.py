@@ -34,7 +34,7 @@ class GenerateTask(EngineTask[RequestOutput]):
         engine: Engine,
         params: SamplingParams | None = None,
         *,
-        new_constraint: Callable[[], Constraint] | None = None,
+        new_constraint: Callable[[], Constraint | None] | None = None,
         compact: bool = False,
         aligns: bool = False,
     ) -> None:

@@ -1,7 +1,7 @@
 """What transcription asks of a family that writes down speech, one window at a time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from mirada.checkpoint.files import Checkpoint
@@ -25,9 +25,20 @@ class Phrase(NamedTuple):
     """Of text only. There are none if the answer stopped right after `start`."""
 
 
+class LanguageQuestion(NamedTuple):
+    """How to ask a model that spells out the name of what it hears, and does so anew for every window."""
+
+    prompt: list[int]
+    rules: Callable[[], Constraint]
+    codes: Mapping[tuple[int, ...], str]
+    """By each answer that the rules allow."""
+
+
 class Speech(ABC):
     seconds: float
     """Of the longest window."""
+    most_tokens: int | None = None
+    """Of an answer, where the model's context is no useful bound."""
     languages: Mapping[str, str]
     """English names in lower case, by code."""
     codes: Mapping[str, str]
@@ -35,7 +46,7 @@ class Speech(ABC):
     default_language: str | None
     """The code of the one that the checkpoint is made for, if it says."""
     language_tokens: Mapping[int, str]
-    """Codes, by the token that follows `opening`. Empty if there is only one language."""
+    """Codes, by the token that follows `opening`. Empty if there is one language, or a `language_question`."""
     translates: bool
     """Into English."""
     takes_earlier_text: bool
@@ -58,8 +69,12 @@ class Speech(ABC):
         """`earlier` is text that is taken to have come before the window."""
 
     @abstractmethod
-    def rules(self) -> Constraint:
+    def rules(self) -> Constraint | None:
         """For one answer."""
+
+    def language_question(self, earlier: Sequence[int]) -> LanguageQuestion | None:
+        """None if `language_tokens` tell the language."""
+        return None
 
     @abstractmethod
     def phrases(self, answer: Sequence[int]) -> list[Phrase]: ...

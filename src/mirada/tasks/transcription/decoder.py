@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from mirada.core.media import Samples
 from mirada.core.outputs import RequestOutput
 from mirada.core.sampling import MAX_LOGPROBS, SamplingParams
-from mirada.families.speech import Phrase, Speech
+from mirada.families.speech import LanguageQuestion, Phrase, Speech
 from mirada.prompt.text.tokenizer import Tokenizer
 from mirada.scheduler.sequence import Constraint
 from mirada.tasks.transcription.answer import (
@@ -47,7 +47,7 @@ LONGEST_ECHO = 3.0
 """Only a shorter rest is suspected of holding nothing but words that are already written."""
 
 Generate = Callable[
-    [Samples, list[int], SamplingParams, Callable[[], Constraint] | None, bool], Awaitable[RequestOutput]
+    [Samples, list[int], SamplingParams, Callable[[], Constraint | None] | None, bool], Awaitable[RequestOutput]
 ]
 """Runs the model on a window's samples, with a prompt's tokens, parameters and rules, and perhaps aligns the answer."""
 
@@ -86,9 +86,14 @@ class WindowDecoder:
         self._usual_language = self.language
         """Each window is decoded in this language first."""
         self._detection_lock = asyncio.Lock()
+        self.question = self.speech.language_question(self.previous_tokens)
+        self._first_heard = math.inf
+        """Where the model is asked about every window: the start of the earliest that had words."""
 
     async def segments(self, window: Stretch) -> list[Segment]:
         """Windows must be begun in order, so that the first with a clear language makes it the usual one."""
+        if self.question and self._detects_language:
+            return await self._segments_in_named_language(window, self.question)
         is_first_clear = False
         async with self._detection_lock:
             language = self._usual_language
@@ -102,6 +107,21 @@ class WindowDecoder:
         if segments and (is_first_clear or not self.language):
             self.language = segments[0].language
         return segments
+
+    async def _segments_in_named_language(self, window: Stretch, question: LanguageQuestion) -> list[Segment]:
+        language = likeliest(await self.ask_language(window, question))
+        segments = await self._decode_window(window, _Attempt(language, searches=False))
+        if segments and window.start < self._first_heard:
+            self._first_heard = window.start
+            self.language = language
+        return segments
+
+    async def ask_language(self, window: Stretch, question: LanguageQuestion) -> LanguageProbabilities:
+        """The one that the model names. The question begins the window's prompt, so the caches keep its work."""
+        params = SamplingParams(temperature=0, max_tokens=max(map(len, question.codes)), logprobs=0)
+        output = await self.generate(window.samples, question.prompt, params, question.rules, False)
+        [answer] = output.outputs
+        return {question.codes[tuple(answer.token_ids)]: math.exp(answer.cumulative_logprob or 0)}
 
     async def _detect_language(self, window: Stretch) -> LanguageProbabilities:
         codes = self.speech.language_tokens

@@ -34,6 +34,8 @@ PAUSE = 0.4
 """Probabilities are smoothed over this to find a place to cut."""
 SHORTEST_REST = 3.0
 """A cut leaves at least so much for the recording's last window."""
+LONGEST_PHRASE = 7.0
+SHORTEST_PHRASE = 1.5
 
 CLEAR_PAUSE = 0.05
 """Below this probability of speech, all pauses are as good as each other."""
@@ -215,3 +217,12 @@ def windows(rest: Stretch, longest: float) -> Iterator[Stretch]:
         if window := ahead.trimmed():
             yield window
         rest = dataclasses.replace(rest, start=ahead.stop)
+
+
+def between_pauses(window: Stretch) -> list[Stretch]:
+    """Cuts a window to the length of subtitles, as far as it has pauses, for a model that tells no times."""
+    if window.seconds > LONGEST_PHRASE:
+        time = window.pause_between(SHORTEST_PHRASE, window.seconds - SHORTEST_PHRASE, window.seconds / 2)
+        if window.is_pause(time):
+            return [phrase for side in window.cut_at(time) for phrase in between_pauses(side)]
+    return [window]

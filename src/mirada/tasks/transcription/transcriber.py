@@ -26,7 +26,7 @@ from mirada.tasks.coroutines import in_order
 from mirada.tasks.transcription.decoder import WindowDecoder
 from mirada.tasks.transcription.detector import detect_speech
 from mirada.tasks.transcription.records import Transcription, TranscriptionOptions
-from mirada.tasks.transcription.stretch import RATE, SpeechTrack, Stretch, windows
+from mirada.tasks.transcription.stretch import RATE, SpeechTrack, Stretch, between_pauses, windows
 from mirada.tasks.transcription.transcript import Transcript
 
 # So many windows of one recording run at once.
@@ -86,7 +86,7 @@ class Transcriber:
         samples: Samples,
         tokens: list[int],
         params: SamplingParams,
-        new_rules: Callable[[], Constraint] | None,
+        new_rules: Callable[[], Constraint | None] | None,
         aligns: bool,
     ) -> RequestOutput:
         """Runs the model once on one window's samples, after the prompt `tokens`."""
@@ -107,7 +107,8 @@ class Transcriber:
         speech = self.speech
         translate = options.task == "translate"
         if translate and not speech.translates:
-            raise RequestError(f"{self.engine.checkpoint.name} cannot translate: it knows one language", "model")
+            cause = "it knows one language" if len(speech.languages) == 1 else "it writes the language that it hears"
+            raise RequestError(f"{self.engine.checkpoint.name} cannot translate: {cause}", "model")
         if options.word_timestamps and not speech.times_words:
             problem = f"{self.engine.checkpoint.name} cannot time words: it has no alignment heads"
             raise RequestError(problem, "word_timestamps")
@@ -116,7 +117,7 @@ class Transcriber:
             generate=functools.partial(self.generate, options, transcript),
             compute=functools.partial(self.engine.run_in_pool, pool="tensors"),
             tokenizer=self.engine.tokenizer,
-            params=options.sampling(),
+            params=options.sampling().clone(max_tokens=options.max_tokens or speech.most_tokens),
             previous_tokens=self._previous_tokens(options.prompt, transcript),
             language=_language_code(speech, options.language),
             translate=translate,
@@ -152,8 +153,10 @@ class Transcriber:
             with transcript.timings.stage("media_decode_time"):
                 probabilities = detect_speech(samples, cancellation.check)
                 whole = (SpeechTrack.of_speech if vad_filter else SpeechTrack.of_all)(samples, probabilities).whole()
-                stretches = [whole] if self.speech.times_words else whole.pieces()
-                return [window for stretch in stretches for window in windows(stretch, self.speech.seconds)]
+                if self.speech.times_words:
+                    return list(windows(whole, self.speech.seconds))
+                long = [window for piece in whole.pieces() for window in windows(piece, self.speech.seconds)]
+                return [short for window in long for short in between_pauses(window)]
 
         with cancellation:
             reading = self.engine.run_in_pool(read, "downloads" if is_web_url(audio) else "decoding")
