@@ -13,7 +13,6 @@ from torch import Tensor
 
 from mirada.ops.cuda.kernels import attention as attention_kernels
 from mirada.ops.cuda.kernels import cache as cache_kernels
-from mirada.ops.cuda.kernels.overlap import overlap_options
 from mirada.ops.interface import Batch, Cache, NormWeights
 from mirada.scheduler.caches.base import CacheKind
 
@@ -82,7 +81,7 @@ def paged_attention(
         batch.blocks, *batch.blocks.stride(), sequences, rows, scale * LOG2_E, *_strides(queries, keys, values),
         kv_heads, group, dim, tiling.main, tiling.rest, batch.block_size, window, batch.causal, ahead is not None,
         tiling.queries, tiling.keys,
-        num_warps=tiling.warps, num_stages=tiling.stages, **overlap_options(out),
+        num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     if splits > 1:
         attention_kernels.merge[(rows * heads,)](
@@ -92,7 +91,6 @@ def paged_attention(
             dim,
             _power_of_two(dim),
             _power_of_two(MOST_SPLITS),
-            **overlap_options(out),
         )
     return out
 
@@ -110,7 +108,7 @@ def attention(queries: Tensor, keys: Tensor, values: Tensor, starts: Tensor, sca
     attention_kernels.attend[((rows // (tiling.queries // group) + segments + 1) * kv_heads,)](
         queries, keys, values, out, out, starts, starts, starts, starts, 0, 0, segments, rows, scale * LOG2_E,
         *_strides(queries, keys, values), kv_heads, group, dim, tiling.main, tiling.rest, 0, 0, False, False,
-        tiling.queries, tiling.keys, num_warps=tiling.warps, num_stages=tiling.stages, **overlap_options(out),
+        tiling.queries, tiling.keys, num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     return out
 
@@ -124,7 +122,7 @@ def _prepare(
     cache_kernels.prepare[rows, -(-heads // HEADS_PER_PROGRAM) + -(-kv_heads // HEADS_PER_PROGRAM)](
         queries, keys, values, out, *cast(KeysAndValues, cache), batch.slots, table, q_weight, k_weight, q_eps, k_eps,
         *_strides(queries, keys, values), heads, kv_heads, dim, pairs, bool(norms), HEADS_PER_PROGRAM,
-        _power_of_two(pairs), _power_of_two(dim), num_warps=2, **overlap_options(keys),
+        _power_of_two(pairs), _power_of_two(dim), num_warps=2,
     )  # fmt: skip
 
 

@@ -1,4 +1,4 @@
-"""Chooses how a product is computed: by cuBLAS, or by a Triton kernel with a tile that suits its shape."""
+"""Chooses how a product is computed: by cuBLAS, or in FP8 by a Triton kernel with a tile that suits its shape."""
 
 import torch
 from torch import Tensor
@@ -13,14 +13,8 @@ LEAST_STEPS = 4  # Each of those programs gets at least so many.
 def plan_for(x: Tensor, weight: Tensor) -> ProductPlan | None:
     """x is [rows, inputs], and `weight` is [outputs, inputs]. None stands for cuBLAS."""
     if weight.dtype == x.dtype:
-        return _plain_plan(len(x), *weight.shape) if x.dtype != torch.float32 else None
+        return None
     return _split(_fp8_tile(len(x), x.dtype, weight.dtype), len(x), *weight.shape)
-
-
-def _plain_plan(rows: int, outputs: int, inputs: int) -> ProductPlan | None:
-    if rows == 1:
-        return ProductPlan(Tile(1, 4, 2048, 4, 2))
-    return None
 
 
 def _fp8_tile(rows: int, dtype: torch.dtype, stored: torch.dtype) -> Tile:

@@ -5,7 +5,6 @@ import triton.language as tl
 from torch import Tensor
 
 from mirada.ops.activation import Activation
-from mirada.ops.cuda.kernels.overlap import await_inputs, overlap_options
 
 _BLOCK = 1024
 
@@ -29,9 +28,7 @@ def activate(x, KIND: tl.constexpr):
 @triton.jit
 def _activation(
     x, out, stride, WIDTH: tl.constexpr, KIND: tl.constexpr, GATED: tl.constexpr, BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(OVERLAP)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -48,5 +45,5 @@ def activated(x: Tensor, activation: Activation | None, gated: bool) -> Tensor:
     width = x.shape[1] // 2 if gated else x.shape[1]
     out = x.new_empty((rows, width))
     grid = rows, -(-width // _BLOCK)
-    _activation[grid](x, out, x.stride(0), width, activation, gated, _BLOCK, **overlap_options(x))
+    _activation[grid](x, out, x.stride(0), width, activation, gated, _BLOCK)
     return out

@@ -7,8 +7,6 @@ changes from step to step is exempt from specialisation, so that it never causes
 import triton
 import triton.language as tl
 
-from mirada.ops.cuda.kernels.overlap import await_inputs
-
 
 @triton.jit
 def _find_tile(starts, sequences, rows, tile, TOKENS: tl.constexpr):
@@ -97,7 +95,7 @@ def attend(
     scale, Q_ROW: tl.constexpr, Q_HEAD: tl.constexpr, K_ROW: tl.constexpr, K_HEAD: tl.constexpr, V_ROW: tl.constexpr,
     V_HEAD: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, MAIN: tl.constexpr,
     REST: tl.constexpr, BLOCK: tl.constexpr, WINDOW: tl.constexpr, CAUSAL: tl.constexpr, AHEAD: tl.constexpr,
-    TILE: tl.constexpr, STEP: tl.constexpr, OVERLAP: tl.constexpr,
+    TILE: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """Grid: (tiles * KV_HEADS, splits). A tile is TILE // GROUP rows of one sequence, for the heads of one KV head.
 
@@ -105,7 +103,6 @@ def attend(
     MAIN + REST channels, two powers of two. `scale` is positive and in base 2. With several splits, the results go to
     `shares`, [rows, heads, splits, DIM + 4], each followed by the logarithm of its weight.
     """
-    await_inputs(OVERLAP)
     TOKENS: tl.constexpr = TILE // GROUP
     kv_head = tl.program_id(0) % KV_HEADS
     sequence, first, count, offset = _find_tile(starts, sequences, rows, tl.program_id(0) // KV_HEADS, TOKENS)
@@ -195,9 +192,8 @@ def attend(
 
 
 @triton.jit(do_not_specialize=["splits"])
-def merge(shares, out, splits, DIM: tl.constexpr, WIDTH: tl.constexpr, MOST: tl.constexpr, OVERLAP: tl.constexpr):
+def merge(shares, out, splits, DIM: tl.constexpr, WIDTH: tl.constexpr, MOST: tl.constexpr):
     """Grid: (rows * heads,). Averages the shares that `attend` left, by their weights."""
-    await_inputs(OVERLAP)
     index = tl.program_id(0).to(tl.int64)
     live = tl.arange(0, MOST) < splits
     share_rows = shares + (index * splits + tl.arange(0, MOST)) * (DIM + 4)

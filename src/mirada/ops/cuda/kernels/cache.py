@@ -3,8 +3,6 @@
 import triton
 import triton.language as tl
 
-from mirada.ops.cuda.kernels.overlap import await_inputs
-
 
 @triton.jit
 def _weigh(x, factor, weight, channels, live):
@@ -64,10 +62,9 @@ def prepare(
     queries, keys, values, out, cached_keys, cached_values, slots, table, q_weight, k_weight, q_eps, k_eps,
     Q_ROW: tl.constexpr, Q_HEAD: tl.constexpr, K_ROW: tl.constexpr, K_HEAD: tl.constexpr, V_ROW: tl.constexpr,
     V_HEAD: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr,
-    NORM: tl.constexpr, TILE: tl.constexpr, HALF: tl.constexpr, WIDTH: tl.constexpr, OVERLAP: tl.constexpr,
+    NORM: tl.constexpr, TILE: tl.constexpr, HALF: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     """Grid: (rows, tiles of query heads + tiles of KV heads). HALF and WIDTH are powers of two for PAIRS and DIM."""
-    await_inputs(OVERLAP)
     Q_TILES: tl.constexpr = (HEADS + TILE - 1) // TILE
     row = tl.program_id(0).to(tl.int64)
     tile = tl.program_id(1)

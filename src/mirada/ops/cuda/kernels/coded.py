@@ -12,7 +12,6 @@ import triton.language as tl
 from torch import Tensor
 
 from mirada.ops.activation import Activation
-from mirada.ops.cuda.kernels.overlap import await_inputs, overlap_options
 from mirada.ops.cuda.kernels.products import ProductPlan, _columns, _finish
 from mirada.ops.cuda.kernels.tiles import sum_parts
 
@@ -134,10 +133,9 @@ def coded_tile_product(
 def _product(
     x, words, lines, bias, out, stride, row_count, outputs: tl.constexpr, inputs: tl.constexpr, steps,
     BITS: tl.constexpr, GROUP: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
-    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """The grid's third axis splits the inputs into runs of `steps`. Their sums lie side by side in a row of `out`."""
-    await_inputs(OVERLAP)
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     tile = tl.program_id(1)
     first = tl.program_id(2) * steps
@@ -152,7 +150,7 @@ def _product(
 def _row_product(
     x, words, lines, bias, out, outputs: tl.constexpr, inputs: tl.constexpr,
     BITS: tl.constexpr, GROUP: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, OVERLAP: tl.constexpr,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
 ):  # fmt: skip
     """One row needs no tensor core. A thread sums a piece of 8 words, which is all in one group, and then scales it."""
     RUNS: tl.constexpr = 16 // BITS
@@ -163,7 +161,6 @@ def _row_product(
     within = tl.arange(0, 8)[None, None, :]
     sources = words + columns.to(tl.int64)[:, :, None] * (STEPS * _WORDS) + pieces[:, None, None] + within
     loaded = tl.load(sources, (pieces < STEPS * _WORDS)[:, None, None], other=0, eviction_policy="evict_first")
-    await_inputs(OVERLAP)
     total = tl.zeros((INPUTS // RUNS // 8, OUTPUTS), tl.float32)
     for first in range(0, STEPS * _WORDS, INPUTS // RUNS):
         later = first + INPUTS // RUNS
@@ -195,7 +192,7 @@ def product(
     if tile.rows == 1:
         _row_product[(triton.cdiv(outputs, tile.outputs),)](
             x.contiguous(), codes.words, codes.lines, bias, out, outputs, inputs, codes.bits, codes.group, activation,
-            gated, add_to is not None, tile.outputs, tile.inputs, num_warps=tile.warps, **overlap_options(x),
+            gated, add_to is not None, tile.outputs, tile.inputs, num_warps=tile.warps,
         )  # fmt: skip
         return out
     whole = plan.runs == 1
@@ -204,7 +201,7 @@ def product(
     _product[triton.cdiv(len(x), tile.rows), triton.cdiv(outputs, tile.outputs), plan.runs](
         x.contiguous(), codes.words, codes.lines, bias if whole else None, sums, sums.stride(0), len(x),
         outputs, inputs, steps, codes.bits, codes.group, activation, gated, whole and add_to is not None,
-        tile.rows, tile.outputs, tile.stages, num_warps=tile.warps, num_stages=tile.stages, **overlap_options(x),
+        tile.rows, tile.outputs, tile.stages, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     if not whole:
         sum_parts(sums, None, bias, out, add_to is not None)

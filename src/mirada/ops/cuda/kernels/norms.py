@@ -4,8 +4,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mirada.ops.cuda.kernels.overlap import await_inputs, overlap_options
-
 
 @triton.jit
 def _norm(
@@ -20,14 +18,12 @@ def _norm(
     WIDTH: tl.constexpr,
     HEADS: tl.constexpr,
     BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ):
     vector = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     place = x + (vector // HEADS) * row_stride + (vector % HEADS) * head_stride + columns
     gain = tl.load(weight + columns, inside, other=0.0).to(tl.float32)
-    await_inputs(OVERLAP)
     y = tl.load(place, inside, other=0.0).to(tl.float32)
     if addend is not None:
         total = (y + tl.load(addend + vector * WIDTH + columns, inside, other=0.0).to(tl.float32)).to(
@@ -57,6 +53,5 @@ def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, addend: Ten
     warps = min(max(block // 256, 1), 16)
     _norm[(shape[0] * heads,)](
         x, addend, weight, bias, out, eps, strides[0], head_stride, width, heads, block, num_warps=warps,
-        **overlap_options(x),
     )  # fmt: skip
     return out

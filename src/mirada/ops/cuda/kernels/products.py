@@ -1,4 +1,4 @@
-"""Products of few rows or with FP8 weights, with their bias, activation and sum in the same kernel."""
+"""Products with FP8 weights, with their bias, activation and sum in the same kernel."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,6 @@ from torch import Tensor
 
 from mirada.ops.activation import Activation
 from mirada.ops.cuda.kernels.activations import activate
-from mirada.ops.cuda.kernels.overlap import await_inputs, overlap_options
 from mirada.ops.cuda.kernels.tiles import Tile, operand, sum_parts, tile_product
 
 # Programs go down this many tiles of rows before moving on, so that they find the weights in the L2 cache.
@@ -64,10 +63,9 @@ def _product(
     x, x_scales, weight, scales, bias, out, stride, row_count,
     outputs: tl.constexpr, inputs: tl.constexpr, steps,
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
-    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
+    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """The grid's second axis splits the inputs into runs of `steps`. Their sums lie side by side in a row of `out`."""
-    await_inputs(OVERLAP)
     in_a_band = _BAND * tl.cdiv(outputs, OUTPUTS)
     top = tl.program_id(0) // in_a_band * _BAND
     place = tl.program_id(0) % in_a_band
@@ -82,28 +80,6 @@ def _product(
     )
     targets = out + rows * stride + tl.program_id(1) * outputs
     _finish(total, bias, targets, rows < row_count, tile, outputs, ACTIVATION, GATED, ADD)
-
-
-@triton.jit
-def _row_product(
-    x, weight, bias, out, outputs: tl.constexpr, inputs: tl.constexpr,
-    ACTIVATION: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, AHEAD: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
-    """One row needs no tensor core. Its first weights are on their way while the kernel before it makes the row."""
-    tile = tl.program_id(0)
-    columns = tl.minimum(_columns(tile, outputs, GATED, OUTPUTS), outputs - 1)
-    places = tl.arange(0, INPUTS)[None, :]
-    sources = weight + columns.to(tl.int64)[:, None] * inputs + places
-    weights = tl.load(sources, places < inputs, other=0.0, eviction_policy="evict_first")
-    await_inputs(OVERLAP)
-    total = weights.to(tl.float32) * tl.load(x + places, places < inputs, other=0.0).to(tl.float32)
-    for start in tl.range(INPUTS, inputs, INPUTS, loop_unroll_factor=AHEAD):
-        inside = start + places < inputs
-        weights = tl.load(sources + start, inside, other=0.0, eviction_policy="evict_first")
-        total += weights.to(tl.float32) * tl.load(x + start + places, inside, other=0.0).to(tl.float32)
-    row = tl.arange(0, 1)
-    _finish(tl.sum(total, 1)[None, :], bias, out + row, row == 0, tile, outputs, ACTIVATION, GATED, ADD)
 
 
 def product(
@@ -121,12 +97,6 @@ def product(
     if not rows:
         return out
     tiles = -(-rows // tile.rows) * -(-outputs // tile.outputs)
-    if tile.rows == 1:
-        _row_product[(tiles,)](
-            x, weight, bias, out, outputs, inputs, activation, gated, add, tile.outputs, tile.inputs, tile.stages,
-            num_warps=tile.warps, **overlap_options(x),
-        )  # fmt: skip
-        return out
     all_steps = -(-inputs // tile.inputs)
     whole = runs == 1
     target = out if whole else x.new_empty((rows, runs, outputs), dtype=torch.float32)
@@ -134,7 +104,7 @@ def product(
         *operand(x, weight), weight, scales, bias if whole else None, target, target.stride(0),
         rows, outputs, inputs, -(-all_steps // runs), activation, gated, add and whole,
         tile.rows, tile.outputs, tile.inputs, tile.stages,
-        num_warps=tile.warps, num_stages=tile.stages, **overlap_options(x),
+        num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     if not whole:
         sum_parts(target, None, bias, out, add)

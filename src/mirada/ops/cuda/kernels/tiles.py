@@ -11,8 +11,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mirada.ops.cuda.kernels.overlap import await_inputs, overlap_options
-
 GROUP = 128
 """The inputs that share a scale."""
 _GROUP = tl.constexpr(GROUP)
@@ -98,9 +96,7 @@ def operand(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor | None]:
 @triton.jit
 def _sum_parts(
     parts, shares, bias, out, stride, width, COUNT: tl.constexpr, ADD: tl.constexpr, BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(OVERLAP)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < width
@@ -122,6 +118,4 @@ def sum_parts(parts: Tensor, shares: Tensor | None, bias: Tensor | None, out: Te
     """Sums [rows, count, width], weighted by [rows, count], in a fixed order, and stores that in `out` or adds it."""
     rows, count, width = parts.shape
     grid = (rows, -(-width // _SUMMED_COLUMNS))
-    _sum_parts[grid](
-        parts, shares, bias, out, out.stride(0), width, count, add, _SUMMED_COLUMNS, **overlap_options(out)
-    )
+    _sum_parts[grid](parts, shares, bias, out, out.stride(0), width, count, add, _SUMMED_COLUMNS)
