@@ -79,9 +79,12 @@ class Service:
             raise HttpError(404, message, "model", "model_not_found")
         return asked or self.names[0]
 
-    def require_chat(self) -> None:
-        if self.engine.layout.speech:
+    def require_chat(self, messages: object) -> None:
+        layout = self.engine.layout
+        if layout.speech and layout.cross_attends:
             raise RequestError("this model transcribes speech and cannot chat; use /v1/audio/transcriptions", "model")
+        if layout.speech and _is_plain_text(messages):
+            raise RequestError("this model transcribes speech; send audio, or use /v1/audio/transcriptions", "messages")
 
     def language_name(self, code: str | None) -> str:
         return self.transcriber.speech.languages.get(code or "", "unknown")
@@ -93,3 +96,10 @@ class Service:
             require_modality(self.engine.layout, item.modality, item.name)
         parsed = Parsed(prompt.fields, prompt.media, prompt.add_special_tokens, Timings())
         return self.requests.generate(parsed, params, name, priority=priority, stream=stream)
+
+
+def _is_plain_text(messages: object) -> bool:
+    """Whether the content of every message is a string. The engine checks them later."""
+    return isinstance(messages, list) and all(
+        isinstance(message, dict) and isinstance(message.get("content"), str) for message in messages
+    )

@@ -82,7 +82,7 @@ class Turn:
         self.model = service.name_for(body.model)
         self._service = service
         self._body = body
-        service.require_chat()
+        service.require_chat(body.messages)
         guard_media(body.messages, service.engine.settings.enable_mm_embeds)
         self._callable = _callable_tools(body)
         self.params = self._sampling()

@@ -174,7 +174,14 @@ class ChatTemplate:
             return ""
 
     def _shows(self, content: object) -> bool:
-        return _is_bare(self._try([{"role": "user", "content": content}]))
+        return _is_bare(self._try([{"role": self._role_with_text, "content": content}]))
+
+    @functools.cached_property
+    def _role_with_text(self) -> str:
+        """The template of a model that only transcribes takes nothing but sound from the user."""
+        contents = (_MARK, [{"type": "text", "text": _MARK}])
+        texts = [self._try([{"role": "user", "content": content}]) for content in contents]
+        return "system" if all(text and _MARK not in text for text in texts) else "user"
 
 
 def _is_bare(text: str) -> bool:

@@ -64,7 +64,7 @@ async def tokenize(service: Service, context: RequestContext, body: TokenizeBody
         ids = await asyncio.to_thread(tokenizer.encode, body.prompt, body.add_special_tokens is not False)
     else:
         check.that(not body.add_special_tokens, "add_special_tokens", "false with messages", True)
-        service.require_chat()
+        service.require_chat(body.messages)
         guard_media(body.messages, service.engine.settings.enable_mm_embeds)
         ids = await service.requests.token_ids(Chat(messages=body.messages, **body.options()))
 
