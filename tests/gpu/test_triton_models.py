@@ -53,6 +53,7 @@ MODELS = {
     "qwen3_5_moe_text": ("qwen3_5_moe_text", {}, ()),
     "qwen2_5_omni": ("qwen2_5_omni", ONE_LAYER, ["audio"]),
     "qwen3_omni": ("qwen3_omni", ONE_LAYER, ["audio"]),
+    "qwen3_asr": ("qwen3_asr", ONE_LAYER, ["audio"]),
     "ernie": ("ernie", ONE_LAYER | {"mlp_layer_types": ["sparse"], "vision": {"depth": 1}}, ["video"]),
     "gemma3": ("gemma3", {"text": TWO_KINDS, "vision": ONE_LAYER}, ["image"]),
     "gemma4": ("gemma4", {"text": ONE_FULL_LAYER | {"num_kv_shared_layers": 0}, "audio": ONE_LAYER}, ["audio"]),

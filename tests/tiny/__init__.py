@@ -20,6 +20,7 @@ from tests.tiny.families import (
     paddleocr,
     qwen,
     qwen3_5,
+    qwen3_asr,
     smolvlm,
     vila,
     whisper,
@@ -44,6 +45,7 @@ _MODULES = (
     paddleocr,
     vila,
     whisper,
+    qwen3_asr,
 )
 RECIPES: dict[str, Recipe] = {name: recipe for module in _MODULES for name, recipe in module.RECIPES.items()}
 ALL_RECIPES = RECIPES | clip.RECIPES

@@ -102,6 +102,7 @@ BUILT_IN = (
     _built_in("Gemma3nForCausalLM", "gemma3n.layout:Gemma3nTextLayout", "gemma3n.model:Gemma3nText"),
     _built_in("Gemma3nForConditionalGeneration", "gemma3n.layout:Gemma3nLayout", "gemma3n.model:Gemma3n"),
     _built_in("WhisperForConditionalGeneration", "whisper.layout:WhisperLayout", "whisper.model:Whisper"),
+    _built_in("Qwen3ASRForConditionalGeneration", "qwen3_asr.layout:Qwen3AsrLayout", "qwen3_asr.model:Qwen3Asr"),
     _built_in("CLIPModel", "clip.layout:ClipLayout", "clip.model:Clip", "clip"),
     _built_in("SiglipModel", "clip.layout:SiglipLayout", "clip.model:Siglip", "siglip", "Siglip2Model", "siglip2"),
 )
