@@ -22,7 +22,7 @@ class Tile(NamedTuple):
     rows: int
     outputs: int
     inputs: int
-    """With FP8 weights, it divides GROUP."""
+    """Divides GROUP."""
     warps: int
     stages: int
 
@@ -94,9 +94,7 @@ def operand(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor | None]:
 
 
 @triton.jit
-def _sum_parts(
-    parts, shares, bias, out, stride, width, COUNT: tl.constexpr, ADD: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+def _sum_parts(parts, shares, bias, out, stride, width, COUNT: tl.constexpr, ADD: tl.constexpr, BLOCK: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < width
