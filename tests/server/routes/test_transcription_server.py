@@ -1,7 +1,9 @@
 """The audio routes, through OpenAI's SDK where it can send the request."""
 
+import functools
 import io
 import json
+import re
 import socket
 from urllib.parse import urlsplit
 
@@ -90,13 +92,23 @@ def test_the_header_counts_the_warnings_that_it_has_no_room_for(served, ear):
 def test_ffmpeg_reads_subtitles_at_their_times_and_finds_no_markup(served, monkeypatch, kind):
     spelling = " <i>{}</i> &amp;\n\n9\n00:00:01,000 --> 00:00:02,000"
     Ear(spelling).install(monkeypatch)
+    monkeypatch.setattr(served.service.transcriber.speech, "times_words", False)  # Cues then have the segments' times.
     text = served.sdk.audio.transcriptions.create(file=FILE, model="tiny", response_format=kind)
     with av.open(io.BytesIO(text.encode())) as file:
         packets = [packet for packet in file.demux() if packet.size]
         times = [(float(p.pts * p.time_base), float((p.pts + p.duration) * p.time_base)) for p in packets]
         shown = [cue.ass.decode().split(",", 8)[-1] for packet in packets for cue in packet.decode()]
     assert np.allclose(times, SPANS, atol=0.03)
-    assert [line.replace("\u2060", "") for line in shown] == [" ".join(spelling.format(n).split()) for n in range(3)]
+    lines = [cue.replace("\u2060", "").replace("\\N", " ") for cue in shown]
+    assert lines == [" ".join(spelling.format(n).split()) for n in range(3)]
+
+
+def test_subtitles_follow_the_words(served, ear):
+    create = functools.partial(served.sdk.audio.transcriptions.create, file=FILE, model="tiny")
+    words = create(response_format="verbose_json", timestamp_granularities=["word"]).words
+    starts = re.findall(r"00:(..):(......) -->", create(response_format="vtt"))
+    expected = [word.start for word in words if word.word == "Tone"]
+    assert [60 * int(minutes) + float(seconds) for minutes, seconds in starts] == pytest.approx(expected, abs=1e-3)
 
 
 def test_a_stream_joins_to_the_whole_for_openais_clients_and_for_vllms(served, ear):

@@ -25,7 +25,7 @@ from mirada.server.wire.audio import (
     TranslationForm,
 )
 from mirada.server.wire.shared import finite
-from mirada.tasks.transcription.formats import TEXT_FORMATS
+from mirada.tasks.transcription.formats import SUBTITLES, TEXT_FORMATS
 from mirada.tasks.transcription.records import Segment, Transcription, TranscriptionOptions
 from mirada.tasks.transcription.transcriber import TranscriptionStream
 
@@ -80,7 +80,10 @@ class _AudioReplyWriter:
         file = self._form.file
         self._context.reserve(1)
         options = {"task": self._task, "lora_request": service.adapter_for(self._model), **self._form.given(*_OPTIONS)}
-        results = service.transcriber.stream(file, {**options, "word_timestamps": self._times_words})
+        timed = self._times_words or (
+            self._form.response_format in SUBTITLES and service.transcriber.speech.times_words
+        )
+        results = service.transcriber.stream(file, {**options, "word_timestamps": timed})
         async with contextlib.aclosing(results):
             result = await anext(results)
             self._context.reserve_bytes(
