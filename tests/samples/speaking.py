@@ -43,11 +43,13 @@ def vowels(seconds):
     return (0.1 * buzz * np.sin(2 * np.pi * 2 * time) ** 2 * (time % 3 < 2)).astype(np.float32)
 
 
-def take_tones_for_speech(monkeypatch):
-    """Silero knows better."""
+def take_tones_for_speech(monkeypatch, doubted=slice(0)):
+    """Silero knows better. It is not sure of the `doubted` frames of each piece of sound that it is fed."""
 
     def network(frames, state):
-        return torch.where(frames[:, detector.CONTEXT :].std(dim=1) > 0.03, 0.99, 0.01), state
+        probabilities = torch.where(frames[:, detector.CONTEXT :].std(dim=1) > 0.03, 0.99, 0.01)
+        probabilities[doubted] *= 0.8
+        return probabilities, state
 
     monkeypatch.setattr(detector, "_network", lambda: network)
 

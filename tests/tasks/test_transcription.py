@@ -132,6 +132,17 @@ def test_sound_that_is_taken_for_no_speech_is_a_warning(llm, monkeypatch, no_spe
     assert not result.text and "missing between 0.1 s and 5.4 s" in result.warnings[0]
 
 
+@pytest.mark.parametrize("before", [[], [(0.5, 2)]], ids=["alone", "in a window with speech"])
+@pytest.mark.parametrize(("seconds", "logprob", "is_kept"), [(2, -1, False), (2, -0.5, True), (7, -1, True)])
+def test_short_sound_that_the_detector_and_the_model_both_doubt_gives_a_warning_and_no_text(
+    llm, monkeypatch, before, seconds, logprob, is_kept
+):
+    Ear(no_speech=0, logprob=logprob).install(monkeypatch)
+    take_tones_for_speech(monkeypatch, doubted=slice(100, None))
+    result = llm.transcribe((tones([*before, (6, 6 + seconds)]), RATE))
+    assert (len(result.segments), bool(result.warnings)) == (len(before) + is_kept, not is_kept)
+
+
 @needs_jfk
 def test_soft_speech_over_hum_is_written_down_after_a_knock(llm):
     speech = read_audio(JFK, RATE)[0]

@@ -1,6 +1,7 @@
 """What the model wrote for one window, and whether to believe it."""
 
 import math
+import statistics
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from mirada.core.sampling import MAX_LOGPROBS, SamplingParams
 from mirada.core.structured import RepetitionDetectionParams
 from mirada.families.speech import Phrase, Speech
 from mirada.output.repetition import RepetitionDetector
+from mirada.tasks.transcription.stretch import Stretch
 
 # These are bounds on the probability that the model gives to there being no speech.
 NO_SPEECH = 0.6
@@ -17,6 +19,7 @@ MAYBE_NO_SPEECH = 0.3
 # These are bounds on the mean logprob of an answer's tokens.
 UNSURE = -1.0
 GUESSING = -2.0
+HESITANT = -0.7
 REPETITIVE = 2.4
 """A text that compresses better than this is suspect, although a sentence that is truly said three times does too."""
 LOOP = RepetitionDetectionParams(max_pattern_size=64, min_pattern_size=4, min_count=4)
@@ -46,11 +49,28 @@ class WindowAnswer:
         """Whether it loops, or is empty although the model heard speech."""
         return self.loops or (not self.phrases and self.ended and self.no_speech_prob <= MAYBE_NO_SPEECH)
 
+    @property
+    def text_logprobs(self) -> list[float]:
+        """Those of the phrases' tokens."""
+        if not (self.output and self.output.logprobs):
+            return []
+        text = {token for phrase in self.phrases for token in phrase.tokens}
+        chosen = zip(self.output.token_ids, self.output.logprobs, strict=True)
+        return [scores[token].logprob for token, scores in chosen if token in text]
+
     def is_invented(self, suspected: bool) -> bool:
         """A model rates noise about as likely speech as not, so the weaker its verdict, the more else must agree."""
         least = UNSURE if suspected or self.no_speech_prob > NO_SPEECH else GUESSING
         doubtful = self.avg_logprob < least or self.loops or self.compression_ratio > REPETITIVE
         return doubtful and self.no_speech_prob > MAYBE_NO_SPEECH
+
+
+def doubted_by_both(sound: Stretch, logprobs: Sequence[float]) -> bool:
+    """Whether neither the detector is sure of the sound, nor the model of the text that it wrote for it.
+
+    This needs no probability of there being no speech, which some models, such as large-v3-turbo, never give.
+    """
+    return bool(logprobs) and statistics.fmean(logprobs) < HESITANT and sound.is_doubtful()
 
 
 def with_measurements(speech: Speech, prompt: list[int], params: SamplingParams) -> SamplingParams:

@@ -20,6 +20,7 @@ from mirada.tasks.transcription.answer import (
     UNSURE,
     LanguageProbabilities,
     WindowAnswer,
+    doubted_by_both,
     read_answer,
     read_languages,
     with_measurements,
@@ -33,6 +34,7 @@ MOST_PASSES = 8
 """A window is given up when its answers have stopped early so many times."""
 SURE_OF_LANGUAGE = 0.5
 """A language is clear above this probability, which the token for no speech competes for too."""
+NOT_SPEECH = "the model took the sound for something other than speech"
 RETRY_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
 
 # These are in seconds.
@@ -137,7 +139,7 @@ class WindowDecoder:
         language = attempt.language
         answer = await self._answer(window, language)
         may_be_speech = answer.no_speech_prob <= NO_SPEECH
-        is_invented = answer.is_invented(attempt.suspected)
+        is_invented = answer.is_invented(attempt.suspected) or doubted_by_both(window, answer.text_logprobs)
         attempt = replace(attempt, suspected=attempt.suspected or is_invented)
 
         if attempt.searches and may_be_speech and has_rival(language, answer.languages):
@@ -152,7 +154,7 @@ class WindowDecoder:
             halves = [LanguageRun(half, language) for half in window.cut_at(middle)]
             return await self._decode_runs(halves, attempt)
         if is_invented or (not answer.phrases and answer.no_speech_prob > MAYBE_NO_SPEECH):
-            self._warn_about(window, "the model took the sound for something other than speech")
+            self._warn_about(window, NOT_SPEECH)
             return []
         if answer.failed:
             answer = await self._answer_at_higher_temperatures(window, language) or answer
@@ -242,7 +244,10 @@ class WindowDecoder:
         if not (phrases and self._aligns(window)):
             return maker.by_timestamps(phrases)
         work = functools.partial(maker.by_words, phrases, self.speech, self.word_timestamps)
-        return await asyncio.wrap_future(self.compute(work))
+        segments = await asyncio.wrap_future(self.compute(work))
+        for piece in maker.left_out:
+            self._warn_about(piece, NOT_SPEECH)
+        return segments
 
 
 def _letters(segments: Sequence[Segment]) -> str:

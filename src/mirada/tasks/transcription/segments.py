@@ -8,7 +8,7 @@ from mirada.families.speech import Phrase, Speech
 from mirada.output.alignment import AlignedOutput
 from mirada.prompt.text.tokenizer import Tokenizer
 from mirada.tasks.transcription.alignment import first_rows
-from mirada.tasks.transcription.answer import WindowAnswer
+from mirada.tasks.transcription.answer import WindowAnswer, doubted_by_both
 from mirada.tasks.transcription.records import Segment, Word
 from mirada.tasks.transcription.stretch import Stretch
 from mirada.tasks.transcription.words import PlacedWord, TimedToken, place_words
@@ -22,6 +22,8 @@ class SegmentMaker:
         self._window = window
         self._answer = answer
         self._language = language
+        self.left_out: list[Stretch] = []
+        """The pieces of the window whose words `by_words` took for invented."""
 
     def by_timestamps(self, phrases: Sequence[Phrase]) -> list[list[Segment]]:
         """A segment for each phrase, at the times that the model wrote."""
@@ -36,14 +38,28 @@ class SegmentMaker:
         """The segments of each phrase, at the times of their words. None reaches across a join."""
         # A phrase's tokens are a run of the answer's, and the runs come in order.
         timed = iter(self._timed_tokens(speech))
-        joins = [piece.stop for piece in self._window.pieces()[:-1]]
-        segments = []
+        by_phrase = []
         for phrase in phrases:
             tokens = [next(token for token in timed if token.id == wanted) for wanted in phrase.tokens]
-            words = place_words(self._window, tokens, self._tokenizer.token_bytes)
-            by_piece = itertools.groupby(words, lambda word: sum(join <= word.sound.start for join in joins))
-            segments.append([self._of_words(list(group), keeps_words) for _, group in by_piece])
-        return segments
+            by_phrase.append(place_words(self._window, tokens, self._tokenizer.token_bytes))
+
+        pieces = self._window.pieces()
+
+        def piece_of(word: PlacedWord) -> Stretch:
+            return next((piece for piece in pieces if word.sound.start < piece.stop), pieces[-1])
+
+        for piece in pieces:
+            own = [word for word in itertools.chain(*by_phrase) if piece_of(word) is piece]
+            if doubted_by_both(piece, [token.logprob for word in own for token in word.tokens]):
+                self.left_out.append(piece)
+        return [
+            [
+                self._of_words(list(group), keeps_words)
+                for piece, group in itertools.groupby(words, piece_of)
+                if piece not in self.left_out
+            ]
+            for words in by_phrase
+        ]
 
     def _timed_tokens(self, speech: Speech) -> list[TimedToken]:
         """All but the first, which is a timestamp that the model writes before it has looked for any word."""
@@ -60,7 +76,7 @@ class SegmentMaker:
 
     def _of_words(self, placed: Sequence[PlacedWord], keeps_words: bool) -> Segment:
         words = [one.word for one in placed]
-        tokens = [token for one in placed for token in one.token_ids]
+        tokens = [token.id for one in placed for token in one.tokens]
         return self._segment(words[0].start, words[-1].end, tokens, words if keeps_words else None)
 
     def _segment(self, start: float, end: float, tokens: list[int], words: list[Word] | None) -> Segment:

@@ -30,6 +30,7 @@ LONGEST_PAUSE = 1.5
 """A longer one is left out, but for the margins."""
 LONGEST_FALSE_ALARM = 1.5
 """So much likely speech counts even if none of it is sure."""
+LONGEST_DOUBT = 6.0
 PAUSE = 0.4
 """Probabilities are smoothed over this to find a place to cut."""
 SHORTEST_REST = 3.0
@@ -37,6 +38,8 @@ SHORTEST_REST = 3.0
 LONGEST_PHRASE = 7.0
 SHORTEST_PHRASE = 1.5
 
+USUALLY_SURE = 0.4
+"""The detector is sure of more than this share of true speech."""
 CLEAR_PAUSE = 0.05
 """Below this probability of speech, all pauses are as good as each other."""
 EARLINESS = 0.3
@@ -140,6 +143,12 @@ class Stretch:
     def is_false_alarm(self) -> bool:
         """Whether the detector would not have taken it for speech, were there none beside it."""
         return self.track.is_filtered and _is_false_alarm(self.track.probabilities[self._frames])
+
+    def is_doubtful(self) -> bool:
+        """Whether it has little speech, and the detector is unsure of most of that, as of a melody like a voice."""
+        probabilities = self.track.probabilities[self._frames][self.track.is_speech[self._frames]]
+        is_unsure = np.count_nonzero(probabilities > SURELY_SPEECH) < USUALLY_SURE * len(probabilities)
+        return self.track.is_filtered and bool(is_unsure) and self.speech_seconds() <= LONGEST_DOUBT
 
     def trimmed(self, margin: float = MARGIN) -> Self | None:
         """From its first speech to its last, with a margin. None if it has none."""

@@ -45,7 +45,7 @@ class _Characters:
 
 class PlacedWord(NamedTuple):
     word: Word
-    token_ids: list[int]
+    tokens: list[TimedToken]
     sound: Stretch
 
 
@@ -66,7 +66,7 @@ def place_words(window: Stretch, tokens: Sequence[TimedToken], spell: Callable[[
         probability = statistics.fmean(math.exp(token.logprob) for token in own)
         start, end = sound.times
         word = Word(round(start, 3), round(end, 3), "".join(spelling.text for spelling in group), probability)
-        words.append(PlacedWord(word, [token.id for token in own], sound))
+        words.append(PlacedWord(word, own, sound))
         begins_clause = not group[-1].is_spoken
     return words
 
