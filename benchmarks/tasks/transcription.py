@@ -116,9 +116,9 @@ def word_error_rate(said: str, heard: str) -> float:
     return costs[-1] / len(truth)
 
 
-def invented(words: Words, script: list[dict[str, Any]]) -> int:
+def invented(words: Words, script: list[dict[str, Any]]) -> Words:
     gaps = [(part["start"] + EDGE, part["end"] - EDGE) for part in script if "text" not in part]
-    return sum(any(first < (start + end) / 2 < last for first, last in gaps) for _, start, end in words)
+    return [word for word in words if any(first < (word[1] + word[2]) / 2 < last for first, last in gaps)]
 
 
 def start_errors(words: Words, reference: Words) -> list[float]:
@@ -163,7 +163,10 @@ def report(runs: dict[str, list[tuple[float, Words]]], script: list[dict[str, An
     for name, times in seconds.items():
         speed = f"{median(times):.1f} | {min(times):.1f} to {max(times):.1f} | {median(times) / first:.2f}"
         errors = word_error_rate(said, "".join(text for text, _, _ in words[name]))
-        print(f"| {name} | {speed} | {errors:.2%} | {invented(words[name], script)} |")
+        print(f"| {name} | {speed} | {errors:.2%} | {len(invented(words[name], script))} |")
+    for name, own in words.items():
+        if found := invented(own, script):
+            print(f"\n{name} invented:", *(f"{text.strip()} ({start:.0f} s)" for text, start, _ in found))
     reference = words.pop("transformers", None)
     for name in words if reference else ():
         errors = start_errors(words[name], reference)
