@@ -80,7 +80,7 @@ def _drop_calibration(weights: dict[str, Tensor]) -> None:
 
 def _fields(words: Tensor, bits: int) -> Tensor:
     """[rows, words] -> [rows, words * 32 / bits], the lowest bits of each word first."""
-    return (words[..., None] >> torch.arange(0, 32, bits, dtype=torch.int32) & 2**bits - 1).flatten(1).short()
+    return (words[..., None] >> torch.arange(0, 32, bits, dtype=torch.int32) & (1 << bits) - 1).flatten(1).short()
 
 
 def _four_bit_floats(pairs: Tensor) -> Tensor:
