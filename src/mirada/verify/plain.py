@@ -4,6 +4,7 @@ It knows no family, and shares no code with the fallback, which is what is being
 """
 
 import base64
+import inspect
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -23,6 +24,7 @@ from mirada.verify.reference import Reference
 
 PLAIN_PARAMS = SamplingParams(temperature=0, min_tokens=8, max_tokens=8)
 """The answer holds no end token, at which `generate` would stop."""
+_TYPES = "mm_token_type_ids"
 _KEYWORDS = {"image": "images", "video": "videos", "audio": "audio"}
 
 
@@ -54,7 +56,7 @@ class PlainProcessor:
         if clips := [part["video"] for part in case.media if part["type"] == "video"]:
             options["video_metadata"] = [clip.described() for clip in clips]
             options |= {"do_sample_frames": False, "return_metadata": True}
-        if case.media and "mm_token_type_ids" in self.processor.model_input_names:
+        if case.media and _TYPES in self.processor.model_input_names:
             options["return_mm_token_type_ids"] = True  # Not every processor gives them unasked.
         if case.bare is None:
             messages = [message | {"content": self._content(message["content"])} for message in case.messages]
@@ -93,6 +95,8 @@ class PlainReference(Reference):
     def run(self, inputs: dict[str, Any], forced: Sequence[int]) -> tuple[Tensor, None]:
         """Logits [1 + forced, vocabulary] from `generate`, which is made to choose the tokens `forced`."""
         upcoming = iter(forced)
+        if _TYPES not in inspect.signature(self._model.forward).parameters:  # A processor may give them in vain.
+            inputs = {name: value for name, value in inputs.items() if name != _TYPES}
 
         def force(_: Tensor, scores: Tensor) -> Tensor:
             only = torch.full_like(scores, -torch.inf)

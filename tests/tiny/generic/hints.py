@@ -327,7 +327,7 @@ HINTS = {
     "pix2struct": Hint(_vision(patch_embed_hidden_size=768), pixels={"max_patches": 64}),
     "pp_chart2table": Hint({"image_token_index": "<imgpad>"}, placeholders={"image": "<imgpad>" * 256}),
     "qianfan_ocr": Hint(processor={"image_seq_length": 4}, pixels=_TILES, placeholders={"image": "<image>"}),
-    "qwen2_5_omni": Hint(recipe="qwen2_5_omni"),
+    "qwen2_5_omni": Hint(cannot="it loads only with a file of voices, so its thinker is tested"),
     "qwen2_5_omni_thinker": Hint(recipe="qwen2_5_omni", variant="alone"),
     "qwen2_5_vl": Hint(placeholders=_QWEN),
     "qwen2_vl": Hint(placeholders=_QWEN),
@@ -341,7 +341,7 @@ HINTS = {
     "qwen4": _QWEN3,
     "qwen4_exp": Hint(_SPARSE_INDEX, processor_of="qwen3_vl", placeholders=_QWEN, pixels={"patch_size": 16}),
     "qwen4_moe": _QWEN3,
-    "shieldgemma2": Hint({"mm_tokens_per_image": 4, "image_token_index": "<|image_token|>"}, **_GEMMA3),
+    "shieldgemma2": Hint(cannot="it is a classifier"),
     "smolvlm": Hint(recipe="smolvlm2"),
     "step3p7": Hint(_text(sliding_window=48)),
     "t5gemma2": Hint(
