@@ -54,6 +54,11 @@ class Case:
             content = "".join(part["text"] if "text" in part else placeholders[part["type"]] for part in content)
         return replace(self, bare=content)
 
+    def with_text_as_context(self) -> "Case":
+        """For a model that transcribes, whose template takes text only from the system."""
+        messages = [{"role": "system", "content": self.text}, {"role": "user", "content": self.media}]
+        return replace(self, messages=messages)
+
     @property
     def media(self) -> list[dict[str, Any]]:
         lists = (message["content"] for message in self.messages if not isinstance(message["content"], str))

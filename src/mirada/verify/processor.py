@@ -17,6 +17,7 @@ from mirada.core.media import MediaPlan, Pixels
 from mirada.families.base import VideoAsImages
 from mirada.families.parts.video.frames import FrameOptions
 from mirada.families.registry import family_of
+from mirada.verify import makers
 from mirada.verify.cases import WITH_SOUND, Case, Messages, VideoClip
 
 _PIXELS = "pixel_values"
@@ -162,6 +163,8 @@ def _load(checkpoint: Checkpoint) -> Any:
     library: Any = transformers
     if checkpoint.config.get("model_type") == "paddleocr_vl":
         return _load_paddleocr(checkpoint.folder)
+    if makers.is_makers_asr(checkpoint):
+        return makers.converted_processor(checkpoint)
     processor = library.AutoProcessor.from_pretrained(checkpoint.folder, trust_remote_code=False)
     if hasattr(processor, "image_processor"):
         processor.image_processor = pillow_image_processor(checkpoint.folder)

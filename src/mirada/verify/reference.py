@@ -20,6 +20,7 @@ from mirada.checkpoint.quantization import quantization_config, quantization_of
 from mirada.checkpoint.weight_files import weight_files
 from mirada.core.errors import CheckpointError
 from mirada.families.registry import architectures_of, native_family
+from mirada.verify import makers
 from mirada.verify.dequantising import UNDOERS
 
 _PER_TOKEN = ("mm_token_type_ids", "moe_mm_token_type_ids", "token_type_ids")  # In each of these, 0 is text.
@@ -56,6 +57,9 @@ class Reference:
             weights = _from_gguf(checkpoint)
         elif quantization:
             weights = _dequantised(checkpoint, quantization)
+        if makers.is_makers_asr(checkpoint):
+            values = makers.converted_config(values)
+            weights = makers.converted_weights(checkpoint, weights)
         self._model, loading = model_class.from_pretrained(
             None if weights else checkpoint.folder,
             config=model_class.config_class.from_dict(values),

@@ -46,6 +46,8 @@ def verify(
     layout = family.load_layout(checkpoint)
     modalities = list(layout.placeholders)
     cases = cases_for(modalities, files, layout.sample_rate)
+    if layout.speech and not layout.cross_attends:
+        cases = {name: case.with_text_as_context() for name, case in cases.items()}
     quantization = quantization_of(checkpoint, settings.get("quantization"))
     reference_class(checkpoint)  # What the reference lacks is said before any weights are fetched.
     with _blaming_the_reference():
