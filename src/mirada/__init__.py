@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from mirada.tasks.async_llm import AsyncLLM
     from mirada.tasks.documents.records import ConvertedDocument, ConvertedPage
     from mirada.tasks.llm import LLM
-    from mirada.tasks.transcription.records import Segment, Transcription
+    from mirada.tasks.transcription.records import Segment, Transcription, Word
 
 __version__: str
 
@@ -38,6 +38,7 @@ __all__ = [
     "Segment",
     "StructuredOutputsParams",
     "Transcription",
+    "Word",
 ]
 
 _HOMES = {
@@ -51,7 +52,7 @@ _HOMES = {
     **dict.fromkeys(("EmbeddingOutput", "EmbeddingRequestOutput"), "core.outputs"),
     **dict.fromkeys(("RepetitionDetectionParams", "StructuredOutputsParams"), "core.structured"),
     **dict.fromkeys(("ConvertedDocument", "ConvertedPage"), "tasks.documents.records"),
-    **dict.fromkeys(("Segment", "Transcription"), "tasks.transcription.records"),
+    **dict.fromkeys(("Segment", "Transcription", "Word"), "tasks.transcription.records"),
 }
 
 
