@@ -89,16 +89,16 @@ def test_silence_noise_and_hum_cost_no_model(transcriber):
     assert (pieces, totals.num_prompt_tokens, totals.duration) == ([], 0, 30)
 
 
-@pytest.mark.parametrize("loudness", [0, 1])
-def test_the_cutter_loses_no_sound_and_holds_little(monkeypatch, loudness):
+@pytest.mark.parametrize(("loudness", "filters", "kept"), [(0, True, 0), (1, True, 300), (0, False, 300)])
+def test_the_cutter_loses_no_sound_and_holds_little(monkeypatch, loudness, filters, kept):
     take_tones_for_speech(monkeypatch)
-    cutter = UtteranceCutter(30)
+    cutter = UtteranceCutter(30, filters)
     second = loudness * tones([(0, 1)], 1)
     tracemalloc.start()
     heard = sum(utterance.sound.seconds for _ in range(300) for utterance in cutter.feed(second))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert heard + sum(utterance.sound.seconds for utterance in cutter.finish()) == pytest.approx(300 * loudness)
+    assert heard + sum(utterance.sound.seconds for utterance in cutter.finish()) == pytest.approx(kept)
     assert peak < 6 << 20  # All the sound has 19 MB.
 
 
@@ -127,8 +127,8 @@ def test_a_fast_sender_waits_and_loses_nothing():
     ("answers", "sent", "last", "rest"),
     [
         (["We went hope.", "we went home, and"], "we went", "we went home, and slept", " home, and slept"),
-        (["It is cold.", "It is cold, so"], "It is cold,", "It's called, so we left.", " so we left."),
-        (["我们今天去", "我们今天去学校"], "我们今天去", "我们今天去学校。", "学校。"),
+        (["It is cold. So", "It is cold, so"], "It is cold,", "It's called, so we left.", " so we left."),
+        (["我们今天去", "我们今天去学校"], "我们今天", "我们今天去学校。", "去学校。"),
         (["one", "one"], "", "once", "once"),
     ],
 )
@@ -171,7 +171,7 @@ def test_a_pipe_of_something_else_is_refused():
 def test_the_command_prints_before_the_pipe_ends():
     command = [sys.executable, "-m", "mirada.cli", "transcribe", "-", "--model", MODEL, "--threads", "1"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        process.stdin.write(wav(read_audio(JFK, RATE)[0]))
+        process.stdin.write(wav(np.pad(read_audio(JFK, RATE)[0], (0, 2 * RATE))))
         process.stdin.flush()
         first = process.stdout.read(5)
         rest, _ = process.communicate()

@@ -21,13 +21,19 @@ class Agreement:
         self._last_letters = ""
         """Those of the last answer."""
 
-    def settle(self, answer: Sequence[int], text_tokens: Sequence[int]) -> str:
-        """The text that this answer confirms. Its last word is never among it, since the sound may end within that."""
-        before = self._last_letters
+    def settle(self, answer: Sequence[int], text_tokens: Sequence[int], is_paused: bool = False) -> str:
+        """The text that this answer confirms.
+
+        The last word of an answer counts for nothing, since the sound may end within it. At a pause, all is certain.
+        """
+        before = self._last_letters[:-1]
         self._last_letters = _letters(self._decode(text_tokens))
-        for count in range(len(text_tokens) - 1, self._sent_tokens, -1):
+        for count in range(len(text_tokens), self._sent_tokens, -1):
             text = self._decode(text_tokens[:count])
-            if _is_between_words(text, self._decode(text_tokens[count:])) and before.startswith(_letters(text)):
+            is_confirmed = before.startswith(_letters(text)) and _is_between_words(
+                text, self._decode(text_tokens[count:])
+            )
+            if is_confirmed or is_paused:
                 # The tokens of the text are some of the answer's, in the same order.
                 places = iter(range(len(answer)))
                 found = [next(place for place in places if answer[place] == token) for token in text_tokens[:count]]

@@ -38,10 +38,12 @@ class Listener:
         self._costs = Transcript()
         """It is given no segments, so it does not grow."""
         self._decoder = transcriber._window_decoder(options, self._costs)
-        self._cutter = UtteranceCutter(self._decoder.speech.seconds)
+        self._cutter = UtteranceCutter(self._decoder.speech.seconds, options.vad_filter)
         self._agreement = Agreement(self._engine.tokenizer.decode)
-        self._language = self._decoder.language
-        self._detects_language = self._language is None
+        self._detects_language = self._decoder.language is None
+        self._knows_language = not self._detects_language
+        self._language = self._decoder.language or next(iter(self._decoder.speech.languages))
+        """That of the latest utterance. Until one is known, any serves to ask the model what it hears."""
         self._last_character = ""
         while self._costs.warnings:
             warn(self._costs.warnings.pop(0))
@@ -64,39 +66,53 @@ class Listener:
 
     def totals(self) -> Transcription:
         """The duration, the language and the counts of tokens so far, without any text."""
-        return self._costs.so_far(self._language, self._costs.duration)
+        return self._costs.so_far(self._language if self._knows_language else None, self._costs.duration)
 
     async def _settled_in(self, sound: Stretch) -> str:
         # What is forced shares the context with the user's prompt, and has to leave room for the answer.
         room = (self._engine.prompts.capacity.prompt - len(self._decoder.previous_tokens) - PROMPT_MARKS) * 3 // 4
-        language = self._language or next(iter(self._decoder.speech.languages))
-        answer = await self._answer(sound, language)
-        if self._detects_language and answer.languages and not self._agreement.sent:
-            heard = likeliest(answer.languages)
-            if answer.languages[heard] > SURE_OF_LANGUAGE or sound.seconds > TELLS_LANGUAGE:
-                self._language = heard
-            if self._language is None or (heard != language and heard != self._language):
-                return ""
-            if heard != language:
-                answer = await self._answer(sound, heard)
+        answer = await self._answer_in_its_language(sound)
+        if not answer:
+            return ""
         assert answer.output
         is_doubtful = answer.loops or answer.is_invented(suspected=True)
         if is_doubtful or len(answer.output.token_ids) > room:
             return ""
-        return self._agreement.settle(answer.output.token_ids, _text_tokens(answer))
+        return self._agreement.settle(answer.output.token_ids, _text_tokens(answer), self._cutter.is_paused)
+
+    async def _answer_in_its_language(self, sound: Stretch) -> WindowAnswer | None:
+        """None while the language is unclear. It can change until the utterance's first word is sent."""
+        if self._agreement.sent or not self._detects_language:
+            return await self._answer(sound)
+        answer = None
+        if self._decoder.question:
+            odds = await self._decoder.ask_language(sound, self._decoder.question)
+        else:
+            answer = await self._answer(sound)
+            odds = answer.languages or {self._language: 0}
+        heard = likeliest(odds)
+        if odds[heard] > SURE_OF_LANGUAGE or sound.seconds > TELLS_LANGUAGE:
+            self._knows_language = True
+            if heard != self._language:
+                self._language = heard
+                answer = None
+        if not (self._knows_language and heard == self._language):
+            return None
+        return answer or await self._answer(sound)
 
     async def _rest_of(self, utterance: Utterance) -> str:
         """The text of a finished utterance that has not been sent."""
         sound = utterance.sound
         if self._agreement.sent:
-            answer = await self._answer(sound, self._language or next(iter(self._decoder.speech.languages)))
+            answer = await self._answer(sound)
             end = answer.phrases[-1].end if answer.phrases else 0
             stops_early = answer.unfinished or (end is not None and sound.part(end).speech_seconds() >= LEFT_OVER)
             if answer.ended and not (answer.loops or stops_early):
                 return self._agreement.rest(self._engine.tokenizer.decode(_text_tokens(answer))).rstrip()
 
         # It is heard as a window of a file is, with all the remedies for a bad answer.
-        is_open = self._detects_language and not self._agreement.sent and sound.seconds > TELLS_LANGUAGE
+        is_long = sound.seconds > TELLS_LANGUAGE
+        is_open = self._detects_language and not self._agreement.sent and (is_long or not self._knows_language)
         decoder = dataclasses.replace(
             self._decoder,
             language=None if is_open else self._language,
@@ -105,16 +121,17 @@ class Listener:
         transcript = Transcript()
         segments = await decoder.segments(sound)
         transcript.extend(segments)
-        if segments and is_open:
+        if segments and is_open and is_long:
             self._language = segments[-1].language
+            self._knows_language = True
         indent = " " if self._agreement.sent.startswith(" ") else ""
         return self._agreement.rest(indent + transcript.so_far(None, 0).text)
 
-    async def _answer(self, sound: Stretch, language: str) -> WindowAnswer:
+    async def _answer(self, sound: Stretch) -> WindowAnswer:
         """The model goes on from what has been sent, which is part of the answer that is returned."""
         decoder = self._decoder
         forced = self._agreement.forced
-        prompt = [*decoder.speech.prompt(language, decoder.translate, decoder.previous_tokens), *forced]
+        prompt = [*decoder.speech.prompt(self._language, decoder.translate, decoder.previous_tokens), *forced]
         params = with_measurements(decoder.speech, prompt, decoder.params)
         if forced:
             # The language is settled and the sound is speech, so the prompt's costly logprobs would tell nothing.
@@ -125,10 +142,11 @@ class Listener:
         output = dataclasses.replace(output, outputs=[whole])
         return read_answer(decoder.speech, decoder.tokenizer.decode, output, params.temperature)
 
-    def _rules(self, forced: list[int]) -> Constraint:
+    def _rules(self, forced: list[int]) -> Constraint | None:
         rules = self._decoder.speech.rules()
-        for token in forced:
-            rules.advance(token)
+        if rules:
+            for token in forced:
+                rules.advance(token)
         return rules
 
     def _spaced(self, begins_utterance: bool, text: str) -> str:

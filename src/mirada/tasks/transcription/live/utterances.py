@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from mirada.core.media import Samples
-from mirada.tasks.transcription.detector import SpeechDetector
+from mirada.tasks.transcription.detector import LEAST_PEAK, MOST_GAIN, SpeechDetector
 from mirada.tasks.transcription.stretch import (
     FRAME,
     FRAME_SECONDS,
+    LIKELY_SPEECH,
     MAYBE_SPEECH,
-    SURELY_SPEECH,
     Probabilities,
     SpeechTrack,
     Stretch,
@@ -20,8 +20,10 @@ from mirada.tasks.transcription.stretch import (
 LONGEST = 28.0
 LEAD = 1.0
 """So much is kept while nobody speaks, since the detector is sure of speech only after it has begun."""
-PAUSES = (0.6, 0.4, 0.1)
-"""The pause that ends an utterance which has just begun, one of half the greatest length, and one of that length."""
+SURE_PAUSE = 0.6
+"""After so long, the words before a pause are all shown, even if the utterance goes on."""
+PAUSES = {0.25: 1.4, 0.5: 0.4, 1.0: 0.1}
+"""The pause that ends an utterance, by its share of the greatest length. A short one gains from what follows."""
 EARLY_ONSET = 0.13
 """The end of a pause goes to the next utterance, whose first sound it may hold."""
 
@@ -38,12 +40,15 @@ class Utterance(NamedTuple):
 class UtteranceCutter:
     """No cut falls within the speech that `unfinished` has shown, so text needs no times to stay with its sound."""
 
-    def __init__(self, window_seconds: float) -> None:
+    def __init__(self, window_seconds: float, filters: bool = True) -> None:
+        """Unless it `filters`, all sound counts as speech, and the detector only says where to cut."""
+        self._filters = filters
         self._detector = SpeechDetector()
         self._longest = int(min(LONGEST, window_seconds) / FRAME_SECONDS)
         self._samples: Samples = np.zeros(0, np.float32)
         self._probabilities: Probabilities = np.zeros(0, np.float32)
-        self._is_speaking = False
+        self._peak = LEAST_PEAK / MOST_GAIN
+        self._is_speaking = not filters
         # These count frames.
         self._dropped = 0
         self._scanned = 0
@@ -53,19 +58,28 @@ class UtteranceCutter:
     def feed(self, samples: Samples) -> list[Utterance]:
         """The utterances that these samples finish."""
         self._samples = np.concatenate([self._samples, samples])
-        return self._scan(self._detector.feed(samples))
+        # A stream that has been soft all along is raised for the detector, as a soft recording is.
+        self._peak = max(self._peak, float(np.abs(samples).max(initial=0)))
+        return self._scan(self._detector.feed(max(1, LEAST_PEAK / self._peak) * samples))
 
     def finish(self) -> list[Utterance]:
         finished = self._scan(self._detector.finish())
         return finished + (self._cut(self._scanned) if self._is_speaking else [])
 
+    @property
+    def is_paused(self) -> bool:
+        return self._quiet * FRAME_SECONDS >= SURE_PAUSE
+
     def unfinished(self, step: float) -> Utterance | None:
         """The utterance so far, if it has grown by `step` seconds since it was last shown."""
-        has_grown = (self._scanned - self._shown) * FRAME_SECONDS >= step
+        unshown = self._scanned - self._shown
+        pause_is_shown = (self._quiet - unshown) * FRAME_SECONDS >= SURE_PAUSE
+        has_grown = not pause_is_shown and (self.is_paused or unshown * FRAME_SECONDS >= step)
         if not (self._is_speaking and has_grown) or self._scanned > (1 - LAST_SHARE) * self._longest:
             return None
         self._shown = self._scanned
-        return self._utterance(self._scanned)
+        utterance = self._utterance(self._scanned)
+        return utterance if utterance.sound.seconds else None
 
     def _scan(self, probabilities: Probabilities) -> list[Utterance]:
         self._probabilities = np.concatenate([self._probabilities, probabilities])
@@ -73,9 +87,9 @@ class UtteranceCutter:
         while self._scanned < len(self._probabilities):
             probability = self._probabilities[self._scanned]
             self._scanned += 1
-            self._quiet = self._quiet + 1 if probability <= MAYBE_SPEECH else 0
+            self._quiet = self._quiet + 1 if self._filters and probability <= MAYBE_SPEECH else 0
             if not self._is_speaking:
-                self._is_speaking = bool(probability > SURELY_SPEECH)
+                self._is_speaking = bool(probability > LIKELY_SPEECH)
                 self._drop(max(0, self._scanned - min(round(LEAD / FRAME_SECONDS), self._longest // 2)))
                 self._shown = self._scanned
             elif end := self._end():
@@ -84,7 +98,7 @@ class UtteranceCutter:
 
     def _end(self) -> int | None:
         """The frame at which to cut, if it is time to."""
-        enough = np.interp(self._scanned / self._longest, (0, 0.5, 1), PAUSES)
+        enough = np.interp(self._scanned / self._longest, list(PAUSES), list(PAUSES.values()))
         if self._quiet * FRAME_SECONDS >= enough:
             return self._scanned - min(self._quiet // 2, round(EARLY_ONSET / FRAME_SECONDS))
         if self._scanned < self._longest:
@@ -97,11 +111,12 @@ class UtteranceCutter:
         utterance = self._utterance(end)
         self._drop(end)
         self._shown = 0
-        self._is_speaking = bool((self._probabilities[: self._scanned] > SURELY_SPEECH).any())
+        self._is_speaking = not self._filters or bool((self._probabilities[: self._scanned] > LIKELY_SPEECH).any())
         return [utterance] if utterance.sound.seconds else []
 
     def _utterance(self, end: int) -> Utterance:
-        track = SpeechTrack.of_speech(self._samples[: end * FRAME], self._probabilities[:end])
+        make_track = SpeechTrack.of_speech if self._filters else SpeechTrack.of_all
+        track = make_track(self._samples[: end * FRAME], self._probabilities[:end])
         return Utterance(track.whole(), self._dropped * FRAME_SECONDS)
 
     def _drop(self, frames: int) -> None:
