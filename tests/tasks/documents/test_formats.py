@@ -1,5 +1,6 @@
 """From a model's answer to Markdown, HTML and JSON. Markdown is judged by what a CommonMark renderer makes of it."""
 
+import itertools
 import json
 import random
 import re
@@ -156,6 +157,54 @@ def test_malformed_tags_keep_their_order_and_a_misplaced_cell_is_named():
     assert [cell.text for cell in table.cells] == ["", "a", ""]
     assert stray.text == "b"
     assert "malformed" in warning
+
+
+@pytest.mark.parametrize("format", ["markdown", "html"])
+@pytest.mark.parametrize("template", ["<text>{}{}</text>", "<code>{}<_HTML_>{}</code>", "<otsl>{}<fcel>{}<nl></otsl>"])
+def test_a_page_may_show_the_names_of_doctags(format, template):
+    text = "Use <title>, <form> and <text>a</text> or <code>b</code> in <caption>."
+    blocks, warnings = read_doctags(f"<doctag>{template.format(AT, text)}\n<text>{AT}End</text></doctag>")
+    assert (len(blocks), warnings) == (2, [])
+    assert shown(blocks, format).text.split() == [*text.split(), "End"]
+
+
+def test_a_renderer_shows_the_numbers_that_the_pages_have():
+    def item(number, level=1):
+        return PageBlock("list_item", f"n{number}", level, number)
+
+    pages = [[item(1), item(2), item(5), item(3, 2), item(4, 2), item(9, 2), item(6)], [item(7)], [], [item(1)]]
+    text = "".join(WRITERS["markdown"].pieces([ConvertedPage(1, blocks) for blocks in pages], ""))
+    counters = []
+    numbered = []
+    for token in MarkdownIt().parse(text):
+        if token.type == "ordered_list_open":
+            counters.append(itertools.count(token.attrs.get("start", 1)))
+        elif token.type == "ordered_list_close":
+            counters.pop()
+        elif token.type == "inline":
+            numbered.append(PageBlock("list_item", token.content, len(counters), next(counters[-1])))
+    assert numbered == [block for blocks in pages for block in blocks]
+
+
+def test_items_keep_their_own_labels_and_stay_siblings():
+    items = "".join(f"<list_item>{AT}{text}</list_item>" for text in ("2.1 Scope", "2.2. Terms"))
+    blocks, _ = read_doctags(f"<ordered_list><ordered_list>{items}</ordered_list></ordered_list>")
+    assert written(blocks, "markdown") == "- 2.1 Scope\n- 2.2. Terms\n"
+
+
+@pytest.mark.parametrize("format", ["markdown", "html"])
+def test_a_written_table_loses_no_text(format):
+    cells = ["List<String>", "a<b and c>d", "<script>", "<!-- e -->", "f"]
+    html = "<table><tr>" + "".join(f"<td>{cell}</td>" for cell in cells) + "<td>10<sup>2</sup></td></tr></table>"
+    result = shown(read_markdown(html), format)
+    assert "".join(result.text.split()) == "".join(cells).replace(" ", "") + "102"
+    assert "sup" in result.tags
+    for pipes in ("| a | b |\n|---|---|\n| c | d | e |", "a | b\n---|---\nc | d | e"):
+        assert shown(read_markdown(pipes), format).text.split() == list("abcde")
+
+
+def test_prose_between_two_formulas_is_no_formula():
+    assert [block.type for block in read_markdown("$$a$$ (1)\n\nProse\n\n$$b$$")] == ["markdown", "formula"]
 
 
 def test_a_model_that_writes_markdown_gives_its_text():

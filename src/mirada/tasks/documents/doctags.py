@@ -32,12 +32,24 @@ _INNER_TAGS = {
 }
 _TAG = re.compile(r"(</?[\w#+]+>)")
 _LOCATION = re.compile(r"<loc_\d{1,9}>")
+# A real element begins with its box. So between a box and its element's end, `<title>` is what the page shows.
+_BOXED_CONTENT = re.compile(
+    rf"(?P<opening><(?P<name>{'|'.join([*_HEADINGS, *_TEXTS, *_CHECKBOXES, *_OTHER_TEXTS, 'code', 'otsl'])})>"
+    r"(?:<loc_\d+>){4}(?:<_[^<>]+_>)?)(?P<content>(?:(?!<loc_).)*?)(?=</(?P=name)>\s*(?:</?[a-z]|\Z)|<caption><loc_)",
+    re.DOTALL,
+)
 _CUT_TAG = re.compile(r"<(loc(_\d*)?)?$")
 _LIST_MARKER = re.compile(r"(?:(?P<number>[0-9]{1,9})[.)]\s|[-*\u2013]\s|[\u00b7\u2022\u25aa\u25cf\u25e6\u25a0])\s*")
-_OWN_LABEL = re.compile(r"[(\[]?\w{1,4}[.)\]]\s")
+_OWN_LABEL = re.compile(r"(?:[(\[]?\w{1,4}[.)\]]|\w{1,3}(?:\.\d{1,3})+\.?)\s")
 # Unicode keeps these two code points for a program's internal use, so no page has them.
 _HIDE_BRACKETS = str.maketrans("<>", "\ufdd0\ufdd1")
 _SHOW_BRACKETS = str.maketrans("\ufdd0\ufdd1", "<>")
+
+
+@dataclass
+class _OpenList:
+    is_numbered: bool
+    items: int = 0
 
 
 @dataclass
@@ -57,7 +69,7 @@ def read_doctags(answer: str) -> tuple[list[PageBlock], list[str]]:
     """The blocks, and warnings. Every text of the answer is in some block."""
     blocks = []
     warnings = []
-    for element in _elements(_CUT_TAG.sub("", answer)):
+    for element in _elements(_BOXED_CONTENT.sub(_with_tags_hidden, _CUT_TAG.sub("", answer))):
         try:
             found = list(_blocks_of(element))
         except (ValueError, LookupError):
@@ -71,10 +83,20 @@ def read_doctags(answer: str) -> tuple[list[PageBlock], list[str]]:
     return blocks, warnings
 
 
+def _with_tags_hidden(element: re.Match[str]) -> str:
+    """Only a table has tags of its own within it."""
+    own_tags: tuple[str, ...] = _TABLE_TAGS if element["name"] == "otsl" else ()
+    if own_tags and "<caption>" in element["content"].rpartition("<nl>")[2]:
+        own_tags += ("<caption>", "</caption>")
+    pieces = _TAG.split(element["content"])
+    hidden = (piece if piece in own_tags else piece.translate(_HIDE_BRACKETS) for piece in pieces)
+    return element["opening"] + "".join(hidden)
+
+
 def _elements(answer: str) -> Iterator[_Element]:
     """An element ends where the next begins, so none is nested and none depends on its closing tag."""
     current = _Element("text")
-    counts: list[int | None] = []  # Each list that is open has the count of its items, if it is numbered.
+    lists: list[_OpenList] = []
     for piece in filter(None, _TAG.split(answer)):
         name = piece.strip("</>") if _TAG.fullmatch(piece) else ""
         closes = piece.startswith("</")
@@ -82,12 +104,13 @@ def _elements(answer: str) -> Iterator[_Element]:
             yield current
             current = _Element("text" if closes or name in _WRAPPERS else name)
             if name in _LISTS:
-                counts = counts[:-1] if closes else [*counts, 0 if name == "ordered_list" else None]
+                lists = lists[:-1] if closes else [*lists, _OpenList(name == "ordered_list")]
             elif current.name == "list_item":
-                current.list_level = max(1, len(counts))
-                if counts and counts[-1] is not None:
-                    counts[-1] += 1
-                    current.list_number = counts[-1]
+                # At the top of a page, an inner list may have no item above it to hang from.
+                current.list_level = 1 + sum(outer.items > 0 for outer in lists[:-1])
+                if lists:
+                    lists[-1].items += 1
+                    current.list_number = lists[-1].items if lists[-1].is_numbered else None
         elif piece in _TABLE_TAGS:
             if current.name != "otsl":
                 yield current

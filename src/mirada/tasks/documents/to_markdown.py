@@ -1,11 +1,14 @@
 """Writes pages as CommonMark with pipe tables, so that a renderer shows each text as the page did."""
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 
 from mirada.tasks.documents.records import ConvertedPage, PageBlock
 
 CHECKBOXES = {"checkbox_selected": "\u2612 ", "checkbox_unselected": "\u2610 "}
+LIST_BREAK = "<!-- -->"
+"""A renderer counts on from a list's first number, so a list must end where the page's numbers jump."""
 
 # Only what could be taken for markup is escaped, so `snake_case`, `[1]` and `a < b` stay readable.
 _MARKUP = re.compile(r"[\\`*|~]|(?<![^\W_])_|_(?![^\W_])|\](?=[(:])|&(?=#?\w+;)|(?<![^ ])#(?=#*$)")
@@ -17,10 +20,12 @@ _SCRIPT = re.compile(r"\$(?:(?P<up>\^)|\\?_)\{(?P<text>[^{}$]*)\}\$")
 def markdown_pieces(pages: Iterable[ConvertedPage], name: str) -> Iterator[str]:
     """A piece for each page that is not blank."""
     separator = ""
+    lists = _OpenLists()
     for page in pages:
-        parts = list(_paragraphs(page.blocks))
+        parts = list(_paragraphs(page.blocks, lists))
         if page.error:
             parts.append(f"> **Page {page.page} is incomplete:** {_escaped(page.error)}")
+            lists.close()
         if parts:
             yield separator + "\n\n".join(parts) + "\n"
             separator = "\n"
@@ -31,23 +36,37 @@ def with_scripts(escaped: str) -> str:
     return _SCRIPT.sub(lambda match: "<{0}>{1}</{0}>".format("sup" if match["up"] else "sub", match["text"]), escaped)
 
 
-def _paragraphs(blocks: list[PageBlock]) -> Iterator[str]:
-    items: list[str] = []
-    indents: list[int] = []  # The text of the last item at each level begins in that column.
-    for block in blocks:
-        if block.type == "list_item":
-            del indents[block.level - 1 :]
-            start = " " * max(indents, default=0) + ("- " if block.number is None else f"{block.number}. ")
-            indents.append(len(start))
-            items.append(start + _line(block.text))
-            continue
-        if items:
-            yield "\n".join(items)
-        items.clear()
-        indents.clear()
-        yield _block(block)
-    if items:
-        yield "\n".join(items)
+class _OpenLists:
+    """The lists that a renderer has open, which go on from one page to the next."""
+
+    def __init__(self) -> None:
+        self._latest: list[tuple[int, int | None]] = []
+        """For each level, the column in which the text of its last item begins, and that item's number."""
+
+    def close(self) -> None:
+        self._latest.clear()
+
+    def lines(self, item: PageBlock) -> Iterator[str]:
+        outer = self._latest[: item.level - 1]
+        indent = " " * (outer[-1][0] if outer else 0)
+        has_sibling = len(self._latest) > len(outer)
+        previous = self._latest[len(outer)][1] if has_sibling else None
+        if previous is not None and item.number not in (None, previous + 1):
+            yield indent + LIST_BREAK
+        elif outer and not has_sibling and (item.number not in (None, 1) or not item.text):
+            yield ""  # Such an item would be taken for a part of the line above it.
+        start = indent + ("- " if item.number is None else f"{item.number}. ")
+        self._latest = [*outer, (len(start), item.number)]
+        yield start + _line(item.text)
+
+
+def _paragraphs(blocks: list[PageBlock], lists: _OpenLists) -> Iterator[str]:
+    for is_list, group in itertools.groupby(blocks, lambda block: block.type == "list_item"):
+        if is_list:
+            yield "\n".join(line for item in group for line in lists.lines(item))
+        else:
+            lists.close()
+            yield from map(_block, group)
 
 
 def _block(block: PageBlock) -> str:

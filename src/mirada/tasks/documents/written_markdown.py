@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from html.parser import HTMLParser
 
 from markdown_it import MarkdownIt
+from markdown_it.rules_block.table import escapedSplit
 from markdown_it.token import Token
 
 from mirada.tasks.documents.doctags import read_doctags
@@ -17,10 +18,17 @@ _WRAPPED = re.compile(r"\A\s*```(?:markdown|md)\n(.*?)(?:\n```\s*)?\Z", re.DOTAL
 _EMBEDDED = re.compile(
     r"(?P<html><table[\s>](?=.*?<t[dh][\s>]).*?(?:</table>|\Z))"
     r"|(?P<otsl><(?:fcel|ecel|ched)>.*?(?:<nl>(?!\s*<(?:[felux]cel|[cr]hed)>)|\Z))"
-    r"|^\$\$(?P<formula>.+?)\$\$[ \t]*$",
+    r"|^\$\$(?P<formula>(?:(?!\$\$).)+)\$\$[ \t]*$",
     re.DOTALL | re.MULTILINE,
 )
 _TAG_START = re.compile(r"<(?!/?su[bp]>|br ?/?>)(?=\S)")
+# In a table, anything else that looks like a tag is what the page shows, as `List<T>` or `a<b and c>d` is.
+_NO_TABLE_TAG = re.compile(
+    r"<(?!/?(?:table|t[rdh]|thead|tbody|tfoot|caption|col|colgroup|div|span)(?:\s[^<>]*)?/?>"
+    r"|/?(?:p|su[bp]|br|[biu]|em|strong)\s*/?>)",
+    re.IGNORECASE,
+)
+_SCRIPT_OPENINGS = {"sup": "$^{", "sub": "$_{"}
 _LINK_TARGET = re.compile(r"(\\*)\](?=[(:])")
 
 
@@ -67,6 +75,8 @@ def _prose(text: str) -> Iterator[PageBlock]:
                 lines[token.map[0]] = "\\" + lines[token.map[0]].lstrip()
             elif token.type in ("fence", "code_block"):
                 code.update(range(*token.map))
+            elif token.type == "table_open" and token.level == 0:
+                _widen_header(lines, *token.map)
             elif any(map(_is_tag, [token, *(token.children or ())])):
                 tagged.update(range(*token.map))
         for number in set(range(len(lines))) - code:
@@ -76,6 +86,15 @@ def _prose(text: str) -> Iterator[PageBlock]:
         text = "\n".join(lines)
     if text:
         yield PageBlock("markdown", text)
+
+
+def _widen_header(lines: list[str], start: int, end: int) -> None:
+    """A renderer drops the cells that a row has beyond those of the header."""
+    rows = [escapedSplit(line.strip().removeprefix("|")) for line in lines[start:end]]
+    widths = [len(cells) - (not cells[-1]) for cells in rows]
+    if extra := max(widths) - widths[0]:
+        for row, filler in enumerate([" |", "---|"]):
+            lines[start + row] = lines[start + row].rstrip() + ("|" if rows[row][-1] else "") + filler * extra
 
 
 def _is_tag(token: Token) -> bool:
@@ -98,7 +117,7 @@ class _HtmlTable(HTMLParser):
         self._column = 0
         self._free_from: dict[int, int] = {}
         """For each column, the first row that no cell above reaches."""
-        self.feed(html)
+        self.feed(_NO_TABLE_TAG.sub("&lt;", html))
         self.close()
 
     def blocks(self) -> Iterator[PageBlock]:
@@ -114,12 +133,14 @@ class _HtmlTable(HTMLParser):
             self._column = 0
         elif tag in ("td", "th"):
             self._start_cell(dict(attrs), header=tag == "th")
-        else:
-            self._texts.append(" ")
+        elif tag not in ("b", "i", "u", "em", "strong", "span"):
+            self._texts.append(_SCRIPT_OPENINGS.get(tag, " "))
 
     def handle_endtag(self, tag: str) -> None:
         if tag in ("td", "th"):
             self._texts = self._outside
+        elif tag in _SCRIPT_OPENINGS:
+            self._texts.append("}$")
 
     def handle_data(self, data: str) -> None:
         self._texts.append(data)
