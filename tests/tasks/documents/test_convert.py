@@ -127,6 +127,41 @@ def test_pages_come_in_order_from_every_kind_of_input(llm, script):
     assert [(one["page"], one["blocks"][0]["text"]) for one in pages] == [(3, "Page 6"), (1, "Page 4")]
 
 
+def test_a_folder_gives_a_list(llm, script, tmp_path, caplog):
+    (tmp_path / "deep").mkdir()
+    with pytest.raises(RequestError, match="has no PDFs or pictures"):
+        llm.convert(tmp_path)
+    scan(2).save(tmp_path / "deep/b.png")
+    assert [one.text for one in llm.convert(tmp_path)] == ["Page 2\n"]
+    for name in ("a.PDF", ".hidden.pdf", "notes.docx"):
+        (tmp_path / name).write_bytes(marked(1))
+    found = [(one.path, one.text) for one in llm.convert([str(tmp_path), scan(3)])]
+    assert found == [(tmp_path / "a.PDF", "Page 1\n"), (tmp_path / "deep/b.png", "Page 2\n"), (None, "Page 3\n")]
+    assert "left out 1 files" in caplog.text
+    (tmp_path / "c.pdf").write_bytes(b"%PDF-1.7")
+    with pytest.raises(RequestError, match=r"c\.pdf.*damaged"):
+        llm.convert(tmp_path)
+
+
+def test_a_warning_about_a_whole_file_comes_once(llm, convert):
+    Path("a.pdf").write_bytes(marked(1, 2, 3) + b"% /UserUnit 2\n")
+    [warning] = llm.convert("a.pdf").warnings
+    assert warning.startswith("the PDF enlarges")
+    assert convert("a.pdf", "--pages", "2-3")[2].count(warning) == 1
+    assert convert("a.pdf", "--output", "a.json")[2].count(warning) == 1
+    written = Path("a.json").read_text()
+    assert (written.count(warning), json.loads(written)["warnings"]) == (1, [warning])
+
+
+def test_a_text_layer_has_no_say_in_the_way_up(llm, script, monkeypatch):
+    script.say = lambda mark: f"Page {mark} " + "word " * 200
+    script.logprob = lambda mark: 0 if mark < 128 else -1
+    plain = llm.convert(typeset().rotate(180))
+    monkeypatch.setattr(converter.Document, "text_layer", lambda *_: "misread " * 999)
+    layered = llm.convert(typeset().rotate(180))
+    assert (layered.pages[0].rotation, layered.text) == (180, plain.text)
+
+
 def test_bad_input_is_refused_before_any_page_runs(llm, script, tiny_llama):
     with pytest.raises(RequestError, match="document 1: the PDF is damaged"):
         llm.convert([marked(1), b"%PDF-1.7 and no more"])
@@ -169,7 +204,7 @@ def test_a_rotated_scan_is_turned_upright(llm, script, rotation):
 def test_the_model_overrules_a_wrong_guess_of_the_way_up(llm, script):
     picture = typeset().rotate(180)
     picture.paste((7, 0, 0), (0, 0, 20, 20))
-    assert guess_orientations(picture, may_be_upside_down=True).rotations == (0, 180)
+    assert guess_orientations(picture).rotations == (0, 180)
     script.say = lambda mark: "word " * 200
     script.logprob = lambda mark: 0 if mark == 7 else -1
     [converted] = llm.convert(picture).pages

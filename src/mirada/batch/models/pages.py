@@ -25,4 +25,5 @@ class PageAnswerer:
                 async with self._memory.holding(size_of(content)):
                     picture = await asyncio.to_thread(open_document, content, self._file_cache.limits)
                     page = await self._converter.convert(picture, 1)
-        return Row(text=page.answer, json=page.to_json(), error=page.error, warnings=page.warnings)
+        fields = page.to_json() | {"document_warnings": page.document_warnings}
+        return Row(text=page.answer, json=fields, error=page.error, warnings=page.warnings)

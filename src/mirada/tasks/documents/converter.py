@@ -63,9 +63,11 @@ class _DrawnPage(NamedTuple):
 
 class _Reading(NamedTuple):
     page: ConvertedPage
+    text_layer: str
     orientations: Orientations
     sureness: float
     """The mean logprob of its tokens, where the page's orientation is in doubt. It is -inf for a bad reading."""
+    is_blank: bool = False
 
 
 class PageConverter:
@@ -101,6 +103,10 @@ class PageConverter:
         best = max(readings, key=lambda reading: (reading.sureness, reading.page.rotation == 0))
         if len(readings) > 1 and best.sureness <= DOUBTFUL_LOGPROB:
             best.page.warnings.append("it is not clear which way is up, so the text may be wrong")
+        # A text layer may lie, so it has no say in which reading is kept.
+        if not best.is_blank:
+            _compare_with_text_layer(best.page, best.text_layer, best.orientations.characters)
+        best.page.document_warnings = list(document.probe().warnings)
         return best.page
 
     async def _read(self, document: Document, number: int, rotation: int | None = None) -> _Reading:
@@ -111,7 +117,7 @@ class PageConverter:
             page = ConvertedPage(number, rotation=orientations.rotations[0] if rotation is None else rotation)
             page.warnings = warnings
             if picture is None:
-                return _Reading(page, orientations, 0.0)
+                return _Reading(page, text_layer, orientations, 0.0, is_blank=True)
             in_doubt = len(orientations.rotations) > 1
             params = self._params.clone(prediction=text_layer or None, logprobs=0 if in_doubt else None)
             request = AsyncRequest(self._engine, GenerateTask(self._engine, params))
@@ -127,23 +133,23 @@ class PageConverter:
         answer = output.outputs[0]
         page.warnings += [warning for media in output.media for warning in media.get("warnings", ())]
         self._fill(page, answer, output.prompt or "")
-        _compare_with_text_layer(page, text_layer, orientations.characters)
         if page.error or _letters_read(page) < LEAST_SHARE_READ * orientations.characters:
-            return _Reading(page, orientations, -math.inf)
-        return _Reading(page, orientations, (answer.cumulative_logprob or 0.0) / max(1, len(answer.token_ids)))
+            return _Reading(page, text_layer, orientations, -math.inf)
+        sureness = (answer.cumulative_logprob or 0.0) / max(1, len(answer.token_ids))
+        return _Reading(page, text_layer, orientations, sureness)
 
     def _draw(self, document: Document, number: int, rotation: int | None) -> _DrawnPage:
         if not self._engine.on_gpu:
             return_freed_memory()  # The gaps that earlier pages have left would add up to hundreds of megabytes.
         probe = document.probe()
-        warnings = [*probe.warnings, *probe.pages[number - 1].warnings]
+        warnings = list(probe.pages[number - 1].warnings)
         width, height = probe.size(number, self._dpi)
         self._engine.settings.limits.check("pixels", width * height, f"it is {width}x{height}")
         picture = document.draw(probe, number, self._dpi, warnings.append)
         if is_blank(picture):
             return _DrawnPage(None, "", Orientations((0,)), warnings)
         text_layer = document.text_layer(number)
-        orientations = guess_orientations(picture, may_be_upside_down=not text_layer)
+        orientations = guess_orientations(picture)
         picture = picture.rotate(orientations.rotations[0] if rotation is None else rotation, expand=True)
         size = self._engine.layout.page_size(Size(*picture.size))
         return _DrawnPage(picture.resize(size, Resampling.LANCZOS), text_layer, orientations, warnings)

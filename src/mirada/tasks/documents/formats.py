@@ -21,10 +21,12 @@ class PageWriter(NamedTuple):
 def _json_pieces(pages: Iterable[ConvertedPage], name: str) -> Iterator[str]:
     yield f'{{"version": {JSON_VERSION}, "name": {json.dumps(name)}, "pages": ['
     separator = "\n"
+    warnings: dict[str, None] = {}
     for page in pages:
+        warnings |= dict.fromkeys(page.document_warnings)
         yield separator + json.dumps(page.to_json(), ensure_ascii=False)
         separator = ",\n"
-    yield "\n]}\n"
+    yield f'\n], "warnings": {json.dumps(list(warnings))}}}\n'
 
 
 WRITERS = {

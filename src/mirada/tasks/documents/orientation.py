@@ -39,14 +39,14 @@ def is_blank(picture: Picture) -> bool:
     return all(high - low < LEAST_CONTRAST for low, high in picture.getextrema())  # type: ignore[misc]
 
 
-def guess_orientations(picture: Picture, may_be_upside_down: bool) -> Orientations:
+def guess_orientations(picture: Picture) -> Orientations:
     """It is only a guess, since not every script has more ascenders than descenders, or runs in level lines."""
     ink = _ink_of(picture)
     level = _text_lines(ink)
     sideways = _text_lines(np.rot90(ink))
     if sideways.ink > 2 * level.ink and sideways.ink > ink.sum() / 8:
         return Orientations((90, 270, 0) if sideways.uprightness > 0 else (270, 90, 0), sideways.characters)
-    if may_be_upside_down and level.uprightness < -2:
+    if level.uprightness < -2:
         # Upright Cyrillic looks like this too, and is commoner than a page upside down.
         return Orientations((0, 180), level.characters)
     return Orientations((0,), level.characters)

@@ -1,6 +1,7 @@
 """What a converted document is made of: pages, which are lists of blocks in reading order."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, Self
 
 DocumentFormat = Literal["markdown", "html", "json"]
@@ -41,7 +42,8 @@ class PageBlock:
     def from_json(cls, fields: dict[str, Any]) -> Self:
         cells = tuple(TableCell(**cell) for cell in fields.get("cells", ()))
         box = tuple(fields["box"]) if "box" in fields else None
-        return cls(**fields | {"cells": cells, "box": box})
+        typed: dict[str, Any] = fields | {"cells": cells, "box": box}
+        return cls(**typed)
 
 
 @dataclass
@@ -56,10 +58,13 @@ class ConvertedPage:
     """Why some or all of the page is missing. The blocks have what was read before that."""
     answer: str = ""
     """What the model wrote, such as DocTags."""
+    document_warnings: list[str] = field(default_factory=list)
+    """About the whole file. Each page has them, so that any choice of pages does, and they are shown once."""
 
     def to_json(self) -> dict[str, Any]:
         blocks = [block.to_json() for block in self.blocks]
-        return {name: value for name, value in vars(self).items() if name != "answer"} | {"blocks": blocks}
+        left_out = ("answer", "document_warnings")
+        return {name: value for name, value in vars(self).items() if name not in left_out} | {"blocks": blocks}
 
     @property
     def notices(self) -> list[str]:
@@ -73,6 +78,8 @@ class ConvertedDocument:
     text: str
     """The whole document, in the format that was asked for."""
     pages: list[ConvertedPage]
+    path: Path | None = None
+    """Of its file, if it was given by a path or found in a folder."""
 
     @property
     def complete(self) -> bool:
@@ -81,4 +88,5 @@ class ConvertedDocument:
 
     @property
     def warnings(self) -> list[str]:
-        return [notice for page in self.pages for notice in page.notices]
+        notices = (notice for page in self.pages for notice in [*page.document_warnings, *page.notices])
+        return list(dict.fromkeys(notices))

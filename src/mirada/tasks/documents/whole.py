@@ -3,8 +3,9 @@
 import contextlib
 import io
 import logging
+import os
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from mirada.core.checks import check_request as check
@@ -14,6 +15,7 @@ from mirada.core.errors import RequestError
 from mirada.core.utils.extras import require_extra
 from mirada.engine.engine import Engine
 from mirada.media.document.item import Document, chosen_pages
+from mirada.media.fetch.folders import DOCUMENTS, files_in
 from mirada.media.fetch.sources import is_source, read_source
 from mirada.media.image.item import ImageItem
 from mirada.tasks.coroutines import in_order
@@ -46,8 +48,33 @@ def open_document(source: Any, limits: Limits) -> Document:
 
 def name_of(source: Any) -> str:
     """The file's name, for a title. A URL may hold a password or a key, so it gives none."""
-    is_path = isinstance(source, PurePath) or (isinstance(source, str) and ":" not in source[:8])
-    return Path(source).name.encode(errors="replace").decode() if is_path else "document"
+    path = _path_of(source)
+    return path.name.encode(errors="replace").decode() if path else "document"
+
+
+def is_folder(source: Any, limits: Limits) -> bool:
+    """One outside `allowed_local_media_path` passes for a file, which is then refused."""
+    path = _path_of(source)
+    if path is None or not os.path.isdir(path):  # noqa: PTH112 (it never raises)
+        return False
+    return limits.folder is None or (bool(limits.folder) and path.resolve().is_relative_to(limits.folder))
+
+
+def _path_of(source: Any) -> Path | None:
+    is_path = isinstance(source, os.PathLike) or (isinstance(source, str) and source and ":" not in source[:8])
+    return Path(os.path.expanduser(source)) if is_path else None  # noqa: PTH111 (it never raises)
+
+
+def _documents_in(folder: str | os.PathLike[str]) -> list[Path]:
+    """In the order of their paths, as the command takes them."""
+    name = show(os.fspath(folder))
+    files = sorted(files_in(Path(folder).expanduser()))
+    documents = [Path(file) for file in files if DOCUMENTS.has(file) or file.endswith(os.sep)]
+    if not documents:
+        raise RequestError(f"{name} has no {DOCUMENTS.described}")
+    if left_out := len(files) - len(documents):
+        logger.warning("Warning: %s: left out %d files that are not named as %s", name, left_out, DOCUMENTS.name)
+    return documents
 
 
 async def pages_in_order(
@@ -74,17 +101,21 @@ class DocumentBatch:
         check.that(format in list(WRITERS), "format", "markdown, html or json", format)
         self._converter = PageConverter(engine, options)
         self._limits = engine.settings.limits
-        self._sources = sources
+        self._sources: list[Any] = []
+        for source in sources:
+            self._sources += _documents_in(source) if is_folder(source, self._limits) else [source]
         self._writer = WRITERS[format]
         self._held: dict[int, Document] = {}
         self._numbers: list[list[int]] = []
         held_bytes = 0
-        for index, source in enumerate(sources):
+        for index, source in enumerate(self._sources):
             try:
                 document = open_document(source, self._limits)
                 self._numbers.append(chosen_pages(pages, len(document.probe().pages)))
             except RequestError as error:
-                raise RequestError(f"document {index}: {error}" if len(sources) > 1 else str(error)) from None
+                path = _path_of(source)
+                name = show(str(path)) if path else f"document {index}"
+                raise RequestError(f"{name}: {error}" if len(self._sources) > 1 else str(error)) from None
             held_bytes += len(document.data)
             if index == 0 or held_bytes < HELD_BYTES:
                 self._held[index] = document
@@ -98,7 +129,7 @@ class DocumentBatch:
                 name = show(name_of(self._sources[asked.index_of_document]))
                 logger.warning("Warning: %s: %s", name, page.notices[0])
         return [
-            ConvertedDocument("".join(self._writer.pieces(pages, name_of(source))), pages)
+            ConvertedDocument("".join(self._writer.pieces(pages, name_of(source))), pages, _path_of(source))
             for source, pages in zip(self._sources, converted, strict=True)
         ]
 
