@@ -9,32 +9,15 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from mirada.batch.records import Input, Item, JobError, as_id
 from mirada.core.checks import show
+from mirada.media.fetch.folders import DOCUMENTS, FileKinds, files_in, walk_folders
 
-_IMAGES = (
-    "apng avif avifs bmp gif heic heics heif heifs hif ico j2k jfif jp2 jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp"
-)
 _VIDEOS = "3g2 3gp asf avi dv flv ivf m2ts m4v mkv mov mp4 mpeg mpg mts mxf ogv ts vob webm wmv"
 _RECORDINGS = "aac aif aiff amr caf flac m4a m4b mka mp3 mpga oga ogg opus wav weba wma"
 
-
-class FileKinds(NamedTuple):
-    """What a job takes from a folder."""
-
-    name: str
-    described: str
-    endings: str
-
-    def has(self, file: str) -> bool:
-        _, dot, ending = file.lower().rpartition(".")
-        return bool(dot) and ending in self.endings.split()
-
-
-MEDIA = FileKinds("media", "pictures, videos, recordings or PDFs", f"{_IMAGES} {_VIDEOS} {_RECORDINGS} pdf")
-DOCUMENTS = FileKinds("documents", "PDFs or pictures", f"{_IMAGES} pdf")
+MEDIA = FileKinds("media", "pictures, videos, recordings or PDFs", f"{DOCUMENTS.endings} {_VIDEOS} {_RECORDINGS}")
 RECORDINGS = FileKinds("recordings or videos", "recordings or videos", f"{_VIDEOS} {_RECORDINGS}")
 
 
@@ -61,7 +44,7 @@ def read_files(names: Sequence[str], prompt: str | None, wanted: FileKinds = MED
         path = Path(os.path.expanduser(name))
         if os.path.isdir(path):
             root = path
-            paths = media(_files_in(path))
+            paths = media(files_in(path))
         elif os.path.exists(path):
             root = path.parent
             paths = iter([str(path)])
@@ -101,31 +84,5 @@ def _matches(pattern: Path, seen: dict[tuple[str, ...], set[str]]) -> Iterator[s
     above = Path(*pattern.parts[:at])
     below = pattern.parts[at + 1 :] or ("*",)
     for top in filter(os.path.isdir, glob.iglob(str(above))):
-        for folder, files in _walk(top, seen.setdefault(below, set())):
+        for folder, files in walk_folders(top, seen.setdefault(below, set())):
             yield from [folder + os.sep] if files is None else _matches(Path(glob.escape(folder), *below), seen)
-
-
-def _files_in(top: Path) -> Iterator[str]:
-    """A folder that cannot be read is given too, so that it fails a row."""
-    for folder, files in _walk(str(top), set()):
-        yield from (folder + os.sep + name for name in ([""] if files is None else files))
-
-
-def _walk(top: str, seen: set[str]) -> Iterator[tuple[str, list[str] | None]]:
-    """Yields each folder once, with its files, or with None if it cannot be read. Nothing hidden is given.
-
-    Links are followed last, so that a new one does not rename the files that it leads to.
-    """
-    starts = [top]
-    unread = list[OSError]()
-    for start in starts:
-        for folder, inside, files in os.walk(start, onerror=unread.append):
-            real = os.path.realpath(folder)
-            if real in seen:
-                inside.clear()
-                continue
-            seen.add(real)
-            inside[:] = sorted(name for name in inside if not name.startswith("."))
-            starts += filter(os.path.islink, (folder + os.sep + name for name in inside))
-            yield folder, [name for name in files if not name.startswith(".")]
-    yield from ((error.filename, None) for error in unread)

@@ -9,13 +9,14 @@ from pathlib import Path
 from mirada.batch.file_cache import FileCache
 from mirada.batch.inputs.columns import Columns, Record
 from mirada.batch.inputs.csv_manifest import csv_records, notes_on
-from mirada.batch.inputs.folders import DOCUMENTS, is_media, read_files
+from mirada.batch.inputs.folders import is_media, read_files
 from mirada.batch.inputs.jsonl_manifest import is_request, jsonl_records, request_items
 from mirada.batch.inputs.lines import Manifest
 from mirada.batch.inputs.pages import by_page
 from mirada.batch.records import Input, Item, JobError, Task
 from mirada.core.checks import show
 from mirada.core.config.limits import Limits
+from mirada.media.fetch.folders import DOCUMENTS
 
 _TABLES = (".csv", ".tsv", ".txt")
 _LINES = (".jsonl", ".ndjson", ".json")

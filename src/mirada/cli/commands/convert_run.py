@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mirada.batch.file_cache import FileCache
-from mirada.batch.inputs.folders import DOCUMENTS, read_files
+from mirada.batch.inputs.folders import read_files
 from mirada.batch.inputs.pages import by_page
 from mirada.batch.models.pages import PageAnswerer
 from mirada.batch.models.select import ModelChoice
@@ -23,6 +23,7 @@ from mirada.core.checks import show
 from mirada.core.config.limits import Limits
 from mirada.engine.engine import Engine
 from mirada.media.document.item import chosen_pages
+from mirada.media.fetch.folders import DOCUMENTS
 from mirada.tasks.documents.converter import ConversionOptions, PageConverter
 from mirada.tasks.documents.formats import PageWriter
 from mirada.tasks.documents.records import ConvertedPage, PageBlock
@@ -51,9 +52,15 @@ class _Notices:
 
     def __init__(self) -> None:
         self._incomplete: list[str] = []
+        self._document = ""
 
     def show(self, name: str, page: ConvertedPage) -> None:
-        for notice in page.notices:
+        """The pages of a document come together."""
+        notices = page.notices
+        if page.document_warnings and name != self._document:
+            self._document = name
+            notices = page.document_warnings + notices
+        for notice in notices:
             note(f"Warning: {show(name)}: {notice}")
         if page.error:
             self._incomplete.append(f"{show(name)} page {page.page}")
@@ -133,4 +140,6 @@ class DocumentsJob(FileJob):
 def _page_of(row: Json) -> ConvertedPage:
     fields = row["json"] or {}
     blocks = [PageBlock.from_json(block) for block in fields.get("blocks", ())]
-    return ConvertedPage(row["page"] or 1, blocks, fields.get("rotation", 0), row["warnings"], row["error"])
+    page = ConvertedPage(row["page"] or 1, blocks, fields.get("rotation", 0), row["warnings"], row["error"])
+    page.document_warnings = fields.get("document_warnings", [])
+    return page
