@@ -117,16 +117,18 @@ class LLM(BaseLLM):
         max_tokens: int | None = None,
         use_tqdm: bool = True,
     ) -> Any:
-        """The `ConvertedDocument` of a PDF or a scan, which is a path, URL, bytes or picture. A list gives a list.
+        """The `ConvertedDocument` of a PDF or a scan, which is a path, URL, bytes or picture.
 
+        A list or a folder gives a list.
         A file that does not open raises before any page runs. A page that fails is logged, and has an `error`.
         """
         from mirada.tasks.documents.converter import ConversionOptions
-        from mirada.tasks.documents.whole import DocumentBatch
+        from mirada.tasks.documents.whole import DocumentBatch, is_folder
 
-        several = isinstance(documents, list | tuple)
+        is_list = isinstance(documents, list | tuple)
+        several = is_list or is_folder(documents, self.engine.settings.limits)
         options = ConversionOptions(prompt=prompt, dpi=dpi, max_tokens=max_tokens)
-        batch = DocumentBatch(self.engine, documents if several else [documents], format, pages, options)
+        batch = DocumentBatch(self.engine, documents if is_list else [documents], format, pages, options)
         with _progress_bar(batch.page_count, use_tqdm) as advance:
             conversions = run_blocking(batch.run(advance))
         return conversions if several else conversions[0]
