@@ -174,6 +174,7 @@ def test_the_command_prints_before_the_pipe_ends():
         process.stdin.write(wav(np.pad(read_audio(JFK, RATE)[0], (0, 2 * RATE))))
         process.stdin.flush()
         first = process.stdout.read(5)
-        rest, _ = process.communicate()
+        process.stdin.close()
+        rest = process.stdout.read()
     assert re.findall(r"\w+", (first + rest).decode().lower()) == JFK_WORDS.split()
     assert len(first) == 5 and process.returncode == 0

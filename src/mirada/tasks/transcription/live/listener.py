@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Callable
 
 from mirada.core.media import Samples
 from mirada.scheduler.sequence import Constraint
-from mirada.tasks.transcription.answer import WindowAnswer, read_answer, with_measurements
+from mirada.tasks.transcription.answer import WindowAnswer, doubted_by_both, read_answer, with_measurements
 from mirada.tasks.transcription.decoder import LEFT_OVER
 from mirada.tasks.transcription.languages import likeliest
 from mirada.tasks.transcription.live.agreement import Agreement
@@ -76,6 +76,8 @@ class Listener:
             return ""
         assert answer.output
         is_doubtful = answer.loops or answer.is_invented(suspected=True)
+        if not self._agreement.sent:
+            is_doubtful = is_doubtful or doubted_by_both(sound, answer.text_logprobs)
         if is_doubtful or len(answer.output.token_ids) > room:
             return ""
         return self._agreement.settle(answer.output.token_ids, _text_tokens(answer), self._cutter.is_paused)
@@ -111,8 +113,8 @@ class Listener:
                 return self._agreement.rest(self._engine.tokenizer.decode(_text_tokens(answer))).rstrip()
 
         # It is heard as a window of a file is, with all the remedies for a bad answer.
-        is_long = sound.seconds > TELLS_LANGUAGE
-        is_open = self._detects_language and not self._agreement.sent and (is_long or not self._knows_language)
+        tells_language = self._decoder.question is not None or sound.seconds > TELLS_LANGUAGE
+        is_open = self._detects_language and not self._agreement.sent and (tells_language or not self._knows_language)
         decoder = dataclasses.replace(
             self._decoder,
             language=None if is_open else self._language,
@@ -121,7 +123,7 @@ class Listener:
         transcript = Transcript()
         segments = await decoder.segments(sound)
         transcript.extend(segments)
-        if segments and is_open and is_long:
+        if segments and is_open and tells_language:
             self._language = segments[-1].language
             self._knows_language = True
         indent = " " if self._agreement.sent.startswith(" ") else ""

@@ -22,8 +22,8 @@ LEAD = 1.0
 """So much is kept while nobody speaks, since the detector is sure of speech only after it has begun."""
 SURE_PAUSE = 0.6
 """After so long, the words before a pause are all shown, even if the utterance goes on."""
-PAUSES = {0.25: 1.4, 0.5: 0.4, 1.0: 0.1}
-"""The pause that ends an utterance, by its share of the greatest length. A short one gains from what follows."""
+PAUSES = {0.13: 1.4, 0.16: 0.6, 0.5: 0.4, 1.0: 0.1}
+"""The pause that ends an utterance, by its share of the greatest length. A few words alone are easily misheard."""
 EARLY_ONSET = 0.13
 """The end of a pause goes to the next utterance, whose first sound it may hold."""
 
