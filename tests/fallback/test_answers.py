@@ -84,6 +84,27 @@ def test_frames_have_their_true_times(built, loaded):
     assert_as_transformers(output, folder, inputs)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("model_type", ["qwen2_5_vl", "qwen2_5_omni_thinker"])
+def test_frames_from_a_late_part_of_a_video_keep_their_spacing(built, model_type):
+    """The first processor takes the spacing from the metadata, and the second from its keyword `fps`."""
+    folder = built(model_type)
+    frames = np.random.default_rng(0).integers(0, 256, (40, 56, 56, 3), np.uint8)
+    chat = asking({"type": "video", "video": (frames, {"fps": 0.5, "do_sample_frames": False})})
+    with load(folder) as llm:
+        [output] = llm.chat(chat, GREEDY, mm_processor_kwargs={"start": 72}, use_tqdm=False)
+    metadata = VideoMetadata(total_num_frames=4, fps=0.5, frames_indices=[0, 1, 2, 3])
+    timing = {"video_metadata": [metadata], "fps": 0.5, "do_sample_frames": False}
+    inputs = plain(folder)[0](text=output.prompt, videos=[frames[36:]], return_tensors="pt", **timing)
+    assert_as_transformers(output, folder, inputs)
+
+
+def test_pictures_that_are_encoded_together_each_report_their_own_tokens(loaded):
+    pictures = [picture(0, 40, 40), picture(1, 60, 400)]
+    *alone, together = loaded("ovis2").plan([*map(asking, pictures), asking(*pictures)])
+    assert together["media"] == [plan["media"][0] for plan in alone]
+
+
 def test_sound_is_heard_whole_or_refused(built, loaded):
     llm = loaded("qwen2_audio")
     sounds = [np.random.default_rng(0).uniform(-0.4, 0.4, length).astype(np.float32) for length in (40_000, 9_001)]

@@ -7,7 +7,7 @@ import pytest
 from mirada import LLM, RequestError
 from mirada.core.errors import CheckpointError, SettingError
 from mirada.core.utils import extras
-from tests.fallback.support import GREEDY, asking, load, picture
+from tests.fallback.support import GREEDY, asking, inputs_of, load, picture
 from tests.tiny import edit_json, edit_weights
 
 
@@ -46,6 +46,9 @@ def test_a_setting_that_the_path_cannot_honour(built, model_type, name, value):
     [
         ({"max_media_tokens": 2}, "max_media_tokens is 2 .* cannot shrink"),
         ({"size": {"shortest_edge": 100_000}}, "may only lower size"),
+        ({"size": {"longest_edge": 8}}, "may only lower size, .* with the keys shortest_edge"),
+        ({"size": {"shortest_edge": "100000"}}, "may only lower size"),
+        ({"do_resize": False}, "may not set do_resize"),
         ({"crop_size": {"height": 100_000, "width": 100_000}}, "may not set crop_size"),
         ({"return_tensors": "np"}, "unknown processor option 'return_tensors'"),
     ],
@@ -53,6 +56,47 @@ def test_a_setting_that_the_path_cannot_honour(built, model_type, name, value):
 def test_options_of_a_request(loaded, options, message):
     with pytest.raises(RequestError, match=message):
         loaded("llava").chat(asking(picture(0)), GREEDY, mm_processor_kwargs=options, use_tqdm=False)
+
+
+def test_a_request_may_switch_an_option_and_lower_a_size(loaded):
+    options = {"do_normalize": False, "do_resize": True, "size": {"shortest_edge": 8}}
+    usual, other = (
+        loaded("llava").chat(asking(picture(0)), GREEDY, mm_processor_kwargs=given, use_tqdm=False)[0]
+        for given in (None, options)
+    )
+    assert usual.outputs[0].cumulative_logprob != other.outputs[0].cumulative_logprob
+
+
+def test_a_thin_strip_is_not_scaled_up(loaded):
+    with pytest.raises(RequestError, match="is 3000x1, and this model takes none that is over 200 times"):
+        loaded("llava").chat(asking(picture(0, 1, 3000)), GREEDY, use_tqdm=False)
+
+
+@pytest.mark.parametrize("model_type", ["llava", "ovis2"])
+@pytest.mark.parametrize(("side", "form"), [(200, "once it is decoded"), (4, "as the processor's tensors")])
+def test_the_media_of_a_prompt_is_bounded(loaded, monkeypatch, model_type, side, form):
+    monkeypatch.setattr("mirada.fallback.builder.MOST_PROMPT_BYTES", 200_000)
+    with pytest.raises(RequestError, match=f"{form}, is more than"):
+        loaded(model_type).plan(asking(*[picture(0, side, side)] * 300))
+
+
+@pytest.mark.long
+def test_padding_to_the_largest_picture_counts_towards_the_bound(built, monkeypatch):
+    large = picture(0, 500, 500)
+    small = picture(1, 8, 8)
+    chat = asking(large, *[small] * 9)
+    padded = inputs_of(built("mistral3"), chat)["pixel_values"].nbytes
+    assert inputs_of(built("mistral3"), asking(small))["pixel_values"].nbytes < padded / 20
+    monkeypatch.setattr("mirada.fallback.builder.MOST_PROMPT_BYTES", padded - 1)
+    monkeypatch.setattr("mirada.fallback.layout.UnprocessedPlan.decoded_bytes", 0)
+    with load(built("mistral3")) as llm, pytest.raises(RequestError, match="as the processor's tensors"):
+        llm.plan(chat)
+
+
+def test_logits_for_a_whole_prompt_must_fit_the_memory(loaded, monkeypatch):
+    monkeypatch.setattr("mirada.fallback.runner.free_memory", lambda: 10_000)
+    with pytest.raises(RequestError, match="the free memory allows prompt_logprobs for"):
+        loaded("lfm2_vl").chat(asking(), GREEDY.clone(prompt_logprobs=0), use_tqdm=False)
 
 
 @pytest.mark.parametrize(("placeholders", "pictures"), [(0, 1), (1, 0), (2, 1), (1, 2)])

@@ -21,8 +21,8 @@ from mirada.core.prompt import Positions, Prompt
 from mirada.fallback.layout import FallbackLayout, UnprocessedPlan
 from mirada.fallback.messages import MessageProcessor
 from mirada.fallback.options import check_no_costlier
-from mirada.fallback.processor import DecodedItem, Tensors
-from mirada.fallback.rows import padded_in
+from mirada.fallback.processor import DecodedItem, Tensors, are_equal
+from mirada.fallback.rows import padded_in, tensors_in
 from mirada.fallback.stepping import without_media
 from mirada.prompt.builder import PromptBuilder, UnexpandedPrompt
 from mirada.prompt.inputs import Chat
@@ -31,6 +31,7 @@ from mirada.prompt.media.options import BUDGET, MediaOptions
 from mirada.prompt.placement import with_placements
 from mirada.prompt.planned import PlannedPrompt, TokenPlan
 
+MOST_PROMPT_BYTES = 2 << 30  # The processor holds all of a prompt's media at once: first decoded, and then as tensors.
 _NO_BUDGET = "a model that runs through transformers cannot shrink its media to a budget"
 
 
@@ -164,19 +165,24 @@ class FallbackBuilder(PromptBuilder):
         each = [processor.media_tokens(one) for one in alone]
         is_the_same = [token for tokens in each for token in tokens] == media_tokens
         padded = {name for one in alone for name in padded_in(tensors, one)}
-        if alone and is_the_same and padded <= self.layout.findings.safely_padded:
-            counts = [len(tokens) for tokens in each]
+        if alone and is_the_same and self._are_separable(items) and padded <= self.layout.findings.safely_padded:
             units = [self._unit([key], one) for key, one in zip(keys, alone, strict=True)]
         else:
-            counts = [len(share) for share in np.array_split(media_tokens, len(items))]
             units = [self._unit(keys, tensors)]
+        shares = each if alone and is_the_same else np.array_split(media_tokens, len(items))
+        counts = [len(share) for share in shares]
         plans = [_processed(item.billed, count) for item, count in zip(items, counts, strict=True)]
         return self._complete(tensors, plans, units, len(media_tokens))
+
+    def _are_separable(self, items: list[MediaItem]) -> bool:
+        return all(item.plan.type in self.layout.findings.separable for item in items)
 
     def _complete(self, tensors: Tensors, plans: list[MediaPlan], units: list[Unit], media_tokens: int) -> TokenPlan:
         ids = tensors["input_ids"][0].tolist()
         self._check_ids(ids, media_tokens)
         findings = self.layout.findings
+        if findings.is_native and not tensors.get("attention_mask", torch.ones(1)).all():
+            raise RequestError("the model's processor pads the prompt's text, which Mirada's decoder cannot mask")
         plan = _ProcessedPlan(ids, [ProcessedItem(one, ()) for one in plans])
         plan.units = units if findings.takes_rows else []
         plan.tensors = without_media(tensors) if findings.takes_rows else tensors
@@ -225,29 +231,47 @@ class FallbackBuilder(PromptBuilder):
     def _decode(
         self, items: list[MediaItem], keywords: Mapping[str, Any], most_tokens: int
     ) -> tuple[list[DecodedItem], list[bytes], list[Tensors]]:
-        """The items, a key for each, and each one processed alone if there are several that may be encoded so."""
+        """The items, a key for each, and each one processed alone if there are several."""
         processor = self.layout.processor
-        are_separable = len(items) > 1 and all(item.plan.type in self.layout.findings.separable for item in items)
+        are_separable = self._are_separable(items)
+        _check_bytes(sum(cast(UnprocessedPlan, item.plan).decoded_bytes for item in items), "once it is decoded")
         decoded = []
         keys = []
         alone = []
+        sizes = []
         tokens = 0
         for item in items:
             plan = cast(UnprocessedPlan, item.plan)
             (unit,) = item.load().units
             data = unit.data[:, 0] if unit.is_sound else unit.data
-            one = DecodedItem(plan.type, data, plan.timestamps or (), plan.frame_rate, plan.seconds)
+            timing = plan.timestamps or (), plan.frame_rate, plan.seconds, plan.covered_seconds
+            one = DecodedItem(plan.type, data, *timing)
             if unit.is_sound:
                 self._check_all_heard(one, keywords)
             decoded.append(one)
-            settings = plan.type, one.timestamps, one.frame_rate, one.seconds, sorted(keywords.items())
+            settings = plan.type, *timing, sorted(keywords.items())
             keys.append(unit.key + repr(settings).encode())
-            if are_separable:
-                alone.append(processor.with_question([one], keywords))
-                tokens += len(processor.media_tokens(alone[-1]))
-                if tokens > most_tokens:
-                    self.capacity.check(tokens, exact=False)
+            if len(items) == 1:
+                break
+            tensors = processor.with_question([one], keywords)
+            sizes.append(_bytes_of(tensors))
+            _check_bytes(sum(sizes), "as the processor's tensors")
+            alone.append(tensors if are_separable else without_media(tensors))
+            tokens += len(processor.media_tokens(tensors))
+            if are_separable and tokens > most_tokens:
+                self.capacity.check(tokens, exact=False)
+        for modality in self.layout.placeholders if sizes else ():
+            alike = [(size, one) for size, one in zip(sizes, decoded, strict=True) if one.modality == modality]
+            self._check_padded_bytes(alike, keywords)
         return decoded, keys, alone
+
+    def _check_padded_bytes(self, sized: list[tuple[int, DecodedItem]], keywords: Mapping[str, Any]) -> None:
+        """Some processors pad every item to the largest. The smallest shows beside it what each would then take."""
+        sized = sorted(sized, key=lambda pair: pair[0])
+        if len(sized) > 2 and len(sized) * sized[-1][0] > MOST_PROMPT_BYTES:
+            (_, smallest), *_, (most, largest) = sized
+            added = _bytes_of(self.layout.processor.with_question([smallest, largest], keywords)) - most
+            _check_bytes(most + (len(sized) - 1) * added, "as the processor's tensors")
 
     def _check_all_heard(self, sound: DecodedItem, keywords: Mapping[str, Any]) -> None:
         """Some processors cut a long recording without a word. Then another ending makes no difference to them."""
@@ -259,7 +283,7 @@ class FallbackBuilder(PromptBuilder):
         changed[-ending:] += np.random.default_rng(0).uniform(-0.5, 0.5, ending)
         one = processor.with_question([sound], keywords)
         other = processor.with_question([DecodedItem("audio", changed)], keywords)
-        if all(torch.equal(value, other[name]) for name, value in one.items() if isinstance(value, torch.Tensor)):
+        if are_equal(one, other):
             seconds = len(sound.data) / processor.sample_rate
             advice = "send a part of it, with start and end"
             raise RequestError(f"the model's processor would cut off the end of {seconds:.1f} s of audio; {advice}")
@@ -278,5 +302,11 @@ def _processed(plan: MediaPlan, tokens: int) -> MediaPlan:
     return dataclasses.replace(plan, tokens=tokens, size=NO_SIZE)
 
 
+def _check_bytes(nbytes: int, form: str) -> None:
+    if nbytes > MOST_PROMPT_BYTES:
+        limit = f"the {MOST_PROMPT_BYTES / (1 << 30):g} GiB that a model takes through transformers"
+        raise RequestError(f"the prompt's media, {form}, is more than {limit}; send fewer or smaller items")
+
+
 def _bytes_of(tensors: Tensors) -> int:
-    return sum(getattr(value, "nbytes", 0) for value in tensors.values())
+    return sum(tensor.nbytes for tensor in tensors_in(dict(tensors)))

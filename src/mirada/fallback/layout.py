@@ -18,7 +18,7 @@ import transformers
 from mirada.checkpoint.files import Checkpoint
 from mirada.core.config.settings import MODALITIES
 from mirada.core.errors import RequestError
-from mirada.core.media import AudioProbe, ImageProbe, MediaPlan, Samples, Unit, VideoProbe
+from mirada.core.media import AudioProbe, ImageProbe, MediaPlan, Samples, Size, Unit, VideoProbe
 from mirada.core.utils.extras import missing_extra
 from mirada.fallback.checkpoint import model_class_of, quietly, read_config, refusal, refusing
 from mirada.fallback.messages import MessageProcessor
@@ -32,6 +32,8 @@ from mirada.media.image.item import Picture
 
 USUAL_FRAMES = 32  # A processor that does not choose frames itself gets no more, unless the user says so.
 MOST_VIDEO_BYTES = 1 << 30  # The processor takes all of a video's frames at once, and at their full size.
+# Many processors scale the short side to a fixed size, so a thin strip would come to gigabytes.
+MOST_ASPECT_RATIOS = {"image": 200, "video": 20}
 UNSTATED_CONTEXT = 8192
 _TOKENIZER_FILES = ["tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json", "tekken.json"]
 _DETAIL_IS_UNUSED = 'detail "low" has no effect on a model that runs through transformers'
@@ -44,6 +46,14 @@ class UnprocessedPlan(MediaPlan):
     frame_rate: float = 0
     seconds: float = 0
     """These two are those of the whole video."""
+    covered_seconds: float = 0
+    """The length of the part that the frames were picked from."""
+
+    @property
+    def decoded_bytes(self) -> int:
+        if self.type == "audio":
+            return 4 * len(self.sound or ())
+        return 3 * self.size.width * self.size.height * len(self.timestamps or [0])
 
 
 @dataclass(frozen=True)
@@ -105,10 +115,12 @@ class FallbackLayout(Layout):
         return dataclasses.replace(options, low_detail=True)
 
     def plan_image(self, probe: ImageProbe, options: FallbackOptions) -> UnprocessedPlan:
+        _check_aspect_ratio("image", probe.size)
         warnings = (*probe.warnings, _DETAIL_IS_UNUSED) if options.low_detail else probe.warnings
         return _plan("image", options, source_size=probe.size, size=probe.size, warnings=warnings)
 
     def plan_video(self, probe: VideoProbe, options: FallbackOptions) -> UnprocessedPlan:
+        _check_aspect_ratio("video", probe.size)
         frames = choose_frames(probe, options.frames, self._pick_frames)
         times = frames.times
         warnings = frames.warnings
@@ -128,6 +140,7 @@ class FallbackLayout(Layout):
             timestamps=times,
             frame_rate=stated_rate(len(probe.times) / span),
             seconds=probe.duration,
+            covered_seconds=len(frames.times) / frames.rate,
         )
 
     def plan_audio(self, probe: AudioProbe, options: FallbackOptions) -> UnprocessedPlan:
@@ -180,6 +193,13 @@ def _load_processor(checkpoint: Checkpoint, config: Any) -> PromptProcessor:
     raise refusal(
         checkpoint, f"its processor has no tokenizer of the tokenizers library, but {type(tokenizer).__name__}"
     )
+
+
+def _check_aspect_ratio(modality: str, size: Size) -> None:
+    most = MOST_ASPECT_RATIOS[modality]
+    if max(size) > most * min(size):
+        problem = f"the {modality} is {size.width}x{size.height}"
+        raise RequestError(f"{problem}, and this model takes none that is over {most} times as long as it is wide")
 
 
 def _plan(modality: str, options: FallbackOptions, **fields: Any) -> UnprocessedPlan:

@@ -1,7 +1,7 @@
 """For a processor that has no chat template, and takes sound only within a conversation.
 
-Its tokenizer is Mistral's own, from the package mistral-common, which goes from messages to tokens without a text in
-between. So the "text" of such a chat is its messages as JSON.
+Its tokenizer is that of a tekken.json, which goes from messages to tokens without a text in between. So the "text" of
+such a chat is its messages as JSON.
 """
 
 import base64

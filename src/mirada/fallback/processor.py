@@ -22,7 +22,9 @@ from mirada.checkpoint.files import Checkpoint
 from mirada.core.config.settings import MODALITIES
 from mirada.core.errors import RequestError
 from mirada.fallback.checkpoint import cause_of
+from mirada.families.parts.video.frames import stated_rate
 from mirada.ops.memory import is_shortage
+from mirada.prompt.text.template import ChatTemplate
 from mirada.prompt.text.token_kinds import is_markup
 from mirada.prompt.text.tokenizer import JOINER
 from mirada.prompt.text.tokenizers.vocabulary import delete_when_normalising
@@ -49,6 +51,8 @@ class DecodedItem:
     frame_rate: float = 0
     seconds: float = 0
     """These two are those of the whole video."""
+    covered_seconds: float = 0
+    """The length of the part that the frames were picked from."""
 
 
 class _TokenizerFiles(Checkpoint):
@@ -80,10 +84,13 @@ class PromptProcessor:
         self.template: str | None = template.get("default") if isinstance(template, dict) else template or None
         self.tokenizer_files: Checkpoint | None = _TokenizerFiles(tokenizer, self.template)
         delete_when_normalising(tokenizer.backend_tokenizer, JOINER)
+        # A checkpoint's template runs only in Mirada's sandbox, which is stricter than that of transformers.
+        self._compiled = functools.cache(functools.partial(ChatTemplate, special_tokens=tokenizer.special_tokens_map))
         self.adds_token_types = False
         """The proof sets it for a model that cannot do without them, where the processor leaves them out."""
         self._lock = threading.Lock()  # The tokenizer changes its own settings in each call.
 
+        self._needs_fps = False
         self.parts: dict[str, Any] = {}
         """For each modality that it takes, the part of it that makes the tensors."""
         for modality, names in _PARTS.items():
@@ -103,6 +110,7 @@ class PromptProcessor:
         spelt = (str(value) for name, value in vars(self._processor).items() if re.search("token|tag", name))
         self.markers = tuple(text for text in spelt if is_markup(text) and not re.search(r"\s", text))
         """All the markup that it looks for or writes."""
+        self._needs_fps = "video" in self.parts and self._reads_fps()
 
     def __call__(self, text: str, items: Sequence[DecodedItem], options: Mapping[str, Any], is_chat: bool) -> Tensors:
         """The items of each modality take that modality's placeholders in turn."""
@@ -134,7 +142,7 @@ class PromptProcessor:
             return DecodedItem(modality, random.uniform(-0.3, 0.3, (1 + index) * self.sample_rate).astype(np.float32))
         frames = 2 if modality == "video" else 1
         pixels = random.integers(0, 256, (frames, 96 + 64 * index, 400 + 64 * index, 3), np.uint8)
-        return DecodedItem(modality, pixels, timestamps=(0.0, 1.0), frame_rate=1, seconds=2)
+        return DecodedItem(modality, pixels, timestamps=(0.0, 1.0), frame_rate=1, seconds=2, covered_seconds=2)
 
     def template_for(self, modalities: Sequence[str]) -> str | None:
         """None where the checkpoint's own serves."""
@@ -189,12 +197,10 @@ class PromptProcessor:
             return None
         messages = [self._question(modalities, text)]
         try:
-            chat = self.tokenizer.apply_chat_template(
-                messages, chat_template=template, tokenize=False, add_generation_prompt=True
-            )
-        except Exception:  # A template is a program, and may raise anything.
+            chat = self._compiled(template).render(messages)
+        except RequestError:
             return None
-        return str(chat) if text in chat and repr(text) not in chat else None
+        return chat if text in chat and repr(text) not in chat else None
 
     def _chosen_template(self, modality: str) -> str | None:
         """A processor may bring a template of its own. That shows only in what it hands on to its base class."""
@@ -229,6 +235,14 @@ class PromptProcessor:
         except RequestError:
             return None
 
+    def _reads_fps(self) -> bool:
+        """Some processors space the frames by this keyword or its default, whatever the metadata says."""
+        try:
+            slow, fast = (self.with_question([self.example("video")], {"fps": fps}) for fps in (1.0, 4.0))
+        except RequestError:
+            return False
+        return not are_equal(slow, fast)
+
     def _media_ids(self, config: Any) -> list[int]:
         ids = set()
         for modality in MODALITIES:
@@ -249,10 +263,19 @@ class PromptProcessor:
             keywords["video_metadata"] = [_metadata(video) for video in videos]
             keywords["do_sample_frames"] = False
             keywords["return_metadata"] = True
+            if self._needs_fps:
+                rates = [len(video.data) / video.covered_seconds for video in videos]
+                if not np.allclose(rates, rates[0], rtol=0.01):
+                    raise RequestError("it takes one rate of frames for all the videos of a prompt; give fps")
+                keywords["fps"] = stated_rate(rates[0])
         if sounds := [item.data.copy() for item in items if item.modality == "audio"]:
             keywords["audio"] = sounds
             keywords["sampling_rate"] = self.sample_rate
         return keywords
+
+
+def are_equal(one: Tensors, other: Tensors) -> bool:
+    return all(torch.equal(value, other[name]) for name, value in one.items() if isinstance(value, torch.Tensor))
 
 
 def _forms_of(keywords: dict[str, Any], is_chat: bool) -> list[dict[str, Any]]:
@@ -289,7 +312,8 @@ def _metadata(video: DecodedItem) -> Any:
         rate = _MILLISECONDS
     _, height, width, _ = video.data.shape
     return transformers.video_utils.VideoMetadata(
-        total_num_frames=round(video.seconds * rate),
+        # Processors work out from this how far apart the frames are, so what `start` and `end` cut off must not count.
+        total_num_frames=max(round(video.covered_seconds * rate), 1),
         fps=rate,
         width=width,
         height=height,

@@ -8,7 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mirada.core.errors import RequestError
 from mirada.core.step import AWAITED, Chunk, ChunkResult, PromptScoring, Step, StepResult
+from mirada.core.utils.machine import free_memory
 from mirada.fallback.builder import ProcessedPrompt
 from mirada.fallback.checkpoint import cause_of
 from mirada.fallback.model import FallbackModel
@@ -123,6 +125,8 @@ class TransformersRunner(LocalExecutor):
     def _prefill(
         self, continuation: Continuation, prompt: ProcessedPrompt, chunk: Chunk, outcome: ChunkResult
     ) -> Tensor:
+        if chunk.scoring:
+            self._check_room_for_logits(len(prompt.token_ids))
         put_media = functools.partial(self._model.put_media, chunk=chunk, outputs=self.outputs)
         with self._model.transformers.listening(put_media), self._model.kernels():
             logits = continuation.prefill(prompt.tensors, all_logits=chunk.scoring is not None)
@@ -131,6 +135,13 @@ class TransformersRunner(LocalExecutor):
                 raise ValueError("prompt_logprobs needs logits for each token of the prompt, which this model lacks")
             self._score(logits, chunk.scoring, outcome)
         return logits
+
+    def _check_room_for_logits(self, tokens: int) -> None:
+        """The model gives those of a whole prompt at once, and may copy them twice as it scales them."""
+        free = self.ops.memory.read()[1] if self.ops.memory else free_memory()
+        most = free // (3 * 4 * self._vocabulary)
+        if tokens > most:
+            raise RequestError(f"the free memory allows prompt_logprobs for {most} tokens, and the prompt has {tokens}")
 
     def _score(self, logits: Tensor, scoring: PromptScoring, outcome: ChunkResult) -> None:
         """`logits` is [prompt tokens, vocabulary]."""

@@ -9,6 +9,7 @@ from mirada.core.utils.machine import free_memory, total_memory
 from mirada.fallback.layout import FallbackLayout
 from mirada.fallback.model import FallbackModel
 from mirada.fallback.runner import ForeignCache, TransformersRunner
+from mirada.ops.cpu import CpuOps
 from mirada.ops.defaults import device_defaults
 from mirada.ops.interface import Ops
 from mirada.prompt.frontend import Frontend
@@ -72,6 +73,8 @@ def _foreign_budgets(layout: FallbackLayout, settings: Settings, ops: Ops, max_m
     for name, is_asked in {
         "speculative_config": settings.speculation,
         "kv_cache_dtype": settings.kv_cache_dtype != "auto",
+        # Only on a CPU are the native products put under transformers' layers.
+        f"quantization={settings.quantization} on a GPU": settings.quantization and not isinstance(ops, CpuOps),
     }.items():
         if is_asked:
             raise SettingError(

@@ -56,6 +56,7 @@ class PlainProcessor:
         if clips := [part["video"] for part in case.media if part["type"] == "video"]:
             options["video_metadata"] = [clip.described() for clip in clips]
             options |= {"do_sample_frames": False, "return_metadata": True}
+            options["fps"] = clips[0].metadata["fps"]  # Some processors read this in place of the metadata.
         if case.media and _TYPES in self.processor.model_input_names:
             options["return_mm_token_type_ids"] = True  # Not every processor gives them unasked.
         if case.bare is None:
