@@ -64,9 +64,8 @@ def _aligned(said):
             edges += [*np.linspace(edges[-1], token - FIRST_TIME, text + 1)[1:], token - FIRST_TIME]
             text = 0
     edges += [1500] * (len(said.token_ids) + 1 - len(edges))
-    rows = np.arange(1500)[:, None] + 0.5
-    keys = -np.maximum(np.array(edges[:-1]) - rows, rows - edges[1:]).clip(0, 99).astype(np.float16)
-    queries = np.eye(len(said.token_ids), dtype=np.float16) * len(said.token_ids) ** 0.5
+    queries = 200 * np.eye(len(said.token_ids), dtype=np.float16)
+    keys = np.eye(len(queries), dtype=np.float16)[np.searchsorted(edges, np.arange(1500), "right") - 1]
     return AlignedOutput(**vars(said), keys=keys[:, None], queries=queries[:, None])
 
 
