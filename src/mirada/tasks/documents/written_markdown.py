@@ -1,5 +1,6 @@
 """Reads the answer of a model that writes Markdown itself. Its code, tables and formulas become blocks of their own."""
 
+import dataclasses
 import re
 from collections.abc import Iterator
 from html.parser import HTMLParser
@@ -123,7 +124,7 @@ class _HtmlTable(HTMLParser):
     def blocks(self) -> Iterator[PageBlock]:
         if caption := "".join(self._outside).strip():
             yield PageBlock("caption", caption)
-        cells = tuple(TableCell(**vars(cell) | {"text": "".join(texts).strip()}) for cell, texts in self._cells)
+        cells = tuple(dataclasses.replace(cell, text="".join(texts).strip()) for cell, texts in self._cells)
         if cells:
             yield PageBlock("table", cells=cells)
 
