@@ -33,7 +33,7 @@ _MATH_ATTRIBUTES = ("display", "mathvariant", "stretchy", "fence", "form", "acce
 def html_pieces(pages: Iterable[ConvertedPage], name: str) -> Iterator[str]:
     yield _HEAD.format(title=html.escape(name))
     for page in pages:
-        parts = []
+        parts: list[str] = []
         for is_list, group in itertools.groupby(page.blocks, lambda block: block.type == "list_item"):
             blocks = list(group)
             parts += _lists(blocks) if is_list else map(_block, blocks)
