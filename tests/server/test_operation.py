@@ -187,7 +187,7 @@ VALUES = st.recursive(
 @settings(max_examples=50, derandomize=True, deadline=None)
 @given(VALUES, st.booleans())
 def test_the_parser_of_large_bodies_reads_what_was_written(item, escaped):
-    assert body._parse(json.dumps({"a": item}, ensure_ascii=escaped), interruptible=True) == {"a": item}
+    assert body.parse_object(json.dumps({"a": item}, ensure_ascii=escaped), interruptible=True) == {"a": item}
 
 
 def test_a_large_body_with_characters_split_between_pieces(small):

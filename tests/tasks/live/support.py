@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from mirada.core.outputs import Logprob
 from mirada.tasks.transcription.transcriber import Transcriber
 from tests.samples.speaking import FIRST_TIME, RATE, Ear
 
@@ -19,10 +20,13 @@ def install_ear(monkeypatch, **faults):
         first = next((place for place, token in enumerate(tokens) if token >= FIRST_TIME), len(tokens))
         output = await from_the_start(transcriber, options, transcript, samples, tokens[:first], params, rules, aligns)
         [said] = output.outputs
+        if not rules:
+            return output
         answer = said.token_ids[len(tokens) - first :]
-        if rules and len(answer) > 3 and np.abs(samples[-160:]).max() > 0.05:
+        if len(answer) > 3 and np.abs(samples[-160:]).max() > 0.05:
             answer[-4] = transcriber.engine.tokenizer.encode(" wrong", False)[0] + len(ear.seconds) % 2
-        return dataclasses.replace(output, outputs=[dataclasses.replace(said, token_ids=answer)])
+        logprobs = [{token: Logprob(ear.logprob, 1)} for token in answer]
+        return dataclasses.replace(output, outputs=[dataclasses.replace(said, token_ids=answer, logprobs=logprobs)])
 
     monkeypatch.setattr(Transcriber, "generate", generate)
     return ear
