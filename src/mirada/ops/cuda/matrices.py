@@ -65,7 +65,7 @@ class Storage(NamedTuple):
             raise CheckpointError("only some experts of a layer are in FP8, which is not supported on a GPU")
 
 
-class Bands(NamedTuple):
+class PackedBands(NamedTuple):
     """Matrices that no one layout holds, such as coded and plain ones. Their outputs lie side by side."""
 
     matrices: tuple["Packed", ...]
@@ -73,7 +73,7 @@ class Bands(NamedTuple):
 
 @dataclass(frozen=True)
 class Packed:
-    weight: Tensor | Codes | Bands
+    weight: Tensor | Codes | PackedBands
     """[outputs, inputs]"""
     scales: Tensor | None = None
     bias: Tensor | None = None
@@ -87,7 +87,7 @@ def pack(
     parts = [gate, *projections] if gate else projections
     runs = [list(run) for _, run in itertools.groupby(parts, _band_of)]
     if len(runs) > 1:
-        return Packed(Bands(tuple(pack(run, None, dtype, device) for run in runs)), gated=gate is not None)
+        return Packed(PackedBands(tuple(pack(run, None, dtype, device) for run in runs)), gated=gate is not None)
     storage = Storage.empty(parts, dtype, device)
     first = 0
     biased = any(part.bias is not None for part in parts)
@@ -105,7 +105,7 @@ def linear(x: Tensor, matrix: Packed, activation: Activation | None = None, add_
     """As `Ops.linear`."""
     plain = activation is None and not matrix.gated
     weight = matrix.weight
-    if isinstance(weight, Bands):
+    if isinstance(weight, PackedBands):
         y = torch.cat([linear(x, band) for band in weight.matrices], dim=1)
     else:
         if isinstance(weight, Codes):
@@ -157,7 +157,7 @@ def storage_type(dtype: torch.dtype, device: torch.device) -> torch.dtype:
 
 def plain_product(x: Tensor, matrix: Packed) -> Tensor:
     """[rows, inputs] -> [rows, outputs] in PyTorch alone, with the bias but before any gate."""
-    if isinstance(matrix.weight, Bands):
+    if isinstance(matrix.weight, PackedBands):
         return torch.cat([plain_product(x, band) for band in matrix.weight.matrices], dim=1)
     return F.linear(x, widened(matrix.weight, matrix.scales, x.dtype), matrix.bias)
 

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mirada.ops.activation import Activation
-from mirada.ops.cuda.kernels.products import ProductPlan, _columns, _finish
+from mirada.ops.cuda.kernels.products import ProductPlan, store_tile, tile_columns
 from mirada.ops.cuda.kernels.tiles import sum_parts
 
 WORDS = 64
@@ -140,10 +140,11 @@ def _product(
     tile = tl.program_id(1)
     first = tl.program_id(2) * steps
     last = tl.minimum(first + steps, tl.cdiv(inputs, 16 // BITS * _WORDS))
-    columns = _columns(tile, outputs, GATED, OUTPUTS)
+    columns = tile_columns(tile, outputs, GATED, OUTPUTS)
     inside = rows < row_count
     sums = coded_tile_product(x, rows, inside, words, lines, columns, outputs, inputs, first, last, BITS, GROUP, STAGES)
-    _finish(sums, bias, out + rows * stride + tl.program_id(2) * outputs, inside, tile, outputs, ACTIVATION, GATED, ADD)
+    targets = out + rows * stride + tl.program_id(2) * outputs
+    store_tile(sums, bias, targets, inside, tile, outputs, ACTIVATION, GATED, ADD)
 
 
 @triton.jit
@@ -156,7 +157,7 @@ def _row_product(
     RUNS: tl.constexpr = 16 // BITS
     STEPS: tl.constexpr = (inputs + RUNS * _WORDS - 1) // (RUNS * _WORDS)
     tile = tl.program_id(0)
-    columns = tl.minimum(_columns(tile, outputs, GATED, OUTPUTS), outputs - 1)[None, :]
+    columns = tl.minimum(tile_columns(tile, outputs, GATED, OUTPUTS), outputs - 1)[None, :]
     pieces = 8 * tl.arange(0, INPUTS // RUNS // 8)
     within = tl.arange(0, 8)[None, None, :]
     sources = words + columns.to(tl.int64)[:, :, None] * (STEPS * _WORDS) + pieces[:, None, None] + within
@@ -176,7 +177,7 @@ def _row_product(
             total += tl.sum(given, 2) * offset.to(tl.float32)
         loaded = coming
     row = tl.arange(0, 1)
-    _finish(tl.sum(total, 0)[None, :], bias, out + row, row == 0, tile, outputs, ACTIVATION, GATED, ADD)
+    store_tile(tl.sum(total, 0)[None, :], bias, out + row, row == 0, tile, outputs, ACTIVATION, GATED, ADD)
 
 
 def product(

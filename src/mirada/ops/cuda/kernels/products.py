@@ -22,7 +22,7 @@ class ProductPlan(NamedTuple):
 
 
 @triton.jit
-def _columns(tile, outputs, GATED: tl.constexpr, OUTPUTS: tl.constexpr):
+def tile_columns(tile, outputs, GATED: tl.constexpr, OUTPUTS: tl.constexpr):
     """The rows of the weight that make up a tile. With a gate, each of the gate's stands before its partner."""
     lanes = tl.arange(0, OUTPUTS)
     if GATED:
@@ -34,13 +34,13 @@ def _columns(tile, outputs, GATED: tl.constexpr, OUTPUTS: tl.constexpr):
 
 
 @triton.jit
-def _finish(
+def store_tile(
     total, bias, out, row_inside, tile, outputs, ACTIVATION: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr
 ):  # fmt: skip
     """Stores a tile of sums, [rows, columns] float32. `out` points to each of its rows."""
     OUTPUTS: tl.constexpr = total.shape[1]
     if bias is not None:
-        columns = _columns(tile, outputs, GATED, OUTPUTS)
+        columns = tile_columns(tile, outputs, GATED, OUTPUTS)
         total += tl.load(bias + columns, columns < outputs, other=0.0).to(tl.float32)[None, :]
     if GATED:
         gate, up = tl.split(tl.reshape(total, (total.shape[0], OUTPUTS // 2, 2)))
@@ -72,14 +72,14 @@ def _product(
     height = tl.minimum(tl.cdiv(row_count, ROWS) - top, _BAND)
     rows = (top + place % height).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     tile = place // height
-    columns = _columns(tile, outputs, GATED, OUTPUTS)
+    columns = tile_columns(tile, outputs, GATED, OUTPUTS)
     first = tl.program_id(1) * steps
     last = tl.minimum(first + steps, tl.cdiv(inputs, INPUTS))
     total = tile_product(
         x, x_scales, rows, rows < row_count, weight, scales, columns, outputs, inputs, first, last, INPUTS, STAGES
     )
     targets = out + rows * stride + tl.program_id(1) * outputs
-    _finish(total, bias, targets, rows < row_count, tile, outputs, ACTIVATION, GATED, ADD)
+    store_tile(total, bias, targets, rows < row_count, tile, outputs, ACTIVATION, GATED, ADD)
 
 
 def product(
