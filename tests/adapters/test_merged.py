@@ -12,6 +12,9 @@ from mirada.verify.answer import answer
 from mirada.verify.cases import cases_for
 from tests import tiny
 from tests.adapters.by_hand import LINEAR, PARAMS, asking, assert_close, make, using, write
+from tests.checkpoint.gguf.test_gguf import mixture
+from tests.checkpoint.gguf.writing import Converted
+from tests.checkpoint.test_packed_formats import written
 from tests.support.dividing import BASE, EXPERTS, OVERLAP, assert_same, conversations
 from tests.support.driving import noise
 
@@ -105,6 +108,31 @@ def test_on_quantised_weights(dora, tmp_path):
     base = tiny.build("qwen3", tmp_path / "base", fp8=(16, 16))
     (tmp_path / "wide").mkdir()
     assert_as_merged(base, make(tiny.dequantised(base, (16, 16), tmp_path / "wide"), tmp_path, use_dora=dora), [])
+
+
+def assert_as_merged_in_both_precisions(base, made, modalities):
+    """Only the default precision keeps the codes. It may draw other tokens, so just the first place is compared."""
+    assert_as_merged(base, made, modalities)
+    prompt = asking("Say something.", 0 if modalities else None)
+    with LLM(base, enable_lora=True, device="cpu", threads=1) as llm, LLM(made.merged, **EXACT) as merged:
+        [got] = llm.chat(prompt, PARAMS, lora_request=made.request)
+        [wanted] = merged.chat(prompt, PARAMS)
+    assert_close(got.outputs[0].logprobs[:1], wanted.outputs[0].logprobs[:1], tolerance=0.03)
+
+
+@pytest.mark.parametrize("dora", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_on_a_gguf_file(dora, tiny_smolvlm, tmp_path):
+    model = Converted(tiny_smolvlm)
+    made = make(model.quantise(mixture, tmp_path / "wide"), tmp_path, f"{LINEAR}|lm_head", use_dora=dora)
+    assert_as_merged_in_both_precisions(model.save(tmp_path), made, ["image"])
+
+
+@pytest.mark.parametrize(
+    "name", ["gptq-ordered", *(pytest.param(name, marks=pytest.mark.long) for name in ("w4a16", "nvfp4", "mixed"))]
+)
+def test_on_packed_weights(name, tiny_llama, tmp_path):
+    base, plain = written(tiny_llama, tmp_path, name)
+    assert_as_merged_in_both_precisions(base, make(plain, tmp_path, use_dora=True), [])
 
 
 @pytest.mark.skipif(not instruction_sets(), reason="there are no native kernels")

@@ -10,8 +10,10 @@ import torch
 from safetensors.torch import load_file
 
 from mirada import LLM, AsyncLLM, LoRARequest, RequestError
+from mirada.checkpoint.adapters.base_model import check_base_model
 from mirada.cli.main import run
-from mirada.core.errors import SettingError
+from mirada.core.errors import CheckpointError, SettingError
+from mirada.tasks.transcription.transcript import Transcript
 from tests import tiny
 from tests.adapters.by_hand import LINEAR, PARAMS, asking, make, write
 from tests.support.batching import pictures, rows_of
@@ -179,6 +181,79 @@ def test_bad_files_and_arguments(llm, own, made, tiny_smolvlm, tiny_llama, tmp_p
             logprobs(llm, request)
     with LLM(tiny_llama, device="cpu") as plain, pytest.raises(RequestError, match="enable_lora"):
         logprobs(plain, own)
+
+
+@pytest.mark.parametrize(
+    ("trained_on", "model", "outcome"),
+    [
+        ("Qwen/Qwen2.5-7B", "Qwen/Qwen2.5-7B-Instruct", "refused"),
+        ("Qwen/Qwen2.5-7B-Instruct", "Qwen/Qwen2-7B-Instruct-AWQ", "refused"),
+        ("google/gemma-3-4b-pt", "ggml-org/gemma-3-4b-it-GGUF:Q4_K_M", "refused"),
+        ("unsloth/gemma-3-4b-it-unsloth-bnb-4bit", "bartowski/google_gemma-3-4b-it-GGUF:Q4_K_M", "silent"),
+        ("meta-llama/Meta-Llama-3.1-8B-Instruct", "RedHatAI/Llama-3.1-8B-Instruct-quantized.w4a16", "silent"),
+        ("Qwen/Qwen3-VL-2B-Instruct", "/models/Qwen3-VL-2B-Instruct-Q4_K_M.gguf", "silent"),
+        ("", "Qwen/Qwen2.5-7B", "silent"),
+        ("mistral-community/pixtral-12b", "mistralai/Pixtral-12B-2409", "warned"),
+        ("Qwen/Qwen2.5-7B-Instruct", "/models/qwen-7b", "warned"),
+        ("models/qwen", "Qwen/Qwen2.5-7B-Instruct", "warned"),
+    ],
+)
+def test_the_name_of_the_base_model_counts_where_it_proves_something(trained_on, model, outcome, caplog):
+    try:
+        check_base_model("mine", trained_on, model)
+    except CheckpointError:
+        assert outcome == "refused"
+    else:
+        assert outcome == ("warned" if caplog.records else "silent")
+
+
+def test_an_adapter_for_another_model_of_the_same_shape_is_refused(llm, own, monkeypatch):
+    monkeypatch.setattr(llm.engine.prompts.find_adapter.__self__, "_model", "maker/Tiny-1M-Instruct")
+    edit(own, with_config(base_model_name_or_path="maker/Tiny-1M-Base"))
+    with pytest.raises(RequestError, match=r"Tiny-1M-Base.*another model.*remove base_model_name_or_path"):
+        logprobs(llm, own)
+
+
+def test_the_fallback_refuses_adapters_by_name(tiny_llama):
+    with pytest.raises(SettingError, match="enable_lora needs a native family"):
+        LLM(tiny_llama, model_impl="transformers", **SETTINGS)
+
+
+def test_a_transcription_has_its_own_adapter_whatever_was_cached(tmp_path, monkeypatch):
+    """The first adapter leaves the encoder alone, so only the keys and values that the decoder hears differ."""
+    base = tiny.build("whisper", tmp_path / "base")
+    parts = [f"{LINEAR}.*encoder_attn.[kv]_proj", LINEAR]
+    first, second = (make(base, tmp_path / str(index), modules) for index, modules in enumerate(parts))
+    sound = 0.1 * torch.randn(16000, generator=torch.Generator().manual_seed(0)).numpy(), 16000
+    outputs = []  # Random weights take any sound for noise, so the transcription itself is empty.
+    monkeypatch.setattr(Transcript, "count", lambda self, output: outputs.append(output))
+
+    def heard(llm, request=None):
+        outputs.clear()
+        llm.transcribe(sound, max_tokens=6, vad_filter=False, lora_request=request)
+        return [output.outputs[0].cumulative_logprob for output in outputs]
+
+    wanted = []
+    for folder in (base, first.merged, second.merged):
+        with LLM(folder, device="cpu", threads=1, dtype="float32") as merged:
+            wanted.append(pytest.approx(heard(merged), abs=1e-3))
+    with LLM(base, dtype="float32", **SETTINGS) as llm:
+        got = [heard(llm, request) for request in (None, first.request, second.request) * 2]
+    assert got == wanted * 2
+    assert got[0] != wanted[1]
+
+
+def test_a_uuid_alone_never_gives_another_adapters_output(llm, made):
+    def by_uuid(picture):
+        part = {"type": "image_pil", "image_pil": picture, "uuid": "mine"}
+        return [{"role": "user", "content": [part, {"type": "text", "text": "Hi"}]}]
+
+    requests = (made["tower"].request, None, made["all"].request)
+    wanted = [logprobs(llm, request, asking("Hi", 3)) for request in requests]
+    llm.reset_prefix_cache()
+    llm.reset_mm_cache()
+    logprobs(llm, requests[0], by_uuid(noise(3)))
+    assert [logprobs(llm, request, by_uuid(None)) for request in requests] == wanted
 
 
 def test_experts_are_refused(tmp_path):

@@ -1,12 +1,11 @@
 """Reads the adapters that requests name, and keeps the latest in main memory."""
 
-import logging
 import sys
 import threading
 import weakref
 from collections.abc import Hashable
-from pathlib import Path
 
+from mirada.checkpoint.adapters.base_model import check_base_model
 from mirada.checkpoint.adapters.files import AdapterFiles
 from mirada.checkpoint.adapters.matching import AdapterMatcher
 from mirada.checkpoint.tensors import StoredTensors
@@ -15,8 +14,6 @@ from mirada.core.adapters import Adapter, LoRARequest
 from mirada.core.checks import show
 from mirada.core.errors import CheckpointError, RequestError
 from mirada.core.utils.lru import Lru
-
-logger = logging.getLogger(__name__)
 
 
 class AdapterLibrary:
@@ -52,8 +49,5 @@ class AdapterLibrary:
             raise CheckpointError(f"{files.weights.name} holds no tensors")
         tensors = {key: stored.read_floats(key, file.shape(key)) for key in stored.names}
         adapter = self._matcher.match(config, tensors)
-        # Two models of one shape cannot be told apart by their tensors, and one model goes by many names.
-        trained_on = Path(config.base_model).name.lower()
-        if trained_on and trained_on not in self._model.lower() and Path(self._model).name.lower() not in trained_on:
-            logger.warning("Adapter %s was trained on %s; the shapes fit.", show(name), show(config.base_model))
+        check_base_model(name, config.base_model, self._model)
         return adapter
