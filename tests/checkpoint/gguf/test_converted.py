@@ -7,15 +7,18 @@ tensor. A quantised one is then compared with transformers on what the gguf pack
 import functools
 import re
 import shutil
+import struct
 import unicodedata
 from pathlib import Path
 
 import pytest
 from huggingface_hub import snapshot_download
+from safetensors.torch import save_file
 
 from mirada import LLM, SamplingParams
 from mirada.checkpoint.files import Checkpoint
 from mirada.checkpoint.formats.gguf.header import GgufFile
+from mirada.checkpoint.formats.gguf.weights import WidenedTensors
 from mirada.checkpoint.opening import open_weights
 from mirada.families.gguf import open_checkpoint
 from mirada.families.registry import family_of
@@ -26,6 +29,7 @@ from mirada.verify.comparison import compare
 from mirada.verify.processor import Processor
 from mirada.verify.reference import Reference
 from tests import tiny
+from tests.adapters import by_hand
 from tests.checkpoint.gguf import wide
 from tests.checkpoint.gguf.llama_cpp import convert, quantise, source_folder
 from tests.checkpoint.gguf.writing import write
@@ -134,6 +138,35 @@ def test_joined_tensors_in_split_files_equal_the_original(name, converted, tmp_p
     assert open_checkpoint(str(tmp_path)).config.values == open_checkpoint(str(source)).config.values
     reference = Reference(Checkpoint(str(original)))
     assert_as_the_reference(f"{tmp_path}:F32", original, reference, tiny.RECIPES[name].modalities[:1])
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma3"])
+def test_an_adapter_on_q4_k_m_equals_the_merged_weights(name, converted, tmp_path):
+    original, source = converted(name)
+    file = quantise(source, source.with_name("tiny-Q4_K_M.gguf"), "Q4_K_M")
+    widened = WidenedTensors(open_checkpoint(str(file), tokenizer=str(original)).sources())
+    plain = shutil.copytree(original, tmp_path / "plain")
+    save_file({key: widened.read(key) for key in widened.names()}, plain / "model.safetensors")
+    made = by_hand.make(plain, tmp_path, use_dora=True)
+    prompt = by_hand.asking("Say something.", 0)
+    with LLM(made.merged, dtype="float32", device="cpu") as merged:
+        wanted = merged.chat(prompt, by_hand.PARAMS)[0].outputs[0].logprobs
+    for dtype, tolerance in (("float32", 1e-3), ("auto", 0.03)):
+        with LLM(file, tokenizer=str(original), enable_lora=True, dtype=dtype, device="cpu") as llm:
+            [got] = llm.chat(prompt, by_hand.PARAMS, lora_request=made.request)
+        by_hand.assert_close(got.outputs[0].logprobs[:1], wanted[:1], tolerance)
+
+
+def test_gemma3n_takes_a_count_that_early_converters_wrote_as_a_float(converted, tmp_path):
+    _, source = converted("gemma3n_text")
+    key = b"gemma3n.attention.shared_kv_layers"
+    count = GgufFile(source).metadata.count(key.decode())
+    stored = source.read_bytes()
+    early = stored.replace(key + struct.pack("<II", 4, count), key + struct.pack("<If", 6, count), 1)
+    assert early != stored
+    (tmp_path / source.name).write_bytes(early)
+    with LLM(tmp_path / source.name, device="cpu") as llm:
+        assert llm.engine.checkpoint.config.count("num_kv_shared_layers") == count
 
 
 def test_gemma3_sees_with_a_vocabulary_that_ends_before_its_image_token(converted, tmp_path):

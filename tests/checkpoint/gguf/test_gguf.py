@@ -159,6 +159,23 @@ def test_the_files_context_and_rotary_win_over_the_originals(qwen, tmp_path):
     assert layout.decoder.rotary.gain == pytest.approx(0.1 * np.log(4) + 1)
 
 
+@pytest.mark.parametrize("key", ["scaling.factor", "scale_linear"])
+def test_a_factor_without_a_type_scales_linearly(key, smol, tmp_path):
+    smol.metadata[f"llama.rope.{key}"] = 4.0
+    rope = open_checkpoint(str(smol.save(tmp_path))).config.section("text_config").get("rope_parameters")
+    assert (rope["rope_type"], rope["factor"]) == ("linear", 4)
+
+
+def test_a_rotary_that_would_not_be_the_files_is_refused(qwen, tmp_path):
+    qwen.metadata["qwen3vl.rope.scaling.attn_factor"] = 1.0
+    front(qwen.save(tmp_path))
+    usual = qwen.metadata
+    unread = {"global.freq_base": 1e6, "scaling.attn_factor": 1.2, "section_order": "zyxt", "freq_base": None}
+    for key, value in unread.items():
+        qwen.metadata = usual | {f"qwen3vl.rope.{key}": value}
+        assert f"tiny-F32.gguf: qwen3vl.rope.{key} must be" in refusal(qwen.save(tmp_path))
+
+
 def test_what_the_file_cannot_tell_asks_for_the_original(smol, tmp_path):
     smol.metadata |= {"tokenizer.ggml.pre": "tekken", "general.base_model.0.repo_url": "https://huggingface.co/a/b"}
     advice = "; give the model that it was made from as tokenizer (it derives from 'a/b')"
@@ -183,6 +200,30 @@ def test_a_file_cut_off_anywhere_says_so(name, smol, tmp_path):
     for length in (0, 3, 20, 500, 2000, len(whole) // 2, len(whole) - 40):
         (tmp_path / name).write_bytes(whole[:length])
         assert refusal(file).startswith(f"{name} is damaged: it is cut off")
+
+
+@pytest.mark.parametrize(
+    ("after", "skipped", "number", "words"),
+    [
+        (b"tokenizer.ggml.token_type", 8, 1 << 28, "counts 268,435,456 items in tokenizer.ggml.token_type"),
+        (b"tokenizer.chat_template", 4, 1 << 30, "its header is over 256 MiB long"),
+        (b"blk.1.attn_norm.weight", 16, 0, "is out of place"),
+    ],
+)
+def test_a_wrong_count_or_offset_within_a_large_file_is_refused(after, skipped, number, words, smol, tmp_path):
+    file = smol.save(tmp_path)
+    with file.open("r+b") as opened:
+        opened.seek(opened.read().index(after) + len(after) + skipped)
+        opened.write(number.to_bytes(8, "little"))
+        opened.truncate(1 << 31)  # It is sparse, so it takes no room.
+    assert words in refusal(file)
+    file.unlink()
+
+
+@pytest.mark.parametrize("key", ["head_count", "head_count_kv", "key_length"])
+def test_a_size_beyond_every_tensor_is_refused_before_memory_is_taken(key, smol, tmp_path):
+    smol.metadata[f"llama.attention.{key}"] = 1 << 30
+    assert f"{key} must be within the size of the file's tensors" in refusal(smol.save(tmp_path))
 
 
 def test_files_that_are_not_such_models_are_named(smol, tmp_path):

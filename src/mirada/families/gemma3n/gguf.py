@@ -35,7 +35,7 @@ class Gemma3nConversion(Conversion):
             "intermediate_size": sizes.get("feed_forward_length"),
             "layer_types": layer_types(sizes),
             "activation_sparsity_pattern": [round(NormalDist().cdf(cutoff), 6) for cutoff in cutoffs],
-            "num_kv_shared_layers": sizes.get("attention.shared_kv_layers"),
+            "num_kv_shared_layers": int(sizes.number("attention.shared_kv_layers")),  # Early files have a float.
             "altup_active_idx": sizes.get("altup.active_idx"),
             "altup_num_inputs": sizes.count("altup.num_inputs"),
             "laurel_rank": self.model.shape("blk.0.laurel_l.weight")[0],

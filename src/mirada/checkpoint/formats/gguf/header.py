@@ -29,6 +29,9 @@ _VERSIONS = (2, 3)
 _USUAL_ALIGNMENT = 32
 _MOST_AXES = 4
 _SHORT_LIST = 16
+# A damaged count may still lie within a file of gigabytes. The largest real headers have a tenth of these, or less.
+_MOST_HEADER_BYTES = 1 << 28
+_MOST_ITEMS = 1 << 23
 # The types of metadata, by their numbers. Those of a fixed size have struct's letters.
 _LETTERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _FLOAT32 = 6
@@ -193,8 +196,8 @@ class _HeaderReader:
         self._at = 8
 
     def read(self) -> tuple[dict[str, Any], dict[str, GgufTensor]]:
-        tensor_count = self._number("Q")
-        value_count = self._number("Q")
+        tensor_count = self._count("tensors")
+        value_count = self._count("values")
         values = {}
         for _ in range(value_count):
             key = self._key()
@@ -204,8 +207,12 @@ class _HeaderReader:
         alignment = Config(values, f"{self._path.name}: ").count("general.alignment", _USUAL_ALIGNMENT)
         start = math.ceil(self._at / alignment) * alignment
         tensors = {}
+        end = 0
         for tensor in sorted(listed, key=lambda tensor: tensor.offset):
-            if start + tensor.offset + tensor.size > len(self._data):
+            if tensor.offset < end or tensor.offset % alignment or tensor.name in tensors:
+                raise _damaged(self._path, f"tensor {tensor.name} is out of place, or has another's name")
+            end = tensor.offset + tensor.size
+            if start + end > len(self._data):
                 raise _damaged(self._path, f"it is cut off at tensor {tensor.name}")
             tensors[tensor.name] = dataclasses.replace(tensor, offset=start + tensor.offset)
         return values, tensors
@@ -237,7 +244,7 @@ class _HeaderReader:
         if kind != _ARRAY:
             return self._number(self._letter(key, kind))
         kind = self._number("I")
-        length = self._number("Q")
+        length = self._count(f"items in {key}")
         if kind == _STRING:
             return self._strings(length)
         item = np.dtype("<" + self._letter(key, kind))
@@ -269,11 +276,19 @@ class _HeaderReader:
     def _string(self) -> str:
         return self._bytes(self._number("Q")).decode(errors="replace")
 
+    def _count(self, what: str) -> int:
+        count: int = self._number("Q")
+        if count > _MOST_ITEMS:
+            raise _damaged(self._path, f"its header counts {count:,} {what}")
+        return count
+
     def _number(self, letter: str) -> Any:
         return struct.unpack("<" + letter, self._bytes(struct.calcsize("<" + letter)))[0]
 
     def _bytes(self, count: int) -> bytes:
         if self._at + count > len(self._data):
             raise struct.error
+        if self._at + count > _MOST_HEADER_BYTES:
+            raise _damaged(self._path, f"its header is over {_MOST_HEADER_BYTES >> 20} MiB long")
         self._at += count
         return self._data[self._at - count : self._at]

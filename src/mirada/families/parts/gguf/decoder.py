@@ -7,6 +7,7 @@ from mirada.checkpoint.config import Config
 from mirada.checkpoint.formats.gguf.conversion import JsonObject
 from mirada.checkpoint.formats.gguf.header import GgufFile
 from mirada.checkpoint.formats.gguf.sources import SourceTable
+from mirada.core.checks import is_int
 
 CHATML_ENDS = ("<|im_end|>", "<|endoftext|>")
 
@@ -25,6 +26,10 @@ LAYER_NAMES = {
     "ffn_gate_inp": "mlp.gate",
 }
 
+_COUNTS_OF_ROWS = (
+    *("embedding_length", "attention.head_count", "attention.head_count_kv", "attention.key_length"),
+    *("ssm.group_count", "ssm.time_step_rank", "ssm.state_size", "ssm.inner_size"),
+)
 _YARN_KEYS = {
     "original_context_length": "original_max_position_embeddings",
     "yarn_attn_factor": "attention_factor",
@@ -33,12 +38,19 @@ _YARN_KEYS = {
     "yarn_truncate": "truncate",
 }
 _SCALINGS = {"none": "default", "linear": "linear", "yarn": "yarn"}
+_KNOWN_ROPE_KEYS = {
+    *("freq_base", "freq_base_swa", "dimension_count", "dimension_count_swa", "dimension_sections", "scale_linear"),
+    *(f"scaling.{key}" for key in ("type", "factor", "finetuned", *_YARN_KEYS)),
+}
+_IDLE_ROPE_VALUES = {"scaling.attn_factor": (1,), "scaling.yarn_ext_factor": (-1, 1), "section_order": ("tyxz",)}
+"""Keys that are not applied, and the values with which they change nothing."""
 
 
 def decoder_config(model: GgufFile, architecture: str, model_type: str) -> JsonObject:
     """Where a size differs between layers, this has the first layer's."""
     sizes = model.section(model.architecture)
     sizes.require(sizes.flag("attention.causal", True), "attention.causal", "true in a model that generates")
+    _check_counts(model, sizes)
     width = sizes.count("embedding_length")
     heads = sizes.count("attention.head_count")
     config = {
@@ -52,13 +64,21 @@ def decoder_config(model: GgufFile, architecture: str, model_type: str) -> JsonO
         "head_dim": sizes.count("attention.key_length", max(width // heads, 1)),
         "max_position_embeddings": sizes.count("context_length"),
         "rms_norm_eps": sizes.positive("attention.layer_norm_rms_epsilon"),
-        "rope_parameters": read_rope(sizes),
+        "rope_parameters": read_rope(model),
         "attention_bias": any(name.endswith("attn_output.bias") for name in model.tensors),
         "tie_word_embeddings": "output.weight" not in model.tensors,
     }
     if "feed_forward_length" in sizes:
         config["intermediate_size"] = of_layer(sizes, "feed_forward_length", 0)
     return config
+
+
+def _check_counts(model: GgufFile, sizes: Config) -> None:
+    """Orders of rows are made from these before any shape is compared, so a damaged one could ask for gigabytes."""
+    longest = max((max(tensor.shape) for tensor in model.tensors.values()), default=0)
+    for key in _COUNTS_OF_ROWS:
+        if is_int(sizes.get(key)):
+            sizes.require(sizes.get(key) <= longest, key, "within the size of the file's tensors")
 
 
 def of_layer(sizes: Config, key: str, layer: int, default: int | None = None) -> int:
@@ -70,16 +90,24 @@ def of_layer(sizes: Config, key: str, layer: int, default: int | None = None) ->
     return sizes.count(key, default)
 
 
-def read_rope(sizes: Config) -> JsonObject:
-    kind = sizes.choice("rope.scaling.type", _SCALINGS, "none")
-    rope: JsonObject = {"rope_type": kind, "rope_theta": sizes.positive("rope.freq_base", 1e4)}
+def read_rope(model: GgufFile) -> JsonObject:
+    """With another rotary a model still writes fluent text, so a key that is not applied is refused."""
+    stored = model.section(f"{model.architecture}.rope")
+    for key, value in stored.values.items():
+        is_harmless = key in _KNOWN_ROPE_KEYS or value in _IDLE_ROPE_VALUES.get(key, ())
+        stored.require(is_harmless, key, "unset, as it is not supported")
+    # Older files have a factor without a type, which llama.cpp takes as linear, and the oldest call it scale_linear.
+    factor_key = "scale_linear" if "scale_linear" in stored and "scaling.factor" not in stored else "scaling.factor"
+    kind = stored.choice("scaling.type", _SCALINGS, "linear" if stored.get(factor_key) else "none")
+    usual_base = 1e4 if model.architecture == "llama" else None  # No model of the other families has Llama 2's.
+    rope: JsonObject = {"rope_type": kind, "rope_theta": stored.positive("freq_base", usual_base)}
     if kind != "default":
-        rope["factor"] = sizes.positive("rope.scaling.factor")
+        rope["factor"] = stored.positive(factor_key)
     if kind == "yarn":
-        stated = {new: sizes.get(f"rope.scaling.{old}") for old, new in _YARN_KEYS.items()}
+        stated = {new: stored.get(f"scaling.{old}") for old, new in _YARN_KEYS.items()}
         rope |= {key: value for key, value in stated.items() if value is not None}
-    if "rope.dimension_sections" in sizes:
-        rope["mrope_section"] = list(sizes.integers("rope.dimension_sections")[:3])
+    if "dimension_sections" in stored:
+        rope["mrope_section"] = list(stored.integers("dimension_sections")[:3])
     return rope
 
 
