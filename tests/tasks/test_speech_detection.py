@@ -26,7 +26,8 @@ def one_thread():
 
 
 @pytest.mark.filterwarnings("ignore:.*deprecated")
-def test_the_probabilities_are_the_makers_in_pieces_of_any_size():
+def test_the_probabilities_are_the_makers_in_pieces_of_any_size(monkeypatch):
+    monkeypatch.setattr(SpeechDetector, "_levelled", lambda detector, frames: frames)
     sound = vowels(18)[:-100]
     program = importlib.metadata.distribution("silero-vad").locate_file("silero_vad/data/silero_vad.jit")
     expected = torch.jit.load(program).audio_forward(torch.from_numpy(sound)[None], RATE)[0].numpy()
@@ -34,7 +35,6 @@ def test_the_probabilities_are_the_makers_in_pieces_of_any_size():
     detector = SpeechDetector()
     pieces = np.split(sound, [0, 1, 500, 512, 513, 1024, 9000])
     assert np.allclose(np.concatenate([*map(detector.feed, pieces), detector.finish()]), expected, atol=1e-4)
-    assert abs(sound).max() > 0.1
     assert np.allclose(detect_speech(sound), expected, atol=1e-4)
 
 
@@ -100,6 +100,26 @@ def test_a_doubtful_moment_is_speech_only_beside_other_speech(probability, secon
 
 def test_a_recording_that_is_soft_throughout_is_still_speech():
     assert (detect_speech(vowels(2) / 300) > 0.9).any()
+
+
+@pytest.mark.parametrize("offset", [0, 0.3])
+def test_soft_speech_after_loud_speech_is_found_in_a_file_and_in_a_stream(offset):
+    sound = np.concatenate([5 * vowels(3), vowels(3) / 300]) + np.float32(offset)
+    whole = detect_speech(sound)
+    assert (whole[3 * RATE // FRAME :] > 0.9).any()
+    detector = SpeechDetector()
+    pieces = [*map(detector.feed, np.array_split(sound, 70)), detector.finish()]
+    assert np.allclose(np.concatenate(pieces), whole, atol=1e-4)
+
+
+def test_sound_that_is_left_out_is_named_unless_it_is_steady():
+    hiss = np.random.default_rng(0).normal(0, 0.01, 6 * RATE).astype(np.float32)
+    sound = np.concatenate([hiss, vowels(2), hiss, 3 * vowels(5), hiss])
+    times = np.arange(-(-len(sound) // FRAME)) * FRAME_SECONDS
+    probabilities = np.float32((times > 6) & (times < 8))
+    sound[14 * RATE : 19 * RATE] += hiss[: 5 * RATE]
+    assert np.allclose(SpeechTrack.of_speech(sound, probabilities).unheard(), [(14, 19)], atol=0.2)
+    assert not SpeechTrack.of_all(sound, probabilities).unheard()
 
 
 def test_without_the_filter_all_is_heard():

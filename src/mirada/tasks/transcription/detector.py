@@ -20,8 +20,10 @@ STRIDES = (1, 2, 2, 1)
 MOST_FRAMES = 512
 """So many are computed at once, which keeps the work in the processor's cache."""
 LEAST_PEAK = 0.1
-MOST_GAIN = 100
-"""The network is deaf below about -65 dB, so a recording that is soft throughout is raised to that peak for it."""
+MOST_GAIN = 300
+"""The network misses soft speech, above all after loud speech, so soft sound is raised to that peak for it."""
+PEAK_FRAMES = 31
+"""A frame's gain follows the peak of so many that end with it, which are about a second."""
 
 
 class SpeechDetector:
@@ -32,6 +34,7 @@ class SpeechDetector:
         self._unread = np.zeros(CONTEXT, np.float32)
         """The context of the next frame, and as much of that frame as has come."""
         self._state: tuple[Tensor, Tensor] | None = None
+        self._peaks = torch.zeros(PEAK_FRAMES - 1)
 
     def feed(self, samples: Samples) -> Probabilities:
         """The probability of speech in each frame that these samples complete."""
@@ -42,7 +45,7 @@ class SpeechDetector:
             self._unread = sound[count * FRAME :]
             if count:
                 frames = torch.from_numpy(sound).unfold(0, CONTEXT + FRAME, FRAME)
-                probabilities, self._state = self._network(frames, self._state)
+                probabilities, self._state = self._network(self._levelled(frames), self._state)
                 found.append(probabilities.numpy())
         return np.concatenate(found)
 
@@ -50,16 +53,22 @@ class SpeechDetector:
         """That of the last frame, if it is incomplete."""
         return self.feed(np.zeros((CONTEXT - len(self._unread)) % FRAME, np.float32))
 
+    def _levelled(self, frames: Tensor) -> Tensor:
+        """[frames, samples], without any constant offset, which would hide speech too."""
+        centred = frames - frames.mean(dim=1, keepdim=True)
+        peaks = torch.cat([self._peaks, centred.abs().amax(dim=1)])
+        self._peaks = peaks[len(frames) :]
+        recent = peaks.unfold(0, PEAK_FRAMES, 1).amax(dim=1, keepdim=True)
+        return centred * (LEAST_PEAK / recent).clamp(1, MOST_GAIN)
+
 
 def detect_speech(recording: Samples, check: Callable[[], object] = lambda: None) -> Probabilities:
     """The probability of speech in each frame that a recording has begun. `check` can end the work by raising."""
-    peak = float(max(recording.max(initial=0), -recording.min(initial=0)))
-    gain = max(1, LEAST_PEAK / max(peak, LEAST_PEAK / MOST_GAIN))
     detector = SpeechDetector()
     found = []
     for first in range(0, len(recording), MOST_FRAMES * FRAME):
         check()
-        found.append(detector.feed(gain * recording[first : first + MOST_FRAMES * FRAME]))
+        found.append(detector.feed(recording[first : first + MOST_FRAMES * FRAME]))
     return np.concatenate([*found, detector.finish()])
 
 

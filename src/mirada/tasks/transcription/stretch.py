@@ -45,6 +45,14 @@ CLEAR_PAUSE = 0.05
 EARLINESS = 0.3
 """A cut that is a second earlier needs so much lower log odds of speech, since short windows waste the encoder."""
 
+# These say which of the sound that is left out deserves a warning.
+FAINTEST = 1e-3
+SOFTEST_VOICE = 0.03
+"""As a share of the usual level of the recording's speech."""
+ABOVE_BACKGROUND = 2
+LEAST_UNHEARD = 1.0
+"""In seconds."""
+
 Probabilities = npt.NDArray[np.float32]
 Flags = npt.NDArray[np.bool_]
 
@@ -82,6 +90,24 @@ class SpeechTrack:
         # The recording may end within its last frame.
         missing = max(0, (int(self.frames[-1]) + 1) * FRAME - len(self.recording)) if len(self.frames) else 0
         return Stretch(self, 0, len(self.frames) * FRAME - missing)
+
+    def unheard(self) -> list[tuple[float, float]]:
+        """The times of the sound that is left out although it might be a voice, unlike silence, hiss and hum."""
+        sound = self.recording[: len(self.recording) // FRAME * FRAME].reshape(-1, FRAME)
+        # A deviation needs a copy of its samples, so it is taken of a few at a time.
+        levels = np.concatenate([part.std(axis=1) for part in np.array_split(sound, len(sound) // 1024 + 1)])
+        is_whole = self.frames < len(levels)
+        spoken = levels[self.frames[is_whole & self.is_speech]]
+        least = max(FAINTEST, SOFTEST_VOICE * float(np.median(spoken))) if len(spoken) else FAINTEST
+        is_left_out = np.ones(len(levels), bool)
+        is_left_out[self.frames[is_whole]] = False
+        times = []
+        for start, stop in _runs(is_left_out):
+            gap = levels[start:stop]
+            loud = start + np.flatnonzero(gap > max(least, ABOVE_BACKGROUND * np.quantile(gap, 0.1)))
+            if len(loud) * FRAME_SECONDS >= LEAST_UNHEARD:
+                times.append((int(loud[0]) * FRAME_SECONDS, int(loud[-1] + 1) * FRAME_SECONDS))
+        return times
 
     def in_recording(self, sample: int) -> int:
         frame, within = divmod(sample, FRAME)

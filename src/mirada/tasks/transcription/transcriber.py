@@ -33,6 +33,8 @@ from mirada.tasks.transcription.transcript import Transcript
 CPU_WINDOWS = 8
 GPU_WINDOWS = 64
 
+MOST_NAMED_TIMES = 10
+
 TranscriptionStream = AsyncGenerator[Transcription, None]
 
 
@@ -152,7 +154,10 @@ class Transcriber:
         def cut() -> list[Stretch]:
             with transcript.timings.stage("media_decode_time"):
                 probabilities = detect_speech(samples, cancellation.check)
-                whole = (SpeechTrack.of_speech if vad_filter else SpeechTrack.of_all)(samples, probabilities).whole()
+                track = (SpeechTrack.of_speech if vad_filter else SpeechTrack.of_all)(samples, probabilities)
+                if unheard := track.unheard():
+                    transcript.warnings.append(_unheard_warning(unheard))
+                whole = track.whole()
                 if self.speech.times_words:
                     return list(windows(whole, self.speech.seconds))
                 long = [window for piece in whole.pieces() for window in windows(piece, self.speech.seconds)]
@@ -162,6 +167,15 @@ class Transcriber:
             reading = self.engine.run_in_pool(read, "downloads" if is_web_url(audio) else "decoding")
             samples = await asyncio.wrap_future(reading)
             return await asyncio.wrap_future(self.engine.run_in_pool(cut, "tensors"))
+
+
+def _unheard_warning(times: list[tuple[float, float]]) -> str:
+    """One serves for all, since a film has many."""
+    named = [f"between {start:.1f} s and {end:.1f} s" for start, end in times[:MOST_NAMED_TIMES]]
+    if len(times) > len(named):
+        named.append(f"and in {len(times) - len(named)} more places")
+    remedy = "if it is singing or whispering, turn vad_filter off (--no-vad-filter)"
+    return f"the detector found no speech in the sound {', '.join(named)}; {remedy}"
 
 
 def _needs_no_conversion(audio: Any) -> bool:
