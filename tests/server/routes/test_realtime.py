@@ -150,6 +150,17 @@ def test_a_message_that_is_too_large_closes_only_its_own_socket(served):
         assert finish(other)[1]["text"] == ""
 
 
+def test_a_message_in_endless_empty_fragments_closes_its_socket(served, monkeypatch):
+    monkeypatch.setattr(connection, "MAX_FRAGMENTS", 20)
+    with opened(served) as socket:
+        receive(socket, "session.created")
+        socket.send(["{", *[""] * 10, "}"])
+        receive(socket, "error")
+        with pytest.raises(ConnectionClosed):
+            socket.send(["{", *[""] * 30, "}"])
+            socket.recv(60)
+
+
 def test_a_silent_client_is_closed_by_the_sockets_deadline_and_not_by_that_of_headers(served, monkeypatch):
     monkeypatch.setattr(connection, "KEEP_ALIVE_SECONDS", 0.5)
     monkeypatch.setattr(realtime, "IDLE_SECONDS", 1.0)

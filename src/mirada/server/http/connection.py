@@ -14,6 +14,7 @@ import json
 import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
+from websockets.frames import Frame
 
 from mirada.core.errors import RequestError
 from mirada.server.errors import error_body
@@ -22,6 +23,7 @@ KEEP_ALIVE_SECONDS = 75
 """This is longer than clients keep an idle connection, so that they close it first."""
 UNREAD_SECONDS = 60.0
 MAX_UNREAD_BYTES = 4 << 20
+MAX_FRAGMENTS = 1 << 14
 MAX_HEAD_BYTES = 64 << 10
 
 _NOT_HTTP = RequestError(f"the request is not valid HTTP/1, or its headers have more than {MAX_HEAD_BYTES} bytes")
@@ -101,6 +103,13 @@ class GuardedConnection(_DropsUnread, H11Protocol):
 
 
 class GuardedSocket(_DropsUnread, WebSocketsSansIOProtocol):
+    def handle_cont(self, event: Frame) -> None:
+        """uvicorn keeps every fragment of a message, and empty ones never reach the limit on its size."""
+        if len(self.frames) < MAX_FRAGMENTS:
+            super().handle_cont(event)
+        else:
+            self.transport.abort()
+
     def handle_ping(self) -> None:
         """uvicorn queues a pong for every ping, whether or not the client reads them."""
         super().handle_ping()
