@@ -109,7 +109,7 @@ def transcribe(monkeypatch, tmp_path, capsys):
     return command
 
 
-ONE_TONE = "1\n00:00:00,480 --> 00:00:01,636\nTone 0.\n\n"
+ONE_TONE = "1\n00:00:00,480 --> 00:00:01,996\nTone 0.\n\n"
 
 
 def test_a_folder_becomes_subtitles_and_resumes(transcribe, tmp_path):
@@ -131,7 +131,22 @@ def test_a_folder_becomes_subtitles_and_resumes(transcribe, tmp_path):
     assert (tmp_path / "out/a.srt").read_text() == "corrected"
     [heard] = json.loads((tmp_path / "out/a.json").read_text())["segments"]
     assert [word["word"] for word in heard["words"]] == [" Tone", " 0."]
-    assert (heard["words"][0]["start"], heard["words"][1]["end"]) == (0.48, 1.636)
+    assert (heard["words"][0]["start"], heard["words"][1]["end"]) == (0.48, 1.996)
+
+
+def test_other_settings_start_anew_with_overwrite_and_keep_rows_with_force(transcribe, tmp_path):
+    for name in ("a.wav", "b.wav"):
+        (tmp_path / name).write_bytes(wav(tones([(0.5, 2)], seconds=3)))
+    transcribe("a.wav", "b.wav", "--output", "out", "--language=en")
+    assert "Garbled" in (tmp_path / "out/a.srt").read_text()
+    status, _, err, _ = transcribe("a.wav", "--output", "out")
+    assert status == 1 and "--overwrite makes them anew" in err
+    # The row of b.wav must not outlive the settings that made it.
+    for name in ("a", "b"):
+        transcribe(f"{name}.wav", "--output", "out", "--overwrite")
+        assert (tmp_path / f"out/{name}.srt").read_text() == ONE_TONE
+    status, _, err, asked = transcribe("a.wav", "b.wav", "--output", "out", "--translate", "--force")
+    assert (status, asked) == (0, False) and "2 recordings stay as" in err
 
 
 def test_stdin_and_what_needs_a_folder(transcribe, monkeypatch, tmp_path):

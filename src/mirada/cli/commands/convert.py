@@ -56,9 +56,10 @@ def convert(
     max_tokens
         Most tokens for a page. By default it runs until it ends or loops.
     overwrite
-        Replace files that this job did not write, or that were edited since.
+        Replace files that this job did not write, or that were edited since. If the model or its settings have
+        changed, start anew.
     force
-        Resume although the model or its settings have changed.
+        Resume although the model or its settings have changed, and keep what is done.
     """
     require_extra("documents", "mirada convert")
     import asyncio

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mirada.batch.job import Answerer, Job
-from mirada.batch.output.file import open_output
+from mirada.batch.output.file import OutputFile, open_output
 from mirada.batch.output.job_file import job_path
 from mirada.batch.output.results import ResultFiles, ResultTarget, find_targets
 from mirada.batch.records import Input, JobError, Json, Row, Task
@@ -82,8 +82,7 @@ class FileJob(ABC):
                 files = ResultFiles(output, self.pieces, self.selection, overwrite)
                 for target in targets.values():
                     files.check(target)
-                # A failed item is always tried again, since its row does not tell whether the file has changed.
-                job = Job(job_input, output, self.task, self.settings, retry_failed=True, force=force)
+                job = self._resumed(job_input, output, overwrite, force)
                 writing = _Writing(self, files, targets, set(output.done) - job.resume.again)
                 await run_job(job, lambda: self.answerer(job_input), writing.on_row, self.items)
                 problems = writing.finish()
@@ -96,6 +95,23 @@ class FileJob(ABC):
         note(f"Wrote {writing.written} of {len(targets)} {self.inputs} to {show(str(path))}.")
         if problems:
             raise JobError("; ".join(problems))
+
+    def _resumed(self, job_input: Input, output: OutputFile, overwrite: bool, force: bool) -> Job:
+        """Rows that were made with other settings are kept with `force`, and else made anew with `overwrite`."""
+        differs = output.settings != self.settings and not all(row.failed for row in output.done.values())
+        renews = differs and overwrite and not force
+        try:
+            # A failed item is always tried again, since its row does not tell whether the file has changed.
+            job = Job(job_input, output, self.task, self.settings, retry_failed=True, force=force or renews)
+        except JobError as error:
+            if differs and not (force or overwrite):
+                raise JobError(f"{error}, or --overwrite makes them anew") from None
+            raise
+        if renews:
+            job.resume.again.update(output.done)
+        elif differs and (kept := job.counts.answered):
+            note(f"Warning: {kept} {self.items} stay as the earlier model and settings made them.")
+        return job
 
 
 def _remove_rows(path: Path) -> None:

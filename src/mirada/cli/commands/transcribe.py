@@ -65,9 +65,10 @@ def transcribe(
     temperature
         0 takes the likeliest tokens.
     overwrite
-        Replace files that this job did not write, or that were edited since.
+        Replace files that this job did not write, or that were edited since. If the model or its settings have
+        changed, start anew.
     force
-        Resume although the model or its settings have changed.
+        Resume although the model or its settings have changed, and keep what is done.
     """
     import asyncio
 
