@@ -18,7 +18,7 @@ ANY_RATE = 16_000
 
 @with_flags(Settings, "Engine settings")
 def transcribe(
-    input: str,
+    file: str,
     /,
     *more: str,
     output: str | None = None,
@@ -41,7 +41,7 @@ def transcribe(
 
     Parameters
     ----------
-    input
+    file
         A file, a folder or a glob. Without --output, it may be a URL, or - for stdin.
     more
         More files, folders or globs.
@@ -89,23 +89,23 @@ def transcribe(
     settings = check_settings(flags)
     choice = ModelChoice(model, given(Settings, flags))
     if output is None:
-        is_glob = glob.has_magic(input) and not (is_web_url(input) or os.path.exists(input))  # noqa: PTH110
-        if more or is_glob or os.path.isdir(input):  # noqa: PTH112
+        is_glob = glob.has_magic(file) and not (is_web_url(file) or os.path.exists(file))  # noqa: PTH110
+        if more or is_glob or os.path.isdir(file):  # noqa: PTH112
             raise SettingError("say where the transcripts go: --output FOLDER")
-        content: Any = input
-        if input == STDIN and format in (None, "text"):
+        content: Any = file
+        if file == STDIN and format in (None, "text"):
             content = whole_or_live(model, options, choice.settings, settings.limits)
-        elif input == STDIN:
+        elif file == STDIN:
             content = read_stdin(settings.limits)
         if content is not None:
-            audio = _checked(content, "stdin" if input == STDIN else input, settings)
+            audio = _checked(content, "stdin" if file == STDIN else file, settings)
             transcribe_run.to_stdout(audio, choice, options, format or "text")
         return
-    if any(name == STDIN or is_web_url(name) for name in (input, *more)):
+    if any(name == STDIN or is_web_url(name) for name in (file, *more)):
         raise SettingError("--output is for files and folders; for stdin or a URL, redirect stdout with >")
     destination = Destination.of(output, format, {suffix: name for name, suffix in transcribe_run.SUFFIXES.items()})
     job = transcribe_run.RecordingsJob(choice, options, format or destination.format or "srt")
-    asyncio.run(job.run(read_files([input, *more], None, RECORDINGS), destination, overwrite, force))
+    asyncio.run(job.run(read_files([file, *more], None, RECORDINGS), destination, overwrite, force))
 
 
 def _checked(source: Any, name: str, settings: Settings) -> Any:
