@@ -103,12 +103,17 @@ class GuardedConnection(_DropsUnread, H11Protocol):
 
 
 class GuardedSocket(_DropsUnread, WebSocketsSansIOProtocol):
+    _fragments = 0
+
     def handle_cont(self, event: Frame) -> None:
         """uvicorn keeps every fragment of a message, and empty ones never reach the limit on its size."""
-        if len(self.frames) < MAX_FRAGMENTS:
-            super().handle_cont(event)
-        else:
+        self._fragments += 1
+        if self._fragments >= MAX_FRAGMENTS:
             self.transport.abort()
+            return
+        if event.fin:
+            self._fragments = 0
+        super().handle_cont(event)
 
     def handle_ping(self) -> None:
         """uvicorn queues a pong for every ping, whether or not the client reads them."""
