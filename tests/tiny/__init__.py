@@ -16,15 +16,13 @@ from tests.tiny.families import (
     glm,
     keye,
     llama,
-    omni,
     paddleocr,
     qwen,
     qwen3_5,
-    qwen3_asr,
     smolvlm,
     vila,
-    whisper,
 )
+from tests.tiny.families.audio import omni, qwen3_asr, whisper
 from tests.tiny.fp8 import dequantised, quantise
 from tests.tiny.shared import Recipe, edit_json, edit_weights, randomise
 

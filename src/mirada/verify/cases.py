@@ -56,8 +56,8 @@ class Case:
 
     def with_text_as_context(self) -> "Case":
         """For a model that transcribes, whose template takes text only from the system."""
-        messages = [{"role": "system", "content": self.text}, {"role": "user", "content": self.media}]
-        return replace(self, messages=messages)
+        system = {"role": "system", "content": self.text}
+        return replace(self, messages=[system, {"role": "user", "content": self.media}])
 
     @property
     def media(self) -> list[dict[str, Any]]:

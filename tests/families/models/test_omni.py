@@ -19,7 +19,7 @@ from mirada.prompt.inputs import Chat
 from tests import tiny
 from tests.support.driving import noise, scores
 from tests.support.prompting import builder, processor, tiny_folder
-from tests.tiny.families.omni import with_speech
+from tests.tiny.families.audio.omni import with_speech
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")
 

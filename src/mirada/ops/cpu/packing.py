@@ -27,18 +27,23 @@ Precision = Literal["float32", "int16", "int12", "int8", "int4"]
 # to the KL in 8 bits. Matrices without a role are small or sensitive, and keep 16 bits.
 _BYTE_TOWER: dict[Role | None, str] = {"tower": "bytes", "tower_out": "bytes"}
 _DECODER: tuple[Role | None, ...] = ("decoder", "decoder_value", "decoder_down", "embedding", "vocabulary")
+# The bits follow the KL that each role adds for its size, within the room that llama.cpp's Q4_K_M takes.
+_CODED_DECODER: dict[Role | None, str] = {
+    "decoder": "codes4",
+    "embedding": "codes4",
+    "decoder_down": "codes5",
+    "decoder_value": "codes6",
+    "vocabulary": "codes6",
+}
 _FORMATS: dict[Precision, dict[Role | None, str]] = {
     "int12": dict.fromkeys((*_BYTE_TOWER, *_DECODER), "int12"),
     "int8": _BYTE_TOWER | dict.fromkeys(_DECODER, "int8") | {"decoder_down": "int12"},
-    # The bits follow the KL that each role adds for its size, within the room that llama.cpp's Q4_K_M takes.
-    "int4": _BYTE_TOWER
-    | {"decoder": "codes4", "embedding": "codes4"}
-    | {"decoder_down": "codes5", "decoder_value": "codes6", "vocabulary": "codes6"},
+    "int4": _BYTE_TOWER | _CODED_DECODER,
 }
 # Where one instruction multiplies whole bytes, they have a scale for each small group, and serve a decoder too. To pay
 # for that, a tower's attention projects its output in 12 bits: that is a twelfth of its work, and a quarter of its KL.
 _WITH_BYTE_DOT: dict[Precision, dict[Role | None, str]] = {
-    "int8": {"tower_out": "int12"} | dict.fromkeys(_DECODER, "bytes"),
+    "int8": {"tower_out": "int12", **dict.fromkeys(_DECODER, "bytes")},
 }
 # Q4_K_M gives more bits to a model whose width is no multiple of its blocks. Those are mostly small models, which
 # suffer most from rounding, so int4 does likewise.

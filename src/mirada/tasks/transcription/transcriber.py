@@ -69,7 +69,7 @@ class Transcriber:
         self.engine.check_health()
         options = TranscriptionOptions.from_keywords(keywords)
         transcript = Transcript()
-        decoder = await asyncio.to_thread(self._window_decoder, options, transcript)
+        decoder = await asyncio.to_thread(self.window_decoder, options, transcript)
         all_windows = await self._read_windows(audio, transcript, options.vad_filter)
         if not only_finished:
             yield transcript.so_far(decoder.language, 0)
@@ -105,7 +105,7 @@ class Transcriber:
         transcript.count(output)
         return output
 
-    def _window_decoder(self, options: TranscriptionOptions, transcript: Transcript) -> WindowDecoder:
+    def window_decoder(self, options: TranscriptionOptions, transcript: Transcript) -> WindowDecoder:
         speech = self.speech
         translate = options.task == "translate"
         if translate and not speech.translates:

@@ -38,7 +38,7 @@ class Transcript:
     def extend(self, segments: Iterable[Segment]) -> None:
         for segment in segments:
             text = segment.text.rstrip()
-            if _needs_space(self._text[-1:], text[0]):
+            if needs_space(self._text[-1:], text[0]):
                 text = " " + text
             # No segment may begin before the last one has ended.
             start = max(segment.start, self._segments[-1].end if self._segments else 0)
@@ -82,6 +82,6 @@ def _fitted(words: list[Word], text: str, earliest: float) -> list[Word]:
     return fitted
 
 
-def _needs_space(before: str, after: str) -> bool:
+def needs_space(before: str, after: str) -> bool:
     """Whether a space belongs between these two characters, where two segments meet."""
     return not (after.isspace() or after in ",.!?;:" or UNSPACED.search(before + after))

@@ -15,7 +15,7 @@ from mirada.tasks.transcription.live.utterances import Utterance, UtteranceCutte
 from mirada.tasks.transcription.records import Transcription, TranscriptionOptions
 from mirada.tasks.transcription.stretch import RATE, Stretch
 from mirada.tasks.transcription.transcriber import Transcriber
-from mirada.tasks.transcription.transcript import Transcript, _needs_space
+from mirada.tasks.transcription.transcript import Transcript, needs_space
 
 # These are in seconds.
 STEP = 0.6
@@ -37,7 +37,7 @@ class Listener:
         self._warn = warn
         self._costs = Transcript()
         """It is given no segments, so it does not grow."""
-        self._decoder = transcriber._window_decoder(options, self._costs)
+        self._decoder = transcriber.window_decoder(options, self._costs)
         self._cutter = UtteranceCutter(self._decoder.speech.seconds, options.vad_filter)
         self._agreement = Agreement(self._engine.tokenizer.decode)
         self._detects_language = self._decoder.language is None
@@ -153,7 +153,7 @@ class Listener:
 
     def _spaced(self, begins_utterance: bool, text: str) -> str:
         if begins_utterance and (text := text.lstrip()):
-            text = " " + text if self._last_character and _needs_space(self._last_character, text[0]) else text
+            text = " " + text if self._last_character and needs_space(self._last_character, text[0]) else text
         self._last_character = text[-1:] or self._last_character
         return text
 

@@ -4,7 +4,7 @@ import json
 
 import transformers
 
-from tests.tiny.families import omni
+from tests.tiny.families.audio import omni
 from tests.tiny.shared import (
     CHATML,
     CHATML_TOKENS,

@@ -23,7 +23,7 @@ from mirada.ops.reference import ReferenceOps
 from mirada.prompt.inputs import Chat
 from mirada.verify.reference import Reference
 from tests import tiny
-from tests.families.models.test_gemma3n import RATE, pillow_processor, processed, prompt, sound
+from tests.families.gemma.test_gemma3n import RATE, pillow_processor, processed, prompt, sound
 from tests.families.test_published_configs import Listed, user
 from tests.samples.documents import coloured
 from tests.samples.listings import PUBLISHED, listing, needs_published

@@ -7,8 +7,8 @@ from mirada.core.errors import RequestError
 from mirada.ops.cpu import instruction_sets
 from mirada.ops.defaults import CPU_DEFAULTS
 from mirada.ops.interface import Ops
-from tests.families.models.test_gemma3n import processed, prompt
-from tests.families.models.test_gemma_media import IMAGE, PICTURE, check, engine, generate
+from tests.families.gemma.test_gemma3n import processed, prompt
+from tests.families.gemma.test_gemma_media import IMAGE, PICTURE, check, engine, generate
 from tests.support.dividing import EXPERTS, OVERLAP
 from tests.support.driving import metric, noise, scores
 from tests.support.prompting import tiny_folder
