@@ -27,8 +27,10 @@ class RecordingReader:
         """Its `json` is the whole `Transcription`."""
         source = asking.recording_of(item)
         limits = self._engine.settings.limits
-        pool = "downloads" if is_web_url(source) else "decoding"
-        content = await asyncio.wrap_future(self._engine.run_in_pool(lambda: content_of(source, limits), pool))
+        fetching = self._engine.run_in_pool(
+            lambda: content_of(source, limits), "downloads" if is_web_url(source) else "decoding"
+        )
+        content = await asyncio.wrap_future(fetching)
         async with self._memory.holding(FILE_TO_SAMPLES * size_of(content)):
             result = await self.transcriber.transcribe(content, options)
         return Row(
