@@ -53,9 +53,18 @@ def logprobs(model, prompt="Hello", **settings):
     return [entry.logprob for position in output.outputs[0].logprobs for entry in position.values()]
 
 
-@pytest.mark.parametrize("named", [["MambaForCausalLM"], [], None, "LlamaForCausalLM", [["LlamaForCausalLM"]]], ids=str)
+@pytest.mark.parametrize("named", [["MambaForCausalLM"], [], [["LlamaForCausalLM"]]], ids=str)
 def test_an_unknown_architecture_lists_the_supported_ones(tiny_llama, named):
     assert_refused(tiny_llama, repr(named), *families(), hf_overrides={"architectures": named})
+
+
+@pytest.mark.parametrize("named", [None, "LlamaForCausalLM"])
+def test_without_a_list_of_architectures_transformers_goes_by_the_model_type(tiny_llama, named):
+    expected = logprobs(tiny_llama, dtype="float32")
+    assert logprobs(tiny_llama, dtype="float32", hf_overrides={"architectures": named}) == pytest.approx(
+        expected, abs=1e-4
+    )
+    assert_refused(tiny_llama, repr(named), *families(), hf_overrides={"architectures": named}, model_impl="native")
 
 
 def test_a_folder_without_a_model(tmp_path):

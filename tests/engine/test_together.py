@@ -33,7 +33,7 @@ pytestmark = pytest.mark.skipif(not instruction_sets(), reason="equal bits need 
 FAMILIES = list(tiny.RECIPES)
 QUICK = range(len(FAMILIES))
 MANY = range(len(FAMILIES), 12 * len(FAMILIES))
-DIVIDED = range(1000, 1000 + 3 * len(FAMILIES))
+DIVIDED = range(1000, 1000 + 4 * len(FAMILIES))
 TAKE_NO_DRAFT_HEAD = {"whisper", "gemma3n", "gemma3n_text", "gemma4", "gemma4_text"}
 TWO_LAYERS = {"qwen3_5_text", "qwen3_5_moe_text"}
 MIXTURES = {"qwen3_moe", "qwen3_vl_moe", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_omni", "glm4v_moe", "ernie"}
@@ -180,7 +180,8 @@ def tight_cache(drawn, expected, ops, kinds):
     widest = max(kinds, key=ops.cache_bytes_per_token)
     layer = ops.cache_bytes_per_token(widest)
     longest = max(len(output.prompt_token_ids) + len(one.token_ids) for output in expected for one in output.outputs)
-    blocks = math.ceil(longest / size) + math.ceil(getattr(kinds[0], "context", 0) / size) + 1
+    context = max(kind.encoder_rows for kind in kinds)
+    blocks = math.ceil(longest / size) + math.ceil(context / size) + 1
     heads = {"eagle3": ops.cache_bytes_per_token(FullCache(eagle.KV_HEADS, eagle.DIM)), "mtp": layer}
     token = math.ceil(len(kinds) / stages) * layer // min(shards, widest.heads) + heads.get(drawn.drafter, 0)
     tokens = blocks * size * token

@@ -36,6 +36,7 @@ GEMMA4_SHARING = {"num_hidden_layers": 2, "layer_types": ["full_attention"] * 2,
 FP8 = {"fp8": (16, 16)}
 MODELS = {
     "llama": ("llama", ONE_LAYER, ()),
+    "mistral": ("mistral", ONE_LAYER | {"sliding_window": 3}, ()),
     "qwen2": ("qwen2", {"num_hidden_layers": 2}, ()),
     "qwen3": ("qwen3", ONE_LAYER, ()),
     "qwen3-fp8": ("qwen3", ONE_LAYER | FP8, ()),

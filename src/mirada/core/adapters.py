@@ -1,15 +1,18 @@
 """LoRA adapters: how a request names one, what a model lets one change, and one that is ready to run."""
 
+from __future__ import annotations
+
 import hashlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
-
-import numpy as np
-import numpy.typing as npt
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from mirada.core.checks import check_request as check
+
+if TYPE_CHECKING:  # Importing numpy would slow `mirada --help`.
+    import numpy as np
+    import numpy.typing as npt
 
 NO_SLOT = -1
 """The slot of a row that has no adapter."""
@@ -69,7 +72,7 @@ def digest_of(updates: Mapping[str, ModuleUpdate]) -> bytes:
         for field, array in updates[name]._asdict().items():
             if array is not None:
                 digest.update(repr((name, field, array.shape)).encode())
-                digest.update(np.ascontiguousarray(array).data)
+                digest.update(array.tobytes())
     return digest.digest() if updates else b""
 
 

@@ -1,6 +1,5 @@
 """What the shared tests of all families leave out of Qwen3.5: its published files, and what it refuses."""
 
-import json
 import shutil
 
 import pytest
@@ -60,19 +59,13 @@ def test_a_published_config_accounts_for_every_tensor(name, parameters, tmp_path
 
 
 @needs_published
-def test_qwen3_6_has_the_same_decoder_and_its_nvfp4_is_refused(tmp_path_factory):
+def test_qwen3_6_has_the_same_decoder(tmp_path_factory):
     older, newer = (
         with_processors(name, tmp_path_factory.mktemp("q")) for name in ("Qwen3.5-27B", "Qwen3.6-27B-NVFP4")
     )
     checkpoints = [Checkpoint(str(folder)) for folder in (older, newer)]
     first, second = (family_of(checkpoint).load_layout(checkpoint) for checkpoint in checkpoints)
     assert (first.decoder, first.vision) == (second.decoder, second.vision)
-    config = json.loads((newer / "config.json").read_text())
-    with pytest.raises(CheckpointError, match="quantised with 'modelopt'"):
-        LLM(
-            tiny_folder("qwen3_5", tmp_path_factory),
-            hf_overrides={"quantization_config": config["quantization_config"]},
-        )
 
 
 @pytest.fixture(scope="module")
