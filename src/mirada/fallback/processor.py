@@ -217,6 +217,12 @@ class PromptProcessor:
         is_written = chat is None or token in chat
         # Some processors put the media tokens in by themselves, and of those some would add them to a placeholder.
         unasked = self._count_media_tokens(QUESTION, modality)
+        if chat and not token and unasked == 0:
+            # Others know no placeholder, and leave it to the template to write all of an item's tokens.
+            before, _, after = (self._chat([], QUESTION) or "").partition(QUESTION)
+            whole_item = chat.removeprefix(before).removesuffix(QUESTION + after)
+            if self._count_media_tokens(whole_item + QUESTION, modality):
+                return whole_item
         if unasked is not None:
             asked = self._count_media_tokens(token + QUESTION, modality)
             if asked is None or (unasked and not (is_written and asked == unasked)):
