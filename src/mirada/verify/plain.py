@@ -122,7 +122,8 @@ def _widened(value: Any) -> Any:
 
 
 def _as_file(sound: Sound) -> str:
-    import soundfile  # It comes with the only tokenizer that needs this.
+    # It comes with the only tokenizer that needs this.
+    import soundfile  # type: ignore[import-not-found, import-untyped, unused-ignore]
 
     file = io.BytesIO()
     soundfile.write(file, sound.samples, sound.rate, format="WAV", subtype="FLOAT")
