@@ -1,20 +1,14 @@
 """Qwen3-Omni's thinker. A video's frames and its sound merge token by token, at fractional time positions."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Mapping
+from typing import ClassVar
 
-import numpy as np
-import numpy.typing as npt
 from PIL.Image import Resampling
 
 from mirada.checkpoint.files import Checkpoint
-from mirada.core.media import AudioProbe, ImageProbe, MediaPlan, Samples, Unit, VideoProbe
-from mirada.core.prompt import Positions
-from mirada.families.base import Layout, PlacedItem, PrecomputedItem
 from mirada.families.parts.audio.qwen3_windows import ChunkedWindows
 from mirada.families.parts.audio.spectrum import feature_extractor
-from mirada.families.parts.audio.windows import plan_sound
 from mirada.families.parts.omni.config import (
     TEXT_DEFAULTS,
     OmniOptions,
@@ -22,21 +16,19 @@ from mirada.families.parts.omni.config import (
     read_positions_per_second,
     thinker_section,
 )
-from mirada.families.parts.omni.precomputed import read_omni_items
+from mirada.families.parts.omni.layout import OmniLayout
 from mirada.families.parts.omni.timeline import Timeline
-from mirada.families.parts.precomputed.units import EncoderOutput
 from mirada.families.parts.text.mrope import interleaved, on_three_axes, text_section
 from mirada.families.parts.text.qwen import QWEN3_VL_SECTIONS, read_qwen3_moe
 from mirada.families.parts.vision.geometry import PatchGeometry
 from mirada.families.parts.vision.pixels import read_processors, read_resampling
 from mirada.families.parts.vision.qwen_config import DeepStackConfig, read_qwen3_tower
 from mirada.families.parts.vision.qwen_prompt import END, GROUNDING_TOKENS, IMAGE, START, VIDEO
-from mirada.media.image.item import Picture
 
 SOUND_MARKERS = ("<|audio_start|>", "<|audio_end|>")
 
 
-class Qwen3OmniLayout(Layout):
+class Qwen3OmniLayout(OmniLayout):
     placeholders: ClassVar[Mapping[str, str]] = {"image": IMAGE, "video": VIDEO, "audio": "<|audio_pad|>"}
     media_tokens = tuple(placeholders.values())
     markers = (START, END, *SOUND_MARKERS)
@@ -73,43 +65,3 @@ class Qwen3OmniLayout(Layout):
             tokens=self.placeholders,
             sound_markers=SOUND_MARKERS,
         )
-
-    def override(self, options: OmniOptions, given: Mapping[str, Any]) -> OmniOptions:
-        return options.override(given)
-
-    def low_detail(self, options: OmniOptions) -> OmniOptions:
-        return options.low_detail()
-
-    def wants_sound(self, options: OmniOptions) -> bool:
-        return bool(options.use_audio_in_video)
-
-    def shrunk(self, plan: MediaPlan, share: float) -> Mapping[str, Any]:
-        return self._timeline.shrunk(plan, share)
-
-    def plan_image(self, probe: ImageProbe, options: OmniOptions) -> MediaPlan:
-        return self._geometry.plan_image(probe, options.image)
-
-    def plan_video(self, probe: VideoProbe, options: OmniOptions) -> MediaPlan:
-        return self._timeline.plan_video(probe, options)
-
-    def plan_audio(self, probe: AudioProbe, options: OmniOptions) -> MediaPlan:
-        return plan_sound(self.windows, range(probe.samples))
-
-    def expand(self, plan: MediaPlan) -> str:
-        return self._timeline.expand(plan)
-
-    def units(self, pictures: Iterable[Picture], plan: MediaPlan) -> Iterable[Unit]:
-        return self._geometry.units(pictures, plan)
-
-    def sound_units(self, samples: Samples, plan: MediaPlan) -> Iterable[Unit]:
-        return self.windows.cut(self.windows.features(samples))
-
-    def token_order(self, plan: MediaPlan) -> npt.NDArray[np.int64] | None:
-        return self._timeline.token_order(plan)
-
-    def positions(self, length: int, items: Sequence[PlacedItem]) -> Positions:
-        return self._timeline.positions(length, items)
-
-    def read_precomputed(self, modality: str, given: Mapping[str, Any]) -> list[PrecomputedItem]:
-        output = EncoderOutput(self.decoder.width, self.output_parts)
-        return read_omni_items(self._timeline, output, modality, given)
